@@ -13,8 +13,8 @@ product_packages=(
   ca-certificates ccache cmake g++ mold ninja-build pkgconf
   grpc-proto libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc
   "$boost_package" libabsl-dev libcli11-dev libcurl4-openssl-dev libfmt-dev libgloo-dev
-  libhwy-dev libpcre2-dev libspdlog-dev libssl-dev libutf8proc-dev nlohmann-json3-dev
-  prometheus-cpp-dev
+  libhwy-dev libpcre2-dev libsentencepiece-dev libspdlog-dev libssl-dev libutf8proc-dev
+  nlohmann-json3-dev prometheus-cpp-dev
 )
 test_packages=(
   "${product_packages[@]}"
@@ -74,6 +74,25 @@ install_missing() {
   as_root "${apt[@]}" update </dev/null >&2 || true
   as_root "${apt[@]}" "${install[@]}" </dev/null >&2 ||
     die "could not install the packages. As root, run: $by_hand"
+}
+
+# use_conda_tools NAME PACKAGE...: puts programs that Debian lacks on the PATH, from conda-forge, in
+# a folder of the build. Fails if they are not there yet and there is no micromamba to fetch them.
+use_conda_tools() {
+  local folder=$build_dir/tools/$1
+  locked "$build_dir/tools" update_conda_tools "$folder" "${@:2}" >&2 || return
+  export PATH=$PATH:$folder/bin
+}
+
+update_conda_tools() {
+  local folder=$1 wanted=${*:2}
+  [[ $(cat "$folder/packages.txt" 2>/dev/null) != "$wanted" ]] || return 0
+  has micromamba || { say "micromamba is needed to install $wanted" && return 1; }
+  say "installing $wanted in $folder"
+  rm -rf "$folder"
+  micromamba create --quiet --yes --prefix "$folder" --override-channels --channel conda-forge \
+    "${@:2}" </dev/null || return
+  echo "$wanted" >"$folder/packages.txt"
 }
 
 # A job for each core, as far as memory allows: the largest files take 1.5 GiB to compile.

@@ -19,7 +19,11 @@ unpack_promtool() {
   rm -r usr prometheus_*.deb
 }
 
-(($# == 0)) || die "test takes no arguments; docs/development.md shows how to run single tests"
+case $* in
+  '') ;;
+  deploy | package) exec "$root/scripts/test_$1.sh" ;;
+  *) die "test takes deploy, package or nothing; docs/development.md shows how to run single tests" ;;
+esac
 
 install_packages "${test_packages[@]}"
 if ! has promtool && has apt-get; then
