@@ -17,6 +17,8 @@ add_subdirectory(kernels)
 add_subdirectory(worker)
 add_subdirectory(scheduler)
 
+include(cmake/install.cmake)
+
 if(CISTERN_TESTS OR CISTERN_FUZZ)
   enable_testing()
   add_subdirectory(tests)
