@@ -5,13 +5,13 @@
 #include <string_view>
 
 #include "common/check.h"
-#include "common/model/safetensors.h"
+#include "common/model/formats/safetensors.h"
 
 namespace cistern {
 namespace {
 
 void CheckFile(std::string_view file) {
-  const absl::StatusOr<SafetensorsHeader> header = ParseSafetensorsHeader(file, std::ssize(file));
+  const absl::StatusOr<StoredTensors> header = ParseSafetensorsHeader(file, std::ssize(file));
   if (!header.ok()) {
     CISTERN_CHECK(MessageOf(header.status()).find('\n') == std::string_view::npos);
     return;

@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "common/model/safetensors.h"
+#include "common/model/formats/safetensors.h"
 #include "common/model/worker_memory.h"
 #include "tests/support/status_matchers.h"
 #include "tests/support/temp_dir.h"

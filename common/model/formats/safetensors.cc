@@ -1,6 +1,5 @@
-#include "common/model/safetensors.h"
+#include "common/model/formats/safetensors.h"
 
-#include <absl/strings/escaping.h>
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -84,7 +83,7 @@ absl::StatusOr<StoredTensor> ParseTensor(const Json& entry, int64_t data_offset)
   return tensor;
 }
 
-absl::Status CheckPlacement(const SafetensorsHeader& header, int64_t file_bytes) {
+absl::Status CheckPlacement(const StoredTensors& header, int64_t file_bytes) {
   std::vector<std::pair<int64_t, int64_t>> ranges;
   for (const auto& [name, tensor] : header) {
     ranges.emplace_back(tensor.offset_bytes, tensor.offset_bytes + tensor.size_bytes);
@@ -109,14 +108,14 @@ absl::StatusOr<std::string> ReadStart(const InputFile& file, int64_t size_bytes)
 
 }  // namespace
 
-absl::StatusOr<SafetensorsHeader> ParseSafetensorsHeader(std::string_view file_start,
-                                                         int64_t file_bytes) {
+absl::StatusOr<StoredTensors> ParseSafetensorsHeader(std::string_view file_start,
+                                                     int64_t file_bytes) {
   ASSIGN_OR_RETURN(const int64_t data_offset, FindData(file_start, file_bytes));
   const absl::StatusOr<Json> json =
       ParseJsonObject(file_start.substr(kLengthBytes, data_offset - kLengthBytes));
   if (!json.ok()) return WithContext(json.status(), "header");
 
-  SafetensorsHeader header;
+  StoredTensors header;
   for (const auto& [name, entry] : json->get_ref<const Json::object_t&>()) {
     if (name == "__metadata__") continue;
     absl::StatusOr<StoredTensor> tensor = ParseTensor(entry, data_offset);
@@ -127,17 +126,15 @@ absl::StatusOr<SafetensorsHeader> ParseSafetensorsHeader(std::string_view file_s
   return header;
 }
 
-absl::StatusOr<SafetensorsHeader> ReadSafetensorsHeader(const std::filesystem::path& path) {
+absl::StatusOr<StoredTensors> ReadSafetensorsHeader(const std::filesystem::path& path) {
   ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(path));
   ASSIGN_OR_RETURN(std::string start, ReadStart(file, kLengthBytes));
   if (const absl::StatusOr<int64_t> data = FindData(start, file.size_bytes()); data.ok()) {
     ASSIGN_OR_RETURN(start, ReadStart(file, *data));
   }
-  absl::StatusOr<SafetensorsHeader> header = ParseSafetensorsHeader(start, file.size_bytes());
+  absl::StatusOr<StoredTensors> header = ParseSafetensorsHeader(start, file.size_bytes());
   if (!header.ok()) return WithContext(header.status(), path.string());
   return header;
 }
-
-std::string Printable(const std::string& name) { return absl::CHexEscape(name.substr(0, 200)); }
 
 }  // namespace cistern

@@ -1,0 +1,29 @@
+// Finds a checkpoint's files in a model's folder and lists their tensors, whatever the format.
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "common/model/formats/stored_tensor.h"
+#include "common/status.h"
+
+namespace cistern {
+
+// Every tensor of a checkpoint, whichever file it is in.
+struct Catalog {
+  struct Entry {
+    int file = 0;  // An index into `files`.
+    StoredTensor tensor;
+  };
+
+  std::filesystem::path source;  // The file that lists them.
+  std::vector<std::filesystem::path> files;
+  std::map<std::string, Entry> entries;
+};
+
+// Reads no weights. An error is one line that names the file.
+absl::StatusOr<Catalog> ListTensors(const std::filesystem::path& dir);
+
+}  // namespace cistern

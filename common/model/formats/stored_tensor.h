@@ -1,0 +1,30 @@
+// What every checkpoint format says about a tensor.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/dtype.h"
+
+namespace cistern {
+
+// Row-major, little-endian and wholly inside its file. If `dtype` is set, `size_bytes` is what the
+// shape needs. Two tensors may share bytes.
+struct StoredTensor {
+  std::string dtype_name;      // In the format's own words.
+  std::optional<DType> dtype;  // Unset for a type that Cistern does not compute with.
+  std::vector<int64_t> shape;
+  int64_t offset_bytes = 0;  // From the start of the file.
+  int64_t size_bytes = 0;
+};
+
+// The tensors of one file, by name.
+using StoredTensors = std::map<std::string, StoredTensor>;
+
+// A name from a model's files, made safe for a one-line message.
+std::string Printable(const std::string& name);
+
+}  // namespace cistern
