@@ -8,6 +8,7 @@
 
 #include "common/file.h"
 #include "common/model/input_file.h"
+#include "common/stable_hash.h"
 
 namespace cistern {
 namespace {
@@ -16,19 +17,7 @@ namespace {
 constexpr int kNumSamples = 4;
 constexpr int64_t kSampleBytes = 512;
 
-// FNV-1a.
-class Hash {
- public:
-  void Add(std::string_view bytes) {
-    for (const char byte : bytes) value_ = (value_ ^ static_cast<uint8_t>(byte)) * 0x100000001B3;
-  }
-  uint64_t value() const { return value_; }
-
- private:
-  uint64_t value_ = 0xCBF29CE484222325;
-};
-
-absl::Status AddPart(const WeightPart& part, int cols, const InputFile& file, Hash& hash) {
+absl::Status AddPart(const WeightPart& part, int cols, const InputFile& file, StableHash& hash) {
   hash.Add(fmt::format("{} {} {} {}", part.name, part.rows, cols, static_cast<int>(part.dtype)));
   const int64_t size_bytes = int64_t{part.rows} * cols * BytesOf(part.dtype);
   std::string sample(std::min(size_bytes, kSampleBytes), '\0');
@@ -44,7 +33,7 @@ absl::Status AddPart(const WeightPart& part, int cols, const InputFile& file, Ha
 }  // namespace
 
 absl::StatusOr<uint64_t> FingerprintOf(const std::filesystem::path& dir, const ModelLayout& model) {
-  Hash hash;
+  StableHash hash;
   ASSIGN_OR_RETURN(const std::string config, ReadFile(dir / "config.json"));
   hash.Add(config);
 

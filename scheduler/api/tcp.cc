@@ -19,10 +19,6 @@ constexpr int kKernelBufferBytes = 96 * kKiB;
 
 }  // namespace
 
-Descriptor::~Descriptor() {
-  if (valid()) close(number_);
-}
-
 absl::StatusOr<Descriptor> Listen(std::string_view protocol, const std::string& host, int port) {
   const std::string context = fmt::format("cannot listen for {} on {}:{}", protocol, host, port);
   if (!std::in_range<uint16_t>(port)) return Invalid("{}: no such port", context);

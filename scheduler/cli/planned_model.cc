@@ -5,6 +5,7 @@
 
 #include "common/rpc/model_fingerprint.h"
 #include "scheduler/cli/hub/resolve_model.h"
+#include "scheduler/cli/model_identity.h"
 #include "scheduler/engine/worker_process.h"
 
 namespace cistern {
@@ -41,6 +42,7 @@ absl::StatusOr<PlannedModel> PlanModel(const ModelFlags& flags, Purpose purpose)
   ASSIGN_OR_RETURN(MemoryPlan plan, PlanForDevice(layout, served.tokenizer->memory_bytes(),
                                                   flags.sizing, host, purpose, device));
   ASSIGN_OR_RETURN(const uint64_t fingerprint, hub.weights ? FingerprintOf(dir, layout) : 0);
+  ASSIGN_OR_RETURN(served.fingerprint, IdentityOf(dir, fingerprint, served, flags.chat));
   return PlannedModel{std::move(dir), std::move(served), std::move(plan), std::move(device.summary),
                       fingerprint};
 }

@@ -56,7 +56,8 @@ struct Log::Sink {
       spdlog::async_overflow_policy::overrun_oldest);
 };
 
-Log::Log(LogFormat format) : sink_(std::make_unique<Sink>()), format_(format) {
+Log::Log(LogFormat format, LogLevel least) : sink_(std::make_unique<Sink>()), format_(format) {
+  if (least == LogLevel::kWarning) sink_->logger->set_level(spdlog::level::warn);
   sink_->logger->set_pattern(format == LogFormat::kJson
                                  ? R"({"time":"%Y-%m-%dT%H:%M:%S.%eZ","level":"%l",%v})"
                                  : "%Y-%m-%dT%H:%M:%S.%eZ %l %v",

@@ -9,6 +9,7 @@
 namespace cistern {
 
 enum class LogFormat : uint8_t { kText, kJson };
+enum class LogLevel : uint8_t { kInfo, kWarning };
 
 // The server's log, a line an event, on stderr. Thread-safe. Writing never blocks: if nobody reads
 // stderr, the oldest lines are dropped. The destructor writes what is left.
@@ -20,7 +21,7 @@ class Log {
   };
   using Fields = std::initializer_list<Field>;
 
-  explicit Log(LogFormat format);
+  explicit Log(LogFormat format, LogLevel least = LogLevel::kInfo);
   ~Log();
 
   void Info(std::string_view message, Fields fields = {});

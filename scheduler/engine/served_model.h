@@ -18,9 +18,10 @@ struct ModelSpec;
 
 // All that the scheduler knows of a model. It never sees the weights.
 struct ServedModel {
-  std::string name;    // What clients call it.
-  std::string family;  // config.json's model_type.
-  int vocab_size = 0;  // Rows of the output head. The tokenizer may know fewer ids.
+  std::string name;         // What clients call it.
+  std::string family;       // config.json's model_type.
+  std::string fingerprint;  // The same for the same files, under any name. Set by its host.
+  int vocab_size = 0;       // Rows of the output head. The tokenizer may know fewer ids.
   std::unique_ptr<const Tokenizer> tokenizer;
   std::unique_ptr<const ChatTemplate> chat_template;  // Null if the model has none.
   std::map<std::string, std::string> named_tokens;    // Such as {"bos_token", "<s>"}.

@@ -7,6 +7,7 @@
 
 #include "cistern/v1/inference.pb.h"
 #include "scheduler/api/grpc/control_method.h"
+#include "scheduler/api/grpc/inference_handler.h"
 #include "scheduler/api/grpc/methods.h"
 #include "scheduler/api/grpc/parse_message.h"
 #include "scheduler/api/grpc/reply_codec.h"
@@ -16,30 +17,6 @@
 
 namespace cistern::grpc_api {
 namespace {
-
-// A handler with work that is too slow for the server's thread.
-class InferenceHandler : public Handler {
- public:
-  InferenceHandler(Call& call, const Services& services) : Handler(call), services_(services) {}
-
- protected:
-  const Services& services() const { return services_; }
-
-  // Runs `work()` through Intake, where it must not touch the handler, and then `use(result)` back
-  // here. An error ends the call. Nothing more runs once the call has been cancelled.
-  template <typename Work, typename Use>
-  void Offload(int64_t bytes, const Work& work, const Use& use) {
-    services_.intake.Post(bytes, [this, mailbox = call().mailbox(), work, use] {
-      if (mailbox.target_is_gone()) return;
-      mailbox.Deliver(work(), [this, use](auto result) {
-        result.ok() ? use(*std::move(result)) : call().Finish(result.status());
-      });
-    });
-  }
-
- private:
-  const Services& services_;
-};
 
 // A call that runs on the model.
 class GenerationHandler : public InferenceHandler {
@@ -231,6 +208,8 @@ v1::GetModelInfoResponse ModelInfo(const Services& services) {
   info.set_kv_cache_tokens(int64_t{services.capacity.num_blocks} * kBlockSize);
   info.set_block_size(kBlockSize);
   info.set_max_request_bytes(services.limits.max_request_bytes);
+  info.set_max_num_seqs(services.capacity.max_num_seqs);
+  info.set_fingerprint(model.fingerprint);
   return info;
 }
 
@@ -246,6 +225,7 @@ void AddInferenceMethods(const Services& services, std::vector<Method>& methods)
   const std::string service = "/cistern.v1.InferenceService/";
   methods.push_back(MethodOf<Generate>(service + "Generate", Lane::kInference, services));
   methods.push_back(MethodOf<Score>(service + "Score", Lane::kInference, services));
+  methods.push_back(BatchRowMethod(services));
   methods.push_back(
       MethodOf<TextHandler<Tokenize>>(service + "Tokenize", Lane::kInference, services));
   methods.push_back(

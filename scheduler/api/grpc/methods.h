@@ -19,6 +19,8 @@ void AddAdminMethods(const Services& services, std::vector<Method>& methods);
 void AddHealthMethods(const Services& services, std::vector<Method>& methods);
 void AddReflectionMethods(std::vector<Method>& methods);
 
+Method BatchRowMethod(const Services& services);  // One of the inference methods.
+
 // A method whose every call gets a `MethodHandler(call, services)`.
 template <typename MethodHandler>
 Method MethodOf(std::string path, Lane lane, const Services& services) {

@@ -37,7 +37,7 @@ int HttpStatusOf(absl::StatusCode code) {
   }
 }
 
-std::string_view CodeOf(const absl::Status& status) {
+std::string CodeOf(const absl::Status& status) {
   if (absl::IsNotFound(status)) return "model_not_found";
   return IsContextError(status) ? "context_length_exceeded" : "";
 }

@@ -10,9 +10,9 @@ namespace cistern {
 
 struct HttpError {
   int status = 500;
-  std::string message;    // Valid UTF-8, and under a kibibyte.
-  std::string param;      // The field at fault, or empty.
-  std::string_view code;  // OpenAI's name for the error, or empty.
+  std::string message;  // Valid UTF-8, and under a kibibyte.
+  std::string param;    // The field at fault, or empty.
+  std::string code;     // OpenAI's name for the error, or empty.
 };
 
 // By the codes of field_error.h. NOT_FOUND is an unknown model.

@@ -1,60 +1,30 @@
 #include <utility>
 
-#include "scheduler/api/http/generation_request.h"
+#include "scheduler/api/http/accept_request.h"
 #include "scheduler/api/http/openai_reply.h"
 #include "scheduler/api/http/routes.h"
 #include "scheduler/api/http/sglang_reply.h"
-#include "scheduler/engine/field_error.h"
 
 namespace cistern {
 namespace {
 
-using Parser = absl::StatusOr<GenerationRequest> (*)(JsonValue, std::string_view);
-
-struct Accepted {
-  Generation generation;
-  ReplyFormat format;
-};
-
-// What writing the reply holds: the coroutines' frames, a delta, and a text stream.
-int64_t ReplyBytes(const Services& services, const ValidRequest& request, Dialect dialect) {
-  const int64_t delta_bytes = kMaxDeltaTokens * services.model.tokenizer->max_token_bytes();
-  const int64_t bytes = 4 * kKiB + delta_bytes + 3 * request.text_rules->stream_bytes();
-  if (!request.stream) return bytes;
-  return bytes +
-         (dialect == Dialect::kSglang ? SglangStreamBytes(request) : OpenAiStreamBytes(request));
-}
-
-absl::StatusOr<GenerationRequest> Parse(Parser parser, Body body, std::string_view model_name) {
-  ASSIGN_OR_RETURN(const JsonValue json, JsonValue::Parse(body.text));
-  return parser(json, model_name);
+absl::StatusOr<GenerationRequest> Parse(const Services& services, Dialect dialect, Body body) {
+  return ParseBody(services, dialect, body.text);
 }
 
 // Runs on an intake thread.
-absl::StatusOr<Accepted> Accept(const Services& services, Parser parser, Body body,
-                                const std::string& request_id, Generation::Listener listener) {
-  const Validator validator = services.validator.ForBody(std::ssize(body.text));
-  absl::StatusOr<GenerationRequest> parsed = Parse(parser, std::move(body), services.model.name);
-  if (!parsed.ok()) return parsed.status();
-  if (!request_id.empty()) parsed->draft.request_id = request_id;
-
-  absl::StatusOr<ValidRequest> valid = validator.Validate(std::move(parsed->draft));
-  if (!valid.ok()) {
-    absl::Status status = valid.status();
-    for (const auto& [from, to] : parsed->field_names) status = RenameField(status, from, to);
-    return status;
-  }
-  SkipFirstListedScore(parsed->format, *valid);
-  valid->reply_bytes += ReplyBytes(services, *valid, parsed->format.dialect);
-  ASSIGN_OR_RETURN(Generation generation,
-                   services.engine.Submit(*std::move(valid), std::move(listener)));
-  return Accepted{std::move(generation), std::move(parsed->format)};
+absl::StatusOr<Accepted> AcceptBody(const Services& services, Dialect dialect, Body body,
+                                    const std::string& request_id, Generation::Listener listener) {
+  const int64_t body_bytes = std::ssize(body.text);
+  ASSIGN_OR_RETURN(GenerationRequest request, Parse(services, dialect, std::move(body)));
+  if (!request_id.empty()) request.draft.request_id = request_id;
+  return Accept(services, std::move(request), body_bytes, std::move(listener));
 }
 
-Pending<Accepted> AcceptOnIntake(Exchange& exchange, Parser parser) {
-  return OnIntake<Accepted>(exchange, [parser, services = exchange.services(),
+Pending<Accepted> AcceptOnIntake(Exchange& exchange, Dialect dialect) {
+  return OnIntake<Accepted>(exchange, [dialect, services = exchange.services(),
                                        id = exchange.request_id, wake = exchange.wake](Body body) {
-    absl::StatusOr<Accepted> accepted = Accept(services, parser, std::move(body), id, wake);
+    absl::StatusOr<Accepted> accepted = AcceptBody(services, dialect, std::move(body), id, wake);
     if (!accepted.ok()) services.metrics.CountRejection(accepted.status());
     return accepted;
   });
@@ -72,8 +42,8 @@ Writing WriteReply(Exchange& exchange, const ReplyContext& reply) {
   return sglang ? WriteSglangReply(reply) : WriteOpenAiReply(reply);
 }
 
-Writing ServeInference(Exchange& exchange, Parser parser) {
-  Pending<Accepted> pending = AcceptOnIntake(exchange, parser);
+Writing ServeInference(Exchange& exchange, Dialect dialect) {
+  Pending<Accepted> pending = AcceptOnIntake(exchange, dialect);
   while (!pending.ready()) co_yield Progress::kWaiting;
   absl::StatusOr<Accepted>& accepted = pending.result();
   if (!accepted.ok()) {
@@ -89,14 +59,14 @@ Writing ServeInference(Exchange& exchange, Parser parser) {
 
 }  // namespace
 
-Writing ServeCompletion(Exchange& exchange) { return ServeInference(exchange, ParseCompletion); }
-
-Writing ServeChatCompletion(Exchange& exchange) {
-  return ServeInference(exchange, ParseChatCompletion);
+Writing ServeCompletion(Exchange& exchange) {
+  return ServeInference(exchange, Dialect::kCompletion);
 }
 
+Writing ServeChatCompletion(Exchange& exchange) { return ServeInference(exchange, Dialect::kChat); }
+
 Writing ServeSglangGenerate(Exchange& exchange) {
-  return ServeInference(exchange, ParseSglangGenerate);
+  return ServeInference(exchange, Dialect::kSglang);
 }
 
 }  // namespace cistern

@@ -10,20 +10,6 @@
 namespace cistern {
 namespace {
 
-struct Usage {
-  // A prompt counts once, however many choices it has.
-  void Add(const ValidRequest& request, int choice, const Finish& finish) {
-    num_generated_tokens += finish.num_generated_tokens;
-    if (choice % request.choices_per_prompt() != 0) return;
-    num_prompt_tokens += finish.num_prompt_tokens;
-    num_cached_tokens += finish.num_cached_tokens;
-  }
-
-  int64_t num_prompt_tokens = 0;
-  int64_t num_cached_tokens = 0;
-  int64_t num_generated_tokens = 0;
-};
-
 // How much of a choice has been written.
 struct ChoiceProgress {
   bool begun = false;
@@ -173,9 +159,16 @@ Writing WriteRoleEvent(const ReplyContext& reply, const Delta& delta, std::time_
 
 }  // namespace
 
+Usage UsageOf(const Generation& generation) {
+  Usage usage;
+  for (int choice = 0; choice < generation.request().num_choices(); ++choice) {
+    usage.Add(generation.request(), choice, *generation.output(choice).finish);
+  }
+  return usage;
+}
+
 Writing WriteOpenAiReply(const ReplyContext& reply) {
   JsonWriter& json = reply.json;
-  Usage usage;
   BeginEnvelope(reply, std::time(nullptr));
   json.Key("choices").BeginArray();
   for (int choice = 0; choice < reply.request().num_choices(); ++choice) {
@@ -183,11 +176,10 @@ Writing WriteOpenAiReply(const ReplyContext& reply) {
     const ChoiceOutput& output = reply.generation.output(choice);
     ChoiceProgress progress;
     co_yield WriteChoice(reply, choice, output, nullptr, progress);
-    usage.Add(reply.request(), choice, *output.finish);
   }
   json.EndArray();
   if (IsChat(reply)) co_yield WritePromptFields(reply, 0);
-  WriteUsage(json, usage);
+  WriteUsage(json, UsageOf(reply.generation));
   json.EndObject();
 }
 

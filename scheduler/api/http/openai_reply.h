@@ -7,7 +7,22 @@
 
 namespace cistern {
 
-// For a request that has ended OK.
+struct Usage {
+  // A prompt counts once, however many choices it has.
+  void Add(const ValidRequest& request, int choice, const Finish& finish) {
+    num_generated_tokens += finish.num_generated_tokens;
+    if (choice % request.choices_per_prompt() != 0) return;
+    num_prompt_tokens += finish.num_prompt_tokens;
+    num_cached_tokens += finish.num_cached_tokens;
+  }
+
+  int64_t num_prompt_tokens = 0;
+  int64_t num_cached_tokens = 0;
+  int64_t num_generated_tokens = 0;
+};
+
+// These two are for a whole reply that has ended OK.
+Usage UsageOf(const Generation& generation);
 Writing WriteOpenAiReply(const ReplyContext& reply);
 
 // An event for each delta as it comes, to the request's ending.

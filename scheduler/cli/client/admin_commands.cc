@@ -42,23 +42,27 @@ std::string AsTable(const ServerStatus& status) {
 }  // namespace
 
 absl::Status RunStatus(const StatusOptions& options) {
-  ASSIGN_OR_RETURN(const auto reply, ServerClient(options.client.server).GetStatus());
+  ASSIGN_OR_RETURN(const ServerClient client, ServerClient::Open(options.client));
+  ASSIGN_OR_RETURN(const auto reply, client.GetStatus());
   const ServerStatus status = grpc_api::FromProto(reply);
   return Print(options.json ? AsJson(status) : AsTable(status));
 }
 
 absl::Status RunFlush(const ClientOptions& options) {
-  ASSIGN_OR_RETURN(const auto reply, ServerClient(options.server).FlushCache());
+  ASSIGN_OR_RETURN(const ServerClient client, ServerClient::Open(options));
+  ASSIGN_OR_RETURN(const auto reply, client.FlushCache());
   return Print(fmt::format("flushed {} blocks from the prefix cache\n", reply.freed_blocks()));
 }
 
 absl::Status RunSleep(const ClientOptions& options) {
-  ASSIGN_OR_RETURN(const auto reply, ServerClient(options.server).Sleep());
+  ASSIGN_OR_RETURN(const ServerClient client, ServerClient::Open(options));
+  ASSIGN_OR_RETURN(const auto reply, client.Sleep());
   return Print(fmt::format("asleep: freed {}\n", FormatMiB(reply.freed_bytes())));
 }
 
 absl::Status RunWake(const ClientOptions& options) {
-  ASSIGN_OR_RETURN(const auto reply, ServerClient(options.server).Wake());
+  ASSIGN_OR_RETURN(const ServerClient client, ServerClient::Open(options));
+  ASSIGN_OR_RETURN(const auto reply, client.Wake());
   return Print(fmt::format("awake: took back {}\n", FormatMiB(reply.taken_bytes())));
 }
 

@@ -8,12 +8,9 @@
 #include <vector>
 
 #include "common/status.h"
+#include "scheduler/cli/client/client_options.h"
 
 namespace cistern {
-
-struct ClientOptions {
-  std::string server = "127.0.0.1:50051";  // HOST:PORT of the gRPC listener.
-};
 
 // Whatever is unset is left to the server.
 struct SamplingOptions {

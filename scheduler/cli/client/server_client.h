@@ -3,10 +3,11 @@
 #include <functional>
 #include <memory>
 #include <stop_token>
-#include <string>
+#include <utility>
 
 #include "cistern/v1/inference.pb.h"
 #include "common/status.h"
+#include "scheduler/cli/client/client_options.h"
 
 namespace cistern {
 
@@ -14,8 +15,7 @@ namespace cistern {
 class ServerClient {
  public:
   // Connects on the first call.
-  explicit ServerClient(std::string address);
-  ~ServerClient();
+  static absl::StatusOr<ServerClient> Open(const ClientOptions& options);
 
   // An error from `on_part` ends the call with that error, and `stop` ends it with CANCELLED.
   absl::Status Generate(const v1::GenerateRequest& request,
@@ -30,7 +30,9 @@ class ServerClient {
 
  private:
   struct Stubs;
-  std::unique_ptr<Stubs> stubs_;
+  explicit ServerClient(std::shared_ptr<Stubs> stubs) : stubs_(std::move(stubs)) {}
+
+  std::shared_ptr<Stubs> stubs_;
 };
 
 }  // namespace cistern

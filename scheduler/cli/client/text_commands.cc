@@ -131,7 +131,7 @@ absl::Status RunGenerate(const GenerateOptions& options) {
   RETURN_IF_ERROR(CheckUtf8("the prompt", prompt));
   ASSIGN_OR_RETURN(v1::GenerateRequest request, StartRequest(options));
 
-  const ServerClient client(options.client.server);
+  ASSIGN_OR_RETURN(const ServerClient client, ServerClient::Open(options.client));
   ASSIGN_OR_RETURN(const v1::GetModelInfoResponse model, client.GetModelInfo());
   if (model.has_chat_template() && !options.raw) {
     AddMessage("user", std::move(prompt), request);
@@ -146,7 +146,7 @@ absl::Status RunGenerate(const GenerateOptions& options) {
 absl::Status RunChat(const ChatOptions& options) {
   MaskInterrupt(SIG_BLOCK);
   ASSIGN_OR_RETURN(const v1::GenerateRequest start, StartRequest(options));
-  const ServerClient client(options.client.server);
+  ASSIGN_OR_RETURN(const ServerClient client, ServerClient::Open(options.client));
   ASSIGN_OR_RETURN(const v1::GetModelInfoResponse model, client.GetModelInfo());
   if (!model.has_chat_template()) {
     return Invalid("{} has no chat template: use `cistern generate`", model.name());

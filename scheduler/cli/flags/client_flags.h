@@ -1,0 +1,50 @@
+// The flags of the subcommands that talk to a running server.
+#pragma once
+
+#include <CLI/CLI.hpp>
+#include <string>
+
+#include "scheduler/cli/client/commands.h"
+
+namespace cistern {
+
+inline void AddClientFlags(CLI::App& command, ClientOptions& options) {
+  const auto is_no_url = [](const std::string& address) -> std::string {
+    return address.starts_with("http://") || address.starts_with("https://")
+               ? "give the gRPC port as HOST:PORT, not a URL"
+               : "";
+  };
+  command.add_option("--server", options.server, "HOST:PORT of its gRPC port")
+      ->check(is_no_url)
+      ->capture_default_str();
+}
+
+inline void AddStatusFlags(CLI::App& command, StatusOptions& options) {
+  AddClientFlags(command, options.client);
+  command.add_flag("--json", options.json, "Print JSON");
+}
+
+inline void AddChatFlags(CLI::App& command, ChatOptions& options) {
+  AddClientFlags(command, options.client);
+  SamplingOptions& sampling = options.sampling;
+  command.add_option("--system", options.system, "A system message");
+  command.add_option("--max-tokens", sampling.max_tokens, "The most to generate");
+  sampling.temperature = 0.3;  // At the API's default of 1, a small model soon wanders off.
+  command.add_option("--temperature", sampling.temperature, "0 is greedy [0.3]");
+  command.add_option("--top-p", sampling.top_p, "Keep the likeliest tokens up to this mass");
+  command.add_option("--top-k", sampling.top_k, "Keep this many tokens");
+  command.add_option("--min-p", sampling.min_p, "Keep tokens this likely beside the likeliest");
+  command.add_option("--repetition-penalty", sampling.repetition_penalty, "1 is none");
+  command.add_option("--seed", sampling.seed, "The same seed gives the same answer");
+  command.add_option("--stop", sampling.stop, "End at this text; may be repeated")
+      ->allow_extra_args(false);
+  command.add_flag("--ignore-eos", sampling.ignore_eos, "Go on past the model's end token");
+}
+
+inline void AddGenerateFlags(CLI::App& command, GenerateOptions& options) {
+  command.add_option("prompt", options.prompt, "The text, or - for stdin")->required();
+  command.add_flag("--raw", options.raw, "Continue the text, without the chat template");
+  AddChatFlags(command, options);
+}
+
+}  // namespace cistern

@@ -1,0 +1,146 @@
+// The flags that choose a model, size its memory and supervise its workers.
+#pragma once
+
+#include <CLI/CLI.hpp>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "common/rpc/worker_address.h"
+#include "scheduler/cli/flags/kinds.h"
+#include "scheduler/cli/hosted_model.h"
+#include "scheduler/cli/plan_command.h"
+
+namespace cistern {
+
+inline constexpr int kMaxRanks = 64;
+
+inline void AddDeviceFlags(CLI::App& command, ModelFlags& flags) {
+  SizingFlags& sizing = flags.sizing;
+  AddChoice(command, "--device", flags.device,
+            {{"auto", Device::kAuto}, {"cpu", Device::kCpu}, {"cuda", Device::kCuda}},
+            "Where to compute [auto: a GPU, if there is one that suits]");
+  AddCount(command, "--threads", sizing.num_threads, 1024,
+           "Threads that compute, for each rank [its share of the CPU quota]");
+  AddSize(command, "--gpu-memory", sizing.gpu_memory_bytes, 1, kNoLimit,
+          "For all that a worker has on its GPU [what is free on it]");
+  AddSize(command, "--gpu-library-memory", sizing.gpu_library_bytes, 1, 1024 * kGiB,
+          "The part of that for cuBLAS, kernels' code and graphs [1GiB, or 2GiB with NCCL]");
+  command.add_flag("--enforce-eager", sizing.enforce_eager, "Use no CUDA graphs");
+  command.add_flag("--batch-invariant", sizing.batch_invariant,
+                   "The same bits in any batch, as always on the CPU");
+}
+
+inline void AddRankFlags(CLI::App& command, ModelFlags& flags) {
+  AddCount(command, "--tensor-parallel-size", flags.sizing.num_ranks, kMaxRanks,
+           "Ranks to split the model over, each a worker process [1]");
+  const auto is_address = [](const std::string& address) -> std::string {
+    return IsUnixAddress(address) || HostOf(address) ? "" : "takes HOST:PORT or unix:PATH";
+  };
+  command
+      .add_option("--workers", flags.remote_workers,
+                  "Attach to these cistern-worker processes, one a rank, and start none")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->check(is_address)
+      ->type_name("ADDR,...");
+}
+
+// What depends on more than one flag.
+inline void SettleModelFlags(const CLI::App& command, ModelFlags& flags) {
+  if (flags.device == Device::kCpu && flags.sizing.gpu_memory_bytes) {
+    throw CLI::ValidationError("--gpu-memory", "cannot go with --device cpu");
+  }
+  const std::vector<std::string>& workers = flags.remote_workers;
+  if (workers.empty()) return;
+  const int num_workers = static_cast<int>(workers.size());
+  if (command.count("--tensor-parallel-size") > 0 && flags.sizing.num_ranks != num_workers) {
+    throw CLI::ValidationError("--tensor-parallel-size", "is not the number of --workers");
+  }
+  if (num_workers > kMaxRanks || std::set(workers.begin(), workers.end()).size() < workers.size()) {
+    throw CLI::ValidationError("--workers",
+                               fmt::format("takes up to {} different addresses", kMaxRanks));
+  }
+  flags.sizing.num_ranks = num_workers;
+  flags.sizing.ranks_are_remote = true;
+}
+
+inline void AddModelFlags(CLI::App& command, ModelFlags& flags) {
+  SizingFlags& sizing = flags.sizing;
+  command.add_option("model", flags.model, "A Hugging Face folder or hub id")
+      ->capture_default_str();
+  command.add_option("--revision", flags.revision, "A branch, tag or commit on the hub");
+
+  AddSize(command, "--memory", sizing.memory_bytes, 1, kNoLimit,
+          "For the scheduler and its workers together, such as 1GiB [the cgroup's limit]");
+  AddCount(command, "--kv-cache-tokens", sizing.kv_cache_tokens, kMaxTokens,
+           "Fix the pool's size [what the budget leaves]");
+  AddChoice(command, "--kv-cache-dtype", sizing.kv_dtype,
+            {{"auto", DType::kF16}, {"f32", DType::kF32}}, "auto is 16 bits");
+  AddCount(command, "--max-model-len", sizing.max_model_len, kMaxTokens,
+           "Tokens in a prompt and its answer [the model's, or what the pool holds]");
+  AddCount(command, "--max-num-seqs", sizing.max_num_seqs, 1 << 14, "Sequences in one step [256]");
+  AddCount(command, "--max-num-batched-tokens", sizing.max_num_batched_tokens, 1 << 17,
+           "Tokens in one step [512, or 2048 on a GPU]");
+  command.add_flag("--no-prefix-cache", flags.no_prefix_cache, "Share no blocks between requests");
+  AddDeviceFlags(command, flags);
+  AddRankFlags(command, flags);
+  command.parse_complete_callback([&] { SettleModelFlags(command, flags); });
+
+  AddSize(command, "--max-request-bytes", sizing.max_request_bytes, kSmallBodyBytes, kGiB,
+          "The largest HTTP body or gRPC message [4MiB]");
+  AddSize(command, "--request-memory", sizing.request_memory_bytes, kSmallBodyBytes, kNoLimit,
+          "For the tokens and unread output of accepted requests [48MiB]");
+  AddCount(command, "--max-queued-requests", sizing.max_queued_requests, kMaxCount,
+           "Requests that wait for their first step [4096]");
+}
+
+inline void AddConnectionFlags(CLI::App& command, SizingFlags& sizing) {
+  AddCount(command, "--max-http-connections", sizing.max_http_connections, kMaxCount, "[2048]");
+  AddCount(command, "--max-grpc-connections", sizing.max_grpc_connections, kMaxCount, "[256]");
+  AddCount(command, "--max-grpc-calls", sizing.max_grpc_calls, kMaxCount,
+           "Over all connections [1280]");
+}
+
+inline void AddPlanFlags(CLI::App& command, PlanFlags& flags) {
+  AddModelFlags(command, flags.model);
+  AddConnectionFlags(command, flags.model.sizing);
+  command.add_flag("--json", flags.json, "Print JSON, with sizes in bytes");
+}
+
+inline void AddSupervisionFlags(CLI::App& command, HostFlags& flags) {
+  const CLI::Validator is_timeout = CLI::Range(0.01, 86400.0).description("");
+  command
+      .add_option("--step-timeout", flags.step_timeout_seconds,
+                  "Seconds after which a step restarts the workers [300, or 60 on a GPU]")
+      ->check(is_timeout);
+  command
+      .add_option("--recovery-timeout", flags.recovery_timeout_seconds,
+                  "Seconds to go on trying to get the workers back [600]")
+      ->check(is_timeout);
+
+  WorkerCredentials& files = flags.worker_credential_files;
+  const auto add_file = [&](const char* name, std::string& path, const char* help) {
+    return command.add_option(name, path, help)->needs("--workers")->type_name("FILE");
+  };
+  add_file("--worker-token-file", files.token, "The token that the workers ask for");
+  CLI::Option* certificate =
+      add_file("--worker-tls-cert", files.certificate, "To show the workers");
+  CLI::Option* key = add_file("--worker-tls-key", files.key, "That certificate's key");
+  CLI::Option* ca = add_file("--worker-tls-ca", files.peer_ca, "What signed the workers' own");
+  certificate->needs(key);
+  key->needs(ca);
+  ca->needs(certificate);
+}
+
+inline void AddHostFlags(CLI::App& command, HostFlags& flags) {
+  AddModelFlags(command, flags.model);
+  AddSupervisionFlags(command, flags);
+  command.add_option("--served-model-name", flags.model.served_name, "What clients call the model");
+  command.add_option("--chat-template", flags.model.chat.override_template,
+                     "A Jinja file, or the template itself, in place of the model's");
+  command.add_flag("--allow-special-tokens-in-chat", flags.model.chat.allow_special_tokens,
+                   "Let marker text in a message become a special token");
+}
+
+}  // namespace cistern

@@ -1,0 +1,41 @@
+// The flags of `cistern serve`.
+#pragma once
+
+#include <CLI/CLI.hpp>
+#include <limits>
+#include <string>
+
+#include "scheduler/cli/flags/model_flags.h"
+#include "scheduler/cli/serve_command.h"
+#include "scheduler/engine/metrics.h"
+
+namespace cistern {
+
+inline void AddServeFlags(CLI::App& command, ServeFlags& flags) {
+  AddHostFlags(command, flags);
+  AddConnectionFlags(command, flags.model.sizing);
+  const CLI::Validator is_port = CLI::Range(0, 65535).description("");
+  const auto is_prefix = [](const std::string& prefix) -> std::string {
+    return Metrics::IsValidPrefix(prefix) ? "" : "cannot start a Prometheus metric's name";
+  };
+  command.add_option("--host", flags.host, "The address to listen on")->capture_default_str();
+  command.add_option("--grpc-port", flags.grpc_port, "0 picks a free one")
+      ->check(is_port)
+      ->capture_default_str();
+  command.add_option("--http-port", flags.http_port, "0 picks a free one")
+      ->check(is_port)
+      ->capture_default_str();
+  command
+      .add_option("--stall-timeout", flags.stall_timeout_seconds,
+                  "Seconds that a client may stall its request or reply [30]")
+      ->check(CLI::Range(0.001, 86400.0).description(""));
+  AddCount(command, "--stop-with-pid", flags.stop_with_pid, std::numeric_limits<int>::max(),
+           "Stop when the process with this id has ended");
+  AddChoice(command, "--log-format", flags.log_format,
+            {{"text", LogFormat::kText}, {"json", LogFormat::kJson}}, "Of the lines on stderr");
+  command.add_option("--metrics-prefix", flags.metrics_prefix, "vllm: suits vLLM's dashboards")
+      ->check(is_prefix)
+      ->capture_default_str();
+}
+
+}  // namespace cistern

@@ -1,0 +1,114 @@
+#include "scheduler/cli/hosted_model.h"
+
+#include <random>
+#include <set>
+#include <utility>
+
+#include "common/system_limits.h"
+
+namespace cistern {
+namespace {
+
+using std::chrono::milliseconds;
+
+constexpr double kCpuStepTimeoutSeconds = 300;
+constexpr double kGpuStepTimeoutSeconds = 60;
+constexpr milliseconds kStartUpPoll(2);
+
+// The two halves of "BACK END; WARNING: SENTENCE". The second is optional.
+std::pair<std::string_view, std::string_view> SplitOffWarning(std::string_view description) {
+  constexpr std::string_view kMarker = "WARNING:";
+  const size_t start = description.find(kMarker);
+  if (start == std::string_view::npos) return {description, {}};
+  const std::string_view before = description.substr(0, start);
+  std::string_view after = description.substr(start + kMarker.size());
+  if (after.starts_with(' ')) after.remove_prefix(1);
+  return {before.substr(0, before.find_last_not_of(" ;,.") + 1), after};
+}
+
+void LogBackends(const PlannedModel& model, const std::vector<std::string>& by_rank, Log& log) {
+  for (const std::string& description : std::set(by_rank.begin(), by_rank.end())) {
+    const auto [backend, warning] = SplitOffWarning(description);
+    log.Info(model.device_summary, {{"backend", backend}});
+    if (!warning.empty()) log.Warning(warning);
+  }
+}
+
+absl::StatusOr<GroupSettings> GroupSettingsFor(const HostFlags& flags, const PlannedModel& model) {
+  const bool on_cpu = model.plan.capacity.device == DeviceKind::kCpu;
+  const SizingFlags& sizing = flags.model.sizing;
+  std::random_device random;
+  std::error_code error;
+  GroupSettings group{
+      .model_dir = absolute(model.dir, error),
+      .model_fingerprint = model.fingerprint,
+      .capacity = model.plan.capacity,
+      .workers_choose_threads = on_cpu && sizing.ranks_are_remote && !sizing.num_threads,
+      .step_timeout = FromSeconds(flags.step_timeout_seconds.value_or(
+          on_cpu ? kCpuStepTimeoutSeconds : kGpuStepTimeoutSeconds)),
+      .scheduler_id = fmt::format("{:08x}{:08x}", random(), random())};
+  ASSIGN_OR_RETURN(group.credentials, ReadCredentials(flags.worker_credential_files));
+  return group;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<HostedModel>> HostedModel::Create(const HostFlags& flags,
+                                                                 const PlannedModel& model,
+                                                                 Shutdown& shutdown, Log& log) {
+  ASSIGN_OR_RETURN(GroupSettings group, GroupSettingsFor(flags, model));
+  for (const std::string& notice : model.served.notices) log.Warning(notice);
+  for (const std::string& notice : model.plan.notices) log.Warning(notice);
+  Supervisor::Options workers{
+      .group = std::move(group),
+      .remote_addresses = flags.model.remote_workers,
+      .recovery_timeout = FromSeconds(flags.recovery_timeout_seconds),
+      .on_first_epoch = [&](const auto& backends) { LogBackends(model, backends, log); }};
+  return std::unique_ptr<HostedModel>(
+      new HostedModel(flags, model, std::move(workers), shutdown, log));
+}
+
+HostedModel::HostedModel(const HostFlags& flags, const PlannedModel& model,
+                         Supervisor::Options workers, Shutdown& shutdown, Log& log)
+    : shutdown_(shutdown),
+      metrics_({.prefix = flags.metrics_prefix,
+                .model_name = model.served.name,
+                .prefix_caching = !flags.model.no_prefix_cache,
+                .workers_are_local = flags.model.remote_workers.empty()},
+               model.plan, log),
+      memory_(model.plan.limits),
+      validator_(model.served, model.plan.capacity, model.plan.limits),
+      workers_(std::move(workers), log),
+      engine_(
+          {.capacity = model.plan.capacity,
+           .cache = {.keep_idle_blocks = !flags.model.no_prefix_cache},
+           .max_queued_requests = model.plan.limits.max_queued_requests,
+           .read_headroom_bytes =
+               [&flags] {
+                 return flags.model.remote_workers.empty() ? ReadHeadroomBytes("/") : std::nullopt;
+               },
+           .on_failure = [&shutdown](absl::Status cause) { shutdown.Request(std::move(cause)); }},
+          workers_, memory_, metrics_),
+      services_{model.served,      model.plan.capacity,
+                model.plan.limits, validator_,
+                memory_,           intake_,
+                engine_,           metrics_} {}
+
+std::optional<absl::Status> HostedModel::Start() {
+  engine_.Start();
+  for (bool starting = true; starting;) {
+    starting = engine_.state() == ServerState::kStarting;
+    const milliseconds wait = starting ? kStartUpPoll : milliseconds(0);
+    if (std::optional<absl::Status> reason = shutdown_.WaitFor(wait)) return reason;
+  }
+  return std::nullopt;
+}
+
+void HostedModel::Stop() {
+  if (std::exchange(stopped_, true)) return;
+  engine_.Stop();
+  workers_.Close();
+  intake_.Stop();
+}
+
+}  // namespace cistern

@@ -1,0 +1,15 @@
+// Settings of the `cistern` process itself.
+#pragma once
+
+#include "common/status.h"
+
+namespace cistern {
+
+// The usual soft limit of 1,024 files is under the plan's connections.
+void AllowAllOpenFiles();
+
+// Sends this process SIGTERM once process `pid` has ended. PR_SET_PDEATHSIG would not do: it fires
+// when the thread that started us ends, and only for a direct parent.
+absl::Status StopWithProcess(int pid);
+
+}  // namespace cistern
