@@ -71,14 +71,14 @@ void Scheduler::SetPaused(ChoiceId choice, bool paused) {
   Requeue(found->second);
 }
 
-absl::StatusOr<std::vector<Progress>> Scheduler::Apply(const StepResult& result) {
+absl::StatusOr<std::vector<StepProgress>> Scheduler::Apply(const StepResult& result) {
   RETURN_IF_ERROR(CheckShape(result));
-  std::vector<Progress> all_progress;
+  std::vector<StepProgress> all_progress;
   all_progress.reserve(planned_.size());
   std::span<const TokenLogprob> unread = result.logprobs;
   for (size_t i = 0; i < planned_.size(); ++i) {
     const Planned& planned = planned_[i];
-    Progress progress{
+    StepProgress progress{
         .choice = planned.choice,
         .scored = unread.first(planned.num_scored_logprobs),
         .sampled = unread.subspan(planned.num_scored_logprobs, planned.num_sampled_logprobs)};

@@ -23,7 +23,7 @@ struct Started {
 };
 
 // What a step did for one sequence. The views are into the StepResult.
-struct Progress {
+struct StepProgress {
   ChoiceId choice;
   std::span<const TokenLogprob> scored;   // A position for each of the next prompt tokens.
   std::span<const TokenLogprob> sampled;  // One position, or none.
@@ -62,7 +62,7 @@ class Scheduler {
   const std::vector<Started>& started() const { return started_; }
 
   // Takes in the result of the step under way. Changes nothing if it does not answer that plan.
-  absl::StatusOr<std::vector<Progress>> Apply(const StepResult& result);
+  absl::StatusOr<std::vector<StepProgress>> Apply(const StepResult& result);
 
   // The sequences that were finished or preempted since the last call.
   std::optional<Release> TakeRelease();

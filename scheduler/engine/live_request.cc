@@ -33,7 +33,7 @@ void LiveRequest::OnStarted(const Started& started, Clock::time_point now) {
   }
 }
 
-void LiveRequest::OnProgress(const Progress& progress, Clock::time_point now) {
+void LiveRequest::OnProgress(const StepProgress& progress, Clock::time_point now) {
   const int index = progress.choice.choice;
   if (!progress.scored.empty())
     state_->AddPromptLogprobs(request().PromptOf(index), progress.scored);

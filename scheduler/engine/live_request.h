@@ -26,7 +26,7 @@ class LiveRequest {
   bool finished() const { return num_unfinished_ == 0; }
 
   void OnStarted(const Started& started, Clock::time_point now);
-  void OnProgress(const Progress& progress, Clock::time_point now);
+  void OnProgress(const StepProgress& progress, Clock::time_point now);
 
   // Finishes, as aborted, each choice that has not finished yet.
   void Abort();

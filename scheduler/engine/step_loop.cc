@@ -152,14 +152,14 @@ void StepLoop::OnStepResult(const absl::StatusOr<StepResult>& result) {
     EndEpoch(result.status());
     return;
   }
-  const absl::StatusOr<std::vector<Progress>> all_progress = scheduler_.Apply(*result);
+  const absl::StatusOr<std::vector<StepProgress>> all_progress = scheduler_.Apply(*result);
   if (!all_progress.ok()) {
     EndEpoch(all_progress.status());
     return;
   }
 
   const Clock::time_point now = Clock::now();
-  for (const Progress& progress : *all_progress) {
+  for (const StepProgress& progress : *all_progress) {
     const RequestId id = progress.choice.request;
     const auto found = requests_.find(id);
     if (found == requests_.end()) continue;  // Another of its choices failed in this step.

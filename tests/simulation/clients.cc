@@ -112,7 +112,7 @@ bool Clients::AnyCanRun() const {
   return std::ranges::any_of(live_, [](const auto& entry) { return !entry.second.paused; });
 }
 
-void Clients::Check(const Progress& progress) {
+void Clients::Check(const StepProgress& progress) {
   Require(live_.contains(progress.choice), "a sequence makes progress after its end");
   if (progress.ending == Ending::kNotFinite) {
     Forget(progress.choice);
@@ -140,7 +140,7 @@ void Clients::Check(const Progress& progress) {
   Forget(progress.choice);
 }
 
-void Clients::CheckScores(const Progress& progress, Choice& choice) {
+void Clients::CheckScores(const StepProgress& progress, Choice& choice) {
   if (progress.scored.empty()) return;
   const Task& task = *choice.task;
   Fingerprint prefix = PrefixOf(task, choice.next_score_position);

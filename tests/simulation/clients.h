@@ -32,7 +32,7 @@ class Clients {
   void CancelSome();
   void TogglePause();
   void ResumeAll();
-  void Check(const Progress& progress);
+  void Check(const StepProgress& progress);
 
   // Fails the request of a sequence that the scheduler blames for crashes, as the engine does.
   void Convict(ChoiceId id);
@@ -53,7 +53,7 @@ class Clients {
 
   Task RandomTask();
   std::map<ChoiceId, Choice>::iterator RandomChoice();
-  static void CheckScores(const Progress& progress, Choice& choice);
+  static void CheckScores(const StepProgress& progress, Choice& choice);
   void FinishRequest(RequestId request);
   void Forget(ChoiceId id);
 

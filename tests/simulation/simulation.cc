@@ -139,7 +139,7 @@ class World {
     if (old_result_) results_.front() = *std::exchange(old_result_, std::nullopt);
     const auto all_progress = scheduler_.Apply(results_.front());
     Require(all_progress.ok(), "a result does not answer its plan");
-    for (const Progress& progress : *all_progress) clients_.Check(progress);
+    for (const StepProgress& progress : *all_progress) clients_.Check(progress);
     step_.reset();
     results_.clear();
     ++outcome_->num_steps;
