@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 
 namespace cistern {
@@ -36,6 +37,12 @@ absl::Status InputFile::Read(int64_t offset_bytes, std::span<std::byte> out) con
     }
   }
   return absl::OkStatus();
+}
+
+absl::StatusOr<std::string> InputFile::ReadStart(int64_t size_bytes) const {
+  std::string start(std::min(size_bytes, size_bytes_), '\0');
+  RETURN_IF_ERROR(Read(0, std::as_writable_bytes(std::span(start))));
+  return start;
 }
 
 }  // namespace cistern

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <span>
+#include <string>
 #include <utility>
 
 #include "common/status.h"
@@ -27,6 +28,9 @@ class InputFile {
 
   // Fills all of `out`, or fails.
   absl::Status Read(int64_t offset_bytes, std::span<std::byte> out) const;
+
+  // The first `size_bytes`, or all of a shorter file.
+  absl::StatusOr<std::string> ReadStart(int64_t size_bytes) const;
 
  private:
   InputFile(std::filesystem::path path, int descriptor)

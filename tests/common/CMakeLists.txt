@@ -1,0 +1,4 @@
+add_executable(list_tensors_driver formats/list_tensors_driver.cc)
+target_link_libraries(list_tensors_driver PRIVATE cistern_model_spec cistern_heap_use)
+set_target_properties(list_tensors_driver PROPERTIES
+                      RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test-bin)

@@ -4,26 +4,14 @@
 #include <string>
 #include <string_view>
 
-#include "common/check.h"
 #include "common/model/formats/safetensors.h"
+#include "tests/fuzz/stored_tensors_check.h"
 
 namespace cistern {
 namespace {
 
 void CheckFile(std::string_view file) {
-  const absl::StatusOr<StoredTensors> header = ParseSafetensorsHeader(file, std::ssize(file));
-  if (!header.ok()) {
-    CISTERN_CHECK(MessageOf(header.status()).find('\n') == std::string_view::npos);
-    return;
-  }
-  for (const auto& [name, tensor] : *header) {
-    CISTERN_CHECK(tensor.offset_bytes >= 8 && tensor.size_bytes >= 0);
-    CISTERN_CHECK(tensor.offset_bytes + tensor.size_bytes <= std::ssize(file));
-    if (!tensor.dtype) continue;
-    int64_t bytes = BytesOf(*tensor.dtype);
-    for (const int64_t extent : tensor.shape) bytes *= extent;
-    CISTERN_CHECK(bytes == tensor.size_bytes);
-  }
+  CheckStoredTensors(ParseSafetensorsHeader(file, std::ssize(file)), std::ssize(file));
 }
 
 }  // namespace

@@ -1,1 +1,2 @@
-target_sources(cistern_model_spec PRIVATE catalog.cc safetensors.cc stored_tensor.cc)
+target_sources(cistern_model_spec PRIVATE
+               catalog.cc pickle.cc safetensors.cc stored_tensor.cc torch_file.cc zip_archive.cc)

@@ -2,26 +2,28 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "common/json_file.h"
+#include "common/model/formats/file_names.h"
 #include "common/model/formats/safetensors.h"
+#include "common/model/formats/torch_file.h"
 
 namespace cistern {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kSingleFile = "model.safetensors";
-constexpr const char* kIndexFile = "model.safetensors.index.json";
+using FileReader = absl::StatusOr<StoredTensors> (*)(const fs::path&);
 
 bool Exists(const fs::path& path) {
   std::error_code ignored;
   return fs::exists(fs::symlink_status(path, ignored));
 }
 
-absl::StatusOr<Catalog> ListSingleFile(const fs::path& path) {
-  ASSIGN_OR_RETURN(StoredTensors header, ReadSafetensorsHeader(path));
+absl::StatusOr<Catalog> ListSingleFile(const fs::path& path, FileReader read) {
+  ASSIGN_OR_RETURN(StoredTensors header, read(path));
   Catalog catalog{.source = path, .files = {path}};
   for (auto& [name, tensor] : header) catalog.entries[name].tensor = std::move(tensor);
   return catalog;
@@ -46,13 +48,13 @@ absl::StatusOr<std::map<std::string, std::vector<std::string>>> ReadIndex(const 
   return shards;
 }
 
-absl::StatusOr<Catalog> ListShards(const fs::path& index_path) {
+absl::StatusOr<Catalog> ListShards(const fs::path& index_path, FileReader read) {
   ASSIGN_OR_RETURN(const auto shards, ReadIndex(index_path));
   Catalog catalog{.source = index_path};
   for (const auto& [shard, names] : shards) {
     const int file = static_cast<int>(catalog.files.size());
     const fs::path& path = catalog.files.emplace_back(index_path.parent_path() / shard);
-    ASSIGN_OR_RETURN(const StoredTensors header, ReadSafetensorsHeader(path));
+    ASSIGN_OR_RETURN(const StoredTensors header, read(path));
     for (const std::string& name : names) {
       const auto stored = header.find(name);
       if (stored == header.end()) {
@@ -67,12 +69,22 @@ absl::StatusOr<Catalog> ListShards(const fs::path& index_path) {
 
 }  // namespace
 
+bool HasCheckpoint(const fs::path& dir) {
+  return std::ranges::any_of(kCheckpointNames, [&](const CheckpointNames* names) {
+    return Exists(dir / names->index) || Exists(dir / names->single_file);
+  });
+}
+
 absl::StatusOr<Catalog> ListTensors(const fs::path& dir) {
-  if (Exists(dir / kIndexFile)) return ListShards(dir / kIndexFile);
-  if (Exists(dir / kSingleFile)) return ListSingleFile(dir / kSingleFile);
-  return absl::NotFoundError(
-      fmt::format("{}: neither {} nor {} is there; weights must be in the safetensors format",
-                  dir.string(), kSingleFile, kIndexFile));
+  for (const CheckpointNames* names : kCheckpointNames) {
+    const FileReader read = names == &kTorchNames ? ReadTorchFile : ReadSafetensorsHeader;
+    if (Exists(dir / names->index)) return ListShards(dir / names->index, read);
+    if (Exists(dir / names->single_file)) return ListSingleFile(dir / names->single_file, read);
+  }
+  return absl::NotFoundError(fmt::format(
+      "{}: has no {}, {} or index of either; weights must be in the safetensors format or "
+      "PyTorch's",
+      dir.string(), kSafetensorsNames.single_file, kTorchNames.single_file));
 }
 
 }  // namespace cistern

@@ -23,6 +23,9 @@ struct Catalog {
   std::map<std::string, Entry> entries;
 };
 
+// Whether the folder has weights, or an index of them, in any format.
+bool HasCheckpoint(const std::filesystem::path& dir);
+
 // Reads no weights. An error is one line that names the file.
 absl::StatusOr<Catalog> ListTensors(const std::filesystem::path& dir);
 

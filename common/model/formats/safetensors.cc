@@ -25,9 +25,7 @@ constexpr int64_t kMaxHeaderBytes = 2 * kMiB;  // About 17,000 tensors.
 // Where the data begins. Needs only the first kLengthBytes of the file.
 absl::StatusOr<int64_t> FindData(std::string_view file_start, int64_t file_bytes) {
   if (std::ssize(file_start) < kLengthBytes) return Invalid("cut short at {} bytes", file_bytes);
-  if (file_start.starts_with("version ")) {
-    return Invalid("a Git LFS pointer, not the weights; run `git lfs pull`");
-  }
+  RETURN_IF_ERROR(RefuseLfsPointer(file_start));
   uint64_t header_bytes = 0;
   std::memcpy(&header_bytes, file_start.data(), kLengthBytes);
   if (header_bytes > kMaxHeaderBytes) {
@@ -100,12 +98,6 @@ absl::Status CheckPlacement(const StoredTensors& header, int64_t file_bytes) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::string> ReadStart(const InputFile& file, int64_t size_bytes) {
-  std::string start(std::min(size_bytes, file.size_bytes()), '\0');
-  RETURN_IF_ERROR(file.Read(0, std::as_writable_bytes(std::span(start))));
-  return start;
-}
-
 }  // namespace
 
 absl::StatusOr<StoredTensors> ParseSafetensorsHeader(std::string_view file_start,
@@ -128,9 +120,9 @@ absl::StatusOr<StoredTensors> ParseSafetensorsHeader(std::string_view file_start
 
 absl::StatusOr<StoredTensors> ReadSafetensorsHeader(const std::filesystem::path& path) {
   ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(path));
-  ASSIGN_OR_RETURN(std::string start, ReadStart(file, kLengthBytes));
+  ASSIGN_OR_RETURN(std::string start, file.ReadStart(kLengthBytes));
   if (const absl::StatusOr<int64_t> data = FindData(start, file.size_bytes()); data.ok()) {
-    ASSIGN_OR_RETURN(start, ReadStart(file, *data));
+    ASSIGN_OR_RETURN(start, file.ReadStart(*data));
   }
   absl::StatusOr<StoredTensors> header = ParseSafetensorsHeader(start, file.size_bytes());
   if (!header.ok()) return WithContext(header.status(), path.string());

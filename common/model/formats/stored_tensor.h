@@ -5,9 +5,11 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "common/dtype.h"
+#include "common/status.h"
 
 namespace cistern {
 
@@ -23,6 +25,9 @@ struct StoredTensor {
 
 // The tensors of one file, by name.
 using StoredTensors = std::map<std::string, StoredTensor>;
+
+// Fails if a file that begins so is what Git checks out in place of a large one.
+absl::Status RefuseLfsPointer(std::string_view file_start);
 
 // A name from a model's files, made safe for a one-line message.
 std::string Printable(const std::string& name);
