@@ -5,6 +5,7 @@
 #include <pwd.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <initializer_list>
 #include <iostream>
@@ -42,6 +43,13 @@ bool IsTrue(const std::string& value) {
   return word == "1" || word == "on" || word == "yes" || word == "true";
 }
 
+absl::StatusOr<std::string> ReadTokenFile(const std::filesystem::path& path) {
+  ASSIGN_OR_RETURN(std::string token, ReadTextFile(path));
+  std::erase_if(token, absl::ascii_isspace);
+  if (std::ranges::all_of(token, absl::ascii_isgraph)) return token;
+  return Invalid("{}: has characters that no token has; save it as UTF-8", path.string());
+}
+
 }  // namespace
 
 HubOptions HubOptionsFromEnvironment() {
@@ -56,10 +64,15 @@ HubOptions HubOptionsFromEnvironment() {
   while (options.endpoint.ends_with('/')) options.endpoint.pop_back();
 
   options.token = Variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"});
-  if (options.token.empty()) {
-    options.token = ReadTextFile(PathVariable({"HF_TOKEN_PATH"}, hub_home / "token")).value_or("");
-  }
   std::erase_if(options.token, absl::ascii_isspace);
+  if (options.token.empty()) {
+    const absl::StatusOr<std::string> token =
+        ReadTokenFile(PathVariable({"HF_TOKEN_PATH"}, hub_home / "token"));
+    options.token = token.value_or("");
+    if (!token.ok() && !absl::IsNotFound(token.status())) {
+      options.token_notice = fmt::format("Going on without a token: {}", MessageOf(token.status()));
+    }
+  }
 
   options.ca_file = Variable({"SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"});
   options.ca_dir = Variable({"SSL_CERT_DIR"});

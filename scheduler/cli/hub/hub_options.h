@@ -12,7 +12,8 @@ struct HubOptions {
   bool weights = true;            // False fetches only the settings and the tokenizer.
 
   std::string endpoint = "https://huggingface.co";
-  std::string token;  // Sent to the endpoint, and never to a host that it redirects to.
+  std::string token;         // Sent to the endpoint, and never to a host that it redirects to.
+  std::string token_notice;  // Why a token file is not used. Said before the hub is asked.
   std::filesystem::path cache_dir;
   bool offline = false;
 

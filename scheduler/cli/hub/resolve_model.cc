@@ -6,6 +6,7 @@
 #include <set>
 
 #include "common/json_file.h"
+#include "common/model/formats/file_names.h"
 #include "scheduler/cli/hub/downloader.h"
 #include "scheduler/cli/hub/names.h"
 #include "scheduler/cli/hub/progress.h"
@@ -18,23 +19,22 @@ namespace fs = std::filesystem;
 
 constexpr std::array kOptionalFiles = {"generation_config.json", "tokenizer_config.json",
                                        "special_tokens_map.json", "chat_template.jinja"};
-constexpr const char* kWeightsFile = "model.safetensors";
-constexpr const char* kWeightsIndex = "model.safetensors.index.json";
 
 // Makes sure that a snapshot has a file. False if there is no such file to be had.
 using Provider = std::function<absl::StatusOr<bool>(const std::string& name)>;
 
 absl::StatusOr<std::set<std::string>> ShardsIn(const fs::path& index_path) {
   ASSIGN_OR_RETURN(const nlohmann::json index, ReadJsonObject(index_path));
+  const std::string index_name = index_path.filename();
   const auto weight_map = index.find("weight_map");
   if (weight_map == index.end() || !weight_map->is_object() || weight_map->empty()) {
-    return Invalid("{} has no weight_map", kWeightsIndex);
+    return Invalid("{} has no weight_map", index_name);
   }
   std::set<std::string> shards;
   for (const nlohmann::json& shard : *weight_map) {
     const std::string* name = shard.get_ptr<const std::string*>();
     if (name == nullptr || !IsPlainName(*name)) {
-      return Invalid("{} names a shard {}, which is not a plain file name", kWeightsIndex,
+      return Invalid("{} names a shard {}, which is not a plain file name", index_name,
                      shard.dump());
     }
     shards.insert(*name);
@@ -42,36 +42,58 @@ absl::StatusOr<std::set<std::string>> ShardsIn(const fs::path& index_path) {
   return shards;
 }
 
-// Goes through the files that a model needs. `lacks` starts the message for one that is missing.
-absl::Status Gather(const fs::path& snapshot, bool weights, const Provider& provider,
-                    std::string_view lacks) {
-  const auto provide = [&](const std::string& name) -> absl::StatusOr<bool> {
+// Goes through the files that a model needs. Of two that do the same job it takes one.
+struct Gatherer {
+  absl::Status Gather(bool weights) const {
+    // Optional files come before a required one, so that a snapshot that was interrupted among them
+    // does not pass for complete.
+    RETURN_IF_ERROR(Require("config.json"));
+    for (const char* name : kOptionalFiles) RETURN_IF_ERROR(Provide(name).status());
+    RETURN_IF_ERROR(GatherTokenizer());
+    return weights ? GatherWeights() : absl::OkStatus();
+  }
+
+  absl::Status GatherTokenizer() const {
+    ASSIGN_OR_RETURN(const bool has_json, Provide("tokenizer.json"));
+    if (has_json) return absl::OkStatus();
+    RETURN_IF_ERROR(Provide("added_tokens.json").status());
+    ASSIGN_OR_RETURN(const bool has_model, Provide("tokenizer.model"));
+    return has_model ? absl::OkStatus() : Missing("tokenizer.json or tokenizer.model");
+  }
+
+  absl::Status GatherWeights() const {
+    for (const CheckpointNames* names : kCheckpointNames) {
+      ASSIGN_OR_RETURN(const bool is_one_file, Provide(names->single_file));
+      if (is_one_file) return absl::OkStatus();
+      ASSIGN_OR_RETURN(const bool is_sharded, Provide(names->index));
+      if (!is_sharded) continue;
+      ASSIGN_OR_RETURN(const std::set<std::string> shards, ShardsIn(snapshot / names->index));
+      for (const std::string& shard : shards) RETURN_IF_ERROR(Require(shard));
+      return absl::OkStatus();
+    }
+    return Missing(fmt::format("{}, {} or index of either", kSafetensorsNames.single_file,
+                               kTorchNames.single_file));
+  }
+
+  absl::StatusOr<bool> Provide(const std::string& name) const {
     absl::StatusOr<bool> found = provider(name);
     if (!found.ok()) return WithContext(found.status(), name);
     return found;
-  };
-  const auto require = [&](const std::string& name) -> absl::Status {
-    ASSIGN_OR_RETURN(const bool found, provide(name));
-    return found ? absl::OkStatus() : absl::NotFoundError(fmt::format("{} {}", lacks, name));
-  };
-
-  // Optional files come before a required one, so that a snapshot that was interrupted among them
-  // does not pass for complete.
-  RETURN_IF_ERROR(require("config.json"));
-  for (const char* name : kOptionalFiles) RETURN_IF_ERROR(provide(name).status());
-  RETURN_IF_ERROR(require("tokenizer.json"));
-  if (!weights) return absl::OkStatus();
-
-  ASSIGN_OR_RETURN(const bool is_one_file, provide(kWeightsFile));
-  if (is_one_file) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const bool is_sharded, provide(kWeightsIndex));
-  if (!is_sharded) {
-    return absl::NotFoundError(fmt::format("{} {} or {}", lacks, kWeightsFile, kWeightsIndex));
   }
-  ASSIGN_OR_RETURN(const std::set<std::string> shards, ShardsIn(snapshot / kWeightsIndex));
-  for (const std::string& shard : shards) RETURN_IF_ERROR(require(shard));
-  return absl::OkStatus();
-}
+
+  absl::Status Require(const std::string& name) const {
+    ASSIGN_OR_RETURN(const bool found, Provide(name));
+    return found ? absl::OkStatus() : Missing(name);
+  }
+
+  absl::Status Missing(std::string_view what) const {
+    return absl::NotFoundError(fmt::format("{} has no {}", owner, what));
+  }
+
+  fs::path snapshot;
+  Provider provider;
+  std::string_view owner;  // Of the files, for messages.
+};
 
 absl::StatusOr<fs::path> FindCachedSnapshot(const RepoCache& cache, const HubOptions& options) {
   const std::optional<std::string> commit = cache.CommitOf(options.revision);
@@ -80,7 +102,8 @@ absl::StatusOr<fs::path> FindCachedSnapshot(const RepoCache& cache, const HubOpt
                                            options.revision, options.cache_dir.string()));
   }
   const auto has = [&](const std::string& name) { return cache.Has(*commit, name); };
-  RETURN_IF_ERROR(Gather(cache.Snapshot(*commit), options.weights, has, "the cache has no"));
+  const Gatherer gatherer{cache.Snapshot(*commit), has, "the cache"};
+  RETURN_IF_ERROR(gatherer.Gather(options.weights));
   return cache.Snapshot(*commit);
 }
 
@@ -88,7 +111,8 @@ absl::StatusOr<fs::path> DownloadSnapshot(Downloader& downloader, const RepoCach
                                           const HubOptions& options, bool has_fallback) {
   ASSIGN_OR_RETURN(const std::string commit, downloader.FindCommit(/*retry=*/!has_fallback));
   const auto fetch = [&](const std::string& name) { return downloader.Fetch(commit, name); };
-  RETURN_IF_ERROR(Gather(cache.Snapshot(commit), options.weights, fetch, "the model has no"));
+  const Gatherer gatherer{cache.Snapshot(commit), fetch, "the model"};
+  RETURN_IF_ERROR(gatherer.Gather(options.weights));
 
   // A revision moves only to a snapshot with weights, or it would lose the one that works offline.
   if (options.weights || !has_fallback) cache.SetCommitOf(options.revision, commit);
@@ -107,6 +131,7 @@ absl::StatusOr<fs::path> ResolveHubModel(const std::string& model_id, const HubO
   }
 
   Progress progress(options);
+  if (!options.token_notice.empty()) progress.Say(options.token_notice);
   Downloader downloader(model_id, options, cache, progress);
   absl::StatusOr<fs::path> fresh = DownloadSnapshot(downloader, cache, options, cached.ok());
   // A refusal counts too: a gated model is often cached by one account and served by another.

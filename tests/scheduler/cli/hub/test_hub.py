@@ -119,6 +119,32 @@ def test_the_shards_in_the_index_are_downloaded(client, hub):
     assert contents(client.resolve()) == files
 
 
+TORCH_FILE = {"pytorch_model.bin": b"T"}
+TORCH_SHARDS = {"pytorch_model.bin.index.json": index_of("a.bin"), "a.bin": b"A"}
+SENTENCEPIECE = {"tokenizer.model": b"S", "added_tokens.json": b"{}"}
+
+
+@pytest.mark.parametrize("weights", [TORCH_FILE, TORCH_SHARDS], ids=["one_file", "shards"])
+def test_a_model_may_have_only_the_older_formats(client, hub, weights):
+    settings = {"config.json": b"{}"} | SENTENCEPIECE
+    hub.publish(settings | weights | {"training_args.bin": b"C"})
+    assert contents(client.resolve(weights=False)) == settings
+    assert contents(client.resolve()) == settings | weights
+    assert contents(client.resolve(env={"HF_HUB_OFFLINE": "1"})) == settings | weights
+
+
+@pytest.mark.parametrize("weights", [{NAME: b"W"}, {INDEX: index_of("w"), "w": b"W"}])
+def test_of_two_formats_only_one_is_downloaded(client, hub, weights):
+    hub.publish(SETTINGS | weights | TORCH_FILE | TORCH_SHARDS | SENTENCEPIECE)
+    assert contents(client.resolve()) == SETTINGS | weights
+
+
+def test_a_model_without_a_tokenizer_is_refused_before_its_weights_are_fetched(client, hub):
+    hub.publish({"config.json": b"{}", NAME: WEIGHTS})
+    assert "has no tokenizer.json or tokenizer.model" in client.error()
+    assert not [r for r in hub.requests if r.name == NAME]
+
+
 def test_all_files_come_from_one_commit_though_the_branch_moves(client, hub):
     newer = hub.publish(dict.fromkeys(FILES, b"newer"), "next")
     hub.after_lookup = lambda: hub.refs.update(main=newer)
@@ -273,6 +299,17 @@ def test_the_token_goes_to_the_hub_and_not_to_the_store(client, hub, source):
     assert sent == {(False, f"Bearer {source}"), (True, None)}
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
+def test_a_token_file_that_cannot_be_used_is_reported(client, hub, encoding):
+    client.cache.mkdir(parents=True)
+    path = client.cache.parent / "token"
+    path.write_text("hf_secret\r\n", encoding)
+    client.resolve()
+    notice = client.log.splitlines()[0]
+    assert f"without a token: {path}: " in notice and "save it as UTF-8" in notice
+    assert {r.authorization for r in hub.requests} == {None}
+
+
 def test_https_needs_a_trusted_certificate_and_stays_encrypted(client, tmp_path):
     request = "req -x509 -newkey ed25519 -nodes -subj /CN=hub -addext subjectAltName=IP:127.0.0.1"
     pem = tmp_path / "hub.pem"
@@ -310,7 +347,7 @@ def test_a_bad_header_is_refused(client, hub, headers, cause):
 @pytest.mark.parametrize(
     ("files", "cause"),
     [
-        ({}, f"has no {NAME} or {INDEX}"),
+        ({}, f"has no {NAME}, pytorch_model.bin or index of either"),
         ({INDEX: index_of("lost.safetensors")}, "has no lost.safetensors"),
         ({INDEX: index_of("../up.safetensors")}, "not a plain file name"),
         ({INDEX: index_of(7)}, "not a plain file name"),
