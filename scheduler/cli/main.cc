@@ -8,6 +8,7 @@
 
 #include "common/allocator.h"
 #include "scheduler/api/grpc/grpc_server.h"
+#include "scheduler/cli/flags/batch_flags.h"
 #include "scheduler/cli/flags/client_flags.h"
 #include "scheduler/cli/flags/serve_flags.h"
 
@@ -16,6 +17,17 @@ namespace {
 
 constexpr int kExitFailed = 1;
 constexpr int kExitUsage = 2;
+constexpr int kExitFailedRows = 3;
+
+int ExitStatusOf(const absl::Status& status) {
+  if (status.ok()) return 0;
+  std::fprintf(stderr, "cistern: %s\n", std::string(MessageOf(status)).c_str());
+  return kExitFailed;
+}
+
+int ExitStatusOf(const absl::StatusOr<int64_t>& num_failed_rows) {
+  return num_failed_rows.value_or(0) > 0 ? kExitFailedRows : ExitStatusOf(num_failed_rows.status());
+}
 
 // Collects the subcommands, and runs the one that was chosen.
 class CommandLine {
@@ -25,13 +37,13 @@ class CommandLine {
     app_.require_subcommand(0, 1);
   }
 
-  template <typename Flags>
+  template <typename Flags, typename Result>
   void Add(const char* name, const char* help, void (*declare)(CLI::App&, Flags&),
-           absl::Status (*run)(const Flags&)) {
+           Result (*run)(const Flags&)) {
     const auto flags = std::make_shared<Flags>();
     CLI::App& command = *app_.add_subcommand(name, help);
     declare(command, *flags);
-    command.callback([=, this] { chosen_ = [=] { return run(*flags); }; });
+    command.callback([=, this] { chosen_ = [=] { return ExitStatusOf(run(*flags)); }; });
   }
 
   int Run(int argc, char** argv) {
@@ -44,15 +56,12 @@ class CommandLine {
       std::fputs(app_.help().c_str(), stderr);
       return kExitUsage;
     }
-    const absl::Status status = chosen_();
-    if (status.ok()) return 0;
-    std::fprintf(stderr, "cistern: %s\n", std::string(MessageOf(status)).c_str());
-    return kExitFailed;
+    return chosen_();
   }
 
  private:
   CLI::App app_{"An LLM inference server that never runs out of memory after start-up.", "cistern"};
-  std::function<absl::Status()> chosen_;
+  std::function<int()> chosen_;
 };
 
 int Main(int argc, char** argv) {
@@ -60,6 +69,7 @@ int Main(int argc, char** argv) {
   TameGrpc();
   CommandLine line;
   line.Add("serve", "Serve a model over gRPC and HTTP", AddServeFlags, RunServe);
+  line.Add("batch", "Run a file of requests, or resume one", AddBatchFlags, RunBatch);
   line.Add("plan", "Print the memory plan, without reading any weights", AddPlanFlags, RunPlan);
   line.Add("generate", "Stream one answer from a running server", AddGenerateFlags, RunGenerate);
   line.Add("chat", "Talk to a running server", AddChatFlags, RunChat);

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <set>
+#include <stop_token>
+
+#include "scheduler/cli/batch/job_inbox.h"
+#include "scheduler/cli/batch/output_file.h"
+#include "scheduler/cli/batch/row_id.h"
+#include "scheduler/cli/batch/row_reader.h"
+#include "scheduler/cli/batch/runner.h"
+#include "scheduler/cli/batch/tally.h"
+#include "scheduler/cli/batch/throttle.h"
+
+namespace cistern {
+
+// Moves rows through a window that is bounded in bytes: they come in at the back as a thread reads
+// them, run in any order, and leave from the front as they are written.
+class Job {
+ public:
+  struct Options {
+    RowDefaults defaults;
+    std::chrono::milliseconds retry_timeout{};  // Of refusals with no answer between them.
+    std::function<absl::Status()> check_stop;   // An error ends the job, between two rows.
+  };
+
+  // The references must outlive it.
+  Job(Options options, RowReader& rows, Runner& runner, OutputFile& output, Tally& tally);
+
+  // Runs the rest of the rows. However it ends, all that finished in order is on disk.
+  absl::Status Run();
+
+ private:
+  struct Slot {
+    Row row;
+    int64_t charged_bytes = 0;
+    std::unique_ptr<Attempt> attempt;
+    Usage usage;
+    bool is_answered = false;
+  };
+
+  void ReadRows(const std::stop_token& stop);
+  absl::Status Loop();
+  void Admit(Row row);
+  absl::Status StartRows();
+  absl::Status Settle(Slot& slot, absl::StatusOr<Attempt::Answer> answer);
+  absl::Status RetryLater(Slot& slot, const absl::Status& refusal);
+  absl::Status WriteAnsweredRows();
+  Slot& SlotOf(int64_t row_number) { return window_[row_number - window_.front().row.number]; }
+
+  const Options options_;
+  RowReader& rows_;
+  Runner& runner_;
+  OutputFile& output_;
+  Tally& tally_;
+
+  const JobStamp stamp_;
+  const std::shared_ptr<JobInbox> inbox_;  // An attempt's end can be posted after the job is gone.
+  std::deque<Slot> window_;
+  std::set<int64_t> unstarted_;  // Row numbers.
+  int64_t last_started_ = 0;
+  Throttle throttle_;
+  bool has_reported_refusal_ = false;
+};
+
+}  // namespace cistern

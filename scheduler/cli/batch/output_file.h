@@ -1,0 +1,57 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "common/descriptor.h"
+#include "common/status.h"
+
+namespace cistern {
+
+// Where a job's rows go: a file, which is kept to whole rows and can be resumed, or a stream.
+class OutputFile {
+ public:
+  // "-" is stdout. It creates a missing file and changes no other. It refuses the job's own
+  // `input`, and a file that another job is writing.
+  static absl::StatusOr<OutputFile> Open(const std::string& path, const Descriptor& input);
+
+  const std::string& name() const { return name_; }
+  bool is_file() const { return is_file_; }
+  bool is_terminal() const { return isatty(file_.get()) == 1; }
+
+  // Drops all but the file's first `num_kept_bytes`. Once `should_stop` returns true, a stream that
+  // nobody reads is given up on.
+  absl::Status Begin(int64_t num_kept_bytes, std::function<bool()> should_stop);
+
+  // A newline ends a row. After an error the file ends with its last whole one.
+  absl::Status Write(std::string_view text);
+
+  // Hands the system what has been written, and has it put on disk if that is due.
+  absl::Status Flush();
+  absl::Status Sync();
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  OutputFile(std::string name, Descriptor file) : name_(std::move(name)), file_(std::move(file)) {}
+
+  absl::Status WriteBuffer();
+  absl::StatusOr<size_t> WriteSome(std::string_view text) const;
+
+  std::string name_;
+  Descriptor file_;
+  bool is_file_ = false;
+  std::function<bool()> should_stop_;
+
+  std::string buffer_;
+  int64_t size_bytes_ = 0;
+  int64_t whole_bytes_ = 0;  // Up to the end of the last whole row.
+  int64_t synced_bytes_ = 0;
+  Clock::time_point synced_at_ = Clock::now();
+};
+
+}  // namespace cistern

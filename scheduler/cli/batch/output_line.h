@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <streambuf>
+
+#include "scheduler/cli/batch/row_id.h"
+
+namespace cistern {
+
+// What resuming needs to know of a line of existing output.
+struct OutputLine {
+  std::optional<RowId> id;  // Set if it is all of a row that a job wrote, perhaps reformatted.
+  bool failed = false;      // That row is an error row.
+  bool is_object = false;
+  bool starts_as_a_row = false;
+  bool is_blank = false;
+  bool has_newline = false;
+  int64_t num_bytes = 0;
+};
+
+// Holds no more of the line at once than its longest string.
+OutputLine ReadOutputLine(std::streambuf& file);
+
+}  // namespace cistern

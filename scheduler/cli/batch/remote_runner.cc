@@ -1,0 +1,151 @@
+#include "scheduler/cli/batch/remote_runner.h"
+
+#include <atomic>
+#include <chrono>
+#include <future>
+#include <utility>
+
+#include "cistern/v1/inference.grpc.pb.h"
+#include "scheduler/cli/batch/spool.h"
+#include "scheduler/cli/client/server_channel.h"
+
+namespace cistern {
+namespace {
+
+constexpr std::chrono::seconds kConnectTimeout(20);
+constexpr int64_t kMaxUnreadBytes = 32 * kMiB;
+
+// The server says what is wrong with a row in a message, so any other failure of its call, such as
+// a reset or a timeout, is worth another try unless it would befall every row.
+absl::Status ToJobFailure(const absl::Status& failure) {
+  switch (failure.code()) {
+    case absl::StatusCode::kCancelled:
+    case absl::StatusCode::kUnknown:
+    case absl::StatusCode::kDeadlineExceeded:
+    case absl::StatusCode::kAborted:
+    case absl::StatusCode::kInternal:
+      return absl::UnavailableError(failure.message());
+    default:
+      return failure;
+  }
+}
+
+// A call that reads its reply into a spool, on gRPC's threads.
+class RowCall final : public grpc::ClientReadReactor<v1::RunBatchRowResponse> {
+ public:
+  RowCall(const ServerChannel& server, v1::InferenceService::Stub& stub,
+          v1::RunBatchRowRequest request, Spool& reply, std::function<void()> on_end)
+      : server_(server), request_(std::move(request)), reply_(reply), on_end_(std::move(on_end)) {
+    stub.async()->RunBatchRow(context_.get(), &request_, this);
+    StartRead(&part_);
+    StartCall();
+  }
+  ~RowCall() override {
+    if (!answer_.valid()) return;
+    context_->TryCancel();
+    answer_.wait();
+  }
+
+  absl::StatusOr<Attempt::Answer> TakeAnswer() { return answer_.get(); }
+
+ private:
+  void OnReadDone(bool ok) override {
+    if (!ok) return;
+    if (part_.has_error()) {
+      const v1::BatchRowError& error = part_.error();
+      so_far_.error = {error.status_code(), error.message(), error.param(), error.code()};
+    } else if (part_.has_usage()) {
+      so_far_.usage = {part_.usage().prompt_tokens(), part_.usage().cached_tokens(),
+                       part_.usage().completion_tokens()};
+    } else if (stored_.ok()) {
+      stored_ = reply_.Append(part_.body());
+    }
+    StartRead(&part_);
+  }
+
+  // This may be destroyed as soon as the promise is kept.
+  void OnDone(const grpc::Status& status) override {
+    const std::function<void()> on_end = std::move(on_end_);
+    auto promise = std::move(promise_);
+    if (!stored_.ok()) {
+      promise.set_value(absl::DataLossError(stored_.message()));
+    } else if (!status.ok()) {
+      promise.set_value(ToJobFailure(server_.Explain(status)));
+    } else {
+      promise.set_value(std::move(so_far_));
+    }
+    on_end();
+  }
+
+  const ServerChannel& server_;
+  const std::unique_ptr<grpc::ClientContext> context_ = server_.NewContext();
+  const v1::RunBatchRowRequest request_;
+  Spool& reply_;
+  std::function<void()> on_end_;
+
+  v1::RunBatchRowResponse part_;
+  Attempt::Answer so_far_;
+  absl::Status stored_;
+  std::promise<absl::StatusOr<Attempt::Answer>> promise_;
+  std::future<absl::StatusOr<Attempt::Answer>> answer_ = promise_.get_future();
+};
+
+struct RemoteAttempt final : Attempt {
+  explicit RemoteAttempt(std::atomic<int64_t>& unread_bytes) : reply(unread_bytes) {}
+
+  absl::StatusOr<Answer> TakeAnswer() override { return std::exchange(call, {})->TakeAnswer(); }
+  absl::StatusOr<std::string> NextPiece() override { return reply.NextPiece(); }
+
+  Spool reply;
+  std::unique_ptr<RowCall> call;
+};
+
+class RemoteRunner final : public Runner {
+ public:
+  explicit RemoteRunner(ServerChannel server) : server_(std::move(server)) {}
+
+  absl::Status AskForModel() {
+    const std::unique_ptr<grpc::ClientContext> context = server_.NewContext();
+    context->set_deadline(std::chrono::system_clock::now() + kConnectTimeout);
+    v1::GetModelInfoResponse info;
+    RETURN_IF_ERROR(server_.Explain(stub_.GetModelInfo(context.get(), {}, &info)));
+    if (info.fingerprint().empty()) {
+      return absl::UnimplementedError("the server is too old to run a batch: upgrade it");
+    }
+    model_ = {info.name(), info.fingerprint(), info.max_request_bytes(), info.max_num_seqs()};
+    return absl::OkStatus();
+  }
+
+  const Model& model() const override { return model_; }
+
+  absl::StatusOr<std::unique_ptr<Attempt>> Start(std::string_view url, std::string_view body,
+                                                 std::function<void()> on_end) override {
+    v1::RunBatchRowRequest request;
+    request.set_url(std::string(url));
+    request.set_body(std::string(body));
+    request.set_model_fingerprint(model_.fingerprint);
+    auto attempt = std::make_unique<RemoteAttempt>(unread_bytes_);
+    attempt->call = std::make_unique<RowCall>(server_, stub_, std::move(request), attempt->reply,
+                                              std::move(on_end));
+    return attempt;
+  }
+
+  bool has_room() const override { return unread_bytes_ < kMaxUnreadBytes; }
+
+ private:
+  ServerChannel server_;
+  v1::InferenceService::Stub stub_{server_.channel()};
+  Model model_;
+  std::atomic<int64_t> unread_bytes_ = 0;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Runner>> MakeRemoteRunner(const ClientOptions& options) {
+  ASSIGN_OR_RETURN(ServerChannel server, ServerChannel::Open(options));
+  auto runner = std::make_unique<RemoteRunner>(std::move(server));
+  RETURN_IF_ERROR(runner->AskForModel());
+  return runner;
+}
+
+}  // namespace cistern

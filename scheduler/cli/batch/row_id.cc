@@ -1,0 +1,44 @@
+#include "scheduler/cli/batch/row_id.h"
+
+#include <charconv>
+
+#include "common/stable_hash.h"
+
+namespace cistern {
+namespace {
+
+uint32_t ShortHash(std::string_view text) { return StableHash().Add(text).value() >> 32; }
+
+// Removes as many hex digits from the front as `number` has room for.
+template <typename Number>
+bool TakeHex(std::string_view& text, Number& number) {
+  const std::string_view digits = text.substr(0, 2 * sizeof(Number));
+  text.remove_prefix(digits.size());
+  const char* end = std::from_chars(digits.begin(), digits.end(), number, 16).ptr;
+  return digits.size() == 2 * sizeof(Number) && end == digits.end();
+}
+
+}  // namespace
+
+JobStamp JobStamp::Of(std::string_view model_fingerprint, const RowDefaults& defaults) {
+  std::string given;
+  if (defaults.max_tokens) given += fmt::format("max_tokens={};", *defaults.max_tokens);
+  if (defaults.temperature) given += fmt::format("temperature={:.17g};", *defaults.temperature);
+  return {defaults.job_seed, ShortHash(model_fingerprint), ShortHash(given)};
+}
+
+std::optional<RowId> RowId::Parse(std::string_view text) {
+  if (!text.starts_with(kRowIdPrefix)) return std::nullopt;
+  text.remove_prefix(kRowIdPrefix.size());
+  RowId id;
+  const bool parsed = TakeHex(text, id.job.seed) && TakeHex(text, id.job.model) &&
+                      TakeHex(text, id.job.defaults) && TakeHex(text, id.row_digest);
+  return parsed && text.empty() ? std::optional(id) : std::nullopt;
+}
+
+std::string RowId::ToString() const {
+  return fmt::format("{}{:016x}{:08x}{:08x}{:016x}", kRowIdPrefix, job.seed, job.model,
+                     job.defaults, row_digest);
+}
+
+}  // namespace cistern

@@ -1,0 +1,75 @@
+// The flags of `cistern batch`.
+#pragma once
+
+#include <CLI/CLI.hpp>
+#include <cmath>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "scheduler/cli/batch/batch_command.h"
+#include "scheduler/cli/flags/client_flags.h"
+#include "scheduler/cli/flags/model_flags.h"
+
+namespace cistern {
+
+inline void AddRowFlags(CLI::App& command, BatchFlags& flags) {
+  command
+      .add_option("-i,--input,--input-file", flags.input,
+                  "JSON Lines, or a prompt a line in a .txt file; - is stdin")
+      ->required()
+      ->type_name("FILE");
+  command
+      .add_option("-o,--output,--output-file", flags.output,
+                  "JSON Lines; an existing one is resumed; - is stdout")
+      ->required()
+      ->type_name("FILE");
+  AddChoice<std::optional<InputFormat>>(
+      command, "--input-format", flags.input_format,
+      {{"json", InputFormat::kJson}, {"text", InputFormat::kText}}, "[by the input's extension]");
+  command.add_flag("--overwrite", flags.overwrite, "Replace the output, and do not resume");
+
+  const auto is_finite = [](const std::string& text) -> std::string {
+    return std::isfinite(std::strtod(text.c_str(), nullptr)) ? "" : "must be a number";
+  };
+  const auto is_unsigned = [](const std::string& text) -> std::string {
+    return text.starts_with('-') ? "cannot be negative" : "";
+  };
+  command.add_option("--max-tokens", flags.max_tokens, "For rows without their own")
+      ->check(CLI::Range(0, kMaxTokens).description(""))
+      ->type_name("N");
+  command.add_option("--temperature", flags.temperature, "Likewise; 0 is greedy")
+      ->check(is_finite)
+      ->check(is_unsigned);
+  command.add_option("--seed", flags.seed, "Makes a seed for each row without one [random]")
+      ->check(is_unsigned)
+      ->type_name("N");
+}
+
+inline void AddBatchFlags(CLI::App& command, BatchFlags& flags) {
+  AddRowFlags(command, flags);
+
+  command.option_defaults()->group("With a running server");
+  AddClientFlags(command, flags.client);
+  CLI::Option* server = command.get_option("--server")->default_str("");
+  command
+      .add_option("--retry-timeout", flags.retry_timeout_seconds,
+                  "Seconds to go on trying while it takes no row [600]")
+      ->check(CLI::Range(0.0, 1e9).description(""));
+  const size_t first_host_flag = command.get_options().size();
+
+  command.option_defaults()->group("With a model of its own");
+  AddHostFlags(command, flags);
+
+  // CLI11's own `excludes` would say so beside every flag in the help.
+  server->each([&command, &flags, first_host_flag](const std::string& /*address*/) {
+    flags.uses_server = true;
+    const std::vector<CLI::Option*> options = command.get_options({});
+    for (const CLI::Option* option : std::span(options).subspan(first_host_flag)) {
+      if (option->count() > 0) throw CLI::ValidationError("cannot go with " + option->get_name());
+    }
+  });
+}
+
+}  // namespace cistern

@@ -1,0 +1,46 @@
+"""Output that a release wrote resumes in every later one. Add to `released/`, and change none."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from tests.e2e.batch.jobs import answers
+
+RELEASED = Path(__file__).with_name("released")
+
+
+@pytest.fixture
+def fixed_model(tmp_path):
+    """The same bytes for ever, so it shares no code with the other tests' models."""
+    folder = shutil.copytree(RELEASED / "model", tmp_path / "model")
+    size = json.loads((folder / "config.json").read_text())["hidden_size"]
+    norms = ["norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm"]
+    matrices = [
+        "embed_tokens",
+        *(f"layers.0.self_attn.{name}_proj" for name in "qkvo"),
+        *(f"layers.0.mlp.{name}_proj" for name in ("gate", "up", "down")),
+    ]
+    weights = {name: np.ones(size) for name in norms}
+    for index, name in enumerate(matrices):
+        values = np.arange(size * size) ** 2 * (index + 1) % 61 - 30
+        weights[name] = values.reshape(size, size) / 256
+    tensors = {f"model.{name}.weight": each.astype(np.float32) for name, each in weights.items()}
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize("extension", ["jsonl", "txt"])
+def test_released_output_resumes(make_job, fixed_model, extension):
+    job = make_job(model=fixed_model, name=f"in.{extension}")
+    shutil.copy(RELEASED / f"1.{extension}", job.input)
+    *kept, last = (RELEASED / f"1.{extension}.out").read_bytes().splitlines(keepends=True)
+    job.output.write_bytes(b"".join(kept) + last[:90])
+    log = job.run("--max-tokens", 6, "--temperature", 0.7, status=3)
+    assert f"Resuming after row {len(kept)}." in log
+    assert job.output.read_bytes().startswith(b"".join(kept))
+    assert job.rows()[-1]["id"] == json.loads(last)["id"]
+    assert answers(job.rows())[-1] == answers([json.loads(last)])[0]
