@@ -9,6 +9,7 @@ target_link_libraries(cistern PRIVATE
   cistern_client_commands cistern_grpc_api cistern_http_api cistern_hub cistern_plan
   cistern_worker_client CLI11::CLI11)
 add_subdirectory(batch)
+add_subdirectory(bench)
 
 # Parsing flags is not worth the half minute that optimising CLI11 takes.
 set_source_files_properties(main.cc PROPERTIES

@@ -9,6 +9,7 @@
 #include "common/allocator.h"
 #include "scheduler/api/grpc/grpc_server.h"
 #include "scheduler/cli/flags/batch_flags.h"
+#include "scheduler/cli/flags/bench_flags.h"
 #include "scheduler/cli/flags/client_flags.h"
 #include "scheduler/cli/flags/serve_flags.h"
 
@@ -77,6 +78,7 @@ int Main(int argc, char** argv) {
   line.Add("flush", "Empty its prefix cache", AddClientFlags, RunFlush);
   line.Add("sleep", "Free its KV pool and keep the weights", AddClientFlags, RunSleep);
   line.Add("wake", "Take the pool back and serve again", AddClientFlags, RunWake);
+  line.Add("bench", "Load any OpenAI-compatible server, and time it", AddBenchFlags, RunBench);
   return line.Run(argc, argv);
 }
 
