@@ -1,0 +1,22 @@
+"""gRPC's threads do not survive a fork, and a child that used it would hang. So it is refused."""
+
+import os
+
+from ._errors import Error
+
+_grpc_pid: int | None = None
+
+
+def is_forked() -> bool:
+    """Whether this process is a fork of one that had made a client."""
+    return _grpc_pid not in (None, os.getpid())
+
+
+def claim_grpc() -> None:
+    global _grpc_pid
+    if is_forked():
+        raise Error(
+            "gRPC cannot be used in a fork of a process that has used it: use threads, or "
+            "multiprocessing's 'spawn' start method and cistern.connect in each process"
+        )
+    _grpc_pid = os.getpid()
