@@ -25,7 +25,14 @@ case $* in
   *) die "test takes deploy, package or nothing; docs/development.md shows how to run single tests" ;;
 esac
 
-install_packages "${test_packages[@]}"
+# For the examples in clients/. Unless 1.5 is named, gRPC-Go comes with a protobuf that is too old.
+client_packages=(
+  git golang-go golang-github-golang-protobuf-1-5-dev golang-google-grpc-dev
+  golang-google-protobuf-dev protoc-gen-go protoc-gen-go-grpc
+)
+
+install_packages "${test_packages[@]}" "${client_packages[@]}"
+has grpcurl || use_conda_tools grpcurl grpcurl=1.9.3 || say "going on without grpcurl"
 if ! has promtool && has apt-get; then
   tools_dir=$build_dir/tools
   locked "$tools_dir" unpack_promtool >&2
