@@ -3,6 +3,7 @@
 #include <chrono>
 #include <utility>
 
+#include "common/model/formats/catalog.h"
 #include "common/rpc/model_fingerprint.h"
 #include "scheduler/cli/hub/resolve_model.h"
 #include "scheduler/cli/model_identity.h"
@@ -13,12 +14,6 @@ namespace {
 
 // A driver that has to load itself first takes seconds for each GPU in the machine.
 constexpr std::chrono::seconds kProbeTimeout(60);
-
-bool HasWeights(const std::filesystem::path& dir) {
-  std::error_code error;
-  return exists(dir / "model.safetensors", error) ||
-         exists(dir / "model.safetensors.index.json", error);
-}
 
 }  // namespace
 
@@ -36,7 +31,7 @@ absl::StatusOr<PlannedModel> PlanModel(const ModelFlags& flags, Purpose purpose)
   ASSIGN_OR_RETURN(std::filesystem::path dir, ResolveModel(flags.model, hub));
 
   ASSIGN_OR_RETURN(const ModelLayout layout,
-                   hub.weights || HasWeights(dir) ? InspectModel(dir) : InspectModelConfig(dir));
+                   hub.weights || HasCheckpoint(dir) ? InspectModel(dir) : InspectModelConfig(dir));
   ASSIGN_OR_RETURN(ServedModel served, LoadServedModel(dir, flags.served_name.value_or(flags.model),
                                                        layout.spec, flags.chat));
   ASSIGN_OR_RETURN(MemoryPlan plan, PlanForDevice(layout, served.tokenizer->memory_bytes(),

@@ -97,14 +97,19 @@ absl::Status ReadGenerationSettings(const std::filesystem::path& model_dir, Serv
   return WithContext(ReadEndTokens(config, model), fallback.string());
 }
 
-// Models that were tuned for chat often name the end of a turn only in their tokenizer's settings.
-void AddEndOfTurnToken(ServedModel& model) {
-  const auto found = model.named_tokens.find("eos_token");
-  if (found == model.named_tokens.end()) return;
-  const std::optional<TokenId> token = model.tokenizer->FindToken(found->second);
-  if (token && *token < model.vocab_size && std::ranges::count(model.eos_tokens, *token) == 0) {
-    model.eos_tokens.push_back(*token);
+// Models that were tuned for chat often name the end of a turn only in their tokenizer's settings,
+// or only in their template.
+void AddEndOfTurnTokens(ServedModel& model) {
+  const auto add = [&](std::optional<TokenId> token) {
+    if (token && *token < model.vocab_size && std::ranges::count(model.eos_tokens, *token) == 0 &&
+        std::cmp_less(model.eos_tokens.size(), kMaxStopTokens)) {
+      model.eos_tokens.push_back(*token);
+    }
+  };
+  if (const auto eos = model.named_tokens.find("eos_token"); eos != model.named_tokens.end()) {
+    add(model.tokenizer->FindToken(eos->second));
   }
+  add(model.chat_template->FindEndOfTurn());
 }
 
 }  // namespace
@@ -113,7 +118,7 @@ absl::StatusOr<ServedModel> LoadServedModel(const std::filesystem::path& model_d
                                             std::string name, const ModelSpec& spec,
                                             const ChatTemplateOptions& chat_options) {
   ServedModel model{.name = std::move(name), .family = spec.family, .vocab_size = spec.vocab_size};
-  ASSIGN_OR_RETURN(model.tokenizer, Tokenizer::Load(model_dir / "tokenizer.json"));
+  ASSIGN_OR_RETURN(model.tokenizer, Tokenizer::LoadFolder(model_dir));
   ASSIGN_OR_RETURN(model.chat_template,
                    ChatTemplate::Load(model_dir, *model.tokenizer, chat_options));
   ASSIGN_OR_RETURN(ChatConfig config, ReadChatConfig(model_dir, chat_options.override_template));
@@ -125,7 +130,7 @@ absl::StatusOr<ServedModel> LoadServedModel(const std::filesystem::path& model_d
     return Invalid("{} is not a chat template: it never uses `messages`",
                    config.default_template->origin);
   }
-  AddEndOfTurnToken(model);
+  AddEndOfTurnTokens(model);
   return model;
 }
 

@@ -1,9 +1,12 @@
 cistern_library(cistern_text
   SOURCES text_stream.cc tokenizer.cc utf8.cc
-          pipeline/added_tokens.cc pipeline/bpe.cc pipeline/byte_alphabet.cc
+          pipeline/added_tokens.cc pipeline/bpe.cc pipeline/byte_alphabet.cc pipeline/decoder.cc
+          pipeline/merges.cc pipeline/metaspace.cc
           pipeline/normal_form.cc pipeline/normalizer.cc pipeline/pattern.cc
           pipeline/post_processor.cc pipeline/pre_tokenizer.cc pipeline/regex_dialect.cc
-          pipeline/setting.cc pipeline/tokenizer_file.cc pipeline/unicode.cc pipeline/vocabulary.cc
+          pipeline/sentencepiece_file.cc pipeline/sentencepiece_settings.cc
+          pipeline/sentencepiece_stages.cc pipeline/setting.cc pipeline/stages.cc
+          pipeline/tokenizer_file.cc pipeline/unicode.cc pipeline/vocabulary.cc
   DEPS cistern_common absl::function_ref absl::inlined_vector PkgConfig::pcre2 PkgConfig::utf8proc)
 
 add_subdirectory(jinja)

@@ -11,6 +11,18 @@ namespace {
 using Json = nlohmann::json;
 using Source = ChatConfig::Source;
 
+// Baichuan's models have no template. This lays a chat out as their build_chat_input does.
+constexpr const char* kTurnTokenTemplate = R"(
+{%- for message in messages %}
+  {%- if message.role == 'user' %}{{ user_token }}
+  {%- elif message.role == 'assistant' %}{{ assistant_token }}
+  {%- elif message.role != 'system' or not loop.first %}
+    {{- raise_exception('this model takes one system message, then user and assistant messages') }}
+  {%- endif %}
+  {{- message.content }}
+{%- endfor %}
+{%- if add_generation_prompt and messages[-1].role != 'assistant' %}{{ assistant_token }}{% endif %})";
+
 absl::StatusOr<Json> ReadIfPresent(const std::filesystem::path& path) {
   absl::StatusOr<Json> json = ReadJsonObject(path);
   if (absl::IsNotFound(json.status())) return Json::object();
@@ -73,6 +85,17 @@ absl::Status ReadOverride(const std::string& argument, ChatConfig& config) {
   return absl::OkStatus();
 }
 
+absl::Status ReadTurnTokens(const std::filesystem::path& path, ChatConfig& config) {
+  ASSIGN_OR_RETURN(Json settings, ReadIfPresent(path));
+  const Json user = settings["user_token_id"];
+  const Json assistant = settings["assistant_token_id"];
+  if (!user.is_number_unsigned() || !assistant.is_number_unsigned()) return absl::OkStatus();
+  config.turn_tokens = {{"user_token", user.get<TokenId>()},
+                        {"assistant_token", assistant.get<TokenId>()}};
+  config.default_template = Source{path.string(), kTurnTokenTemplate};
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<ChatConfig> ReadChatConfig(const std::filesystem::path& model_dir,
@@ -98,6 +121,9 @@ absl::StatusOr<ChatConfig> ReadChatConfig(const std::filesystem::path& model_dir
   if (absl::IsNotFound(file.status())) {
     const std::string origin = settings_path.string() + ": chat_template";
     RETURN_IF_ERROR(ReadSetting(settings["chat_template"], origin, config));
+    if (!config.default_template) {
+      RETURN_IF_ERROR(ReadTurnTokens(model_dir / "generation_config.json", config));
+    }
     return config;
   }
   RETURN_IF_ERROR(file.status());

@@ -26,6 +26,19 @@ absl::StatusOr<std::unique_ptr<jinja::Template>> Parse(const ChatConfig::Source&
   return parsed;
 }
 
+absl::Status NameTurnTokens(const Tokenizer& tokenizer, ChatConfig& config) {
+  for (const auto& [name, token] : config.turn_tokens) {
+    const std::string_view text = tokenizer.TokenBytes(token);
+    const auto encoded = tokenizer.Encode(text, {.add_special_tokens = false});
+    if (!encoded.ok() || *encoded != std::vector{token}) {
+      return Invalid("{}: no text encodes as {}_id {}; give a template with --chat-template",
+                     config.default_template->origin, name, token);
+    }
+    config.named_tokens[name] = text;
+  }
+  return absl::OkStatus();
+}
+
 const Value* FindGiven(const Dict& dict, std::string_view key) {
   const Value* found = jinja::Find(dict, key);
   return found == nullptr || found->is(Kind::kNone) ? nullptr : found;
@@ -159,6 +172,7 @@ absl::StatusOr<std::unique_ptr<ChatTemplate>> ChatTemplate::Load(
     const ChatTemplateOptions& options) {
   ASSIGN_OR_RETURN(ChatConfig config, ReadChatConfig(model_dir, options.override_template));
   if (!config.default_template) return nullptr;
+  RETURN_IF_ERROR(NameTurnTokens(tokenizer, config));
   std::unique_ptr<ChatTemplate> loaded(new ChatTemplate(tokenizer, options.allow_special_tokens));
   ASSIGN_OR_RETURN(loaded->template_, Parse(*config.default_template));
   if (config.tool_template) {
@@ -202,6 +216,22 @@ absl::StatusOr<ChatTemplate::Rendered> ChatTemplate::Render(Chat chat, int64_t m
   }
   if (allow_special_tokens_) output.foreign.clear();
   return Rendered{std::move(output.text), std::move(output.foreign)};
+}
+
+std::optional<TokenId> ChatTemplate::FindEndOfTurn() const {
+  constexpr std::string_view kReply = "The reply ends here.";
+  const absl::StatusOr<Rendered> rendered =
+      Render({.messages = {{"user", "Hello."}, {"assistant", std::string(kReply)}},
+              .add_generation_prompt = false},
+             kMiB);
+  const size_t reply = rendered.ok() ? rendered->text.rfind(kReply) : std::string::npos;
+  if (reply == std::string::npos) return std::nullopt;
+  const std::string_view closing =
+      jinja::WithoutLeadingSpace(std::string_view(rendered->text).substr(reply + kReply.size()));
+  const auto tokens = tokenizer_.Encode(closing, {.add_special_tokens = false});
+  if (!tokens.ok() || tokens->empty() || !tokenizer_.IsSpecial(tokens->front()))
+    return std::nullopt;
+  return tokens->front();
 }
 
 }  // namespace cistern

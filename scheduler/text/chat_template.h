@@ -51,6 +51,9 @@ class ChatTemplate {
   // make.
   absl::StatusOr<Rendered> Render(Chat chat, int64_t max_bytes) const;
 
+  // The special token that the template closes an assistant's turn with, if there is one.
+  std::optional<TokenId> FindEndOfTurn() const;
+
   const std::string& source() const { return source_; }
 
  private:

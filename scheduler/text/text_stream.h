@@ -44,10 +44,10 @@ class TextRules {
   std::vector<StopString> stops_;  // Views into `options_`, longest first.
 };
 
-// Turns one choice's tokens into text as they come. All that it appends, put together, equals
-// Tokenizer::Decode of the same tokens, cut at the first stop string to be completed (the longest,
-// if several end together); each part is valid UTF-8. Not thread-safe. The rules must outlive it,
-// and stay where they are.
+// Turns one choice's tokens into text as they come. All that it appends, put together, is what
+// they add to Tokenizer::Decode of a prompt, a leading space included, cut at the first stop string
+// to be completed (the longest, if several end together); each part is valid UTF-8. Not
+// thread-safe. The rules must outlive it, and stay where they are.
 class TextStream {
  public:
   explicit TextStream(const TextRules& rules);

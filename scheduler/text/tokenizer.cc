@@ -1,14 +1,12 @@
 #include "scheduler/text/tokenizer.h"
 
+#include <array>
+#include <nlohmann/json.hpp>
 #include <utility>
 
 #include "common/file.h"
-#include "scheduler/text/pipeline/added_tokens.h"
-#include "scheduler/text/pipeline/bpe.h"
-#include "scheduler/text/pipeline/normalizer.h"
-#include "scheduler/text/pipeline/post_processor.h"
-#include "scheduler/text/pipeline/pre_tokenizer.h"
-#include "scheduler/text/pipeline/tokenizer_file.h"
+#include "common/json_file.h"
+#include "scheduler/text/pipeline/stages.h"
 #include "scheduler/text/utf8.h"
 
 namespace cistern {
@@ -16,6 +14,7 @@ namespace {
 
 using pipeline::AddedToken;
 using pipeline::Setting;
+using pipeline::Stages;
 using pipeline::TokenFinder;
 using pipeline::TokenizerFile;
 
@@ -46,12 +45,16 @@ class TokenList {
   std::vector<TokenId> tokens_;
 };
 
-absl::Status CheckDecoder(const Setting& decoder) {
-  ASSIGN_OR_RETURN(const std::vector<Setting> steps, decoder.AsSteps("decoders"));
-  for (const Setting& step : steps) {
-    if (step["type"].AsString().value_or("") != "ByteLevel") return step["type"].Unsupported();
+// What Tokenizer::FromSentencePiece takes as its settings.
+absl::StatusOr<nlohmann::json> ReadSentencePieceSettings(const std::filesystem::path& dir) {
+  nlohmann::json files = nlohmann::json::object();
+  for (const std::string name :
+       {"tokenizer_config", "special_tokens_map", "added_tokens", "generation_config"}) {
+    absl::StatusOr<nlohmann::json> file = ReadJsonObject(dir / (name + ".json"));
+    if (absl::IsNotFound(file.status())) continue;
+    ASSIGN_OR_RETURN(files[name], std::move(file));
   }
-  return steps.size() == 1 ? absl::OkStatus() : Invalid("decoder must be one ByteLevel step");
+  return files;
 }
 
 // Frees the file's text before the tables are built from it.
@@ -62,22 +65,18 @@ absl::StatusOr<TokenizerFile> ParseAndFree(std::string&& json) {
 
 }  // namespace
 
-struct Tokenizer::Parts {
-  static absl::StatusOr<std::unique_ptr<Tokenizer>> Assemble(absl::StatusOr<TokenizerFile> file);
+struct Tokenizer::Parts : Stages {
+  static absl::StatusOr<std::unique_ptr<Tokenizer>> Assemble(absl::StatusOr<Stages> stages);
 
-  void IndexTokens();
+  void IndexAddedTokens();
+  void MeasureTokens();
 
   // Encodes text from which the tokens that are matched before normalizing have been taken.
-  absl::Status EncodeSegment(std::string_view text, bool allow_special, TokenList& out) const;
+  absl::Status EncodeSegment(std::string_view text, bool starts_text, bool allow_special,
+                             TokenList& out) const;
 
   // Whether a special token appears in the text only by normalizing, or might.
   bool NormalizesToSpecialToken(std::string_view text) const;
-
-  pipeline::Bpe model;
-  pipeline::Normalizer normalizer;
-  pipeline::PreTokenizer pre_tokenizer;
-  pipeline::AddedTokens added;
-  pipeline::PostProcessor post_processor;
 
   TokenFinder before_normalizing;
   TokenFinder after_normalizing;
@@ -88,29 +87,22 @@ struct Tokenizer::Parts {
   // special tokens are looked for beforehand, as they are written.
   TokenFinder before_normalizing_or_special;
 
-  int vocab_size = 0;
+  int num_ids = 0;
   int max_token_bytes = 0;
+  std::array<int, 256> tokens_of_byte{};  // How many tokens stand for that byte alone.
 };
 
 absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::Parts::Assemble(
-    absl::StatusOr<TokenizerFile> file) {
-  RETURN_IF_ERROR(file.status());
-  const Setting root(*file->settings);
-  ASSIGN_OR_RETURN(auto model, pipeline::Bpe::Read(root["model"], std::move(file->tables)));
-  auto parts = std::make_unique<Parts>(Parts{.model = std::move(model)});
-  ASSIGN_OR_RETURN(parts->normalizer, pipeline::Normalizer::Read(root["normalizer"]));
-  ASSIGN_OR_RETURN(parts->pre_tokenizer, pipeline::PreTokenizer::Read(root["pre_tokenizer"]));
-  RETURN_IF_ERROR(CheckDecoder(root["decoder"]));
-  ASSIGN_OR_RETURN(parts->added,
-                   pipeline::AddedTokens::Read(root["added_tokens"], parts->model.vocabulary(),
-                                               parts->normalizer));
-  parts->IndexTokens();
-  ASSIGN_OR_RETURN(parts->post_processor,
-                   pipeline::PostProcessor::Read(root["post_processor"], parts->vocab_size));
+    absl::StatusOr<Stages> stages) {
+  RETURN_IF_ERROR(stages.status());
+  auto parts = std::make_unique<Parts>(Parts{*std::move(stages)});
+  parts->decoded.ShrinkToFit();
+  parts->IndexAddedTokens();
+  parts->MeasureTokens();
   return std::unique_ptr<Tokenizer>(new Tokenizer(std::move(parts)));
 }
 
-void Tokenizer::Parts::IndexTokens() {
+void Tokenizer::Parts::IndexAddedTokens() {
   constexpr auto kWritten = &AddedToken::content;
   constexpr auto kNormalized = &AddedToken::normalized_content;
   before_normalizing = added.FinderFor(kWritten, [](auto& token) { return !token.normalized; });
@@ -120,25 +112,32 @@ void Tokenizer::Parts::IndexTokens() {
       added.FinderFor(kNormalized, [](auto& token) { return token.special && token.normalized; });
   before_normalizing_or_special =
       added.FinderFor(kWritten, [](auto& token) { return token.special || !token.normalized; });
+}
 
-  vocab_size = model.vocabulary().size();
-  for (TokenId token = 0; token < vocab_size; ++token) {
-    max_token_bytes = std::max<int>(max_token_bytes, model.vocabulary().BytesOf(token).size());
-  }
-  for (const AddedToken& token : added.all()) {
-    vocab_size = std::max(vocab_size, token.id + 1);
-    max_token_bytes = std::max<int>(max_token_bytes, token.bytes.size());
+void Tokenizer::Parts::MeasureTokens() {
+  num_ids = vocab_size();
+  for (TokenId token = 0; token < num_ids; ++token) {
+    const std::string_view bytes = BytesOf(token);
+    max_token_bytes = std::max<int>(max_token_bytes, bytes.size());
+    if (bytes.size() == 1) ++tokens_of_byte[static_cast<uint8_t>(bytes[0])];
   }
 }
 
-absl::Status Tokenizer::Parts::EncodeSegment(std::string_view text, bool allow_special,
-                                             TokenList& out) const {
+absl::Status Tokenizer::Parts::EncodeSegment(std::string_view text, bool starts_text,
+                                             bool allow_special, TokenList& out) const {
   std::string storage;
-  ASSIGN_OR_RETURN(const std::string_view normalized, normalizer.Apply(text, storage));
-  const auto encode_word = [&](std::string_view word) { return out.Append(model.Encode(word)); };
+  ASSIGN_OR_RETURN(const std::string_view normalized, normalizer.Apply(text, storage, starts_text));
+  const pipeline::PreTokenizer::Context context{
+      .start = starts_text ? normalized.data() : nullptr,
+      .max_bytes = static_cast<size_t>(MaxNormalizedBytes(text.size()))};
+  const auto encode_word = [&](std::string_view word) {
+    return model.Encode(word, [&](std::span<const TokenId> tokens) { return out.Append(tokens); });
+  };
   return after_normalizing.Partition(
       normalized, allow_special ? std::span<const ByteRange>() : kWholeText,
-      [&](std::string_view plain) { return pre_tokenizer.ForEachWord(plain, encode_word); },
+      [&](std::string_view plain) {
+        return pre_tokenizer.ForEachWord(plain, context, encode_word);
+      },
       [&](TokenId token) { return out.Append(token); });
 }
 
@@ -154,17 +153,40 @@ Tokenizer::Tokenizer(std::unique_ptr<const Parts> parts) : parts_(std::move(part
 
 Tokenizer::~Tokenizer() = default;
 
+absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::LoadFolder(const std::filesystem::path& dir) {
+  absl::StatusOr<std::unique_ptr<Tokenizer>> tokenizer = Load(dir / "tokenizer.json");
+  if (!absl::IsNotFound(tokenizer.status())) return tokenizer;
+
+  const std::filesystem::path path = dir / "tokenizer.model";
+  const absl::StatusOr<std::string> model = ReadFile(path);
+  if (absl::IsNotFound(model.status())) {
+    return absl::NotFoundError(
+        fmt::format("{}, and there is no tokenizer.model", MessageOf(tokenizer.status())));
+  }
+  RETURN_IF_ERROR(model.status());
+  ASSIGN_OR_RETURN(const nlohmann::json files, ReadSentencePieceSettings(dir));
+  tokenizer = Parts::Assemble(Stages::FromSentencePiece(*model, Setting(files)));
+  if (!tokenizer.ok()) return WithContext(tokenizer.status(), path.string());
+  return tokenizer;
+}
+
 absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::Load(
     const std::filesystem::path& tokenizer_json) {
   ASSIGN_OR_RETURN(std::string json, ReadTextFile(tokenizer_json));
   absl::StatusOr<std::unique_ptr<Tokenizer>> tokenizer =
-      Parts::Assemble(ParseAndFree(std::move(json)));
+      Parts::Assemble(Stages::FromJson(ParseAndFree(std::move(json))));
   if (!tokenizer.ok()) return WithContext(tokenizer.status(), tokenizer_json.string());
   return tokenizer;
 }
 
 absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::FromJson(std::string_view json) {
-  return Parts::Assemble(TokenizerFile::Parse(json));
+  return Parts::Assemble(Stages::FromJson(TokenizerFile::Parse(json)));
+}
+
+absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::FromSentencePiece(std::string_view model,
+                                                                        std::string_view settings) {
+  ASSIGN_OR_RETURN(const nlohmann::json files, ParseJsonObject(settings));
+  return Parts::Assemble(Stages::FromSentencePiece(model, Setting(files)));
 }
 
 absl::StatusOr<std::vector<TokenId>> Tokenizer::Encode(std::string_view text,
@@ -179,7 +201,7 @@ absl::StatusOr<std::vector<TokenId>> Tokenizer::Encode(std::string_view text,
   RETURN_IF_ERROR(finder.Partition(
       text, options.literal,
       [&](std::string_view segment) {
-        return parts_->EncodeSegment(segment, !has_literal, tokens);
+        return parts_->EncodeSegment(segment, segment.data() == text.data(), !has_literal, tokens);
       },
       [&](TokenId token) { return tokens.Append(token); }));
   if (options.add_special_tokens) RETURN_IF_ERROR(tokens.Append(parts_->post_processor.suffix));
@@ -193,12 +215,19 @@ std::string Tokenizer::Decode(std::span<const TokenId> tokens, bool skip_special
     if (!skip_special_tokens || !IsSpecial(token)) stream.Append(TokenBytes(token), text);
   }
   stream.Flush(text);
+  if (strips_leading_space() && text.starts_with(' ')) text.erase(0, 1);
   return text;
 }
 
-std::string_view Tokenizer::TokenBytes(TokenId token) const {
-  if (const AddedToken* added = parts_->added.FindId(token)) return added->bytes;
-  return parts_->model.vocabulary().BytesOf(token);
+std::string_view Tokenizer::TokenBytes(TokenId token) const { return parts_->BytesOf(token); }
+
+bool Tokenizer::strips_leading_space() const { return parts_->strips_leading_space; }
+
+bool Tokenizer::IsSpareByte(TokenId token) const {
+  const std::string_view bytes = TokenBytes(token);
+  if (bytes.size() != 1) return false;
+  const auto byte = static_cast<uint8_t>(bytes[0]);
+  return parts_->tokens_of_byte[byte] > 1 && parts_->model.TokenOfByte(byte) == token;
 }
 
 bool Tokenizer::IsSpecial(TokenId token) const {
@@ -227,13 +256,13 @@ std::vector<ByteRange> Tokenizer::FindSpecialTokens(std::string_view text) const
   return ranges;
 }
 
-int Tokenizer::vocab_size() const { return parts_->vocab_size; }
+int Tokenizer::vocab_size() const { return parts_->num_ids; }
 
 int Tokenizer::max_token_bytes() const { return parts_->max_token_bytes; }
 
 int64_t Tokenizer::memory_bytes() const {
   return sizeof(Parts) + parts_->model.memory_bytes() + parts_->added.memory_bytes() +
-         kPatternBytes;
+         parts_->decoded.memory_bytes() + kPatternBytes;
 }
 
 }  // namespace cistern

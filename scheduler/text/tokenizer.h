@@ -37,10 +37,11 @@ struct EncodeOptions {
   int64_t max_tokens = std::numeric_limits<int64_t>::max();
 };
 
-// The longest word, as the pre-tokenizer cuts them, that can be encoded.
+// The longest word, as the tokenizer cuts them, that can be encoded.
 inline constexpr int64_t kMaxWordBytes = kMiB;
 
-// The most that normalizing may make of a text. Composing can triple a character.
+// The most that normalizing may make of a text. Composing can triple a character, and so does
+// marking a space.
 constexpr int64_t MaxNormalizedBytes(int64_t text_bytes) {
   return text_bytes + std::min(2 * text_bytes, kMiB) + kKiB;
 }
@@ -52,28 +53,45 @@ constexpr int64_t EncodeWorkingBytes(int64_t text_bytes) {
   return 2 * normalized_bytes + 16 * std::min(normalized_bytes, kMaxWordBytes);
 }
 
-// A byte-level BPE tokenizer, read from a tokenizer.json. Immutable and thread-safe.
+// A BPE tokenizer, of bytes as in GPT-2 or of characters as in SentencePiece. Immutable and
+// thread-safe.
 class Tokenizer {
  public:
+  // From a model's tokenizer.json, or failing that its tokenizer.model and the settings beside it.
   // A step or setting that is not supported is refused by name.
+  static absl::StatusOr<std::unique_ptr<Tokenizer>> LoadFolder(const std::filesystem::path& dir);
+
   static absl::StatusOr<std::unique_ptr<Tokenizer>> Load(
       const std::filesystem::path& tokenizer_json);
   static absl::StatusOr<std::unique_ptr<Tokenizer>> FromJson(std::string_view json);
+
+  // `settings` is a JSON object with the contents of those other files, each under its name:
+  // "tokenizer_config", "special_tokens_map", "added_tokens" and "generation_config".
+  static absl::StatusOr<std::unique_ptr<Tokenizer>> FromSentencePiece(std::string_view model,
+                                                                      std::string_view settings);
 
   Tokenizer(const Tokenizer&) = delete;
   Tokenizer& operator=(const Tokenizer&) = delete;
   ~Tokenizer();
 
-  // Gives the ids that the `tokenizers` library does, with the file's truncation and padding off.
+  // Gives the ids that `tokenizers` or SentencePiece does, with truncation and padding off.
   // Invalid UTF-8 is INVALID_ARGUMENT. Passing `max_tokens` or a limit above is OUT_OF_RANGE.
   absl::StatusOr<std::vector<TokenId>> Encode(std::string_view text,
                                               const EncodeOptions& options = {}) const;
 
-  // Always valid UTF-8: bytes that form no character become U+FFFD. Unknown ids have no text.
+  // For a whole text. Always valid UTF-8: bytes that form no character become U+FFFD. Unknown ids
+  // have no text.
   std::string Decode(std::span<const TokenId> tokens, bool skip_special_tokens) const;
 
   // Need not be whole characters. Empty for an unknown id: models pad their vocabulary.
   std::string_view TokenBytes(TokenId token) const;
+
+  // Whether encoding puts a space before a text, which Decode takes off again. Tokens that continue
+  // a text keep theirs.
+  bool strips_leading_space() const;
+
+  // Whether it is a fallback, such as "<0x41>", for a byte that also has an ordinary token.
+  bool IsSpareByte(TokenId token) const;
 
   bool IsSpecial(TokenId token) const;
 

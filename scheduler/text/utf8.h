@@ -32,6 +32,13 @@ constexpr bool IsContinuationByte(char byte) { return (byte & 0xC0) == 0x80; }
 char32_t PopFirstCharacter(std::string_view& text);
 char32_t PopLastCharacter(std::string_view& text);
 
+// The same, returning its bytes.
+inline std::string_view PopFirstCharacterBytes(std::string_view& text) {
+  const std::string_view whole = text;
+  PopFirstCharacter(text);
+  return whole.substr(0, whole.size() - text.size());
+}
+
 void AppendCharacter(char32_t character, std::string& out);
 
 }  // namespace cistern

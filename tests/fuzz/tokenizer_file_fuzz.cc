@@ -1,4 +1,5 @@
 // Any file is either refused with a reason, or gives a tokenizer that can be used.
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <string_view>
@@ -13,8 +14,7 @@ namespace {
 // Short, because a file's pattern may take exponential time.
 constexpr std::string_view kText = "<s> ab\n Ae\u0301 12, 中😀<t> ";
 
-void Fuzz(std::string_view file) {
-  const auto loaded = Tokenizer::FromJson(file);
+void Check(const absl::StatusOr<std::unique_ptr<Tokenizer>>& loaded) {
   if (!loaded.ok()) {
     CISTERN_CHECK(absl::IsInvalidArgument(loaded.status()));
     CISTERN_CHECK(!loaded.status().message().empty());
@@ -34,6 +34,15 @@ void Fuzz(std::string_view file) {
     }
     CISTERN_CHECK(IsValidUtf8(tokenizer.Decode(*tokens, /*skip_special_tokens=*/false)));
   }
+}
+
+void Fuzz(std::string_view file) {
+  Check(Tokenizer::FromJson(file));
+
+  // As a tokenizer.model, after a line with its settings.
+  const std::string_view settings = file.substr(0, file.find('\n'));
+  file.remove_prefix(std::min(file.size(), settings.size() + 1));
+  Check(Tokenizer::FromSentencePiece(file, settings));
 }
 
 }  // namespace

@@ -1,4 +1,6 @@
 // Text survives encoding and decoding, literal markers stay text, and a stream equals the whole.
+#include <absl/strings/str_replace.h>
+
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -9,6 +11,7 @@
 #include "scheduler/text/text_stream.h"
 #include "scheduler/text/tokenizer.h"
 #include "scheduler/text/utf8.h"
+#include "tests/scheduler/text/sentencepiece_recipe.h"
 #include "tests/scheduler/text/tokenizer_recipe.h"
 
 namespace cistern {
@@ -43,6 +46,30 @@ const Tokenizer& WithEveryStep() {
   return *tokenizer;
 }
 
+const Tokenizer& SentencePiece() {
+  static const auto tokenizer =
+      SentencePieceRecipe{.pieces = {"aa", "▁a", "▁▁", "ab", "b▁", "aab", "▁", "a", "b", "é"},
+                          .user_defined = {"..", "▁-"},
+                          .settings = R"({"tokenizer_config": {"add_bos_token": false,
+              "eos_token": {"content": "</s>", "single_word": true}}})"}
+          .Build();
+  return *tokenizer;
+}
+
+const Tokenizer& Metaspace() {
+  static const auto tokenizer = MetaspaceRecipe().Build();
+  return *tokenizer;
+}
+
+// With its markers taken literally, a text loses only the difference between a space and its mark.
+void CheckSpacesSurvive(std::string text) {
+  const std::vector<ByteRange> markers = SentencePiece().FindSpecialTokens(text);
+  const auto tokens = SentencePiece().Encode(text, {.literal = markers});
+  absl::StrReplaceAll({{"▁", " "}}, &text);
+  CISTERN_CHECK(tokens.ok() &&
+                SentencePiece().Decode(*tokens, /*skip_special_tokens=*/true) == text);
+}
+
 void CheckLiteralMarkers(const Tokenizer& tokenizer, std::string_view text) {
   const std::vector<ByteRange> markers = tokenizer.FindSpecialTokens(text);
   const auto tokens = tokenizer.Encode(text, {.literal = markers});
@@ -72,6 +99,9 @@ void Fuzz(std::string_view bytes) {
   CISTERN_CHECK(tokens.ok() && Lossless().Decode(*tokens, /*skip_special_tokens=*/false) == text);
   CheckLiteralMarkers(Lossless(), text);
   CheckLiteralMarkers(WithEveryStep(), text);
+  CheckLiteralMarkers(Metaspace(), text);
+  CheckSpacesSurvive(text);
+  CISTERN_CHECK(SentencePiece().Encode(text).ok());
   CheckStream(bytes);
 }
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "scheduler/text/pipeline/byte_alphabet.h"
 #include "scheduler/text/pipeline/unicode.h"
 #include "scheduler/text/utf8.h"
 
@@ -24,14 +23,9 @@ bool TouchesWord(std::string_view text, ByteRange range) {
 }
 
 // Everything but the id.
-absl::StatusOr<AddedToken> ReadToken(const Setting& setting, const Normalizer& normalizer) {
-  AddedToken token;
-  ASSIGN_OR_RETURN(token.content, setting["content"].AsString());
-  ASSIGN_OR_RETURN(token.special, setting["special"].AsBool(false));
-  ASSIGN_OR_RETURN(token.normalized, setting["normalized"].AsBool(!token.special));
-  ASSIGN_OR_RETURN(token.single_word, setting["single_word"].AsBool(false));
-  ASSIGN_OR_RETURN(token.lstrip, setting["lstrip"].AsBool(false));
-  ASSIGN_OR_RETURN(token.rstrip, setting["rstrip"].AsBool(false));
+absl::StatusOr<AddedToken> ReadToken(const Setting& setting, const Normalizer& normalizer,
+                                     const Decoder& decoder) {
+  ASSIGN_OR_RETURN(AddedToken token, AddedToken::Read(setting));
   token.normalized_content = token.content;
   if (token.normalized) {
     std::string storage;
@@ -39,11 +33,71 @@ absl::StatusOr<AddedToken> ReadToken(const Setting& setting, const Normalizer& n
     if (!normalized.ok()) return Invalid("{}: {}", setting.path(), MessageOf(normalized.status()));
     token.normalized_content = *normalized;
   }
-  token.bytes = ReadSpelling(token.normalized_content).value_or(token.normalized_content);
+  token.bytes = decoder.BytesOf(token.normalized_content);
   return token;
 }
 
+// Passes on a text's parts, but for tokens that must be between spaces and are not. transformers
+// joins such a token to the text on the side where the space is missing, and still cuts the other.
+class SpaceRule {
+ public:
+  SpaceRule(absl::FunctionRef<absl::Status(std::string_view)> visit_text,
+            absl::FunctionRef<absl::Status(TokenId)> visit_token)
+      : visit_text_(visit_text), visit_token_(visit_token) {}
+
+  absl::Status Text(std::string_view text) {
+    if (!std::exchange(joins_next_, false)) RETURN_IF_ERROR(Flush());
+    Hold(text);
+    return absl::OkStatus();
+  }
+
+  // `match` is where the token is in the text, and `after` is all that follows.
+  absl::Status Token(const AddedToken& token, std::string_view match, std::string_view after) {
+    if (token.between_spaces && joins_next_) return Text(match);
+    joins_next_ = false;
+    if (token.between_spaces && (held_.empty() ? after_token_ : !held_.ends_with(' '))) {
+      Hold(match);
+      return Flush();
+    }
+    RETURN_IF_ERROR(Flush());
+    if (token.between_spaces && !after.empty() && !after.starts_with(' ')) {
+      Hold(match);
+      joins_next_ = true;
+      return absl::OkStatus();
+    }
+    after_token_ = true;
+    return visit_token_(token.id);
+  }
+
+  absl::Status Flush() {
+    after_token_ = false;
+    return held_.empty() ? absl::OkStatus() : visit_text_(std::exchange(held_, {}));
+  }
+
+ private:
+  void Hold(std::string_view text) {
+    held_ = held_.empty() ? text : std::string_view(held_.begin(), text.end());
+  }
+
+  absl::FunctionRef<absl::Status(std::string_view)> visit_text_;
+  absl::FunctionRef<absl::Status(TokenId)> visit_token_;
+  std::string_view held_;
+  bool joins_next_ = false;
+  bool after_token_ = false;
+};
+
 }  // namespace
+
+absl::StatusOr<AddedToken> AddedToken::Read(const Setting& setting) {
+  AddedToken token;
+  ASSIGN_OR_RETURN(token.content, setting["content"].AsString());
+  ASSIGN_OR_RETURN(token.special, setting["special"].AsBool(false));
+  ASSIGN_OR_RETURN(token.normalized, setting["normalized"].AsBool(!token.special));
+  ASSIGN_OR_RETURN(token.single_word, setting["single_word"].AsBool(false));
+  ASSIGN_OR_RETURN(token.lstrip, setting["lstrip"].AsBool(false));
+  ASSIGN_OR_RETURN(token.rstrip, setting["rstrip"].AsBool(false));
+  return token;
+}
 
 TokenFinder::TokenFinder(std::vector<Entry> entries) : entries_(std::move(entries)) {
   std::erase_if(entries_, [](const Entry& entry) { return entry.text.empty(); });
@@ -81,6 +135,7 @@ std::optional<TokenFinder::Match> TokenFinder::Find(std::string_view text, size_
 absl::Status TokenFinder::Partition(std::string_view text, std::span<const ByteRange> literal,
                                     absl::FunctionRef<absl::Status(std::string_view)> visit_text,
                                     absl::FunctionRef<absl::Status(TokenId)> visit_token) const {
+  SpaceRule parts(visit_text, visit_token);
   size_t visited = 0;
   size_t end_of_space = 0;  // Kept, so that a run of white space is scanned only once.
   for (auto match = Find(text, 0); match; match = Find(text, match->range.end)) {
@@ -90,19 +145,22 @@ absl::Status TokenFinder::Partition(std::string_view text, std::span<const ByteR
 
     std::string_view before = text.substr(visited, std::max(range.begin, visited) - visited);
     if (token->lstrip) before = TrimTrailingWhitespace(before);
-    if (!before.empty()) RETURN_IF_ERROR(visit_text(before));
-    RETURN_IF_ERROR(visit_token(token->id));
+    if (!before.empty()) RETURN_IF_ERROR(parts.Text(before));
+    RETURN_IF_ERROR(parts.Token(*token, text.substr(range.begin, range.end - range.begin),
+                                text.substr(range.end)));
 
     if (token->rstrip && range.end > end_of_space) {
       end_of_space = text.size() - TrimLeadingWhitespace(text.substr(range.end)).size();
     }
     visited = token->rstrip ? end_of_space : range.end;
   }
-  return visited < text.size() ? visit_text(text.substr(visited)) : absl::OkStatus();
+  if (visited < text.size()) RETURN_IF_ERROR(parts.Text(text.substr(visited)));
+  return parts.Flush();
 }
 
 absl::StatusOr<AddedTokens> AddedTokens::Read(const Setting& list, const Vocabulary& vocabulary,
-                                              const Normalizer& normalizer) {
+                                              const Normalizer& normalizer,
+                                              const Decoder& decoder) {
   AddedTokens result;
   if (list.is_null()) return result;
   ASSIGN_OR_RETURN(const std::vector<Setting> settings, list.AsList());
@@ -112,7 +170,7 @@ absl::StatusOr<AddedTokens> AddedTokens::Read(const Setting& list, const Vocabul
   // model lacks takes the next one.
   TokenId next_id = vocabulary.num_tokens();
   for (const Setting& setting : settings) {
-    ASSIGN_OR_RETURN(AddedToken token, ReadToken(setting, normalizer));
+    ASSIGN_OR_RETURN(AddedToken token, ReadToken(setting, normalizer, decoder));
     if (token.content.empty()) continue;
     const auto [entry, is_new] =
         result.index_of_content_.try_emplace(token.content, result.tokens_.size());
@@ -129,6 +187,13 @@ absl::StatusOr<AddedTokens> AddedTokens::Read(const Setting& list, const Vocabul
     }
   }
   return result;
+}
+
+AddedTokens::AddedTokens(std::vector<AddedToken> tokens) : tokens_(std::move(tokens)) {
+  for (int index = 0; index < std::ssize(tokens_); ++index) {
+    index_of_id_[tokens_[index].id] = index;
+    index_of_content_[tokens_[index].content] = index;
+  }
 }
 
 const AddedToken* AddedTokens::FindId(TokenId id) const {

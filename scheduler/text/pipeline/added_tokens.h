@@ -13,6 +13,7 @@
 
 #include "common/ids.h"
 #include "common/status.h"
+#include "scheduler/text/pipeline/decoder.h"
 #include "scheduler/text/pipeline/normalizer.h"
 #include "scheduler/text/pipeline/setting.h"
 #include "scheduler/text/pipeline/vocabulary.h"
@@ -22,6 +23,9 @@ namespace cistern::pipeline {
 
 // A token that is picked out of a text whole, before the text is cut into words.
 struct AddedToken {
+  // Only its content and its flags.
+  static absl::StatusOr<AddedToken> Read(const Setting& setting);
+
   TokenId id = 0;
   std::string content;
   std::string normalized_content;  // Equal to `content` unless `normalized` is set.
@@ -32,6 +36,10 @@ struct AddedToken {
   bool single_word = false;  // Does not match next to a word character.
   bool lstrip = false;       // Swallows the white space before it.
   bool rstrip = false;       // Swallows the white space after it.
+
+  // What transformers' Python tokenizers mean by `single_word`: does not match next to anything but
+  // a space.
+  bool between_spaces = false;
 };
 
 // Searches for some added tokens, which must outlive it: the leftmost first, then the longest.
@@ -70,7 +78,10 @@ class TokenFinder {
 class AddedTokens {
  public:
   static absl::StatusOr<AddedTokens> Read(const Setting& list, const Vocabulary& vocabulary,
-                                          const Normalizer& normalizer);
+                                          const Normalizer& normalizer, const Decoder& decoder);
+
+  AddedTokens() = default;
+  explicit AddedTokens(std::vector<AddedToken> tokens);
 
   const AddedToken* FindId(TokenId id) const;
   const AddedToken* FindContent(std::string_view content) const;

@@ -4,6 +4,10 @@
 #include <limits>
 #include <string>
 
+#include "scheduler/text/pipeline/byte_alphabet.h"
+#include "scheduler/text/tokenizer.h"
+#include "scheduler/text/utf8.h"
+
 namespace cistern::pipeline {
 namespace {
 
@@ -50,8 +54,8 @@ absl::Status RefuseOtherModels(const Setting& model) {
       !type.is_null() && type.AsString().value_or("") != "BPE") {
     return type.Unsupported();
   }
-  for (const char* key : {"byte_fallback", "dropout", "continuing_subword_prefix",
-                          "end_of_word_suffix", "max_input_chars_per_word"}) {
+  for (const char* key :
+       {"dropout", "continuing_subword_prefix", "end_of_word_suffix", "max_input_chars_per_word"}) {
     if (!model[key].is_empty()) return model[key].Unsupported();
   }
   return absl::OkStatus();
@@ -63,15 +67,15 @@ absl::Status RefuseOtherModels(const Setting& model) {
 // negative, and the second and the last of them hold minus the token's width.
 class Bpe::Merger {
  public:
-  Merger(const Bpe& bpe, Word& cells)
-      : bpe_(bpe), cells_(cells), size_(static_cast<int>(cells.size())) {}
+  Merger(const Merges& merges, Word& cells)
+      : merges_(merges), cells_(cells), size_(static_cast<int>(cells.size())) {}
 
   void Run() {
     RankTree tree(size_, [this](int position) { return RankAt(position); });
     for (int left = tree.best(); tree.rank(left) != kNoMerge; left = tree.best()) {
       const int right = Next(left);
       const int end = Next(right);
-      cells_[left] = bpe_.merged_tokens_[tree.rank(left)];
+      cells_[left] = merges_.Find(cells_[left], cells_[right])->token;
       cells_[left + 1] = cells_[right] = cells_[end - 1] = left - end;
       tree.Set(right, kNoMerge);
       tree.Set(left, RankAt(left));
@@ -90,96 +94,150 @@ class Bpe::Merger {
   uint32_t RankAt(int position) const {
     const int next = Next(position);
     if (next == size_) return kNoMerge;
-    const auto found = bpe_.ranks_.find({cells_[position], cells_[next]});
-    return found == bpe_.ranks_.end() ? kNoMerge : found->second;
+    const Merges::Merge* merge = merges_.Find(cells_[position], cells_[next]);
+    return merge == nullptr ? kNoMerge : merge->rank;
   }
 
-  const Bpe& bpe_;
+  const Merges& merges_;
   Word& cells_;
   int size_;
 };
 
-absl::StatusOr<Bpe> Bpe::Read(const Setting& model, ModelTables tables) {
+absl::Status CheckWordSize(std::string_view word) {
+  if (word.size() <= kMaxWordBytes) return absl::OkStatus();
+  return absl::OutOfRangeError(fmt::format("the text has a word of {} bytes, and the most is {}",
+                                           word.size(), kMaxWordBytes));
+}
+
+absl::StatusOr<Bpe> Bpe::Read(const Setting& model, ModelTables tables, Alphabet alphabet) {
   RETURN_IF_ERROR(RefuseOtherModels(model));
+  ASSIGN_OR_RETURN(const bool byte_fallback, model["byte_fallback"].AsBool(false));
+  const bool is_byte_level = alphabet == Alphabet::kBytes;
+  if (byte_fallback && is_byte_level) return model["byte_fallback"].Unsupported();
   RETURN_IF_ERROR(tables.status);
-  ASSIGN_OR_RETURN(const bool ignore_merges, model["ignore_merges"].AsBool(false));
-  ASSIGN_OR_RETURN(Vocabulary vocabulary, Vocabulary::Create(std::exchange(tables.tokens, {}),
-                                                             std::exchange(tables.ids, {})));
+  ASSIGN_OR_RETURN(Vocabulary vocabulary,
+                   Vocabulary::Create(std::exchange(tables.tokens, {}),
+                                      std::exchange(tables.ids, {}), alphabet));
   Bpe bpe(std::move(vocabulary));
-  RETURN_IF_ERROR(bpe.ReadByteTokens(model));
-  RETURN_IF_ERROR(bpe.ReadMerges(tables.merges));
-  bpe.FindWholeWords(ignore_merges);
+  const bool has_every_byte = (is_byte_level || byte_fallback) && bpe.FindByteTokens();
+  if (!has_every_byte) RETURN_IF_ERROR(bpe.ReadUnknownToken(model));
+  ASSIGN_OR_RETURN(bpe.merges_, Merges::FromList(tables.merges, bpe.vocabulary_));
+  ASSIGN_OR_RETURN(bpe.ignore_merges_, model["ignore_merges"].AsBool(false));
+  bpe.FindWholeWords();
   return bpe;
 }
 
-absl::Status Bpe::ReadByteTokens(const Setting& model) {
-  bool lacks_a_byte = false;
-  for (size_t byte = 0; byte < byte_tokens_.size(); ++byte) {
-    byte_tokens_[byte] = vocabulary_.FindBytes(std::string(1, static_cast<char>(byte)));
-    lacks_a_byte = lacks_a_byte || !byte_tokens_[byte];
+absl::StatusOr<Bpe> Bpe::FromScores(Vocabulary vocabulary,
+                                    std::span<const std::optional<float>> scores,
+                                    TokenId unknown_token, bool byte_fallback) {
+  Bpe bpe(std::move(vocabulary));
+  if (byte_fallback && !bpe.FindByteTokens()) {
+    return Invalid("has byte_fallback, but not a piece for every byte");
   }
-  if (!lacks_a_byte || model["unk_token"].is_null()) return absl::OkStatus();
+  bpe.unknown_token_ = unknown_token;
+  bpe.fuse_unknown_ = true;
+  ASSIGN_OR_RETURN(bpe.merges_, Merges::FromScores(scores, bpe.vocabulary_));
+  bpe.FindWholeWords();
+  return bpe;
+}
 
+bool Bpe::FindByteTokens() {
+  const bool is_byte_level = vocabulary_.alphabet() == Alphabet::kBytes;
+  for (size_t value = 0; value < byte_tokens_.size(); ++value) {
+    const auto byte = static_cast<char>(value);
+    byte_tokens_[value] =
+        vocabulary_.FindBytes(is_byte_level ? std::string{byte} : SpellFallbackByte(byte));
+  }
+  return std::ranges::all_of(byte_tokens_, &std::optional<TokenId>::has_value);
+}
+
+absl::Status Bpe::ReadUnknownToken(const Setting& model) {
+  if (model["unk_token"].is_null()) return absl::OkStatus();
   ASSIGN_OR_RETURN(fuse_unknown_, model["fuse_unk"].AsBool(false));
   ASSIGN_OR_RETURN(const std::string_view unknown, model["unk_token"].AsString());
   unknown_token_ = vocabulary_.FindSpelling(unknown);
   return unknown_token_ ? absl::OkStatus() : Invalid("model.unk_token is not in model.vocab");
 }
 
-absl::Status Bpe::ReadMerges(const StringList& merges) {
-  const int num_merges = merges.size() / 2;
-  ranks_.reserve(num_merges);
-  merged_tokens_.reserve(num_merges);
-  std::string joined;
-  for (int rank = 0; rank < num_merges; ++rank) {
-    joined.assign(merges[2 * rank]).append(merges[2 * rank + 1]);
-    const std::optional<TokenId> left = vocabulary_.FindSpelling(merges[2 * rank]);
-    const std::optional<TokenId> right = vocabulary_.FindSpelling(merges[2 * rank + 1]);
-    const std::optional<TokenId> merged = vocabulary_.FindSpelling(joined);
-    if (!left || !right || !merged) {
-      return Invalid("model.merges[{}] needs a token that is not in model.vocab", rank);
-    }
-    ranks_[{*left, *right}] = rank;
-    merged_tokens_.push_back(*merged);
+void Bpe::FindWholeWords() {
+  is_whole_word_.resize(vocabulary_.size());
+  for (TokenId token = 0; token < vocabulary_.size(); ++token) {
+    const std::string_view bytes = vocabulary_.BytesOf(token);
+    is_whole_word_[token] = !bytes.empty() && (ignore_merges_ || Merge(bytes) == Word{token});
+  }
+}
+
+absl::Status Bpe::Encode(std::string_view word, Visitor visit) const {
+  while (!word.empty()) {
+    const std::string_view part = word.substr(0, FirstPartSize(word));
+    word.remove_prefix(part.size());
+    RETURN_IF_ERROR(CheckWordSize(part));
+    const std::optional<TokenId> token = vocabulary_.FindBytes(part);
+    RETURN_IF_ERROR(visit(token && is_whole_word_[*token] ? Word{*token} : Merge(part)));
   }
   return absl::OkStatus();
 }
 
-void Bpe::FindWholeWords(bool ignore_merges) {
-  is_whole_word_.resize(vocabulary_.size());
-  for (TokenId token = 0; token < vocabulary_.size(); ++token) {
-    const std::string_view bytes = vocabulary_.BytesOf(token);
-    is_whole_word_[token] = !bytes.empty() && (ignore_merges || Merge(bytes) == Word{token});
+size_t Bpe::FirstPartSize(std::string_view word) const {
+  if (vocabulary_.alphabet() == Alphabet::kBytes || ignore_merges_) return word.size();
+  std::string_view rest = word;
+  std::string_view left = PopFirstCharacterBytes(rest);
+  while (!rest.empty()) {
+    const std::string_view right = PopFirstCharacterBytes(rest);
+    // A character without a token becomes other tokens, of which MayJoin knows nothing.
+    if (!merges_.MayJoin(left, right) && vocabulary_.FindBytes(left) &&
+        vocabulary_.FindBytes(right)) {
+      return right.data() - word.data();
+    }
+    left = right;
   }
+  return word.size();
 }
 
-Bpe::Word Bpe::Encode(std::string_view word) const {
-  const std::optional<TokenId> token = vocabulary_.FindBytes(word);
-  return token && is_whole_word_[*token] ? Word{*token} : Merge(word);
+// The tokens that merging starts from.
+Bpe::Word Bpe::Spell(std::string_view word) const {
+  const bool is_byte_level = vocabulary_.alphabet() == Alphabet::kBytes;
+  const auto has_token = [this](uint8_t byte) { return byte_tokens_[byte].has_value(); };
+  Word tokens;
+  tokens.reserve(word.size());
+  // As in the `tokenizers` library, an unknown token waits behind any that fall back to bytes.
+  std::optional<TokenId> waiting;
+  const auto flush = [&] {
+    if (waiting) tokens.push_back(*waiting);
+    waiting.reset();
+  };
+  while (!word.empty()) {
+    std::optional<TokenId> token;
+    std::string_view letter = word.substr(0, 1);
+    if (is_byte_level) {
+      token = byte_tokens_[static_cast<uint8_t>(letter[0])];
+      word.remove_prefix(1);
+    } else {
+      letter = PopFirstCharacterBytes(word);
+      token = vocabulary_.FindBytes(letter);
+    }
+    if (token) {
+      flush();
+      tokens.push_back(*token);
+    } else if (std::ranges::all_of(letter, has_token)) {
+      for (const uint8_t byte : letter) tokens.push_back(byte_tokens_[byte].value_or(0));
+    } else {
+      if (!fuse_unknown_) flush();
+      waiting = unknown_token_;
+    }
+  }
+  flush();
+  return tokens;
 }
 
 Bpe::Word Bpe::Merge(std::string_view word) const {
-  Word tokens;
-  tokens.reserve(word.size());
-  bool after_unknown = false;
-  for (const uint8_t byte : word) {
-    const std::optional<TokenId> token = byte_tokens_[byte];
-    if (token) {
-      tokens.push_back(*token);
-    } else if (unknown_token_ && !(fuse_unknown_ && after_unknown)) {
-      tokens.push_back(*unknown_token_);
-    }
-    after_unknown = !token;
-  }
-  if (tokens.size() > 1) Merger(*this, tokens).Run();
+  Word tokens = Spell(word);
+  if (tokens.size() > 1) Merger(merges_, tokens).Run();
   return tokens;
 }
 
 int64_t Bpe::memory_bytes() const {
-  // A hash map has a control byte for each slot.
-  return vocabulary_.memory_bytes() +
-         ranks_.capacity() * (sizeof(decltype(ranks_)::value_type) + 1) +
-         merged_tokens_.capacity() * sizeof(TokenId) + is_whole_word_.capacity() / 8;
+  return vocabulary_.memory_bytes() + merges_.memory_bytes() + is_whole_word_.capacity() / 8;
 }
 
 }  // namespace cistern::pipeline

@@ -1,55 +1,76 @@
 #pragma once
 
-#include <absl/container/flat_hash_map.h>
 #include <absl/container/inlined_vector.h>
+#include <absl/functional/function_ref.h>
 
 #include <array>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string_view>
 #include <utility>
 #include <vector>
 
 #include "common/ids.h"
 #include "common/status.h"
+#include "scheduler/text/pipeline/merges.h"
 #include "scheduler/text/pipeline/setting.h"
 #include "scheduler/text/pipeline/tokenizer_file.h"
 #include "scheduler/text/pipeline/vocabulary.h"
 
 namespace cistern::pipeline {
 
-// Byte pair encoding: a word starts as a token for each byte, and the pair of neighbours with the
-// best rank, the leftmost among equals, is merged until none is left. Immutable and thread-safe.
+// OUT_OF_RANGE if the word is over kMaxWordBytes.
+absl::Status CheckWordSize(std::string_view word);
+
+// Byte pair encoding: a word starts as a token for each byte or character, and the pair of
+// neighbours with the best rank, the leftmost among equals, is merged until none is left. Immutable
+// and thread-safe.
 class Bpe {
  public:
-  using Word = absl::InlinedVector<TokenId, 32>;
+  using Visitor = absl::FunctionRef<absl::Status(std::span<const TokenId>)>;
 
-  static absl::StatusOr<Bpe> Read(const Setting& model, ModelTables tables);
+  static absl::StatusOr<Bpe> Read(const Setting& model, ModelTables tables, Alphabet alphabet);
 
-  // For n bytes, takes time n log n and 12 n bytes of memory.
-  Word Encode(std::string_view word) const;
+  // A SentencePiece model. Merges::FromScores describes `scores`.
+  static absl::StatusOr<Bpe> FromScores(Vocabulary vocabulary,
+                                        std::span<const std::optional<float>> scores,
+                                        TokenId unknown_token, bool byte_fallback);
+
+  // Visits the word's tokens, some at a time, and stops at the visitor's first error.
+  //
+  // A SentencePiece-style tokenizer takes a whole text for one word, so a word of characters is cut
+  // wherever no merge could reach across, which changes no token. A part of n bytes takes time
+  // n log n and 12 n bytes of memory, and one of more than kMaxWordBytes is OUT_OF_RANGE.
+  absl::Status Encode(std::string_view word, Visitor visit) const;
 
   const Vocabulary& vocabulary() const { return vocabulary_; }
+  std::optional<TokenId> TokenOfByte(uint8_t byte) const { return byte_tokens_[byte]; }
   int64_t memory_bytes() const;
 
  private:
+  using Word = absl::InlinedVector<TokenId, 32>;
   class Merger;
 
   explicit Bpe(Vocabulary vocabulary) : vocabulary_(std::move(vocabulary)) {}
 
-  absl::Status ReadByteTokens(const Setting& model);
-  absl::Status ReadMerges(const StringList& merges);
-  void FindWholeWords(bool ignore_merges);
+  // Returns whether every byte has one.
+  bool FindByteTokens();
+  absl::Status ReadUnknownToken(const Setting& model);
+  void FindWholeWords();
 
+  size_t FirstPartSize(std::string_view word) const;
+  Word Spell(std::string_view word) const;
   Word Merge(std::string_view word) const;
 
   Vocabulary vocabulary_;
-  std::array<std::optional<TokenId>, 256> byte_tokens_;
-  std::optional<TokenId> unknown_token_;  // For a byte that has none. Without it, the byte is lost.
-  bool fuse_unknown_ = false;
+  Merges merges_;
+  bool ignore_merges_ = false;  // A word that is a token is taken as it is.
 
-  absl::flat_hash_map<std::pair<TokenId, TokenId>, uint32_t> ranks_;
-  std::vector<TokenId> merged_tokens_;  // By rank.
+  // The alphabet itself, or the fallback for a character that has no token.
+  std::array<std::optional<TokenId>, 256> byte_tokens_;
+  std::optional<TokenId> unknown_token_;  // For what has neither. Without it, that is lost.
+  bool fuse_unknown_ = false;
 
   // By id: whether the token's bytes, as a word, encode as that token. Most words of real text are
   // such tokens and need no merging, which does the work of a cache without its memory or its lock.

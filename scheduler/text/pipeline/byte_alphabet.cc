@@ -1,6 +1,9 @@
 #include "scheduler/text/pipeline/byte_alphabet.h"
 
+#include <fmt/core.h>
+
 #include <array>
+#include <charconv>
 #include <cstdint>
 
 #include "scheduler/text/utf8.h"
@@ -46,6 +49,20 @@ std::optional<std::string> ReadSpelling(std::string_view spelling) {
     byte = static_cast<char>(kByteOfLetter[letter]);
   }
   return bytes;
+}
+
+std::string SpellFallbackByte(char byte) {
+  return fmt::format("<0x{:02X}>", static_cast<uint8_t>(byte));
+}
+
+std::optional<char> ReadFallbackByte(std::string_view spelling) {
+  if (spelling.size() != 6 || !spelling.starts_with("<0x") || !spelling.ends_with('>')) {
+    return std::nullopt;
+  }
+  uint8_t byte = 0;
+  const char* end = &spelling.back();
+  if (std::from_chars(&spelling[3], end, byte, 16).ptr != end) return std::nullopt;
+  return static_cast<char>(byte);
 }
 
 }  // namespace cistern::pipeline

@@ -13,4 +13,8 @@ std::string SpellBytes(std::string_view bytes);
 // `spelling` is valid UTF-8. Gives nothing if it has a character that stands for no byte.
 std::optional<std::string> ReadSpelling(std::string_view spelling);
 
+// A tokenizer with byte fallback spells a byte as "<0x0A>".
+std::string SpellFallbackByte(char byte);
+std::optional<char> ReadFallbackByte(std::string_view spelling);
+
 }  // namespace cistern::pipeline

@@ -72,7 +72,7 @@ class Rewriter {
   }
 
   absl::Status operator()(const Normalizer::Prepend& step) {
-    if (!text_.empty()) RETURN_IF_ERROR(Write(step.prefix));
+    if (!text_.empty()) RETURN_IF_ERROR(Write(step.text));
     return Write(text_);
   }
 
@@ -115,10 +115,21 @@ absl::StatusOr<Normalizer> Normalizer::Read(const Setting& normalizer) {
   return result;
 }
 
-absl::StatusOr<std::string_view> Normalizer::Apply(std::string_view text,
-                                                   std::string& storage) const {
+Normalizer Normalizer::ForSentencePiece(Prefix prefix) {
+  const std::string mark(kSpaceMark);
+  const Pattern::CharacterTest is_space = [](char32_t character) { return character == ' '; };
+  Normalizer result;
+  result.steps_.emplace_back(Prepend{mark, prefix});
+  result.steps_.emplace_back(Replace{Pattern(is_space), mark});
+  return result;
+}
+
+absl::StatusOr<std::string_view> Normalizer::Apply(std::string_view text, std::string& storage,
+                                                   bool starts_text) const {
   const size_t max_bytes = MaxNormalizedBytes(text.size());
   for (const Step& step : steps_) {
+    const Prepend* prepend = std::get_if<Prepend>(&step);
+    if (prepend != nullptr && !GetsPrefix(prepend->prefix, starts_text)) continue;
     Rewriter rewriter(text, max_bytes);
     RETURN_IF_ERROR(std::visit(rewriter, step));
     storage = std::move(rewriter).TakeResult();

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "common/status.h"
+#include "scheduler/text/pipeline/metaspace.h"
 #include "scheduler/text/pipeline/normal_form.h"
 #include "scheduler/text/pipeline/pattern.h"
 #include "scheduler/text/pipeline/setting.h"
@@ -22,7 +23,8 @@ class Normalizer {
     bool right;
   };
   struct Prepend {
-    std::string prefix;
+    std::string text;
+    Prefix prefix = Prefix::kAlways;
   };
   struct Replace {
     Pattern pattern;
@@ -31,9 +33,11 @@ class Normalizer {
   using Step = std::variant<NormalForm, Lowercase, StripAccents, Strip, Prepend, Replace>;
 
   static absl::StatusOr<Normalizer> Read(const Setting& normalizer);
+  static Normalizer ForSentencePiece(Prefix prefix);
 
   // Returns a view of `text` or of `storage`. Growing past MaxNormalizedBytes is OUT_OF_RANGE.
-  absl::StatusOr<std::string_view> Apply(std::string_view text, std::string& storage) const;
+  absl::StatusOr<std::string_view> Apply(std::string_view text, std::string& storage,
+                                         bool starts_text = true) const;
 
  private:
   std::vector<Step> steps_;

@@ -49,10 +49,14 @@ absl::StatusOr<Pattern> Pattern::FromRegex(std::string_view regex) {
   return Compile(source, PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C);
 }
 
+absl::StatusOr<Pattern> Pattern::FromString(std::string_view text) {
+  return Compile(text, PCRE2_LITERAL);
+}
+
 absl::StatusOr<Pattern> Pattern::Read(const Setting& setting) {
   const bool is_regex = !setting["Regex"].is_null();
   ASSIGN_OR_RETURN(const std::string_view text, setting[is_regex ? "Regex" : "String"].AsString());
-  absl::StatusOr<Pattern> pattern = is_regex ? FromRegex(text) : Compile(text, PCRE2_LITERAL);
+  absl::StatusOr<Pattern> pattern = is_regex ? FromRegex(text) : FromString(text);
   if (!pattern.ok()) return WithContext(pattern.status(), setting.path());
   return pattern;
 }

@@ -24,6 +24,8 @@ class Pattern {
   // In Oniguruma's dialect.
   static absl::StatusOr<Pattern> FromRegex(std::string_view regex);
 
+  static absl::StatusOr<Pattern> FromString(std::string_view text);
+
   // Reads {"String": ...} or {"Regex": ...}.
   static absl::StatusOr<Pattern> Read(const Setting& setting);
 

@@ -4,9 +4,9 @@
 #include <string>
 #include <utility>
 
+#include "scheduler/text/pipeline/bpe.h"
 #include "scheduler/text/pipeline/byte_alphabet.h"
 #include "scheduler/text/pipeline/unicode.h"
-#include "scheduler/text/tokenizer.h"
 
 namespace cistern::pipeline {
 namespace {
@@ -16,29 +16,25 @@ constexpr std::string_view kByteLevelWords =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 constexpr std::string_view kWordsAndSymbols = R"([\w\u200C\u200D]+|[^\w\u200C\u200D\s]+)";
 
-absl::Status CheckWordSize(std::string_view word) {
-  if (word.size() <= kMaxWordBytes) return absl::OkStatus();
-  return absl::OutOfRangeError(fmt::format("the text has a word of {} bytes, and the most is {}",
-                                           word.size(), kMaxWordBytes));
-}
-
 }  // namespace
 
 absl::StatusOr<PreTokenizer> PreTokenizer::Read(const Setting& pre_tokenizer) {
   ASSIGN_OR_RETURN(const std::vector<Setting> steps, pre_tokenizer.AsSteps("pretokenizers"));
   PreTokenizer result;
-  int num_byte_levels = 0;
+  int num_rewrites = 0;  // Each copies the text, and there is room for one copy.
   for (const Setting& step : steps) {
-    if (step["type"].AsString().value_or("") == "ByteLevel") {
-      ++num_byte_levels;
-      RETURN_IF_ERROR(result.ReadByteLevel(step));
-      result.steps_.emplace_back(Spell{});
+    const std::string_view type = step["type"].AsString().value_or("");
+    if (type == "ByteLevel" || type == "Metaspace") {
+      ++num_rewrites;
+      RETURN_IF_ERROR(type == "ByteLevel" ? result.ReadByteLevel(step)
+                                          : result.ReadMetaspace(step));
     } else {
       ASSIGN_OR_RETURN(Split split, ReadSplit(step));
       result.steps_.emplace_back(std::move(split));
     }
   }
-  if (num_byte_levels != 1) return Invalid("pre_tokenizer must have exactly one ByteLevel step");
+  if (num_rewrites > 1) return Invalid("pre_tokenizer may have one ByteLevel or Metaspace step");
+  if (result.alphabet_ == Alphabet::kCharacters) return result;
   if (std::holds_alternative<Spell>(result.steps_.back())) {
     result.steps_.pop_back();
   } else {
@@ -55,6 +51,17 @@ absl::Status PreTokenizer::ReadByteLevel(const Setting& step) {
     ASSIGN_OR_RETURN(Pattern pattern, Pattern::FromRegex(kByteLevelWords));
     steps_.emplace_back(Split{std::move(pattern), Behavior::kIsolated});
   }
+  steps_.emplace_back(Spell{});
+  alphabet_ = Alphabet::kBytes;
+  return absl::OkStatus();
+}
+
+absl::Status PreTokenizer::ReadMetaspace(const Setting& step) {
+  ASSIGN_OR_RETURN(Metaspace metaspace, Metaspace::Read(step));
+  ASSIGN_OR_RETURN(Pattern mark, Pattern::FromString(metaspace.mark));
+  ASSIGN_OR_RETURN(const bool split, step["split"].AsBool(true));
+  steps_.emplace_back(std::move(metaspace));
+  if (split) steps_.emplace_back(Split{std::move(mark), Behavior::kMergedWithNext});
   return absl::OkStatus();
 }
 
@@ -121,15 +128,20 @@ absl::Status PreTokenizer::Split::Apply(std::string_view text, Visitor next) con
   return next(piece);
 }
 
-absl::Status PreTokenizer::Run(std::span<const Step> steps, std::string_view piece, Visitor visit) {
+absl::Status PreTokenizer::Run(std::span<const Step> steps, std::string_view piece, Context context,
+                               Visitor visit) {
   if (piece.empty()) return absl::OkStatus();
-  if (steps.empty()) {
-    RETURN_IF_ERROR(CheckWordSize(piece));
-    return visit(piece);
-  }
+  if (steps.empty()) return visit(piece);
   const Step& step = steps.front();
-  const auto next = [&](std::string_view part) { return Run(steps.subspan(1), part, visit); };
+  const auto next = [&](std::string_view part) {
+    return Run(steps.subspan(1), part, context, visit);
+  };
   if (const Split* split = std::get_if<Split>(&step)) return split->Apply(piece, next);
+  if (const Metaspace* metaspace = std::get_if<Metaspace>(&step)) {
+    ASSIGN_OR_RETURN(const std::string marked,
+                     metaspace->Apply(piece, piece.data() == context.start, context.max_bytes));
+    return next(marked);
+  }
   if (std::holds_alternative<AddPrefixSpace>(step)) {
     if (piece.starts_with(' ')) return next(piece);
     std::string spaced(piece.size() + 1, ' ');

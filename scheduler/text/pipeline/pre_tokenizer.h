@@ -9,8 +9,10 @@
 #include <vector>
 
 #include "common/status.h"
+#include "scheduler/text/pipeline/metaspace.h"
 #include "scheduler/text/pipeline/pattern.h"
 #include "scheduler/text/pipeline/setting.h"
+#include "scheduler/text/pipeline/vocabulary.h"
 
 namespace cistern::pipeline {
 
@@ -21,12 +23,20 @@ class PreTokenizer {
 
   static absl::StatusOr<PreTokenizer> Read(const Setting& pre_tokenizer);
 
+  // Where a text stands in the whole that is being encoded.
+  struct Context {
+    const char* start;  // Of the whole, or null if that came earlier.
+    size_t max_bytes;   // The most that marking spaces may make of a piece.
+  };
+
   // Visits the bytes of each word in turn, and stops at the visitor's first error. Each piece goes
-  // through all the steps before the next is cut, so there is never a list of them. A word of more
-  // than kMaxWordBytes is OUT_OF_RANGE.
-  absl::Status ForEachWord(std::string_view text, Visitor visit) const {
-    return Run(steps_, text, visit);
+  // through all the steps before the next is cut, so there is never a list of them.
+  absl::Status ForEachWord(std::string_view text, Context context, Visitor visit) const {
+    return Run(steps_, text, context, visit);
   }
+
+  // What the model's tokens are made of: bytes if there is a ByteLevel step.
+  Alphabet alphabet() const { return alphabet_; }
 
  private:
   // What becomes of a match.
@@ -53,15 +63,18 @@ class PreTokenizer {
   struct Spell {};
   struct Unspell {};
 
-  using Step = std::variant<Split, AddPrefixSpace, Spell, Unspell>;
+  using Step = std::variant<Split, AddPrefixSpace, Spell, Unspell, Metaspace>;
 
   static absl::StatusOr<Behavior> ReadBehavior(const Setting& behavior);
   static absl::StatusOr<Split> ReadSplit(const Setting& step);
   absl::Status ReadByteLevel(const Setting& step);
+  absl::Status ReadMetaspace(const Setting& step);
 
-  static absl::Status Run(std::span<const Step> steps, std::string_view piece, Visitor visit);
+  static absl::Status Run(std::span<const Step> steps, std::string_view piece, Context context,
+                          Visitor visit);
 
   std::vector<Step> steps_;
+  Alphabet alphabet_ = Alphabet::kCharacters;
 };
 
 }  // namespace cistern::pipeline

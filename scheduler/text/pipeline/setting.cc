@@ -54,6 +54,14 @@ absl::StatusOr<std::vector<Setting>> Setting::AsList() const {
   return items;
 }
 
+absl::StatusOr<std::vector<std::string>> Setting::Keys() const {
+  std::vector<std::string> keys;
+  if (is_null()) return keys;
+  if (!value_->is_object()) return Invalid("{} must be an object", path_);
+  for (const auto& member : value_->items()) keys.push_back(member.key());
+  return keys;
+}
+
 absl::StatusOr<std::vector<Setting>> Setting::AsSteps(std::string_view list_key) const {
   std::vector<Setting> steps;
   if (is_null()) return steps;

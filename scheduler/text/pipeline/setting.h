@@ -14,7 +14,7 @@ namespace cistern::pipeline {
 // Bounds the tables that a file can ask for. The largest vocabularies in use have an eighth of it.
 inline constexpr TokenId kMaxVocabSize = 1 << 21;
 
-// A view of one value in a tokenizer.json. Every error names the value's path.
+// A view of one value in a tokenizer's files. Every error names the value's path.
 class Setting {
  public:
   explicit Setting(const nlohmann::json& root) : value_(&root) {}
@@ -30,6 +30,7 @@ class Setting {
   absl::StatusOr<TokenId> AsTokenId() const;
   absl::StatusOr<std::string_view> AsString() const;
   absl::StatusOr<std::vector<Setting>> AsList() const;
+  absl::StatusOr<std::vector<std::string>> Keys() const;  // Of an object. Null has none.
 
   // The steps of a stage: none if it is null, and otherwise itself, or the steps in the list
   // `list_key` if its type is "Sequence".

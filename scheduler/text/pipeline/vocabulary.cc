@@ -9,7 +9,7 @@
 namespace cistern::pipeline {
 
 absl::StatusOr<Vocabulary> Vocabulary::Create(const StringList& spellings,
-                                              std::span<const TokenId> ids) {
+                                              std::span<const TokenId> ids, Alphabet alphabet) {
   if (ids.empty()) return Invalid("model.vocab has no tokens");
   constexpr int kGap = -1;
   std::vector<int> entry_of_id(std::ranges::max(ids) + 1, kGap);
@@ -19,6 +19,7 @@ absl::StatusOr<Vocabulary> Vocabulary::Create(const StringList& spellings,
   }
 
   Vocabulary vocabulary;
+  vocabulary.alphabet_ = alphabet;
   vocabulary.num_tokens_ = spellings.size();
   vocabulary.slots_.assign(std::bit_ceil(2 * ids.size()), kEmptySlot);
   for (const int entry : entry_of_id) {
@@ -34,7 +35,8 @@ absl::StatusOr<Vocabulary> Vocabulary::Create(const StringList& spellings,
 
 bool Vocabulary::Append(std::string_view spelling) {
   const TokenId token = size();
-  const std::optional<std::string> bytes = ReadSpelling(spelling);
+  const std::optional<std::string> bytes =
+      alphabet_ == Alphabet::kBytes ? ReadSpelling(spelling) : std::string(spelling);
   if (!bytes) {
     bytes_.Append(spelling);
     return unspelled_.emplace(std::string(spelling), token).second;
@@ -59,6 +61,7 @@ std::optional<TokenId> Vocabulary::FindBytes(std::string_view bytes) const {
 }
 
 std::optional<TokenId> Vocabulary::FindSpelling(std::string_view spelling) const {
+  if (alphabet_ == Alphabet::kCharacters) return FindBytes(spelling);
   if (const std::optional<std::string> bytes = ReadSpelling(spelling)) return FindBytes(*bytes);
   const auto found = unspelled_.find(std::string(spelling));
   return found == unspelled_.end() ? std::nullopt : std::optional(found->second);

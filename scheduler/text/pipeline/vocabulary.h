@@ -15,12 +15,18 @@
 
 namespace cistern::pipeline {
 
-// A byte-level model's tokens, by id and by their bytes. Immutable and thread-safe.
+// What a model's tokens are made of.
+enum class Alphabet : uint8_t {
+  kBytes,       // As in GPT-2. A file spells them as byte_alphabet.h says.
+  kCharacters,  // As in SentencePiece. A token's bytes are its spelling, with "▁" for a space.
+};
+
+// A model's tokens, by id and by their bytes. Immutable and thread-safe.
 class Vocabulary {
  public:
   // The ids may have gaps. A token or an id that comes twice is refused.
   static absl::StatusOr<Vocabulary> Create(const StringList& spellings,
-                                           std::span<const TokenId> ids);
+                                           std::span<const TokenId> ids, Alphabet alphabet);
 
   // Empty for an unknown id.
   std::string_view BytesOf(TokenId token) const {
@@ -30,6 +36,7 @@ class Vocabulary {
   std::optional<TokenId> FindBytes(std::string_view bytes) const;
   std::optional<TokenId> FindSpelling(std::string_view spelling) const;
 
+  Alphabet alphabet() const { return alphabet_; }
   int size() const { return bytes_.size(); }  // One more than the highest id.
   int num_tokens() const { return num_tokens_; }
   int64_t memory_bytes() const;
@@ -43,6 +50,7 @@ class Vocabulary {
   // Gives the token the next id. Returns false if it has one already.
   bool Append(std::string_view spelling);
 
+  Alphabet alphabet_ = Alphabet::kBytes;
   StringList bytes_;
   std::vector<TokenId> slots_;  // A hash table with linear probing, at most half full.
 

@@ -1,4 +1,5 @@
-cistern_test(text_test SOURCES text_stream_test.cc tokenizer_test.cc DEPS cistern_text rapidcheck)
+cistern_test(text_test SOURCES sentencepiece_test.cc text_stream_test.cc tokenizer_test.cc
+             DEPS cistern_text rapidcheck)
 
 cistern_test(encode_memory_test SOURCES encode_memory_test.cc DEPS cistern_heap_use cistern_text)
 

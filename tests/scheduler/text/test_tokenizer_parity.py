@@ -2,50 +2,23 @@
 
 import json
 import random
-import subprocess
 
 import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, processors, trainers
 from tokenizers import normalizers as norm
 from tokenizers import pre_tokenizers as pre
 
+from tests.scheduler.text.texts import MARKERS, generate_texts
+
 LLAMA3_REGEX = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 QWEN2_REGEX = LLAMA3_REGEX.replace(r"\p{N}{1,3}", r"\p{N}")
-MARKERS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|begin_of_text|>"]
-FRAGMENTS = [
-    *MARKERS,
-    *["<|im_", "|>", "<tool>", "<TOOL>", "<tool>s", "the", " the", " The", "ing", " tokenizer"],
-    *["'s", "'S", "'ſ", "'ll", "'LL", "'Ve", "’t", "1", "23", "4567", "3.14", "²", "½", "Ⅷ", "٣"],
-    *[" ", " ", "  ", "    ", "\t", "\n", "\n\n", "\r\n", " \n ", "\x0b", "\x1c", "\x00", "\x04"],
-    *["\x85", "\xa0", "\xad", "\u180e", "\u2003", "\u200b", "\u2028", "\u3000", "\ufeff", "\ufffd"],
-    *[".", ",", "-", "--", "...", "_", "!?", "$", "^", "]", "。", "«", "Ġ", "é", "e\u0301", "ß"],
-    *["İ", "ΟΔΟΣ", "ǅ", "ﬁ", "Å", "\u0323\u0307", "\u0344", "\u0958", "한", "\u1112\u1161\u11ab"],
-    *["가\u11a7", "中文", "ｶﾞ", "नमस्ते", "\u09c7\u09be", "👩\u200d👩\u200d👧", "🇩🇪", "❤\ufe0f"],
-]
-BLOCKS = [
-    *[(0x20, 0x7F), (0x61, 0x7B), (0x00, 0x250), (0x300, 0x370), (0x370, 0x700), (0x800, 0xF00)],
-    *[(0x1100, 0x1200), (0x1A00, 0x2200), (0x3000, 0x3400), (0x4E00, 0x4F00), (0xAC00, 0xAD00)],
-    *[(0xFB00, 0x10000), (0x10000, 0x12000), (0x1D000, 0x1FB00), (0xE000, 0x110000)],
-]
 BEHAVIORS = ["removed", "isolated", "merged_with_previous", "merged_with_next", "contiguous"]
 
 # No other plane has any character but those for private use.
 CODE_POINTS = [*range(0xD800), *range(0xE000, 0x34000), *range(0xE0000, 0xE1000), 0x10FFFD]
-
-
-def generate_texts(seed, count):
-    rng = random.Random(seed)
-
-    def fragment():
-        if rng.random() < 0.7:
-            return rng.choice(FRAGMENTS)
-        block = rng.choice(BLOCKS)
-        return "".join(chr(rng.randrange(*block)) for _ in range(rng.randint(1, 5)))
-
-    return ["".join(fragment() for _ in range(rng.randrange(30))) for _ in range(count)]
 
 
 def to_bytes(add_prefix_space=False):
@@ -98,48 +71,6 @@ def plain_json():
 def plain(plain_json):
     """Trained without cutting words, so that a cut in the wrong place changes the ids."""
     return Tokenizer.from_str(plain_json)
-
-
-@pytest.fixture
-def ask(build_dir, tmp_path):
-    """ask(file, requests) gives Cistern's answers; tokenizer_driver.cc describes them."""
-
-    def run(file, requests):
-        path = tmp_path / "tokenizer.json"
-        path.write_text(file)
-        result = subprocess.run(
-            [build_dir / "test-bin" / "tokenizer_driver", path],
-            input="".join(json.dumps(r, ensure_ascii=False) + "\n" for r in requests).encode(),
-            capture_output=True,
-        )
-        assert result.returncode == 0, result.stderr
-        answers = [json.loads(line) for line in result.stdout.splitlines()]
-        assert len(answers) == len(requests)
-        return answers
-
-    return run
-
-
-@pytest.fixture
-def check(ask):
-    """check(file, texts) compares the ids of each text, and what they decode to."""
-
-    def run(file, texts=None, literal=False):
-        reference = Tokenizer.from_str(file)
-        reference.encode_special_tokens = literal
-        cases = []
-        for index, text in enumerate(texts or generate_texts(1, 150)):
-            add, skip = index % 2 == 0, index % 3 == 0
-            ids = reference.encode(text, add_special_tokens=add).ids
-            cases += [
-                ({"encode": text, "add_special_tokens": add, "literal": literal}, ids),
-                ({"decode": ids, "skip_special_tokens": skip}, reference.decode(ids, skip)),
-            ]
-        for (request, expected), answer in zip(cases, ask(file, [case[0] for case in cases])):
-            same = answer == expected  # pytest would take minutes to compare long lists.
-            assert same, f"{request!a:.600}\nours {answer!a:.600}\nthem {expected!a:.600}"
-
-    return run
 
 
 STYLES = pytest.mark.parametrize("style", ["smollm2", "gpt2", "qwen2", "llama3"])

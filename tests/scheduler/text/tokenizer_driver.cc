@@ -1,5 +1,5 @@
-// Lets the parity test call a Tokenizer. Takes the path of a tokenizer.json, then answers each line
-// of standard input, a JSON request, with a line of JSON:
+// Lets the parity test call a Tokenizer. Takes a model's folder, then answers each line of
+// standard input, a JSON request, with a line of JSON:
 //   {"encode": text, "add_special_tokens": bool, "literal": bool}  the ids
 //   {"decode": ids, "skip_special_tokens": bool}                   the text
 //   {"round_trip": text}                                           the text of its ids
@@ -35,7 +35,7 @@ absl::StatusOr<std::string> Answer(const Tokenizer& tokenizer, const Json& reque
 
 int main(int argc, char** argv) {
   if (argc != 2) return 2;
-  const auto tokenizer = cistern::Tokenizer::Load(argv[1]);
+  const auto tokenizer = cistern::Tokenizer::LoadFolder(argv[1]);
   if (!tokenizer.ok()) {
     std::cerr << tokenizer.status() << '\n';
     return 1;

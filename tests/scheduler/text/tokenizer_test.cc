@@ -155,7 +155,7 @@ TEST(TokenizerFile, UnknownStepsAreRefusedByName) {
   EXPECT_EQ(RefusalOf({.normalizer = R"({"type": "Sequence",
                            "normalizers": [{"type": "NFC"}, {"type": "Precompiled"}]})"}),
             R"(normalizer.normalizers[1].type = "Precompiled" is not supported)");
-  EXPECT_THAT(RefusalOf({.pre_tokenizer = R"({"type": "Metaspace"})"}), HasSubstr("Metaspace"));
+  EXPECT_THAT(RefusalOf({.pre_tokenizer = R"({"type": "UnicodeScripts"})"}), HasSubstr("Scripts"));
   EXPECT_THAT(RefusalOf({.pre_tokenizer = R"({"type": "Digits"})"}), HasSubstr("ByteLevel"));
   EXPECT_THAT(RefusalOf({.post_processor = R"({"type": "Novel"})"}), HasSubstr("Novel"));
   EXPECT_THAT(RefusalOf({.decoder = R"({"type": "WordPiece"})"}), HasSubstr("WordPiece"));

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "common/status.h"
+
+namespace cistern::pipeline {
+
+// A tokenizer.model: SentencePiece's ModelProto, in protobuf's wire format.
+//
+// The SentencePiece library cannot read it for us. It exports a copy of an older protobuf, so a
+// program that links it beside gRPC aborts before main.
+struct SentencePieceFile {
+  enum class Type : uint8_t {
+    kNormal = 1,
+    kUnknown = 2,
+    kControl = 3,      // No text encodes as it.
+    kUserDefined = 4,  // Is picked out of a text whole.
+    kByte = 6,
+  };
+  struct Piece {
+    std::string_view text;  // Valid UTF-8, and not empty. A view into the file's bytes.
+    float score = 0;
+    Type type = Type::kNormal;
+  };
+
+  // Takes a BPE model that leaves a text as it is, but for its spaces. Refuses others by name.
+  static absl::StatusOr<SentencePieceFile> Parse(std::string_view bytes);
+
+  std::vector<Piece> pieces;  // By id.
+  bool byte_fallback = false;
+  bool add_dummy_prefix = true;
+};
+
+}  // namespace cistern::pipeline

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <string_view>
+
+#include "common/status.h"
+#include "scheduler/text/pipeline/added_tokens.h"
+#include "scheduler/text/pipeline/bpe.h"
+#include "scheduler/text/pipeline/normalizer.h"
+#include "scheduler/text/pipeline/post_processor.h"
+#include "scheduler/text/pipeline/pre_tokenizer.h"
+#include "scheduler/text/pipeline/string_list.h"
+#include "scheduler/text/pipeline/tokenizer_file.h"
+
+namespace cistern::pipeline {
+
+// All that a tokenizer's files say, whichever kind they are.
+struct Stages {
+  static absl::StatusOr<Stages> FromJson(absl::StatusOr<TokenizerFile> file);
+
+  // SentencePieceSettings::Read describes `files`.
+  static absl::StatusOr<Stages> FromSentencePiece(std::string_view model, const Setting& files);
+
+  int vocab_size() const;  // One more than the highest id.
+  std::string_view BytesOf(TokenId token) const;
+
+  Bpe model;
+  Normalizer normalizer;
+  PreTokenizer pre_tokenizer;
+  AddedTokens added;
+  PostProcessor post_processor;
+
+  // The bytes of each of the model's tokens. Empty if it is byte-level: its vocabulary has them.
+  StringList decoded;
+  bool strips_leading_space = false;
+};
+
+}  // namespace cistern::pipeline
