@@ -18,6 +18,7 @@ struct ServingLimits {
   int max_grpc_connections = 256;
   int max_grpc_calls = 1280;       // Over all connections.
   int max_queued_requests = 4096;  // Accepted, and not yet given any blocks.
+  bool tls = false;                // It makes every connection larger.
 
   // How long a client may take to send its request, or leave a piece of its reply unread.
   std::chrono::milliseconds stall_timeout = std::chrono::seconds(30);

@@ -22,4 +22,10 @@ absl::StatusOr<Descriptor> Listen(std::string_view protocol, const std::string& 
 
 int LocalPort(const Descriptor& listener);
 
+// Whether only this machine could reach a listener on `host`.
+bool IsLoopback(const std::string& host);
+
+// Whether the peer's system has acknowledged all that was written, or never will.
+bool IsDelivered(const Descriptor& connection);
+
 }  // namespace cistern

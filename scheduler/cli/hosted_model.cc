@@ -104,9 +104,9 @@ std::optional<absl::Status> HostedModel::Start() {
   return std::nullopt;
 }
 
-void HostedModel::Stop() {
+void HostedModel::Stop(const absl::Status& reason) {
   if (std::exchange(stopped_, true)) return;
-  engine_.Stop();
+  engine_.Stop(reason);
   workers_.Close();
   intake_.Stop();
 }

@@ -44,8 +44,11 @@ class HostedModel {
   // down first.
   std::optional<absl::Status> Start();
 
-  // Ends every request with an error, and stops the workers. Idempotent.
-  void Stop();
+  // For good. The accepted ones run on.
+  void RefuseRequests() { engine_.RefuseRequests(); }
+
+  // Ends every request with `reason`, and stops the workers. Idempotent.
+  void Stop(const absl::Status& reason = ShuttingDown());
 
  private:
   HostedModel(const HostFlags& flags, const PlannedModel& model, Supervisor::Options workers,

@@ -5,6 +5,7 @@
 
 #include "common/status.h"
 #include "scheduler/cli/hosted_model.h"
+#include "scheduler/cli/security_flags.h"
 #include "scheduler/engine/log.h"
 
 namespace cistern {
@@ -14,11 +15,14 @@ struct ServeFlags : HostFlags {
   int grpc_port = 50051;
   int http_port = 8000;
   double stall_timeout_seconds = 30;
+  double drain_timeout_seconds = 25;
+  SecurityFlags security;
   std::optional<int> stop_with_pid;
   LogFormat log_format = LogFormat::kText;
 };
 
-// `cistern serve`. Returns OK after SIGINT or SIGTERM, and otherwise why it could not go on.
+// `cistern serve`. After SIGINT or SIGTERM it drains and returns OK. Otherwise it returns why it
+// could not go on.
 absl::Status RunServe(const ServeFlags& flags);
 
 }  // namespace cistern

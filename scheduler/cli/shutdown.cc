@@ -1,28 +1,50 @@
 #include "scheduler/cli/shutdown.h"
 
 #include <pthread.h>
+#include <unistd.h>
 
 #include <csignal>
 #include <utility>
 
 namespace cistern {
+namespace {
 
-Shutdown::Shutdown() {
+using std::chrono::steady_clock;
+
+// A wrapper such as `timeout` signals both its child and its group.
+constexpr std::chrono::milliseconds kEchoTime(100);
+
+sigset_t StopSignals() {
   sigset_t signals;
   sigemptyset(&signals);
   sigaddset(&signals, SIGINT);
   sigaddset(&signals, SIGTERM);
+  return signals;
+}
+
+}  // namespace
+
+Shutdown::Shutdown() {
+  const sigset_t signals = StopSignals();
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
-  signal_thread_ = std::thread([this, signals] {
-    int signal = 0;
-    sigwait(&signals, &signal);
-    Request(absl::OkStatus());
-  });
+  signal_thread_ = std::thread([this] { WatchSignals(); });
 }
 
 Shutdown::~Shutdown() {
   pthread_kill(signal_thread_.native_handle(), SIGINT);  // Ends its wait, if nothing has.
   signal_thread_.join();
+}
+
+void Shutdown::WatchSignals() {
+  const sigset_t signals = StopSignals();
+  std::optional<steady_clock::time_point> first;
+  while (!urgent_) {
+    siginfo_t signal{};
+    if (sigwaitinfo(&signals, &signal) < 0) continue;
+    if (!first) first = steady_clock::now();
+    urgent_ = signal.si_pid == getpid() || steady_clock::now() - *first > kEchoTime;
+    Request(absl::OkStatus());
+  }
 }
 
 void Shutdown::Request(absl::Status reason) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
@@ -22,10 +23,17 @@ class Shutdown {
   // Returns the reason as soon as there is one, or nothing after the timeout.
   std::optional<absl::Status> WaitFor(std::chrono::milliseconds timeout);
 
+  // Whether there is no time to finish the work in hand: a second signal has come, or one that this
+  // process sent itself.
+  bool urgent() const { return urgent_; }
+
  private:
+  void WatchSignals();
+
   std::mutex mutex_;
   std::condition_variable requested_;
   std::optional<absl::Status> reason_;
+  std::atomic<bool> urgent_ = false;
   std::thread signal_thread_;
 };
 

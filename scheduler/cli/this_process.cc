@@ -36,10 +36,13 @@ void AllowAllOpenFiles() {
   }
 }
 
+void ExitOnStopSignals() {
+  for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, [](int) { _exit(0); });
+}
+
 absl::Status StopWithProcess(int pid) {
   const int stat_file = open(fmt::format("/proc/{}/stat", pid).c_str(), O_RDONLY | O_CLOEXEC);
   if (stat_file < 0) return SystemError(errno, fmt::format("--stop-with-pid: process {}", pid));
-  std::signal(SIGTERM, SIG_DFL);  // It may have been inherited as ignored.
   std::thread([stat_file] {
     sigset_t all;
     sigfillset(&all);

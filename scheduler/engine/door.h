@@ -22,10 +22,17 @@ class Door {
     mode_ = mode;
   }
 
+  // For good, whatever the mode is or becomes.
+  void Close() { closed_ = true; }
+  bool closed() const { return closed_; }
+
+  bool lets_in() const { return mode_ == ServerState::kServing && !closed_; }
+
   // Requests still get in meanwhile.
   void SetRecovering(bool recovering) { recovering_ = recovering; }
 
   ServerState state() const {
+    if (closed_) return ServerState::kDraining;
     const ServerState mode = mode_;
     return mode == ServerState::kServing && recovering_ ? ServerState::kRecovering : mode;
   }
@@ -37,7 +44,7 @@ class Door {
   // A request is queued from here until its first step or its end.
   absl::StatusOr<RequestId> Enter() {
     const std::scoped_lock lock(mutex_);
-    if (mode_ != ServerState::kServing) return Refusal();
+    if (!lets_in()) return Refusal();
     if (num_queued_ >= max_queued_requests_) {
       return absl::ResourceExhaustedError(
           fmt::format("{} requests are queued already: try again shortly", max_queued_requests_));
@@ -52,6 +59,7 @@ class Door {
   const int max_queued_requests_;
   std::mutex mutex_;
   std::atomic<ServerState> mode_ = ServerState::kStarting;
+  std::atomic<bool> closed_ = false;
   std::atomic<bool> recovering_ = false;
   std::atomic<int> num_queued_ = 0;
   RequestId last_request_id_;

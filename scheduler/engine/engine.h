@@ -26,9 +26,9 @@ class Engine {
   virtual absl::StatusOr<Generation> Submit(ValidRequest request,
                                             Generation::Listener listener) = 0;
 
-  // Ends the unfinished choices of every request with this id, and replies with how many requests
-  // that was.
-  virtual void Abort(std::string request_id, Reply<int> reply) = 0;
+  // Ends the unfinished choices of every request with this key and id, and replies with how many
+  // requests that was.
+  virtual void Abort(KeyId key, std::string request_id, Reply<int> reply) = 0;
 
   // Requests are accepted only while serving.
   virtual ServerState state() const = 0;

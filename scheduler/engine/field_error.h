@@ -26,6 +26,8 @@ absl::Status InvalidField(std::string_view field, fmt::format_string<Args...> pr
 absl::Status ContextError(std::string_view field, int max_model_len, std::string_view detail);
 bool IsContextError(const absl::Status& status);
 
+inline absl::Status ShuttingDown() { return absl::UnavailableError("the server is shutting down"); }
+
 // The field that an error from FieldError names, or else empty.
 std::string FieldOf(const absl::Status& status);
 

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "common/ids.h"
+#include "scheduler/engine/key_id.h"
 #include "scheduler/text/chat.h"
 
 namespace cistern {
@@ -49,7 +50,8 @@ struct RequestDraft {
   SamplingDraft sampling;
   std::optional<PromptLogprobsDraft> prompt_logprobs;
   std::string request_id;  // For Abort and the log. Empty: the validator makes one up.
-  std::string cache_salt;  // Requests share cached blocks only under the same salt.
+  std::string cache_salt;  // Requests share cached blocks only under the same salt and key.
+  KeyId key = KeyId::kNone;
 
   // A stream is read with Generation::Next while it runs; a whole reply is read once it has ended.
   bool stream = true;

@@ -13,7 +13,7 @@ SleepControl::SleepControl(Door& door, DeviceKind device, ReadHeadroomBytes read
     : door_(door), device_(device), read_headroom_bytes_(std::move(read_headroom_bytes)) {}
 
 void SleepControl::Queue(ServerState target, const Engine::Reply<int64_t>& reply) {
-  if (door_.mode() == ServerState::kStarting) {
+  if (door_.mode() == ServerState::kStarting || door_.closed()) {
     reply(door_.Refusal());
   } else if (calls_.size() >= kMaxQueuedCalls) {
     reply(absl::ResourceExhaustedError("too many calls to sleep and wake are waiting"));

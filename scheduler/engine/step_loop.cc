@@ -30,8 +30,8 @@ void StepLoop::Start() {
   Post([this] { BeginEpoch(); });
 }
 
-void StepLoop::Stop() {
-  Post([this] { Halt(absl::UnavailableError("the server is shutting down")); });
+void StepLoop::Stop(const absl::Status& reason) {
+  Post([this, reason] { Halt(reason); });
   events_.Stop();
 }
 
@@ -67,7 +67,7 @@ std::function<void(Result)> StepLoop::InThisEpoch(Event event) {
 }
 
 absl::StatusOr<Generation> StepLoop::Submit(ValidRequest request, Generation::Listener listener) {
-  if (door_.mode() != ServerState::kServing) return door_.Refusal();
+  if (!door_.lets_in()) return door_.Refusal();
   ASSIGN_OR_RETURN(Charge charge, memory_.ChargeResults(RequestState::BytesFor(request)));
   ASSIGN_OR_RETURN(const RequestId id, door_.Enter());
 
@@ -180,18 +180,20 @@ void StepLoop::End(RequestId id, const absl::Status& ending) {
   node.mapped().End(ending);
 }
 
-void StepLoop::Abort(std::string request_id, Reply<int> reply) {
-  Ask<int>(std::move(reply), [this, request_id = std::move(request_id)](const Reply<int>& answer) {
-    std::vector<RequestId> matches;
-    for (const auto& [id, live] : requests_) {
-      if (live.request().id == request_id) matches.push_back(id);
-    }
-    for (const RequestId id : matches) {
-      requests_.at(id).Abort();
-      End(id, absl::OkStatus());
-    }
-    answer(static_cast<int>(matches.size()));
-  });
+void StepLoop::Abort(KeyId key, std::string request_id, Reply<int> reply) {
+  Ask<int>(std::move(reply),
+           [this, key, request_id = std::move(request_id)](const Reply<int>& answer) {
+             std::vector<RequestId> matches;
+             for (const auto& [id, live] : requests_) {
+               if (live.request().key == key && live.request().id == request_id)
+                 matches.push_back(id);
+             }
+             for (const RequestId id : matches) {
+               requests_.at(id).Abort();
+               End(id, absl::OkStatus());
+             }
+             answer(static_cast<int>(matches.size()));
+           });
 }
 
 void StepLoop::BeginEpoch() {

@@ -11,6 +11,7 @@
 #include "scheduler/core/scheduler.h"
 #include "scheduler/engine/door.h"
 #include "scheduler/engine/engine.h"
+#include "scheduler/engine/field_error.h"
 #include "scheduler/engine/live_request.h"
 #include "scheduler/engine/metrics.h"
 #include "scheduler/engine/request_memory.h"
@@ -43,11 +44,14 @@ class StepLoop final : public Engine {
   // Starts the workers, and serves once they are ready.
   void Start();
 
-  // Ends every request with UNAVAILABLE, and then the thread. Idempotent.
-  void Stop();
+  // From now on the state is kDraining. The accepted requests run on, through a recovery too.
+  void RefuseRequests() { door_.Close(); }
+
+  // Ends every request with `reason`, and then the thread. Idempotent.
+  void Stop(const absl::Status& reason = ShuttingDown());
 
   absl::StatusOr<Generation> Submit(ValidRequest request, Generation::Listener listener) override;
-  void Abort(std::string request_id, Reply<int> reply) override;
+  void Abort(KeyId key, std::string request_id, Reply<int> reply) override;
   ServerState state() const override { return door_.state(); }
   void GetStatus(Reply<ServerStatus> reply) override;
   void FlushCache(Reply<Flushed> reply) override;

@@ -32,13 +32,7 @@ absl::Status CheckText(std::string_view field, std::string_view text, size_t max
 }
 
 absl::StatusOr<TextOptions> CheckTextOptions(SamplingDraft& draft, int min_tokens) {
-  if (std::cmp_greater(draft.stop.size(), kMaxStopStrings)) {
-    return InvalidField("stop", "has more than {} strings", kMaxStopStrings);
-  }
-  for (const std::string& stop : draft.stop) {
-    if (stop.empty()) return FieldError("stop", "has an empty string");
-    RETURN_IF_ERROR(CheckText("stop", stop, kMaxStopStringBytes));
-  }
+  RETURN_IF_ERROR(CheckStopStrings(draft.stop));
   return TextOptions{.stop = std::move(draft.stop),
                      .include_stop = draft.include_stop_str_in_output,
                      .skip_special_tokens = draft.skip_special_tokens,
@@ -70,13 +64,26 @@ absl::StatusOr<Scoring> CheckScoring(const PromptLogprobsDraft& draft, int num_p
   return Scoring{.start = std::max(start, 1), .num_top = num_top};
 }
 
-Tenant TenantOf(std::string_view salt) {
+// The key's number ends at the first colon, so no salt can stand in for another key.
+Tenant TenantOf(KeyId key, std::string_view salt) {
+  const std::string name = fmt::format("{}:{}", static_cast<uint32_t>(key), salt);
   Tenant tenant;
-  SHA256(reinterpret_cast<const unsigned char*>(salt.data()), salt.size(), tenant.data());
+  SHA256(reinterpret_cast<const unsigned char*>(name.data()), name.size(), tenant.data());
   return tenant;
 }
 
 }  // namespace
+
+absl::Status CheckStopStrings(const std::vector<std::string>& stops) {
+  if (std::cmp_greater(stops.size(), kMaxStopStrings)) {
+    return InvalidField("stop", "has more than {} strings", kMaxStopStrings);
+  }
+  for (const std::string& stop : stops) {
+    if (stop.empty()) return FieldError("stop", "has an empty string");
+    RETURN_IF_ERROR(CheckText("stop", stop, kMaxStopStringBytes));
+  }
+  return absl::OkStatus();
+}
 
 Validator::Validator(const ServedModel& model, const Capacity& capacity,
                      const ServingLimits& limits)
@@ -114,7 +121,7 @@ absl::StatusOr<ValidRequest> Validator::Validate(RequestDraft draft) const {
   draft.sampling.stop_token_ids = std::vector<int64_t>();  // With repeats, it can be long.
 
   const auto sampling = std::make_shared<const SamplingParams>(std::move(params));
-  const Tenant tenant = TenantOf(draft.cache_salt);
+  const Tenant tenant = TenantOf(draft.key, draft.cache_salt);
   absl::BitGen random;
   int64_t num_tokens = 0;
 
@@ -135,6 +142,7 @@ absl::StatusOr<ValidRequest> Validator::Validate(RequestDraft draft) const {
   }
   request.id = draft.request_id.empty() ? fmt::format("{:016x}{:016x}", random(), random())
                                         : std::move(draft.request_id);
+  request.key = draft.key;
   request.text_rules = std::make_shared<TextRules>(*model_.tokenizer, std::move(text_options));
   request.wants_logprobs = draft.sampling.logprobs.has_value();
   request.stream = draft.stream;

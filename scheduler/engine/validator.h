@@ -21,10 +21,13 @@ inline constexpr int kMaxStopStrings = 64;
 inline constexpr int kMaxStopStringBytes = 1024;
 inline constexpr int kMaxLabelBytes = 256;  // A request id or a cache salt.
 
+absl::Status CheckStopStrings(const std::vector<std::string>& stops);
+
 // A request that can be run to its end. Only the validator makes one.
 class ValidRequest {
  public:
   std::string id;
+  KeyId key = KeyId::kNone;
   std::vector<Task> tasks;  // One for each prompt.
   std::shared_ptr<const TextRules> text_rules;
   bool wants_logprobs = false;

@@ -11,6 +11,7 @@ import grpc
 from grpc_tools import protoc
 
 from tests.e2e.choices import DEADLINE_SECONDS, Choice, Position, Prompt
+from tests.e2e.credentials import ANONYMOUS, Credentials
 
 # Sampling under which a request's length, tokens and logprobs are all fixed.
 GREEDY: Mapping[str, Any] = {"temperature": 0, "ignore_eos": True, "logprobs": 2}
@@ -99,17 +100,47 @@ def _prompt_field(prompt: Prompt) -> dict[str, Any]:
     return {"chat": prompt}
 
 
+class _WithKey(
+    grpc.UnaryUnaryClientInterceptor,
+    grpc.UnaryStreamClientInterceptor,
+    grpc.StreamStreamClientInterceptor,
+):
+    def __init__(self, credentials: Credentials) -> None:
+        self._metadata = list(credentials.headers.items())
+
+    def _intercept(self, proceed: Any, details: Any, request: Any) -> Any:
+        return proceed(details._replace(metadata=self._metadata), request)
+
+    intercept_unary_unary = intercept_unary_stream = intercept_stream_stream = _intercept
+
+
+def _open_channel(address: str, options: list[tuple[str, int]], credentials: Credentials) -> Any:
+    if credentials.authority:
+        own = credentials.identity
+        paths = [credentials.authority, *([own.key, own.certificate] if own else [])]
+        tls = grpc.ssl_channel_credentials(*(path.read_bytes() for path in paths))
+        channel = grpc.secure_channel(address, tls, options)
+    else:
+        channel = grpc.insecure_channel(address, options)
+    return grpc.intercept_channel(channel, _WithKey(credentials)) if credentials.key else channel
+
+
 class Client:
     """One connection of its own. `inference` and `admin` are the plain stubs."""
 
-    def __init__(self, address: str, options: Mapping[str, int] | None = None) -> None:
+    def __init__(
+        self,
+        address: str,
+        options: Mapping[str, int] | None = None,
+        credentials: Credentials = ANONYMOUS,
+    ) -> None:
         settings = {
             "grpc.use_local_subchannel_pool": 1,
             "grpc.enable_http_proxy": 0,
             "grpc.max_receive_message_length": -1,
             **(options or {}),
         }
-        self.channel = grpc.insecure_channel(address, list(settings.items()))
+        self.channel = _open_channel(address, list(settings.items()), credentials)
         self.inference = pb_grpc.InferenceServiceStub(self.channel)
         self.admin = pb_grpc.AdminServiceStub(self.channel)
 

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.e2e.choices import DEADLINE_SECONDS
+from tests.e2e.credentials import Secrets
 from tests.e2e.cuda_server import CUDA_MODEL, CudaServer
 from tests.e2e.models import TinyModel
 from tests.e2e.server import Server
@@ -32,6 +33,11 @@ def real_server(build_dir, real_model_dir):
         yield server
 
 
+@pytest.fixture(scope="session")
+def secrets(tmp_path_factory):
+    return Secrets(tmp_path_factory.mktemp("secrets"))
+
+
 @pytest.fixture
 def serve(build_dir, tiny_model_dir, tmp_path_factory):
     """serve(*flags, model=...) starts a server that lasts until the end of the test.
@@ -41,14 +47,14 @@ def serve(build_dir, tiny_model_dir, tmp_path_factory):
     """
     with ExitStack() as servers:
 
-        def start(*flags, model=tiny_model_dir, env=None):
+        def start(*flags, model=tiny_model_dir, **options):
             if isinstance(model, TinyModel):
                 model = model.write(tmp_path_factory.mktemp("model"))
             if "--threads" not in flags:
                 flags += ("--threads", 1)
             if "--kv-cache-tokens" not in flags and "--memory" not in flags:
                 flags += ("--kv-cache-tokens", TinyModel.context)
-            return servers.enter_context(Server(build_dir, model, *flags, env=env))
+            return servers.enter_context(Server(build_dir, model, *flags, **options))
 
         yield start
 

@@ -2,6 +2,7 @@
 
 import itertools
 import socket
+import ssl
 import struct
 from collections import defaultdict
 from collections.abc import Callable
@@ -37,11 +38,20 @@ def _literal(text: str) -> bytes:
 class RawConnection:
     """Reads its socket only inside its own methods, and never widens a call's `window`."""
 
-    def __init__(self, address: str, window: int = 1 << 30, acknowledge: bool = True) -> None:
+    def __init__(
+        self,
+        address: str,
+        window: int = 1 << 30,
+        acknowledge: bool = True,
+        tls: ssl.SSLContext | None = None,
+    ) -> None:
         self._acknowledge = acknowledge
         host, port = address.rsplit(":", 1)
         self._socket = socket.create_connection((host, int(port)), DEADLINE_SECONDS)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if tls:
+            tls.set_alpn_protocols(["h2"])
+            self._socket = tls.wrap_socket(self._socket, server_hostname=host)
         self._input = self._socket.makefile("rb")
         self._streams = itertools.count(1, 2)
         self._credit: defaultdict[int, int] = defaultdict(int, {0: 65535})

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from tests.e2e.choices import DEADLINE_SECONDS
+from tests.e2e.credentials import Credentials
 from tests.e2e.server import HttpReply, Server
 
 COMPLETIONS = "/v1/completions"
@@ -40,12 +41,21 @@ def chunked(data: bytes, size: int) -> bytes:
 
 
 class RawConnection:
-    def __init__(self, server: Server, data: bytes = b"", small_buffer: bool = False) -> None:
+    def __init__(
+        self,
+        server: Server,
+        data: bytes = b"",
+        small_buffer: bool = False,
+        credentials: Credentials | None = None,
+    ) -> None:
+        """Of the credentials, by default the server's own, it uses only the certificates."""
         self.socket = socket.socket()
         self.socket.settimeout(DEADLINE_SECONDS)
         if small_buffer:
             self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         self.socket.connect(server.http_address)
+        if tls := (credentials or server.credentials).tls:
+            self.socket = tls.wrap_socket(self.socket, server_hostname=server.http_address[0])
         self._file = self.socket.makefile("rb")
         self.send(data)
 

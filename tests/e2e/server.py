@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 import psutil
 
 from tests.e2e.choices import DEADLINE_SECONDS, Choice, Prompt
+from tests.e2e.credentials import ANONYMOUS, Credentials
 
 # gpu-check uses this file where there is no gRPC.
 if TYPE_CHECKING:
@@ -121,9 +122,9 @@ class Metrics:
 class Server:
     """`with Server(build_dir, model, "--max-num-seqs", 4) as server:` serves on free ports.
 
-    It uses the CPU unless the flags name a device. Leaving the block stops it, and fails unless it
-    exits with `expected_exit` and takes its workers along. After any failure the end of its log
-    goes to stderr.
+    Unless the flags say otherwise it uses the CPU, and does not wait for a drain. Its own clients
+    show `credentials`. Leaving the block stops it, and fails unless it exits with `expected_exit`
+    and takes its workers along. After any failure the end of its log goes to stderr.
     """
 
     running: ClassVar[list["Server"]] = []
@@ -134,7 +135,13 @@ class Server:
     client: "Client"
 
     def __init__(
-        self, build_dir: Path, model: Path, *flags: object, env: Mapping[str, str] | None = None
+        self,
+        build_dir: Path,
+        model: Path,
+        *flags: object,
+        env: Mapping[str, str] | None = None,
+        credentials: Credentials = ANONYMOUS,
+        own_group: bool = False,
     ) -> None:
         self.binary = build_dir / "bin" / "cistern"
         self.model = model
@@ -142,7 +149,9 @@ class Server:
         if "--device" not in self.flags:
             self.flags += ["--device", "cpu"]
         self.expected_exit = 0
+        self.credentials = credentials
         self._env = env
+        self._own_group = own_group
         self._workers: list[psutil.Process] = []
 
     def __enter__(self) -> Self:
@@ -150,16 +159,21 @@ class Server:
         self._stdout = Path(self._folder.name, "stdout")
         self._stderr = Path(self._folder.name, "stderr")
         command = [str(self.binary), "serve", str(self.model), *self.flags]
-        for port_flag in {"--grpc-port", "--http-port"}.difference(self.flags):
-            command += [port_flag, "0"]
+        for flag in {"--grpc-port", "--http-port", "--drain-timeout"}.difference(self.flags):
+            command += [flag, "0"]
         with self._stdout.open("wb") as stdout, self._stderr.open("wb") as stderr:
             self.process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr, env=self._env
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=stdout,
+                stderr=stderr,
+                env=self._env,
+                start_new_session=self._own_group,
             )
         try:
             self.grpc_address = self._announced("gRPC")
             self.http_url = self._announced("HTTP")
-            host, port = self.http_url.removeprefix("http://").rsplit(":", 1)
+            host, port = self.http_url.partition("://")[2].rsplit(":", 1)
             self.http_address = (host, int(port))
             self._workers = self.workers()
             self.client = self._open_client()
@@ -200,10 +214,12 @@ class Server:
         return "\n".join(self.log().splitlines()[-20:])
 
     def connect(self, timeout: float = DEADLINE_SECONDS) -> http.client.HTTPConnection:
+        if tls := self.credentials.tls:
+            return http.client.HTTPSConnection(*self.http_address, timeout=timeout, context=tls)
         return http.client.HTTPConnection(*self.http_address, timeout=timeout)
 
     def get(self, path: str) -> HttpReply:
-        return _exchange(self.connect(), "GET", path, None, {})
+        return _exchange(self.connect(), "GET", path, None, self.credentials.headers)
 
     def post(
         self,
@@ -214,7 +230,11 @@ class Server:
     ) -> HttpReply:
         """Sends bytes as they are, and anything else as JSON."""
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
-        headers = {"Content-Type": "application/json", **(headers or {})}
+        headers = {
+            "Content-Type": "application/json",
+            **self.credentials.headers,
+            **(headers or {}),
+        }
         return _exchange(self.connect(timeout), "POST", path, data, headers)
 
     def status(self) -> Any:
@@ -339,6 +359,8 @@ class Server:
                 keep = word not in _FLAGS_OF_SERVE_ALONE
             if keep:
                 flags.append(word)
+        if "--tls-cert" in self.flags:
+            flags.append("--tls")
         command = [str(self.binary), "plan", str(self.model), "--json", *flags]
         return json.loads(subprocess.check_output(command, env=self._env))
 
@@ -363,14 +385,14 @@ class Server:
     def _open_client(self) -> Any:
         from tests.e2e.client import Client
 
-        return Client(self.grpc_address)
+        return Client(self.grpc_address, credentials=self.credentials)
 
     def _announced(self, label: str) -> str:
         def printed() -> re.Match[str] | None:
             assert self.process.poll() is None, f"the server exited with {self.process.returncode}"
             return re.search(rf"^ *{label} +(\S+:\d+)\n", self.output(), re.M)
 
-        return wait_for(printed, f"the {label} address")[1]
+        return wait_for(printed, f"the {label} address")[1].replace("0.0.0.0", "127.0.0.1")
 
     def _clean_up(self, failed: bool) -> None:
         self.process.kill()
@@ -383,8 +405,11 @@ class Server:
 
 
 _FLAGS_OF_SERVE_ALONE = {
+    "--admin-key-file",
     "--allow-special-tokens-in-chat",
+    "--api-key-file",
     "--chat-template",
+    "--drain-timeout",
     "--grpc-port",
     "--host",
     "--http-port",
@@ -394,6 +419,10 @@ _FLAGS_OF_SERVE_ALONE = {
     "--served-model-name",
     "--stall-timeout",
     "--step-timeout",
+    "--stop-with-pid",
+    "--tls-cert",
+    "--tls-client-ca",
+    "--tls-key",
     "--worker-tls-ca",
     "--worker-tls-cert",
     "--worker-tls-key",

@@ -57,9 +57,30 @@ def test_model_without_a_template_completes_text_and_cannot_chat(serve, tmp_path
 
 
 def test_bad_input_gets_one_line_that_names_it(tiny_server):
-    assert "top_p" in run(tiny_server, "generate", "abc", "--top-p", "2", expected_exit=1)
+    assert "context" in run(tiny_server, "generate", "abc", "--max-tokens=9999", expected_exit=1)
     assert "UTF-8" in run(tiny_server, "generate", "-", stdin=b"\xff", expected_exit=1)
-    assert "--system" in run(tiny_server, "generate", "a", "--raw", "--system=b", expected_exit=1)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--top-p 3",
+        "--min-p -1",
+        "--top-k -2",
+        "--temperature nan",
+        "--repetition-penalty 0",
+        "--max-tokens -1",
+        "--stop \udcff",
+        "--system \udcff",
+        "--system b --raw",
+        "--tls-cert without-its-key.pem",
+    ],
+    ids=ascii,
+)
+def test_wrong_usage_exits_with_2_and_names_the_flag(tiny_server, flags):
+    command = [tiny_server.binary, "generate", "a", "--server", tiny_server.grpc_address]
+    result = subprocess.run([*command, *flags.split()], capture_output=True, text=True)
+    assert result.returncode == 2 and flags.split()[0] in result.stderr
 
 
 def test_chat_remembers_until_cleared(tiny_server):

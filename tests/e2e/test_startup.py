@@ -9,7 +9,6 @@ import subprocess
 
 import pytest
 
-from tests.e2e.choices import DEADLINE_SECONDS
 from tests.e2e.models import TinyModel, write_json
 from tests.e2e.server import wait_for
 
@@ -143,12 +142,24 @@ def test_port_in_use_is_named(refusal, model, flag):
         ("--threads", -1),
         ("--http-port", 70_000),
         ("--log-format", "xml"),
+        ("--drain-timeout", -1),
+        ("--api-key-file", ""),
+        ("--tls-cert", "without-its-key.pem"),
+        ("--tls-client-ca", "without-tls.pem"),
         ("--gpu-memory", "1GiB", "--device", "cpu"),
     ],
     ids=lambda flags: flags[0],
 )
 def test_wrong_usage_exits_with_2_and_names_the_flag(refusal, model, flags):
     assert flags[0] in refusal(model, *flags, status=2)
+
+
+def test_variables_that_kubernetes_sets_for_a_service_named_cistern_are_ignored(serve):
+    names = ["PORT", "PORT_8000_TCP", "HTTP_PORT", "GRPC_PORT", "WORKER_PORT", "API_KEY_PORT"]
+    env = {f"CISTERN_{name}": "tcp://127.0.0.1:1" for name in names}
+    server = serve(env=env | {"CISTERN_SERVICE_HOST": "127.0.0.2", "CISTERN_SERVICE_PORT": "1"})
+    assert server.http_address[0] == "127.0.0.1" and server.get("/ready").status == 200
+    server.wait_until_clean()
 
 
 def without_gpus():
@@ -214,12 +225,3 @@ def test_workers_die_with_a_killed_scheduler(serve, frozen):
     server.expected_exit = -signal.SIGKILL
     server.process.kill()
     server.stop()
-
-
-@pytest.mark.parametrize("stop_signal", [signal.SIGTERM, signal.SIGINT], ids=["TERM", "INT"])
-def test_signal_with_live_streams_exits_with_0(serve, stop_signal):
-    server = serve()
-    calls = [server.client.start("a", max_tokens=500, ignore_eos=True) for _ in range(4)]
-    next(calls[0])
-    server.process.send_signal(stop_signal)
-    assert server.process.wait(DEADLINE_SECONDS) == 0

@@ -5,4 +5,4 @@ cistern_library(cistern_grpc_api
           inference_service.cc listener.cc parse_message.cc read_gate.cc reflection_service.cc
           reply_codec.cc request_codec.cc server_call.cc status_codec.cc
   DEPS cistern_engine cistern_health_proto cistern_http_json cistern_inference_proto
-       cistern_reflection_proto cistern_tcp nlohmann_json::nlohmann_json)
+       cistern_reflection_proto cistern_security cistern_tcp nlohmann_json::nlohmann_json)

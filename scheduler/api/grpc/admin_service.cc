@@ -1,4 +1,5 @@
 #include <cstdint>
+#include <string>
 #include <utility>
 
 #include "cistern/v1/inference.pb.h"
@@ -28,26 +29,28 @@ v1::WakeResponse WakeResponse(int64_t taken_bytes) {
   return response;
 }
 
+// Asks the engine, and responds with `encode(result)`.
+template <typename Request, typename T, typename Encode>
+Method AdminMethod(const std::string& name, Privilege privilege, Engine& engine,
+                   void (Engine::*ask)(Engine::Reply<T>), Encode encode) {
+  const auto serve = [&engine, ask, encode](const Asked<Request>& /*asked*/, Respond respond) {
+    (engine.*ask)(Encoded(std::move(respond), encode));
+  };
+  return Needing(privilege, ControlMethod<Request>("/cistern.v1.AdminService/" + name, serve));
+}
+
 }  // namespace
 
 void AddAdminMethods(const Services& services, std::vector<Method>& methods) {
   Engine& engine = services.engine;
-  methods.push_back(ControlMethod<v1::GetStatusRequest>(
-      "/cistern.v1.AdminService/GetStatus", [&engine](const auto& /*request*/, Respond respond) {
-        engine.GetStatus(Encoded(std::move(respond), ToProto));
-      }));
-  methods.push_back(ControlMethod<v1::FlushCacheRequest>(
-      "/cistern.v1.AdminService/FlushCache", [&engine](const auto& /*request*/, Respond respond) {
-        engine.FlushCache(Encoded(std::move(respond), FlushCacheResponse));
-      }));
-  methods.push_back(ControlMethod<v1::SleepRequest>(
-      "/cistern.v1.AdminService/Sleep", [&engine](const auto& /*request*/, Respond respond) {
-        engine.Sleep(Encoded(std::move(respond), SleepResponse));
-      }));
-  methods.push_back(ControlMethod<v1::WakeRequest>(
-      "/cistern.v1.AdminService/Wake", [&engine](const auto& /*request*/, Respond respond) {
-        engine.Wake(Encoded(std::move(respond), WakeResponse));
-      }));
+  methods.push_back(AdminMethod<v1::GetStatusRequest>("GetStatus", Privilege::kInspect, engine,
+                                                      &Engine::GetStatus, ToProto));
+  methods.push_back(AdminMethod<v1::FlushCacheRequest>("FlushCache", Privilege::kControl, engine,
+                                                       &Engine::FlushCache, FlushCacheResponse));
+  methods.push_back(AdminMethod<v1::SleepRequest>("Sleep", Privilege::kControl, engine,
+                                                  &Engine::Sleep, SleepResponse));
+  methods.push_back(AdminMethod<v1::WakeRequest>("Wake", Privilege::kControl, engine, &Engine::Wake,
+                                                 WakeResponse));
 }
 
 }  // namespace cistern::grpc_api

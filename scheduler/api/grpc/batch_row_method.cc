@@ -23,7 +23,9 @@ class RunBatchRow final : public InferenceHandler {
     };
     Offload(
         body->size(),
-        [&services = services(), body, listener] { return Start(services, *body, listener); },
+        [&services = services(), body, key = call().key(), listener] {
+          return Start(services, *body, key, listener);
+        },
         [this](Started started) {
           reply_ = std::move(started.reply);
           reply_ ? Resume() : Fail(started.refusal);
@@ -39,7 +41,7 @@ class RunBatchRow final : public InferenceHandler {
     absl::Status refusal;
   };
 
-  static absl::StatusOr<Started> Start(const Services& services, Body& body,
+  static absl::StatusOr<Started> Start(const Services& services, Body& body, KeyId key,
                                        const Generation::Listener& listener) {
     const int64_t body_bytes = body.size();
     auto message = std::make_unique<v1::RunBatchRowRequest>();
@@ -52,8 +54,11 @@ class RunBatchRow final : public InferenceHandler {
     absl::StatusOr<GenerationRequest> request =
         ParseBatchRequest(services, message->url(), message->body());
     message.reset();
-    // One piece can be on its way to the socket while the next waits for the client.
-    if (request.ok()) request->draft.reply_bytes += 4 * kPieceBytes;
+    if (request.ok()) {
+      request->draft.key = key;
+      // One piece can be on its way to the socket while the next waits for the client.
+      request->draft.reply_bytes += 4 * kPieceBytes;
+    }
     absl::StatusOr<Accepted> accepted =
         request.ok() ? Accept(services, *std::move(request), body_bytes, listener)
                      : request.status();

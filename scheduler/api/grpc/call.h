@@ -6,9 +6,11 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "common/status.h"
+#include "scheduler/api/access.h"
 #include "scheduler/api/grpc/mailbox.h"
 
 namespace cistern::grpc_api {
@@ -39,6 +41,7 @@ class Call {
   virtual void FinishWith(std::string last_message) = 0;
 
   virtual bool writable() const = 0;
+  virtual KeyId key() const = 0;
 
   // Its target is the handler. Not for use in the handler's constructor.
   virtual Mailbox mailbox() const = 0;
@@ -75,6 +78,12 @@ struct Method {
   std::string path;  // "/package.Service/Method"
   Lane lane = Lane::kControl;
   std::function<std::unique_ptr<Handler>(Call&)> make_handler;
+  Privilege privilege = Privilege::kUse;
 };
+
+inline Method Needing(Privilege privilege, Method method) {
+  method.privilege = privilege;
+  return method;
+}
 
 }  // namespace cistern::grpc_api

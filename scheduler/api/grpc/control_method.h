@@ -14,20 +14,26 @@ namespace cistern::grpc_api {
 // Ends a unary call with a serialised reply or an error. It may be called from any thread.
 using Respond = std::function<void(absl::StatusOr<std::string>)>;
 
-// A unary control method. `serve(request, respond)` must not block.
 template <typename Request>
-Method ControlMethod(std::string path, std::function<void(const Request&, Respond)> serve) {
+struct Asked {
+  Request request;
+  KeyId key = KeyId::kNone;
+};
+
+// A unary control method. `serve(asked, respond)` must not block.
+template <typename Request>
+Method ControlMethod(std::string path, std::function<void(const Asked<Request>&, Respond)> serve) {
   class Unary final : public Handler {
    public:
     Unary(Call& call, const decltype(serve)& method) : Handler(call), serve_(method) {}
 
     void OnMessage(std::shared_ptr<Body> body) override {
-      Request request;
-      if (const absl::Status parsed = ParseMessage(body->Take(), request); !parsed.ok()) {
+      Asked<Request> asked{.key = call().key()};
+      if (const absl::Status parsed = ParseMessage(body->Take(), asked.request); !parsed.ok()) {
         call().Finish(parsed);
         return;
       }
-      serve_(request, [this, mailbox = call().mailbox()](absl::StatusOr<std::string> reply) {
+      serve_(asked, [this, mailbox = call().mailbox()](absl::StatusOr<std::string> reply) {
         mailbox.Post([this, reply = std::move(reply)] { call().Reply(reply); });
       });
     }

@@ -6,6 +6,7 @@
 
 #include "scheduler/api/grpc/grpc_memory.h"
 #include "scheduler/api/grpc/methods.h"
+#include "scheduler/engine/field_error.h"
 
 namespace cistern::grpc_api {
 namespace {
@@ -23,9 +24,11 @@ gpr_timespec ToDeadline(Clock::time_point time) {
 
 }  // namespace
 
-Dispatcher::Dispatcher(const Services& services, const Listener& listener,
-                       grpc::AsyncGenericService& service, grpc::ServerCompletionQueue& queue)
+Dispatcher::Dispatcher(const Services& services, const AccessPolicy& access,
+                       const Listener& listener, grpc::AsyncGenericService& service,
+                       grpc::ServerCompletionQueue& queue)
     : services_(services),
+      access_(access),
       listener_(listener),
       service_(service),
       queue_(queue),
@@ -110,21 +113,29 @@ absl::Status Dispatcher::Admit(ServerCall& call) {
   const Method& method = found->second;
   RETURN_IF_ERROR(call.CheckMetadata());
 
-  const bool inference = method.lane == Lane::kInference;
-  const int limit = inference ? services_.limits.max_grpc_calls : MaxControlCalls(services_.limits);
-  if (num_served_[method.lane] >= limit) {
-    absl::Status refusal =
-        absl::ResourceExhaustedError(fmt::format("the server has its limit of {} calls", limit));
-    if (inference) services_.metrics.CountRejection(refusal);
-    return refusal;
+  const absl::StatusOr<KeyId> key = TakePlace(call, method);
+  if (key.ok()) {
+    call.Serve(method, *key, std::move(socket));
+  } else if (method.lane == Lane::kInference) {
+    services_.metrics.CountRejection(key.status());
   }
-  ++num_served_[method.lane];
-  call.Serve(method, std::move(socket));
-  return absl::OkStatus();
+  return key.status();
+}
+
+absl::StatusOr<KeyId> Dispatcher::TakePlace(const ServerCall& call, const Method& method) {
+  ASSIGN_OR_RETURN(const KeyId key, access_.Check(method.privilege, call.authorization()));
+  const bool inference = method.lane == Lane::kInference;
+  if (inference && refusing_) return ShuttingDown();
+  const int limit = inference ? services_.limits.max_grpc_calls : MaxControlCalls(services_.limits);
+  if (NumCallsIn(method.lane) >= limit) {
+    return absl::ResourceExhaustedError(fmt::format("the server has its limit of {} calls", limit));
+  }
+  ++NumCallsIn(method.lane);
+  return key;
 }
 
 void Dispatcher::Remove(ServerCall& call) {
-  if (call.served()) --num_served_[call.lane()];
+  if (call.served()) --NumCallsIn(call.lane());
   const std::scoped_lock lock(mutex_);
   calls_.erase(&call);
   if (calls_.empty()) no_calls_.notify_all();

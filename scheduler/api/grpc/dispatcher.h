@@ -3,8 +3,8 @@
 #include <grpcpp/alarm.h>
 #include <grpcpp/generic/async_generic_service.h>
 
+#include <atomic>
 #include <condition_variable>
-#include <map>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -22,8 +22,8 @@ namespace cistern::grpc_api {
 // been idle for a second.
 class Dispatcher {
  public:
-  Dispatcher(const Services& services, const Listener& listener, grpc::AsyncGenericService& service,
-             grpc::ServerCompletionQueue& queue);
+  Dispatcher(const Services& services, const AccessPolicy& access, const Listener& listener,
+             grpc::AsyncGenericService& service, grpc::ServerCompletionQueue& queue);
 
   // Returns once the gRPC server has been shut down and every call is gone.
   void Run();
@@ -34,13 +34,22 @@ class Dispatcher {
   // From any thread. Returns when there is no call, or after `timeout`.
   void WaitForCalls(Clock::duration timeout);
 
+  // These two are also for any thread.
+  void RefuseInferenceCalls() { refusing_ = true; }
+  bool has_inference_calls() const { return num_inference_calls_ > 0; }
+
  private:
   void Dispatch(void* tag, bool ok);
   void OnArrival(bool ok);
   absl::Status Admit(ServerCall& call);
+  absl::StatusOr<KeyId> TakePlace(const ServerCall& call, const Method& method);
   void Remove(ServerCall& call);
+  std::atomic<int>& NumCallsIn(Lane lane) {
+    return lane == Lane::kInference ? num_inference_calls_ : num_control_calls_;
+  }
 
   const Services& services_;
+  const AccessPolicy& access_;
   const Listener& listener_;
   grpc::AsyncGenericService& service_;
   grpc::ServerCompletionQueue& queue_;
@@ -51,7 +60,9 @@ class Dispatcher {
   const ServerCall::Shared shared_;
 
   std::unique_ptr<ServerCall> next_;  // Yet to arrive. Null once the server has been shut down.
-  std::map<Lane, int> num_served_;
+  std::atomic<int> num_inference_calls_ = 0;
+  std::atomic<int> num_control_calls_ = 0;
+  std::atomic<bool> refusing_ = false;
 
   // Only this thread changes the map, so it alone may read it without the lock.
   std::mutex mutex_;

@@ -15,6 +15,8 @@
 #include "scheduler/api/grpc/dispatcher.h"
 #include "scheduler/api/grpc/grpc_memory.h"
 #include "scheduler/api/grpc/listener.h"
+#include "scheduler/api/grpc/tls_log.h"
+#include "scheduler/api/tls_memory.h"
 
 namespace cistern {
 namespace {
@@ -54,8 +56,22 @@ void SetLimits(const Services& services, grpc::ServerBuilder& builder) {
   // The last resort, against a peer that games HTTP/2 itself: at the quota, gRPC drops calls at
   // random. It covers only this server, and sees about half of a call and all of a message.
   grpc::ResourceQuota quota;
-  quota.Resize(GrpcMemoryBytes(limits) / 2 + services.memory.bodies().total_bytes());
+  const int64_t own_bytes = GrpcMemoryBytes(limits) + (limits.tls ? GrpcTlsBytes(limits) : 0);
+  quota.Resize(own_bytes / 2 + services.memory.bodies().total_bytes());
   builder.SetResourceQuota(quota);
+}
+
+std::shared_ptr<grpc::ServerCredentials> CredentialsFor(const Security& security) {
+  if (!security.uses_tls()) return grpc::InsecureServerCredentials();
+  QuietenTlsLog();
+  grpc::SslServerCredentialsOptions options(
+      security.wants_client_certificates()
+          ? GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY
+          : GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE);
+  const TlsFiles& pem = security.tls.pem;
+  options.pem_root_certs = pem.peer_ca;
+  options.pem_key_cert_pairs = {{.private_key = pem.key, .cert_chain = pem.certificate}};
+  return grpc::SslServerCredentials(options);
 }
 
 }  // namespace
@@ -74,6 +90,7 @@ struct GrpcServer::Parts {
 };
 
 absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const Services& services,
+                                                              const Security& security,
                                                               const std::string& host, int port) {
   auto parts = std::make_unique<Parts>(services);
   ASSIGN_OR_RETURN(Descriptor socket, Listen("gRPC", host, port));
@@ -85,12 +102,12 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const Services& se
   parts->queue = builder.AddCompletionQueue();
   parts->acceptor = builder.experimental().AddExternalConnectionAcceptor(
       grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
-      grpc::InsecureServerCredentials());
+      CredentialsFor(security));
   parts->server = builder.BuildAndStart();
   if (!parts->server) return absl::InternalError("cannot start the gRPC server");
 
-  auto& dispatcher =
-      parts->dispatcher.emplace(parts->services, *parts->listener, parts->service, *parts->queue);
+  auto& dispatcher = parts->dispatcher.emplace(parts->services, security.access, *parts->listener,
+                                               parts->service, *parts->queue);
   parts->thread = std::thread([&dispatcher] {
     pthread_setname_np(pthread_self(), "grpc");
     dispatcher.Run();
@@ -108,6 +125,12 @@ GrpcServer::GrpcServer(std::unique_ptr<Parts> parts) : parts_(std::move(parts)) 
 GrpcServer::~GrpcServer() { Stop(); }
 
 int GrpcServer::port() const { return parts_->listener->port(); }
+
+void GrpcServer::BeginDrain() { parts_->dispatcher->RefuseInferenceCalls(); }
+
+bool GrpcServer::drained() const {
+  return !parts_->dispatcher->has_inference_calls() && parts_->listener->AllDelivered();
+}
 
 void GrpcServer::Stop() {
   if (!parts_->thread.joinable()) return;

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "common/status.h"
+#include "scheduler/api/security.h"
 #include "scheduler/api/services.h"
 
 namespace cistern {
@@ -18,10 +19,16 @@ class GrpcServer {
   // Port 0 picks a free one. A port that is in use is an error. What `services` refers to must
   // outlive the server.
   static absl::StatusOr<std::unique_ptr<GrpcServer>> Start(const Services& services,
+                                                           const Security& security,
                                                            const std::string& host, int port);
   ~GrpcServer();
 
   int port() const;
+
+  // Refuses every later call with a prompt or tokens. It is drained once the earlier ones have
+  // ended, and their clients' systems have the replies.
+  void BeginDrain();
+  bool drained() const;
 
   // Gives replies under way a moment, cancels the rest, drops every Generation and joins the
   // threads. A repeat does nothing.

@@ -63,13 +63,15 @@ class Watch final : public Handler {
 }  // namespace
 
 void AddHealthMethods(const Services& services, std::vector<Method>& methods) {
-  methods.push_back(ControlMethod<HealthCheckRequest>(
-      "/grpc.health.v1.Health/Check",
-      [&services](const HealthCheckRequest& request, const Respond& respond) {
-        IsKnown(request.service()) ? respond(Encode(HealthOf(services.engine)))
-                                   : respond(absl::NotFoundError("service: is unknown"));
-      }));
-  methods.push_back(MethodOf<Watch>("/grpc.health.v1.Health/Watch", Lane::kControl, services));
+  const std::string service = "/grpc.health.v1.Health/";
+  const auto check = [&services](const Asked<HealthCheckRequest>& asked, const Respond& respond) {
+    IsKnown(asked.request.service()) ? respond(Encode(HealthOf(services.engine)))
+                                     : respond(absl::NotFoundError("service: is unknown"));
+  };
+  methods.push_back(
+      Needing(Privilege::kNone, ControlMethod<HealthCheckRequest>(service + "Check", check)));
+  methods.push_back(
+      Needing(Privilege::kNone, MethodOf<Watch>(service + "Watch", Lane::kControl, services)));
 }
 
 }  // namespace cistern::grpc_api

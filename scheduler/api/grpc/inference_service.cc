@@ -22,7 +22,7 @@ namespace {
 class GenerationHandler : public InferenceHandler {
  public:
   // How a method gets from its message to a request that the engine takes.
-  using Prepare = absl::StatusOr<ValidRequest> (*)(const Validator&, Body&);
+  using Prepare = absl::StatusOr<ValidRequest> (*)(const Validator&, Body&, KeyId);
 
   GenerationHandler(Call& call, const Services& services, Prepare prepare)
       : InferenceHandler(call, services), prepare_(prepare) {}
@@ -31,9 +31,10 @@ class GenerationHandler : public InferenceHandler {
     const Generation::Listener listener = [this, mailbox = call().mailbox()] {
       mailbox.Post([this] { Resume(); });
     };
-    const auto submit = [&services = services(), prepare = prepare_, body, listener] {
+    const auto submit = [&services = services(), prepare = prepare_, body, key = call().key(),
+                         listener] {
       absl::StatusOr<ValidRequest> request =
-          prepare(services.validator.ForBody(body->size()), *body);
+          prepare(services.validator.ForBody(body->size()), *body, key);
       absl::StatusOr<Generation> generation =
           request.ok() ? services.engine.Submit(*std::move(request), listener) : request.status();
       if (!generation.ok()) services.metrics.CountRejection(generation.status());
@@ -70,8 +71,9 @@ class Generate final : public GenerationHandler {
   Generate(Call& call, const Services& services) : GenerationHandler(call, services, Validate) {}
 
  private:
-  static absl::StatusOr<ValidRequest> Validate(const Validator& validator, Body& body) {
+  static absl::StatusOr<ValidRequest> Validate(const Validator& validator, Body& body, KeyId key) {
     ASSIGN_OR_RETURN(RequestDraft draft, DecodeGenerateRequest(body.Take()));
+    draft.key = key;
     ASSIGN_OR_RETURN(ValidRequest request, validator.Validate(std::move(draft)));
     // One message can be on its way to the socket while the next waits for the client.
     const int num_top = request.sampling().num_top_logprobs;
@@ -110,8 +112,9 @@ class Score final : public GenerationHandler {
   Score(Call& call, const Services& services) : GenerationHandler(call, services, Validate) {}
 
  private:
-  static absl::StatusOr<ValidRequest> Validate(const Validator& validator, Body& body) {
+  static absl::StatusOr<ValidRequest> Validate(const Validator& validator, Body& body, KeyId key) {
     ASSIGN_OR_RETURN(RequestDraft draft, DecodeScoreRequest(body.Take()));
+    draft.key = key;
     absl::StatusOr<ValidRequest> request = validator.Validate(std::move(draft));
     if (!request.ok()) {
       return RenameField(RenameField(request.status(), "prompt_logprobs.start", "start"),
@@ -231,16 +234,17 @@ void AddInferenceMethods(const Services& services, std::vector<Method>& methods)
   methods.push_back(
       MethodOf<TextHandler<Detokenize>>(service + "Detokenize", Lane::kInference, services));
   methods.push_back(ControlMethod<v1::GetModelInfoRequest>(
-      service + "GetModelInfo", [&services](const auto& /*request*/, const Respond& respond) {
+      service + "GetModelInfo", [&services](const auto& /*asked*/, const Respond& respond) {
         respond(ModelInfo(services).SerializeAsString());
       }));
   methods.push_back(ControlMethod<v1::AbortRequest>(
-      service + "Abort", [&services](const v1::AbortRequest& request, Respond respond) {
-        if (request.request_id().empty()) {
+      service + "Abort", [&services](const Asked<v1::AbortRequest>& asked, Respond respond) {
+        const std::string& id = asked.request.request_id();
+        if (id.empty()) {
           respond(FieldError("request_id", "is required"));
           return;
         }
-        services.engine.Abort(request.request_id(), Encoded(std::move(respond), AbortResponse));
+        services.engine.Abort(asked.key, id, Encoded(std::move(respond), AbortResponse));
       }));
 }
 

@@ -9,6 +9,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <chrono>
 #include <utility>
@@ -76,6 +77,12 @@ std::shared_ptr<const Descriptor> Listener::Find(std::string_view peer_uri) cons
   const std::scoped_lock lock(mutex_);
   const auto found = connections_.find(name);
   return found == connections_.end() ? nullptr : found->second;
+}
+
+bool Listener::AllDelivered() const {
+  const std::scoped_lock lock(mutex_);
+  return std::ranges::all_of(connections_,
+                             [](const auto& entry) { return IsDelivered(*entry.second); });
 }
 
 void Listener::Run(const Serve& serve) {

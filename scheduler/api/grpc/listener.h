@@ -40,6 +40,9 @@ class Listener {
   // A connection, by gRPC's name for its peer. Null if it has closed.
   std::shared_ptr<const Descriptor> Find(std::string_view peer_uri) const;
 
+  // Whether every client's system has all that was written to it.
+  bool AllDelivered() const;
+
  private:
   void Run(const Serve& serve);
   void Accept(const Serve& serve);

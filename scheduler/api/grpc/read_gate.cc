@@ -13,6 +13,9 @@ namespace {
 constexpr int64_t kInferenceSlackBytes = kMiB + 256 * kKiB;
 constexpr int64_t kControlSlackBytes = 32 * kKiB;
 
+// TLS adds up to 29 bytes to each record, which is this share of one of 4 KiB.
+constexpr int64_t kBytesPerTlsByte = 128;
+
 }  // namespace
 
 void ReadGate::NoteCall(const void* connection) {
@@ -99,6 +102,7 @@ absl::Status ReadGate::Judge(const Line& line, Lane lane, const Read& read, int6
       slack_bytes += limits_.max_request_bytes + kInferenceSlackBytes;
     }
   }
+  if (limits_.tls) slack_bytes += (bytes_read - read.bytes_read_before) / kBytesPerTlsByte;
   RETURN_IF_ERROR(CheckSize(lane, Progress(line, read, bytes_read) - slack_bytes));
 
   Clock::duration allowed = limits_.stall_timeout;

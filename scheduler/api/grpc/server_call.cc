@@ -68,8 +68,15 @@ absl::Status ServerCall::CheckMetadata() const {
                                            kMaxMetadataEntries, kMaxMetadataBytes));
 }
 
-void ServerCall::Serve(const Method& method, std::shared_ptr<const Descriptor> socket) {
+std::string_view ServerCall::authorization() const {
+  const auto [first, end] = context_.client_metadata().equal_range("authorization");
+  if (first == end) return {};
+  return {first->second.data(), first->second.size()};
+}
+
+void ServerCall::Serve(const Method& method, KeyId key, std::shared_ptr<const Descriptor> socket) {
   lane_ = method.lane;
+  key_ = key;
   socket_ = std::move(socket);
   handler_ = method.make_handler(*this);
   Read();

@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "scheduler/api/grpc/call.h"
 #include "scheduler/api/grpc/listener.h"
@@ -43,7 +44,8 @@ class ServerCall final : public Call, public Reader {
   const std::string& path() const { return context_.method(); }
   std::string peer() const { return context_.peer(); }
   absl::Status CheckMetadata() const;
-  void Serve(const Method& method, std::shared_ptr<const Descriptor> socket);
+  std::string_view authorization() const;
+  void Serve(const Method& method, KeyId key, std::shared_ptr<const Descriptor> socket);
   bool served() const { return socket_ != nullptr; }
 
   // For every event but kArrived.
@@ -58,6 +60,7 @@ class ServerCall final : public Call, public Reader {
   void Finish(const absl::Status& status) override;
   void FinishWith(std::string last_message) override;
   bool writable() const override { return !ending_ && !sending_since_; }
+  KeyId key() const override { return key_; }
   Mailbox mailbox() const override { return {shared_.inbox, handler_}; }
 
   Lane lane() const override { return lane_; }
@@ -82,6 +85,7 @@ class ServerCall final : public Call, public Reader {
                   {this, Event::kClosed}};
 
   Lane lane_ = Lane::kControl;
+  KeyId key_ = KeyId::kNone;
   std::shared_ptr<const Descriptor> socket_;
   std::shared_ptr<Handler> handler_;  // Mailboxes hold it weakly, and nothing else holds it.
   Charge charge_;

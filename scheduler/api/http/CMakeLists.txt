@@ -8,4 +8,4 @@ cistern_library(cistern_http_json
 cistern_library(cistern_http_api
   SOURCES admin_routes.cc connection.cc http_server.cc inference_routes.cc model_routes.cc
           request_parser.cc routes.cc socket.cc
-  DEPS cistern_http_json cistern_tcp Boost::headers)
+  DEPS cistern_http_json cistern_security cistern_tcp Boost::headers)

@@ -6,6 +6,8 @@
 #include <array>
 #include <utility>
 
+#include "scheduler/engine/field_error.h"
+
 namespace cistern {
 namespace {
 
@@ -23,9 +25,12 @@ bool IsPrintable(std::string_view text) { return std::ranges::all_of(text, absl:
 
 // For the count of rejections.
 absl::Status KindOf(const HttpError& error) {
+  if (error.status == 401) return absl::UnauthenticatedError(error.message);
+  if (error.status == 403) return absl::PermissionDeniedError(error.message);
   if (error.status == 408) return absl::DeadlineExceededError(error.message);
   if (error.status == 413) return absl::OutOfRangeError(error.message);
   if (error.status == 429) return absl::ResourceExhaustedError(error.message);
+  if (error.status == 503) return absl::UnavailableError(error.message);
   return absl::InvalidArgumentError(error.message);
 }
 
@@ -43,12 +48,14 @@ Connection::Need Connection::need() const {
   if (state_ == State::kClosed) return Need::kClose;
   if (has_work_ || !unsent_.empty()) return Need::kWritable;
   if (state_ == State::kWaitingForRoom || state_ == State::kReplying) return Need::kWake;
-  return Need::kReadable;
+  const bool has_input = state_ != State::kLingering && socket_.has_buffered_input();
+  return has_input ? Need::kWritable : Need::kReadable;
 }
 
 void Connection::Advance() {
   if (!Flush()) return;
   has_work_ = false;
+  if (state_ == State::kShakingHands) ShakeHands();
   if (state_ == State::kReadingHead) ReadHead();
   if (state_ == State::kWaitingForRoom) TakeRoom();
   if (state_ == State::kReadingBody) ReadBody();
@@ -77,13 +84,27 @@ void Connection::CheckDeadline(Clock::time_point now) {
 }
 
 std::optional<Connection::Clock::time_point> Connection::idle_since() const {
-  if (state_ != State::kReadingHead && state_ != State::kLingering) return std::nullopt;
-  return since_;
+  const bool idle = state_ == State::kShakingHands || state_ == State::kReadingHead ||
+                    state_ == State::kLingering;
+  return idle ? std::optional(since_) : std::nullopt;
+}
+
+bool Connection::is_owed_reply() const {
+  if (request_ && request_->seat) return true;
+  return had_seat_ && (replying() || !socket_.delivered());
 }
 
 void Connection::Enter(State state) {
   state_ = state;
   since_ = Clock::now();
+}
+
+// The whole handshake has one deadline, however many steps it takes.
+void Connection::ShakeHands() {
+  const Socket::Handshake progress = socket_.ShakeHands();
+  has_work_ = progress == Socket::Handshake::kWantsToWrite;
+  if (progress == Socket::Handshake::kDone) Enter(State::kReadingHead);
+  if (progress == Socket::Handshake::kFailed) Enter(State::kClosed);
 }
 
 void Connection::ReadHead() {
@@ -114,15 +135,30 @@ std::optional<HttpError> Connection::Admit() {
   const Route* const route = request_->route;
   const uint64_t max_bytes = context_.services.limits.max_request_bytes;
   if (route == nullptr) return HttpError{404, "no such route"};
+  const absl::StatusOr<KeyId> key = Authorize(*route);
+  if (!key.ok()) return ToHttpError(key.status());
+  request_->exchange.key = *key;
   if (head.method != route->method && (head.method != "HEAD" || route->method != "GET")) {
     return HttpError{405, fmt::format("{} takes {}", route->path, route->method)};
   }
   if (head.encoded) return HttpError{415, "compressed bodies are not accepted"};
   if (head.content_bytes > max_bytes) return BodyTooLarge(max_bytes);
   if (!route->takes_body()) return std::nullopt;
+  if (context_.draining) return ToHttpError(ShuttingDown());
   request_->seat = seats_.TryCharge(1);
   if (!request_->seat) return HttpError{429, "too many requests are open"};
+  had_seat_ = true;
   return std::nullopt;
+}
+
+absl::StatusOr<KeyId> Connection::Authorize(const Route& route) {
+  const Security& security = context_.security;
+  const std::string authorization = std::move(parser_->head().authorization);
+  if (route.privilege() != Privilege::kNone && security.wants_client_certificates() &&
+      !socket_.has_client_certificate()) {
+    return absl::PermissionDeniedError("this needs a client certificate");
+  }
+  return security.access.Check(route.privilege(), authorization);
 }
 
 // A body that its route has no use for is thrown away as it comes, and needs no room.
@@ -248,6 +284,7 @@ std::string Connection::ResponseHead(std::optional<size_t> content_bytes) {
   } else {
     head.keep_alive = false;
   }
+  if (context_.draining) head.keep_alive = false;
   if (!head.keep_alive) {
     text += "Connection: close\r\n";
   } else if (!head.is_http_1_1) {
@@ -256,6 +293,7 @@ std::string Connection::ResponseHead(std::optional<size_t> content_bytes) {
   if (exchange.content_type == kEventStreamType) {
     text += "Cache-Control: no-cache\r\nX-Accel-Buffering: no\r\n";
   }
+  if (exchange.status == 401) text += "WWW-Authenticate: Bearer\r\n";
   if (exchange.status == 405) text += fmt::format("Allow: {}\r\n", request_->route->method);
   if (exchange.status == 415) text += "Accept-Encoding: identity\r\n";
   if (exchange.status == 429) text += "Retry-After: 1\r\n";
@@ -267,8 +305,8 @@ std::string Connection::ResponseHead(std::optional<size_t> content_bytes) {
 
 void Connection::EndRequest() {
   if (!parser_->head().keep_alive) {
-    socket_.FinishWriting();
-    Enter(State::kLingering);
+    has_work_ = !socket_.FinishWriting();
+    if (!has_work_) Enter(State::kLingering);
     return;
   }
   parser_.emplace(context_.services.limits.max_request_bytes);
@@ -278,8 +316,7 @@ void Connection::EndRequest() {
 }
 
 void Connection::Linger() {
-  std::array<char, kMaxReadBytes> ignored;
-  if (!socket_.Read(ignored)) Enter(State::kClosed);
+  if (!socket_.Skip()) Enter(State::kClosed);
 }
 
 // True if nothing is left to send.

@@ -36,14 +36,20 @@ class Connection {
   // Gives up on a client that has stalled.
   void CheckDeadline(Clock::time_point now);
 
-  // Since when it has had no request, or only part of a head. Unset while it has one.
+  // Since when it has had no request, or only part of a handshake or a head. Unset while it has
+  // one.
   std::optional<Clock::time_point> idle_since() const;
 
   bool replying() const { return state_ == State::kReplying || state_ == State::kFlushing; }
+
+  // Whether the client is yet to get all of the reply to a request with a body.
+  bool is_owed_reply() const;
+
   int descriptor() const { return socket_.descriptor(); }
 
  private:
   enum class State : uint8_t {
+    kShakingHands,
     kReadingHead,
     kWaitingForRoom,
     kReadingBody,
@@ -68,9 +74,11 @@ class Connection {
   };
 
   void Enter(State state);
+  void ShakeHands();
   void ReadHead();
   void BeginRequest();
   std::optional<HttpError> Admit();
+  absl::StatusOr<KeyId> Authorize(const Route& route);
   void WaitForRoom();
   void TakeRoom();
   void ReadBody();
@@ -88,10 +96,11 @@ class Connection {
   ByteBudget& seats_;
   const std::function<void()> wake_;
 
-  State state_ = State::kReadingHead;
+  State state_ = State::kShakingHands;
   Clock::time_point since_ = Clock::now();  // When the client was last given something to do.
   bool has_work_ = false;                   // Advance would get further with no more input.
   bool has_served_ = false;
+  bool had_seat_ = false;
   std::string unparsed_;
   std::string unsent_;
   std::optional<RequestParser> parser_;

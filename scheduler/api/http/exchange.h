@@ -13,6 +13,7 @@
 #include "scheduler/api/http/http_error.h"
 #include "scheduler/api/http/http_memory.h"
 #include "scheduler/api/http/json_writer.h"
+#include "scheduler/api/security.h"
 #include "scheduler/api/services.h"
 
 namespace cistern {
@@ -22,11 +23,13 @@ inline constexpr std::string_view kEventStreamType = "text/event-stream";
 
 // What the requests of one server share.
 struct RouteContext {
-  explicit RouteContext(const Services& all) : services(all) {}
+  RouteContext(const Services& all, const Security& guard) : services(all), security(guard) {}
 
   const Services services;
+  const Security& security;
   const std::time_t start_time = std::time(nullptr);
   ByteBudget scrapes{kScrapeBudgetBytes};
+  std::atomic<bool> draining = false;
 };
 
 struct Body {
@@ -41,6 +44,7 @@ struct Exchange {
   std::function<void()> wake;  // Has the handler resumed. Any thread may call a copy, at any time.
   std::string path;
   std::string request_id;  // From X-Request-Id, and sent back in it.
+  KeyId key = KeyId::kNone;
   Body body;
 
   int status = 200;

@@ -39,6 +39,7 @@ int HttpStatusOf(absl::StatusCode code) {
 
 std::string CodeOf(const absl::Status& status) {
   if (absl::IsNotFound(status)) return "model_not_found";
+  if (absl::IsUnauthenticated(status)) return "invalid_api_key";
   return IsContextError(status) ? "context_length_exceeded" : "";
 }
 

@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "scheduler/api/http/connection.h"
+#include "scheduler/api/tls_memory.h"
 
 namespace cistern {
 namespace {
@@ -73,8 +74,8 @@ uint32_t EventsFor(Need need) {
 // turns, and a long reply delays a probe by one piece.
 class HttpServer::Listener {
  public:
-  Listener(const Services& services, Descriptor socket)
-      : context_(services),
+  Listener(const Services& services, const Security& security, Descriptor socket)
+      : context_(services, security),
         seats_(services.limits.max_http_connections - ProbeReserve(services.limits)),
         socket_(std::move(socket)),
         port_(LocalPort(socket_)) {}
@@ -87,6 +88,13 @@ class HttpServer::Listener {
     thread_ = std::thread([this] { Run(); });
     return absl::OkStatus();
   }
+
+  void BeginDrain() {
+    context_.draining = true;
+    mailbox_->Post(kMailboxId);
+  }
+
+  bool drained() const { return drained_; }
 
   void Stop() {
     stopping_ = true;
@@ -105,7 +113,15 @@ class HttpServer::Listener {
 
   void Run() {
     pthread_setname_np(pthread_self(), "http");
-    while (!stopping_) Turn();
+    LimitThreadTlsHeap(HttpTlsBytes(context_.services.limits));
+    while (!stopping_) {
+      Turn();
+      if (context_.draining && !drained_ && seats_.used_bytes() == 0) {
+        drained_ = std::ranges::none_of(connections_, [](const auto& entry) {
+          return entry.second.connection->is_owed_reply();
+        });
+      }
+    }
     socket_ = Descriptor();
     const Clock::time_point deadline = Clock::now() + kStopGrace;
     while (Clock::now() < deadline) {
@@ -142,7 +158,9 @@ class HttpServer::Listener {
     const size_t max_connections = context_.services.limits.max_http_connections;
     // Only the first client is known to be there, so only it is worth evicting another for.
     for (int count = 0; count < kEventsPerTurn; ++count) {
-      if (connections_.size() >= max_connections && (count > 0 || !MakeRoom())) return;
+      while (connections_.size() >= max_connections || !ThreadTlsHeapHasRoom()) {
+        if (count > 0 || !MakeRoom()) return;
+      }
       Descriptor client(accept4(socket_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
       if (!client.valid()) {
         const bool out_of_room = errno == EMFILE || errno == ENFILE || errno == ENOMEM;
@@ -152,8 +170,9 @@ class HttpServer::Listener {
       const uint64_t id = next_id_++;
       if (!Watch(EPOLL_CTL_ADD, client.get(), id, EPOLLIN)) continue;
       auto wake = [mailbox = mailbox_, id] { mailbox->Post(id); };
-      connections_[id] = {
-          std::make_unique<Connection>(Socket(std::move(client)), context_, seats_, wake), EPOLLIN};
+      Socket socket(std::move(client), context_.security);
+      connections_[id] = {std::make_unique<Connection>(std::move(socket), context_, seats_, wake),
+                          EPOLLIN};
       Serve(id, EPOLLIN);
     }
   }
@@ -232,14 +251,16 @@ class HttpServer::Listener {
   uint64_t next_id_ = kFirstConnectionId;
   Clock::time_point next_tick_;
   bool accepting_ = true;
+  std::atomic<bool> drained_ = false;
   std::atomic<bool> stopping_ = false;
   std::thread thread_;
 };
 
 absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const Services& services,
+                                                              const Security& security,
                                                               const std::string& host, int port) {
-  ASSIGN_OR_RETURN(Descriptor socket, ListenForHttp(host, port));
-  auto listener = std::make_unique<Listener>(services, std::move(socket));
+  ASSIGN_OR_RETURN(Descriptor socket, ListenForHttp(host, port, security));
+  auto listener = std::make_unique<Listener>(services, security, std::move(socket));
   RETURN_IF_ERROR(listener->Start());
   return std::unique_ptr<HttpServer>(new HttpServer(std::move(listener)));
 }
@@ -249,6 +270,10 @@ HttpServer::HttpServer(std::unique_ptr<Listener> listener) : listener_(std::move
 HttpServer::~HttpServer() { Stop(); }
 
 int HttpServer::port() const { return listener_->port(); }
+
+void HttpServer::BeginDrain() { listener_->BeginDrain(); }
+
+bool HttpServer::drained() const { return listener_->drained(); }
 
 void HttpServer::Stop() { listener_->Stop(); }
 

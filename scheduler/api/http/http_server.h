@@ -4,6 +4,7 @@
 #include <string>
 
 #include "common/status.h"
+#include "scheduler/api/security.h"
 #include "scheduler/api/services.h"
 
 namespace cistern {
@@ -14,12 +15,18 @@ class HttpServer {
   // Listens on `host`, a name or an address. Port 0 picks a free one. What `services` refers to
   // must outlive the server.
   static absl::StatusOr<std::unique_ptr<HttpServer>> Start(const Services& services,
+                                                           const Security& security,
                                                            const std::string& host, int port);
 
   // Stops. The engine and the intake must have finished with this server's requests.
   ~HttpServer();
 
   int port() const;
+
+  // Refuses every later request with a body, and keeps no connection alive after its reply. It is
+  // drained once the earlier ones have ended, and their clients' systems have the replies.
+  void BeginDrain();
+  bool drained() const;
 
   // Stops accepting, gives the replies under way a moment to be written, closes every connection,
   // which drops its Generation, and joins the thread. A second call does nothing.

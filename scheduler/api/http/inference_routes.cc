@@ -13,18 +13,20 @@ absl::StatusOr<GenerationRequest> Parse(const Services& services, Dialect dialec
 }
 
 // Runs on an intake thread.
-absl::StatusOr<Accepted> AcceptBody(const Services& services, Dialect dialect, Body body,
+absl::StatusOr<Accepted> AcceptBody(const Services& services, Dialect dialect, Body body, KeyId key,
                                     const std::string& request_id, Generation::Listener listener) {
   const int64_t body_bytes = std::ssize(body.text);
   ASSIGN_OR_RETURN(GenerationRequest request, Parse(services, dialect, std::move(body)));
+  request.draft.key = key;
   if (!request_id.empty()) request.draft.request_id = request_id;
   return Accept(services, std::move(request), body_bytes, std::move(listener));
 }
 
 Pending<Accepted> AcceptOnIntake(Exchange& exchange, Dialect dialect) {
-  return OnIntake<Accepted>(exchange, [dialect, services = exchange.services(),
+  return OnIntake<Accepted>(exchange, [dialect, services = exchange.services(), key = exchange.key,
                                        id = exchange.request_id, wake = exchange.wake](Body body) {
-    absl::StatusOr<Accepted> accepted = AcceptBody(services, dialect, std::move(body), id, wake);
+    absl::StatusOr<Accepted> accepted =
+        AcceptBody(services, dialect, std::move(body), key, id, wake);
     if (!accepted.ok()) services.metrics.CountRejection(accepted.status());
     return accepted;
   });

@@ -4,6 +4,7 @@
 #include <boost/beast/http/status.hpp>
 #include <limits>
 
+#include "scheduler/api/key_file.h"
 #include "scheduler/engine/validator.h"
 
 namespace cistern {
@@ -16,6 +17,7 @@ using BeastView = boost::beast::string_view;
 
 constexpr size_t kMaxMethodBytes = 15;
 constexpr size_t kMaxPathBytes = 255;
+constexpr size_t kMaxAuthorizationBytes = kMaxKeyBytes + 64;
 
 // Of "/path?query" or, as a proxy may send it, "http://host/path?query".
 std::string_view PathOf(std::string_view target) {
@@ -59,6 +61,8 @@ class RequestParser::Beast final : public http::basic_parser</*isRequest=*/true>
       head.encoded |= !value.empty() && !iequals(value, "identity");
     } else if (field == http::field::transfer_encoding) {
       head.encoded |= !iequals(value, "chunked");
+    } else if (field == http::field::authorization) {
+      if (head.authorization.empty()) head.authorization = value.substr(0, kMaxAuthorizationBytes);
     } else if (iequals(name, "x-request-id")) {
       // One byte over the limit is enough for the validator to refuse it.
       head.request_id = value.substr(0, kMaxLabelBytes + 1);

@@ -13,11 +13,12 @@ namespace cistern {
 
 inline constexpr size_t kMaxHeadBytes = 8192;
 
-// What is kept of a request's line and headers. Strings are cut to a few hundred bytes.
+// What is kept of a request's line and headers. Strings are cut to what could be valid.
 struct RequestHead {
   std::string method;
   std::string path;  // Without the query.
   std::string request_id;
+  std::string authorization;
   bool is_http_1_1 = true;
   bool keep_alive = false;
   bool expects_continue = false;

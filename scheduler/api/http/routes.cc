@@ -19,13 +19,19 @@ constexpr auto kRoutes = std::to_array<Route>({
     {"GET", "/health", Kind::kProbe, ServeHealth},
     {"GET", "/ready", Kind::kProbe, ServeReady},
     {"GET", "/metrics", Kind::kProbe, ServeMetrics},
-    {"GET", "/status", Kind::kAdmin, ServeStatus},
-    {"POST", "/flush_cache", Kind::kAdmin, ServeFlushCache},
-    {"POST", "/sleep", Kind::kAdmin, ServeSleep},
-    {"POST", "/wake_up", Kind::kAdmin, ServeWakeUp},
+    {"GET", "/status", Kind::kStatus, ServeStatus},
+    {"POST", "/flush_cache", Kind::kControl, ServeFlushCache},
+    {"POST", "/sleep", Kind::kControl, ServeSleep},
+    {"POST", "/wake_up", Kind::kControl, ServeWakeUp},
 });
 
 }  // namespace
+
+Privilege Route::privilege() const {
+  if (kind == Kind::kProbe) return Privilege::kNone;
+  if (kind == Kind::kStatus) return Privilege::kInspect;
+  return kind == Kind::kControl ? Privilege::kControl : Privilege::kUse;
+}
 
 const Route* FindRoute(std::string_view path) {
   for (const Route& route : kRoutes) {

@@ -11,12 +11,14 @@ struct Route {
   enum class Kind : uint8_t {
     kProbe,      // Answered at once, whatever the load.
     kInfo,       // About the model. Also answered at once.
-    kAdmin,      // Asks the engine.
+    kStatus,     // Asks the engine.
+    kControl,    // Tells it.
     kTokenizer,  // This and the next have a body.
     kInference,
   };
 
   bool takes_body() const { return kind == Kind::kTokenizer || kind == Kind::kInference; }
+  Privilege privilege() const;
 
   std::string_view method;
   std::string_view path;  // One that ends in a slash matches all that start with it.

@@ -1,37 +1,70 @@
-// The few system calls that the HTTP server makes. Nothing here blocks.
+// The few system calls that the HTTP server makes, with or without TLS. Nothing here blocks.
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
 #include <string_view>
-#include <utility>
 
+#include "scheduler/api/security.h"
 #include "scheduler/api/tcp.h"
+
+struct ssl_st;
 
 namespace cistern {
 
 // A client's connection. Every byte passes through here.
 class Socket {
  public:
-  explicit Socket(Descriptor descriptor) : descriptor_(std::move(descriptor)) {}
+  enum class Handshake : uint8_t { kDone, kWantsToRead, kWantsToWrite, kFailed };
+
+  Socket(Descriptor descriptor, const Security& security);
 
   int descriptor() const { return descriptor_.get(); }
 
-  // The bytes moved, which is 0 if none can be now. Unset if the client has gone.
+  // To be repeated until it is done, before anything else. Without TLS it is done at once.
+  Handshake ShakeHands();
+
+  // One that the clients' authority did not sign fails the handshake.
+  bool has_client_certificate() const;
+
+  // The bytes moved, which is 0 if none can be now. Unset if the client has gone. After a write of
+  // none, the next must start with the same bytes.
   std::optional<size_t> Read(std::span<char> buffer);
   std::optional<size_t> Write(std::string_view bytes);
 
-  void FinishWriting();
+  // Whether a Read would give bytes that the descriptor no longer shows.
+  bool has_buffered_input() const;
+
+  // Throws some input away. False if the client has gone.
+  bool Skip();
+
+  // False if it must be repeated once the socket is writable.
+  bool FinishWriting();
+
+  // Whether the client's system has all that was written.
+  bool delivered() const { return IsDelivered(descriptor_); }
 
   // Makes closing reset the connection, so that the kernel drops what is still unsent.
   void DiscardOnClose();
 
  private:
+  struct FreeTls {
+    void operator()(ssl_st* tls) const;
+  };
+
+  std::optional<size_t> TlsBytesMoved(int result);
+
   Descriptor descriptor_;
+  bool uses_tls_;
+  std::unique_ptr<ssl_st, FreeTls> tls_;
 };
 
-absl::StatusOr<Descriptor> ListenForHttp(const std::string& host, int port);
+// Also sets up the TLS context, if there is one, for its sockets.
+absl::StatusOr<Descriptor> ListenForHttp(const std::string& host, int port,
+                                         const Security& security);
 
 }  // namespace cistern

@@ -41,6 +41,9 @@ struct StatusOptions {
   bool json = false;
 };
 
+// Refuses, by the name of its flag, a value that no server would take.
+absl::Status CheckUsage(const ChatOptions& options);
+
 // Streams the answer to one prompt.
 absl::Status RunGenerate(const GenerateOptions& options);
 

@@ -1,4 +1,5 @@
 // `generate` and `chat`.
+#include <absl/strings/str_replace.h>
 #include <pthread.h>
 #include <unistd.h>
 
@@ -14,6 +15,9 @@
 #include "scheduler/cli/client/commands.h"
 #include "scheduler/cli/client/server_client.h"
 #include "scheduler/cli/print.h"
+#include "scheduler/engine/field_error.h"
+#include "scheduler/engine/sampling_check.h"
+#include "scheduler/engine/validator.h"
 #include "scheduler/text/utf8.h"
 
 namespace cistern {
@@ -32,7 +36,7 @@ void AddMessage(const char* role, std::string content, v1::GenerateRequest& requ
 }
 
 // Has the sampling and the system message, if there is one.
-absl::StatusOr<v1::GenerateRequest> StartRequest(const ChatOptions& options) {
+v1::GenerateRequest StartRequest(const ChatOptions& options) {
   v1::GenerateRequest request;
   const SamplingOptions& given = options.sampling;
   v1::SamplingParams& sampling = *request.mutable_sampling();
@@ -44,14 +48,8 @@ absl::StatusOr<v1::GenerateRequest> StartRequest(const ChatOptions& options) {
   if (given.repetition_penalty) sampling.set_repetition_penalty(*given.repetition_penalty);
   if (given.seed) sampling.set_seed(*given.seed);
   sampling.set_ignore_eos(given.ignore_eos);
-  for (const std::string& stop : given.stop) {
-    RETURN_IF_ERROR(CheckUtf8("--stop", stop));
-    sampling.add_stop(stop);
-  }
-  if (options.system) {
-    RETURN_IF_ERROR(CheckUtf8("--system", *options.system));
-    AddMessage("system", *options.system, request);
-  }
+  for (const std::string& stop : given.stop) sampling.add_stop(stop);
+  if (options.system) AddMessage("system", *options.system, request);
   return request;
 }
 
@@ -125,18 +123,34 @@ absl::Status TakeTurn(const ServerClient& client, const std::string& line,
 
 }  // namespace
 
+absl::Status CheckUsage(const ChatOptions& options) {
+  const SamplingOptions& given = options.sampling;
+  const SamplingDraft draft{.temperature = given.temperature,
+                            .top_p = given.top_p,
+                            .top_k = given.top_k,
+                            .min_p = given.min_p,
+                            .repetition_penalty = given.repetition_penalty};
+  absl::Status status = CheckRules(draft, {}).status();
+  status.Update(CheckStopStrings(given.stop));
+  if (given.max_tokens.value_or(0) < 0)
+    status.Update(FieldError("max_tokens", "must not be negative"));
+  if (status.ok()) return CheckUtf8("--system", options.system.value_or(""));
+  const std::string field = FieldOf(status);
+  return RenameField(status, field, "--" + absl::StrReplaceAll(field, {{"_", "-"}}));
+}
+
 absl::Status RunGenerate(const GenerateOptions& options) {
   std::string prompt = options.prompt;
   if (prompt == "-") prompt.assign(std::istreambuf_iterator<char>(std::cin), {});
   RETURN_IF_ERROR(CheckUtf8("the prompt", prompt));
-  ASSIGN_OR_RETURN(v1::GenerateRequest request, StartRequest(options));
+  v1::GenerateRequest request = StartRequest(options);
 
   ASSIGN_OR_RETURN(const ServerClient client, ServerClient::Open(options.client));
   ASSIGN_OR_RETURN(const v1::GetModelInfoResponse model, client.GetModelInfo());
   if (model.has_chat_template() && !options.raw) {
     AddMessage("user", std::move(prompt), request);
   } else if (options.system) {
-    return Invalid("--system needs a model with a chat template, and no --raw");
+    return Invalid("--system needs a model with a chat template");
   } else {
     request.set_text(std::move(prompt));
   }
@@ -145,7 +159,7 @@ absl::Status RunGenerate(const GenerateOptions& options) {
 
 absl::Status RunChat(const ChatOptions& options) {
   MaskInterrupt(SIG_BLOCK);
-  ASSIGN_OR_RETURN(const v1::GenerateRequest start, StartRequest(options));
+  const v1::GenerateRequest start = StartRequest(options);
   ASSIGN_OR_RETURN(const ServerClient client, ServerClient::Open(options.client));
   ASSIGN_OR_RETURN(const v1::GetModelInfoResponse model, client.GetModelInfo());
   if (!model.has_chat_template()) {

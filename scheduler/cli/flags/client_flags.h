@@ -5,6 +5,7 @@
 #include <string>
 
 #include "scheduler/cli/client/commands.h"
+#include "scheduler/cli/flags/kinds.h"
 
 namespace cistern {
 
@@ -17,6 +18,19 @@ inline void AddClientFlags(CLI::App& command, ClientOptions& options) {
   command.add_option("--server", options.server, "HOST:PORT of its gRPC port")
       ->check(is_no_url)
       ->capture_default_str();
+  AddFile(command, "--api-key-file,--admin-key-file", options.key_file,
+          "Send the first key in this file [$CISTERN_API_KEY]");
+  TlsFiles& files = options.tls_files;
+  command.add_flag("--tls", options.tls, "Use TLS, which each of the next four implies");
+  AddFile(command, "--tls-ca", files.peer_ca,
+          "What signed the server's certificate [the system's]");
+  CLI::Option* certificate =
+      AddFile(command, "--tls-cert", files.certificate, "To show the server");
+  CLI::Option* key = AddFile(command, "--tls-key", files.key, "That certificate's key");
+  certificate->needs(key);
+  key->needs(certificate);
+  command.add_option("--tls-server-name", options.tls_server_name,
+                     "The name in the server's certificate [the host in --server]");
 }
 
 inline void AddStatusFlags(CLI::App& command, StatusOptions& options) {
@@ -39,12 +53,17 @@ inline void AddChatFlags(CLI::App& command, ChatOptions& options) {
   command.add_option("--stop", sampling.stop, "End at this text; may be repeated")
       ->allow_extra_args(false);
   command.add_flag("--ignore-eos", sampling.ignore_eos, "Go on past the model's end token");
+  command.parse_complete_callback([&options] {
+    const absl::Status usage = CheckUsage(options);
+    if (!usage.ok()) throw CLI::ValidationError(std::string(MessageOf(usage)));
+  });
 }
 
 inline void AddGenerateFlags(CLI::App& command, GenerateOptions& options) {
   command.add_option("prompt", options.prompt, "The text, or - for stdin")->required();
   command.add_flag("--raw", options.raw, "Continue the text, without the chat template");
   AddChatFlags(command, options);
+  command.get_option("--system")->excludes("--raw");
 }
 
 }  // namespace cistern

@@ -36,6 +36,15 @@ inline void AddSize(CLI::App& command, const char* name, std::optional<int64_t>&
   command.add_option_function<std::string>(name, set, help)->type_name("SIZE");
 }
 
+// An empty path, as from an unset variable, must not pass for a flag that was left out.
+inline CLI::Option* AddFile(CLI::App& command, const char* name, std::string& path,
+                            const char* help) {
+  const auto is_named = [](const std::string& text) -> std::string {
+    return text.empty() ? "needs a file's path" : "";
+  };
+  return command.add_option(name, path, help)->check(is_named)->type_name("FILE");
+}
+
 template <typename Enum>
 void AddChoice(CLI::App& command, const char* name, Enum& target,
                const std::map<std::string, Enum>& values, const char* help) {

@@ -105,6 +105,7 @@ inline void AddConnectionFlags(CLI::App& command, SizingFlags& sizing) {
 inline void AddPlanFlags(CLI::App& command, PlanFlags& flags) {
   AddModelFlags(command, flags.model);
   AddConnectionFlags(command, flags.model.sizing);
+  command.add_flag("--tls", flags.model.sizing.tls, "Plan for a server with --tls-cert");
   command.add_flag("--json", flags.json, "Print JSON, with sizes in bytes");
 }
 
@@ -121,7 +122,7 @@ inline void AddSupervisionFlags(CLI::App& command, HostFlags& flags) {
 
   WorkerCredentials& files = flags.worker_credential_files;
   const auto add_file = [&](const char* name, std::string& path, const char* help) {
-    return command.add_option(name, path, help)->needs("--workers")->type_name("FILE");
+    return AddFile(command, name, path, help)->needs("--workers");
   };
   add_file("--worker-token-file", files.token, "The token that the workers ask for");
   CLI::Option* certificate =

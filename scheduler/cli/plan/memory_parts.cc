@@ -9,6 +9,7 @@
 #include "common/sampling_params.h"
 #include "scheduler/api/grpc/grpc_memory.h"
 #include "scheduler/api/http/http_memory.h"
+#include "scheduler/api/tls_memory.h"
 #include "scheduler/core/scheduler.h"
 #include "scheduler/engine/request_memory.h"
 #include "scheduler/engine/validator.h"
@@ -20,6 +21,7 @@ namespace {
 // were measured.
 constexpr int64_t kSchedulerRuntimeBytes = 36 * kMiB;
 constexpr int64_t kWorkerRuntimeBytes = 22 * kMiB;
+constexpr int64_t kTlsRuntimeBytes = 4 * kMiB;
 constexpr int64_t kBytesPerComputeThread = 128 * kKiB;
 
 // For each rank of several, on the host: Gloo's code and thread, or NCCL's code and buffers.
@@ -97,7 +99,7 @@ MemoryAccount WorkerAccount(const WorkerMemory& worker, const Capacity& capacity
 MemoryAccount SchedulerAccount(const MemoryPlan& plan, int64_t tokenizer_bytes) {
   const Capacity& capacity = plan.capacity;
   const ServingLimits& limits = plan.limits;
-  return {
+  MemoryAccount account{
       .parts = {
           {"books", Scheduler::MemoryBytes(capacity), kBooksHold},
           {"step_messages", capacity.num_ranks * StepMessageBytes(capacity), kStepMessagesHold},
@@ -112,6 +114,11 @@ MemoryAccount SchedulerAccount(const MemoryPlan& plan, int64_t tokenizer_bytes) 
           {"tokenizer", tokenizer_bytes, "vocabulary and merges"},
           {"runtime", kSchedulerRuntimeBytes, kRuntimeHolds},
       }};
+  if (limits.tls) {
+    account.parts.push_back({"tls", kTlsRuntimeBytes + HttpTlsBytes(limits) + GrpcTlsBytes(limits),
+                             "what it adds to every connection"});
+  }
+  return account;
 }
 
 // Adds each part to the one of its name. New ones go first, in their own order.

@@ -51,7 +51,7 @@ Capacity Planner::CapacityWith(int num_blocks) const {
 }
 
 ServingLimits Planner::Limits(const Capacity& capacity, int percent) const {
-  ServingLimits limits;
+  ServingLimits limits{.tls = flags_.tls};
   // A long context needs room for a prompt that fills it, and for a full batch of whole replies.
   const int64_t context = capacity.max_model_len;
   limits.max_request_bytes = flags_.max_request_bytes.value_or(

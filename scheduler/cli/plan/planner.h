@@ -33,6 +33,7 @@ struct SizingFlags {
   std::optional<int> max_grpc_connections;
   std::optional<int> max_grpc_calls;
   std::optional<int> max_queued_requests;
+  bool tls = false;
 };
 
 // Makes plans that differ only in the size of the pool, and in the percentage of the default limits

@@ -404,6 +404,16 @@ TEST_F(StepLoopTest, StoppingEndsRequestsAndAnswersLaterCalls) {
   EXPECT_TRUE(absl::IsUnavailable(flushed.status()));
 }
 
+TEST_F(StepLoopTest, AWakeThatWasUnderWayDoesNotUndoRefusingRequests) {
+  FallAsleep(1);
+  loop_.Wake([](const absl::StatusOr<int64_t>&) {});
+  Settle();
+  loop_.RefuseRequests();
+  workers_.wake(1);
+  EXPECT_EQ(Settle().state, ServerState::kDraining);
+  EXPECT_THAT(Submit(DraftOf("late")), FailsWith("draining"));
+}
+
 TEST(StepAgreement, RanksMustGiveTheSameTokensWhereTheLogitsAreFinite) {
   const StepResult first{StepId(1), {{false, 1}, {true, 2}}, {{1, -1}, {2, -2}, {3, -3}}};
   const auto agrees_after = [&](void (*change)(StepResult&)) {

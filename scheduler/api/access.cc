@@ -1,0 +1,78 @@
+#include "scheduler/api/access.h"
+
+#include <absl/strings/ascii.h>
+#include <absl/strings/match.h>
+#include <openssl/crypto.h>
+#include <openssl/sha.h>
+
+namespace cistern {
+namespace {
+
+// Of "Bearer KEY", and otherwise empty.
+std::string_view KeyIn(std::string_view authorization) {
+  constexpr absl::string_view kScheme = "Bearer ";
+  const absl::string_view value(authorization.data(), authorization.size());
+  if (!absl::StartsWithIgnoreCase(value, kScheme)) return {};
+  const absl::string_view key = absl::StripAsciiWhitespace(value.substr(kScheme.size()));
+  return {key.data(), key.size()};
+}
+
+}  // namespace
+
+absl::StatusOr<AccessPolicy> AccessPolicy::Create(const Options& options) {
+  AccessPolicy policy;
+  policy.on_loopback_ = options.on_loopback;
+  policy.num_api_keys_ = options.api_keys.size();
+  for (const std::string& key : options.api_keys) policy.digests_.push_back(DigestOf(key));
+  for (const std::string& key : options.admin_keys) {
+    const auto same = static_cast<size_t>(policy.Find(key));
+    if (same > 0 && same <= policy.num_api_keys_) {
+      return Invalid("a key is in both --api-key-file and --admin-key-file: keep it in one");
+    }
+    policy.digests_.push_back(DigestOf(key));
+  }
+  return policy;
+}
+
+absl::StatusOr<KeyId> AccessPolicy::Check(Privilege needed, std::string_view authorization) const {
+  if (needed == Privilege::kNone) return KeyId::kNone;
+  const std::string_view shown = KeyIn(authorization);
+  const KeyId key = shown.empty() ? KeyId::kNone : Find(shown);
+
+  const bool has_admin_keys = digests_.size() > num_api_keys_;
+  const bool needs_admin_key = has_admin_keys && needed != Privilege::kUse;
+  if (key == KeyId::kNone && (needs_admin_key || num_api_keys_ > 0)) {
+    if (!shown.empty()) return absl::UnauthenticatedError("the key is not valid");
+    return absl::UnauthenticatedError(
+        fmt::format("this needs an {} key, sent as \"Authorization: Bearer KEY\"",
+                    needs_admin_key ? "admin" : "API"));
+  }
+  if (needs_admin_key && static_cast<size_t>(key) <= num_api_keys_) {
+    return absl::PermissionDeniedError("this needs an admin key, not an API key");
+  }
+  if (needed == Privilege::kControl && !has_admin_keys && !on_loopback_) {
+    return absl::PermissionDeniedError(
+        "flush, sleep and wake are off: the server is not on loopback, and has no "
+        "--admin-key-file");
+  }
+  return key;
+}
+
+AccessPolicy::Digest AccessPolicy::DigestOf(std::string_view key) {
+  Digest digest{};
+  SHA256(reinterpret_cast<const unsigned char*>(key.data()), key.size(), digest.data());
+  return digest;
+}
+
+// Comparing digests hides the keys' lengths too. Every one is compared, without a branch.
+KeyId AccessPolicy::Find(std::string_view key) const {
+  const Digest shown = DigestOf(key);
+  uint32_t found = 0;
+  for (uint32_t index = 0; index < digests_.size(); ++index) {
+    const uint32_t same = CRYPTO_memcmp(shown.data(), digests_[index].data(), shown.size()) == 0;
+    found = (found & (same - 1)) | ((index + 1) & -same);
+  }
+  return KeyId{found};
+}
+
+}  // namespace cistern

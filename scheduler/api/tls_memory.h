@@ -1,0 +1,37 @@
+// What TLS adds to the connections of both ports, and what holds it to that. A peer decides how
+// much OpenSSL allocates: nine bytes of a handshake can make it take 171 KiB. docs/memory.md has
+// the measurements.
+#pragma once
+
+#include <cstdint>
+
+#include "common/serving_limits.h"
+#include "common/status.h"
+#include "common/units.h"
+#include "scheduler/api/grpc/grpc_memory.h"
+
+namespace cistern {
+
+// Every connection with a client's certificate and full buffers, and room for handshakes.
+constexpr int64_t HttpTlsBytes(const ServingLimits& limits) {
+  return limits.max_http_connections * (48 * kKiB) + 4 * kMiB;
+}
+
+// Every connection in a handshake. On a call, one unread byte keeps 8 KiB of input alive.
+constexpr int64_t GrpcTlsBytes(const ServingLimits& limits) {
+  return limits.max_grpc_connections * (160 * kKiB) +
+         (limits.max_grpc_calls + MaxControlCalls(limits)) * (8 * kKiB);
+}
+
+// Takes over OpenSSL's allocations, which fails once it has made any. From then on it gets no
+// buffer larger than an honest handshake needs, so a dishonest one fails.
+absl::Status TameTlsHeap();
+
+// Also refuses the calling thread a buffer that would take its total past `bytes`. That fails a
+// handshake, and never an established connection. Not for gRPC's threads: it aborts.
+void LimitThreadTlsHeap(int64_t bytes);
+
+// Whether that leaves room for some more handshakes. True if there is no limit.
+bool ThreadTlsHeapHasRoom();
+
+}  // namespace cistern
