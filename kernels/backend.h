@@ -58,8 +58,13 @@ class Backend {
   // fails.
   virtual absl::Status Run(const StepViews& step, Ops ops) = 0;
 
-  // out[i] = row tokens[i] of the table, in the residual stream. A tied head is the same Matrix.
-  virtual void Embed(const Matrix& table, std::span<const TokenId> tokens, Tensor out) = 0;
+  // out[i] = scale * row tokens[i] of the table, in the residual stream. A tied head is the same
+  // Matrix.
+  virtual void Embed(const Matrix& table, std::span<const TokenId> tokens, float scale,
+                     Tensor out) = 0;
+
+  // Adds to each row of the residual stream the table's row for its position.
+  virtual void AddPositions(Batch batch, const Matrix& table, Tensor residual) = 0;
 
   // Puts each row's token where SampleRow says that it is.
   virtual void StoreTokens(Batch batch, std::span<const TokenId> tokens,
@@ -68,10 +73,9 @@ class Backend {
   // out[i] = x[rows[i]].
   virtual void GatherRows(Tensor x, std::span<const int> rows, Tensor out) = 0;
 
-  // residual += delta, unless that has no data. Then, for each row,
-  // out = residual / sqrt(mean(residual^2) + epsilon) * weight.
-  virtual void AddAndRmsNorm(Tensor delta, Tensor residual, std::span<const float> weight,
-                             float epsilon, Tensor out) = 0;
+  // residual += update, and then out = norm(residual). The update's own norm has the same epsilon,
+  // and may overwrite its values.
+  virtual void AddAndNorm(const Update& update, Tensor residual, const Norm& norm, Tensor out) = 0;
 
   // out = x * transpose(weight) + bias. An empty bias is none.
   virtual void MatMul(Tensor x, const Matrix& weight, std::span<const float> bias, Tensor out) = 0;
@@ -79,20 +83,28 @@ class Backend {
   // Replaces each rank's `x` by the sum of all of them.
   virtual void SumOverRanks(Tensor x) = 0;
 
-  // out = silu(left half of gate_up) * (right half of gate_up).
-  virtual void GatedActivation(Tensor gate_up, Tensor out) = 0;
+  // out = activation(x). If `x` is twice as wide, that is of its left half, times its right half.
+  virtual void Activate(Activation activation, Tensor x, Tensor out) = 0;
 
-  // For each row, the cosines and then the sines of float(position) * frequencies[i].
-  virtual void RotaryAngles(Batch batch, std::span<const float> frequencies, Tensor out) = 0;
+  // For each row, the cosines and then the sines of float(position) * frequencies[i], each times
+  // `magnitude`.
+  virtual void RotaryAngles(Batch batch, std::span<const float> frequencies, float magnitude,
+                            Tensor out) = 0;
 
-  // A row of `qkv` is its query heads, then its key heads, then its value heads. Rotates the
-  // queries in place, pairing element i of a head with element i + head_size / 2, and writes the
-  // keys, rotated likewise, and the values to the pool.
+  // A row of `qkv` is its query heads, then its key heads, then its value heads. Puts each query
+  // and each key through an RMS norm, in place. `scales` has a query's, and then a key's.
+  virtual void NormHeads(Tensor qkv, const KvLayer& kv, std::span<const float> scales,
+                         float epsilon) = 0;
+
+  // Rotates the first n = angles.cols elements of each query in place, pairing element i with
+  // element i + n / 2, and writes the keys, rotated likewise, and the values to the pool. n may be
+  // zero.
   virtual void RopeAndWriteKv(Batch batch, Tensor angles, Tensor qkv, const KvLayer& kv) = 0;
 
   // Causal attention of the queries in `qkv` over the pool, this step's tokens included. Nothing in
-  // a slot past a row's own position can affect that row.
-  virtual void Attention(Batch batch, Tensor qkv, const KvLayer& kv, float scale, Tensor out) = 0;
+  // a slot past a row's own position, or before its window, can affect that row.
+  virtual void Attention(Batch batch, Tensor qkv, const KvLayer& kv, const AttentionRules& rules,
+                         Tensor out) = 0;
 
   // The logprob of each row's target under the logits x * transpose(head), which pass through
   // `tile` a part at a time. It has the size that ArenaLayout gives it.

@@ -1,11 +1,13 @@
 // What ops work on. None of these owns the memory that it points to.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <span>
 
 #include "common/dtype.h"
 #include "common/ids.h"
+#include "common/model/layer_kinds.h"
 #include "common/sampling_params.h"
 
 namespace cistern {
@@ -32,6 +34,32 @@ struct Matrix {
 
   // If this is one rank's share of a matrix over the vocabulary: the rows of the whole.
   int whole_rows = 0;
+
+  // A head may have a factor for each row, padding included, which multiplies that token's logit.
+  const float* row_factors = nullptr;
+};
+
+struct Norm {
+  NormKind kind = NormKind::kRms;
+  float epsilon = 0;
+  std::span<const float> scale;
+  std::span<const float> shift;  // For kLayer alone.
+};
+
+// What attention or an MLP adds to the residual stream. Without data it is nothing.
+struct Update {
+  Tensor values;
+  std::span<const float> norm_scale;  // If there is one, the values pass through an RMS norm first.
+};
+
+// A query's score for a key is their product times `scale`, less its head's slope times the
+// distance between them.
+struct AttentionRules {
+  constexpr int FirstVisible(int position) const { return std::max(0, position + 1 - window); }
+
+  float scale = 1;
+  int window = kWholeContext;     // How many tokens a query sees, its own included.
+  std::span<const float> slopes;  // ALiBi's, one for each query head. Empty if there are none.
 };
 
 // One layer's keys and values. Block b takes the 2 * num_kv_heads * head_size * kBlockSize numbers

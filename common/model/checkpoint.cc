@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <set>
 #include <string>
+#include <utility>
 
 #include "common/json_file.h"
 #include "common/model/families/family.h"
@@ -15,53 +17,81 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kHeadTensor = "lm_head.weight";
+// Gives each part of a model's weights its place in a checkpoint, and keeps track of what is left.
+class Matcher {
+ public:
+  Matcher(const Family& family, const Catalog& catalog) : family_(family), catalog_(catalog) {}
 
-// Moves the part's tensor out of the catalog, and records where it is.
-absl::Status Claim(const Weight& weight, WeightPart& part, Catalog& catalog) {
-  const auto node = catalog.entries.extract(part.name);
-  if (!node) return Invalid("{}: tensor {} is missing", catalog.source.string(), part.name);
-  const auto& [file, tensor] = node.mapped();
-  const std::string path = catalog.files[file].string();
-  if (!tensor.dtype) {
-    return Invalid("{}: tensor {} has type {}, which is not supported (supported: BF16, F16, F32)",
-                   path, part.name, Printable(tensor.dtype_name));
+  // A tied table may be stored under the head's name, or under both.
+  absl::Status Claim(const Weight& weight, bool is_tied, WeightPart& part) {
+    const Entry* entry = Take(part.name);
+    if (is_tied) {
+      const Entry* head = Take(fmt::format("{}.weight", family_.tensors.head));
+      if (entry == nullptr) entry = head;
+    }
+    if (entry == nullptr) {
+      return Invalid("{}: tensor {} is missing", catalog_.source.string(), part.name);
+    }
+    const StoredTensor& tensor = entry->second.tensor;
+    if (!tensor.dtype) {
+      return Invalid("{} has type {}, which is not supported (supported: BF16, F16, F32)",
+                     Describe(*entry), Printable(tensor.dtype_name));
+    }
+    std::vector<int64_t> shape = {part.tensor_rows};
+    if (weight.kind == WeightKind::kMatrix) shape.push_back(weight.cols);
+    if (weight.transposed) std::ranges::reverse(shape);
+    if (tensor.shape != shape) {
+      return Invalid("{} has shape [{}], but config.json implies [{}]", Describe(*entry),
+                     fmt::join(tensor.shape, ", "), fmt::join(shape, ", "));
+    }
+    part.dtype = *tensor.dtype;
+    part.file = entry->second.file;
+    part.offset_bytes = tensor.offset_bytes + part.OffsetOf(part.first_tensor_row, 0);
+    return absl::OkStatus();
   }
-  std::vector<int64_t> shape = {part.rows};
-  if (weight.kind == WeightKind::kMatrix) shape.push_back(weight.cols);
-  if (tensor.shape != shape) {
-    return Invalid("{}: tensor {} has shape [{}], but config.json implies [{}]", path, part.name,
-                   fmt::join(tensor.shape, ", "), fmt::join(shape, ", "));
-  }
-  part.dtype = *tensor.dtype;
-  part.file = file;
-  part.offset_bytes = tensor.offset_bytes;
-  return absl::OkStatus();
-}
 
-// A tied table may be stored under either of its names, or under both.
-void DropTiedCopy(const std::string& embedding_name, Catalog& catalog) {
-  if (auto head = catalog.entries.extract(kHeadTensor)) {
-    catalog.entries.try_emplace(embedding_name, std::move(head.mapped()));
+  // A tensor that nothing claimed means that config.json describes some other model.
+  absl::Status CheckNothingIsLeft() const {
+    for (const Entry& entry : catalog_.entries) {
+      const auto has = [&](std::string_view text) {
+        return entry.first.find(text) != std::string::npos;
+      };
+      // Old checkpoints store RoPE's tables, which follow from config.json.
+      if (taken_.contains(&entry) || has(".rotary_emb.")) continue;
+      if (std::ranges::any_of(family_.unused, has)) continue;
+      return Invalid("{} has no place in the model that config.json describes", Describe(entry));
+    }
+    return absl::OkStatus();
   }
-}
+
+ private:
+  using Entry = decltype(Catalog::entries)::value_type;
+
+  // Null if the checkpoint has it under none of its names.
+  const Entry* Take(const std::string& name) {
+    auto found = catalog_.entries.find(name);
+    for (const auto& [listed, stored] : family_.aliases) {
+      if (found != catalog_.entries.end() || !name.starts_with(listed)) continue;
+      found = catalog_.entries.find(std::string(stored) + name.substr(listed.size()));
+    }
+    return found == catalog_.entries.end() ? nullptr : *taken_.insert(&*found).first;
+  }
+
+  std::string Describe(const Entry& entry) const {
+    return fmt::format("{}: tensor {}", catalog_.files[entry.second.file].string(),
+                       Printable(entry.first));
+  }
+
+  const Family& family_;
+  const Catalog& catalog_;
+  std::set<const Entry*> taken_;
+};
 
 DType TypeInMemory(const Weight& weight) {
   const DType first = weight.parts.front().dtype;
   const bool uniform = std::ranges::all_of(
       weight.parts, [first](const WeightPart& part) { return part.dtype == first; });
   return weight.kind == WeightKind::kMatrix && uniform ? first : DType::kF32;
-}
-
-// A tensor that nothing claimed means that config.json describes some other model.
-absl::Status CheckNothingIsLeft(const Catalog& catalog) {
-  for (const auto& [name, entry] : catalog.entries) {
-    // Old checkpoints store RoPE's tables, which follow from config.json.
-    if (name.find(".rotary_emb.") != std::string::npos) continue;
-    return Invalid("{}: tensor {} has no place in the model that config.json describes",
-                   catalog.files[entry.file].string(), Printable(name));
-  }
-  return absl::OkStatus();
 }
 
 DType ReadDeclaredType(const ConfigReader& config) {
@@ -71,42 +101,55 @@ DType ReadDeclaredType(const ConfigReader& config) {
   return name == "bfloat16" ? DType::kBf16 : DType::kF16;
 }
 
-}  // namespace
+void RefuseWhatNoFamilyRuns(const ConfigReader& config) {
+  if (config.Has("quantization_config")) {
+    config.Refuse("quantization_config",
+                  "quantised weights are not supported (supported: bfloat16, float16, float32)");
+  }
+  if (config.Has("per_layer_config")) {
+    config.Refuse("per_layer_config", "layers of different shapes are not supported");
+  }
+  config.RequireFlag("is_causal", true);
+}
 
-absl::StatusOr<ModelLayout> InspectModelConfig(const fs::path& dir) {
+absl::StatusOr<std::pair<const Family*, ModelLayout>> ReadConfig(const fs::path& dir) {
   const fs::path path = dir / "config.json";
   ASSIGN_OR_RETURN(const nlohmann::json json, ReadJsonObject(path));
   absl::Status error;
   const ConfigReader config(json, &error);
   const Family& family = FindFamily(config);
-  if (config.Has("quantization_config")) {
-    config.Refuse("quantization_config",
-                  "quantised weights are not supported (supported: bfloat16, float16, float32)");
-  }
+  RefuseWhatNoFamilyRuns(config);
   ModelLayout layout{.spec = family.read_spec(config)};
   const DType declared_type = ReadDeclaredType(config);
   RETURN_IF_ERROR(WithContext(error, path.string()));
 
   layout.spec.family = family.model_type;
-  layout.weights = family.list_weights(layout.spec);
+  layout.weights = ListWeights(layout.spec, family.tensors);
   for (Weight& weight : layout.weights) {
     for (WeightPart& part : weight.parts) part.dtype = declared_type;
     weight.dtype = TypeInMemory(weight);
   }
-  return layout;
+  return std::pair(&family, std::move(layout));
+}
+
+}  // namespace
+
+absl::StatusOr<ModelLayout> InspectModelConfig(const fs::path& dir) {
+  ASSIGN_OR_RETURN(auto described, ReadConfig(dir));
+  return std::move(described.second);
 }
 
 absl::StatusOr<ModelLayout> InspectModel(const fs::path& dir) {
-  ASSIGN_OR_RETURN(ModelLayout layout, InspectModelConfig(dir));
+  ASSIGN_OR_RETURN(auto described, ReadConfig(dir));
   ASSIGN_OR_RETURN(Catalog catalog, ListTensors(dir));
+  ModelLayout layout = std::move(described.second);
+  Matcher matcher(*described.first, catalog);
   for (Weight& weight : layout.weights) {
-    if (weight.role == WeightRole::kEmbedding && layout.spec.tied_head) {
-      DropTiedCopy(weight.parts.front().name, catalog);
-    }
-    for (WeightPart& part : weight.parts) RETURN_IF_ERROR(Claim(weight, part, catalog));
+    const bool is_tied = weight.role == WeightRole::kEmbedding && layout.spec.tied_head;
+    for (WeightPart& part : weight.parts) RETURN_IF_ERROR(matcher.Claim(weight, is_tied, part));
     weight.dtype = TypeInMemory(weight);
   }
-  RETURN_IF_ERROR(CheckNothingIsLeft(catalog));
+  RETURN_IF_ERROR(matcher.CheckNothingIsLeft());
   layout.files = std::move(catalog.files);
   return layout;
 }

@@ -18,11 +18,21 @@ std::string Show(const Json& value) {
   return text.size() <= kMaxLength ? text : text.substr(0, kMaxLength) + "...";
 }
 
+bool IsPositiveFloat(const Json& value) {
+  using Float = std::numeric_limits<float>;
+  return value.is_number() && value.get<double>() >= Float::min() &&
+         value.get<double>() <= Float::max();
+}
+
 }  // namespace
 
 bool ConfigReader::Has(std::string_view field) const {
   const Json* value = Find(field);
   return value != nullptr && !(value->is_object() && value->empty());
+}
+
+bool ConfigReader::IsNull(std::string_view field) const {
+  return object_ != nullptr && object_->contains(field) && Find(field) == nullptr;
 }
 
 int ConfigReader::Size(std::string_view field, int max, std::optional<int> fallback) const {
@@ -45,15 +55,21 @@ int64_t ConfigReader::Integer(std::string_view field, int64_t fallback) const {
 }
 
 double ConfigReader::PositiveNumber(std::string_view field, std::optional<double> fallback) const {
-  using Float = std::numeric_limits<float>;
   const Json* value = Find(field);
   if (value == nullptr && fallback) return *fallback;
-  if (value != nullptr && value->is_number()) {
-    const auto number = value->get<double>();
-    if (number >= Float::min() && number <= Float::max()) return number;
-  }
+  if (value != nullptr && IsPositiveFloat(*value)) return value->get<double>();
   RefuseValue(field, "a positive number that fits 32 bits");
   return 1;
+}
+
+std::vector<float> ConfigReader::PositiveNumbers(std::string_view field, int count) const {
+  const Json* list = Find(field);
+  if (list != nullptr && list->is_array() && std::ssize(*list) == count &&
+      std::ranges::all_of(list->get_ref<const Json::array_t&>(), IsPositiveFloat)) {
+    return list->get<std::vector<float>>();
+  }
+  RefuseValue(field, fmt::format("a list of {} positive numbers", count));
+  return {};
 }
 
 bool ConfigReader::Flag(std::string_view field, bool fallback) const {
@@ -62,6 +78,12 @@ bool ConfigReader::Flag(std::string_view field, bool fallback) const {
   if (value->is_boolean()) return value->get<bool>();
   RefuseValue(field, "true or false");
   return fallback;
+}
+
+void ConfigReader::RequireFlag(std::string_view field, bool supported) const {
+  if (Flag(field, supported) != supported) {
+    Refuse(field, fmt::format("only {} is supported", supported));
+  }
 }
 
 std::string ConfigReader::OneOf(std::string_view field,
@@ -73,15 +95,18 @@ std::string ConfigReader::OneOf(std::string_view field,
   return std::string(supported.front());
 }
 
-void ConfigReader::EachOneOf(std::string_view field,
-                             const std::vector<std::string_view>& supported) const {
+std::vector<std::string> ConfigReader::EachOneOf(
+    std::string_view field, const std::vector<std::string_view>& supported) const {
   const Json* list = Find(field);
-  if (list == nullptr) return;
+  if (list == nullptr) return {};
   if (!list->is_array()) {
     RefuseValue(field, "a list");
-    return;
+    return {};
   }
-  for (const Json& value : *list) CheckSupported(field, value, supported);
+  for (const Json& value : *list) {
+    if (!CheckSupported(field, value, supported)) return {};
+  }
+  return list->get<std::vector<std::string>>();
 }
 
 ConfigReader ConfigReader::Object(std::string_view field) const {

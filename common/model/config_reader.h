@@ -24,17 +24,25 @@ class ConfigReader {
   // Whether the field is present and is not an empty object.
   bool Has(std::string_view field) const;
 
+  // For the few fields in which null means something other than the fallback.
+  bool IsNull(std::string_view field) const;
+
   // An integer from 1 to `max`.
   int Size(std::string_view field, int max, std::optional<int> fallback = {}) const;
   int64_t Integer(std::string_view field, int64_t fallback) const;
   double PositiveNumber(std::string_view field, std::optional<double> fallback = {}) const;
+  std::vector<float> PositiveNumbers(std::string_view field, int count) const;
   bool Flag(std::string_view field, bool fallback) const;
+
+  // Refuses the other value.
+  void RequireFlag(std::string_view field, bool supported) const;
 
   // A string that must be among `supported`, whose first entry is the fallback.
   std::string OneOf(std::string_view field, const std::vector<std::string_view>& supported) const;
 
-  // Checks every entry of a list in the same way.
-  void EachOneOf(std::string_view field, const std::vector<std::string_view>& supported) const;
+  // A list of such strings. An absent one is empty.
+  std::vector<std::string> EachOneOf(std::string_view field,
+                                     const std::vector<std::string_view>& supported) const;
 
   // An absent object reads as an empty one.
   ConfigReader Object(std::string_view field) const;

@@ -42,6 +42,13 @@ absl::Status CheckCudaRuns(const ModelSpec& spec) {
         "model's are {} and {}",
         kNumbersPerLoad, spec.hidden_size, spec.intermediate_size);
   }
+  for (const RopeSpec& rope : spec.ropes) {
+    if (rope.size % (2 * kNumbersPerLoad) == 0) continue;
+    return Invalid(
+        "the CUDA kernels turn a multiple of {} of a head's elements, and this model's "
+        "partial_rotary_factor leaves {}",
+        2 * kNumbersPerLoad, rope.size);
+  }
   if (spec.vocab_size > kMaxVocabSize) {
     return Invalid("the CUDA kernels take a vocab_size of up to {}, and this model's is {}",
                    kMaxVocabSize, spec.vocab_size);
@@ -50,6 +57,7 @@ absl::Status CheckCudaRuns(const ModelSpec& spec) {
 }
 
 DType CudaDType(const ModelLayout& model) {
+  if (model.spec.overflows_f16) return DType::kBf16;
   const auto suits_f16 = [](const Weight& weight) {
     return weight.kind != WeightKind::kMatrix || weight.dtype == DType::kF16;
   };

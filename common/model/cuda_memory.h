@@ -13,7 +13,7 @@ namespace cistern {
 // Fails, in a line that names the setting, if the kernels cannot run this shape.
 absl::Status CheckCudaRuns(const ModelSpec& spec);
 
-// f16 if every matrix is stored so, and otherwise bf16.
+// f16 if every matrix is stored so and the activations fit it, and otherwise bf16.
 DType CudaDType(const ModelLayout& model);
 
 // The driver maps device memory in pages of this size.

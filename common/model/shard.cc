@@ -68,19 +68,26 @@ Slices SlicesOf(const ModelSpec& spec, int rank, int num_ranks) {
   return slices;
 }
 
-void SliceWeight(const Slices& slices, Weight& weight) {
+// Drops the parts that are wholly other ranks'.
+void SliceRows(const Slices& slices, Weight& weight) {
   weight.rows = 0;
   for (WeightPart& part : weight.parts) {
-    const Range range = slices.Of(part.shard_unit);
-    if (weight.shard_axis == ShardAxis::kRows) {
-      part.offset_bytes += int64_t{range.first} * part.stride * BytesOf(part.dtype);
-      part.rows = range.count;
-    } else {
-      part.offset_bytes += int64_t{range.first} * BytesOf(part.dtype);
-      weight.cols = range.count;
-    }
+    const Range own = slices.Of(part.shard_unit);
+    const int skipped = std::max(0, own.first - part.first_in_unit);
+    part.rows =
+        std::max(0, std::min(part.rows, own.first + own.count - part.first_in_unit) - skipped);
+    part.offset_bytes = part.OffsetOf(skipped, 0);
     part.first_row = weight.rows;
     weight.rows += part.rows;
+  }
+  std::erase_if(weight.parts, [](const WeightPart& part) { return part.rows == 0; });
+}
+
+void SliceColumns(const Slices& slices, Weight& weight) {
+  for (WeightPart& part : weight.parts) {
+    const Range own = slices.Of(part.shard_unit);
+    part.offset_bytes = part.OffsetOf(0, own.first);
+    weight.cols = own.count;
   }
 }
 
@@ -108,9 +115,15 @@ absl::StatusOr<ModelLayout> ShardOf(const ModelLayout& model, int rank, int num_
   shard.spec.num_heads = slices.query_heads.count;
   shard.spec.num_kv_heads = slices.kv_heads.count;
   shard.spec.intermediate_size = slices.mlp_columns.count;
+  if (!model.spec.alibi_slopes.empty()) {
+    const auto first = model.spec.alibi_slopes.begin() + slices.query_heads.first;
+    shard.spec.alibi_slopes.assign(first, first + slices.query_heads.count);
+  }
   for (Weight weight : model.weights) {
-    if (weight.shard_axis != ShardAxis::kNone) {
-      SliceWeight(slices, weight);
+    if (weight.shard_axis == ShardAxis::kRows) {
+      SliceRows(slices, weight);
+    } else if (weight.shard_axis == ShardAxis::kCols) {
+      SliceColumns(slices, weight);
     } else if (weight.kind == WeightKind::kBias && rank != 0) {
       continue;
     }

@@ -1,29 +1,36 @@
-// The table of a model's weights, which the memory plan and the loader both walk.
+// The table of a model's weights, which the memory plan, the loader and the sharding all walk.
 #pragma once
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "common/dtype.h"
+#include "common/model/model_spec.h"
 
 namespace cistern {
 
 // What the decoder does with a weight.
 enum class WeightRole : uint8_t {
   kEmbedding,
+  kPositions,
   kAttentionNorm,
   kQkv,
+  kHeadNorms,
   kAttentionOut,
+  kAttentionOutNorm,
   kMlpNorm,
   kGateUp,
   kDown,
+  kDownNorm,
   kFinalNorm,
   kHead,
 };
 
-// A matrix keeps its type and is packed by the back end. The others are vectors of f32.
-enum class WeightKind : uint8_t { kMatrix, kBias, kScale };
+// A matrix keeps its type and is packed by the back end. The others are vectors of f32: a matrix's
+// bias, and a norm's scale and shift.
+enum class WeightKind : uint8_t { kMatrix, kBias, kScale, kShift };
 
 // The dimension of each part that tensor parallelism divides among ranks.
 enum class ShardAxis : uint8_t { kNone, kRows, kCols };
@@ -31,24 +38,34 @@ enum class ShardAxis : uint8_t { kNone, kRows, kCols };
 // What that dimension counts, which decides where it may be cut.
 enum class ShardUnit : uint8_t { kNone, kTokens, kQueryHeads, kKvHeads, kMlpColumns };
 
-// One tensor of the checkpoint: rows [first_row, first_row + rows) of a weight.
+// Some consecutive rows of a tensor of the checkpoint: rows [first_row, first_row + rows) of a
+// weight. Rows and columns are the weight's, even if the tensor is transposed.
 struct WeightPart {
   std::string name;
   int rows = 0;
   int first_row = 0;
+  int tensor_rows = 0;
+  int first_tensor_row = 0;
   ShardUnit shard_unit = ShardUnit::kNone;
+  int first_in_unit = 0;  // Where it starts among all the queries' rows, say, if it has only some.
 
-  // Where it is stored, once the checkpoint has been inspected.
+  // Numbers from one row, or one column, to the next in the tensor.
+  int row_stride = 1;
+  int col_stride = 1;
+
+  // Where its first number is stored, once the checkpoint has been inspected.
   DType dtype = DType::kF32;
   int file = 0;  // An index into ModelLayout::files.
   int64_t offset_bytes = 0;
-  int stride =
-      0;  // Numbers from one row to the next, which is more than are used if it is a slice.
+
+  int64_t OffsetOf(int64_t row, int64_t col) const {
+    return offset_bytes + (((row * row_stride) + (col * col_stride)) * BytesOf(dtype));
+  }
 
   friend bool operator==(const WeightPart&, const WeightPart&) = default;
 };
 
-// One operand of the decoder. Projections that share an input are fused into one, a part for each.
+// One operand of the decoder. Projections that share an input are fused into one.
 struct Weight {
   WeightRole role = WeightRole::kEmbedding;
   WeightKind kind = WeightKind::kMatrix;
@@ -56,36 +73,43 @@ struct Weight {
   int rows = 0;
   int cols = 1;
   ShardAxis shard_axis = ShardAxis::kNone;
+  bool transposed = false;    // In the checkpoint.
+  bool less_one = false;      // The checkpoint has each number less one.
   DType dtype = DType::kF32;  // In the worker's memory.
   std::vector<WeightPart> parts;
 
   friend bool operator==(const Weight&, const Weight&) = default;
 };
 
-// Builds a family's table. Names are those of modules: ".weight" and ".bias" are added.
-class WeightTable {
- public:
-  struct Module {
-    std::string name;
-    int rows = 0;
-    ShardUnit shard_unit = ShardUnit::kNone;
-  };
+// How a family stores its weights. The defaults are Llama's. Names are those of modules, to which
+// ".weight" and ".bias" are added, and those that the spec has no use for are ignored. Where the
+// queries, keys and values have one name, they are stacked in one tensor; so too `gate` and `up`.
+struct TensorScheme {
+  std::string_view embedding = "model.embed_tokens";
+  std::string_view positions;
+  std::string_view final_norm = "model.norm";
+  std::string_view head = "lm_head";
 
-  // What is added next belongs to this layer, and has `prefix` before its name.
-  void EnterLayer(int layer, std::string prefix);
+  std::string_view layers = "model.layers";  // With a layer's number, it precedes the rest.
+  std::string_view attention_norm = "input_layernorm";
+  std::string_view queries = "self_attn.q_proj";
+  std::string_view keys = "self_attn.k_proj";
+  std::string_view values = "self_attn.v_proj";
+  std::string_view query_norm = "self_attn.q_norm";
+  std::string_view key_norm = "self_attn.k_norm";
+  std::string_view attention_out = "self_attn.o_proj";
+  std::string_view attention_out_norm;
+  std::string_view mlp_norm = "post_attention_layernorm";
+  std::string_view gate = "mlp.gate_proj";
+  std::string_view up = "mlp.up_proj";
+  std::string_view down = "mlp.down_proj";
+  std::string_view down_norm;
 
-  void AddNorm(WeightRole role, const Module& module);
-  void AddLinear(WeightRole role, const std::vector<Module>& fused, int cols, ShardAxis shard_axis,
-                 bool has_bias = false);
-
-  std::vector<Weight> Finish() && { return std::move(weights_); }
-
- private:
-  void Add(Weight weight, const std::vector<Module>& fused);
-
-  int layer_ = 0;
-  std::string prefix_;
-  std::vector<Weight> weights_;
+  bool qkv_by_group = false;  // The stack repeats for each KV head: its queries, key and value.
+  bool transposed = false;    // A layer's matrices have a row for each input.
+  bool norms_less_one = false;
 };
+
+std::vector<Weight> ListWeights(const ModelSpec& spec, const TensorScheme& scheme);
 
 }  // namespace cistern

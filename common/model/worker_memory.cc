@@ -20,7 +20,15 @@ void PlaceWeights(const ModelLayout& model, const Capacity& capacity, RegionCurs
                                                                 StoredDType(weight, capacity)))
                                 : cursor.Take(weight.rows, sizeof(float)));
   }
-  arena.rope_frequencies = cursor.Take(model.spec.head_size / 2, sizeof(float));
+  const ModelSpec& spec = model.spec;
+  for (const RopeSpec& rope : spec.ropes) {
+    arena.rope_frequencies.push_back(cursor.Take(rope.size / 2, sizeof(float)));
+  }
+  arena.alibi_slopes = cursor.Take(std::ssize(spec.alibi_slopes), sizeof(float));
+  if (spec.normalised_head) {
+    const int num_rows = VocabularyShare(spec.vocab_size, capacity.num_ranks);
+    arena.head_factors = cursor.Take(RoundUp(num_rows, kMatrixRowAlignment), sizeof(float));
+  }
 }
 
 // Every matmul of a layer reads `operand` and writes `projected`.
@@ -29,12 +37,12 @@ void PlaceActivations(const ModelSpec& spec, const Capacity& capacity, RegionCur
   const int64_t tokens = capacity.max_num_batched_tokens;
   const int operand_bytes = BytesOf(capacity.operand_dtype());
   const int widest_input = std::max({spec.hidden_size, spec.query_size(), spec.intermediate_size});
-  const int widest_output =
-      std::max({spec.hidden_size, spec.qkv_size(), 2 * spec.intermediate_size});
+  const int widest_output = std::max({spec.hidden_size, spec.qkv_size(), spec.gate_up_size()});
   arena.hidden = cursor.Take(tokens * spec.hidden_size, sizeof(float));
   arena.operand = cursor.Take(tokens * widest_input, operand_bytes);
   arena.projected = cursor.Take(tokens * widest_output, operand_bytes);
-  arena.angles = cursor.Take(tokens * spec.head_size, sizeof(float));
+  const int64_t angle_bytes = tokens * spec.head_size * int64_t{sizeof(float)};
+  arena.angles = cursor.Take(std::ssize(spec.ropes), RoundUp(angle_bytes, kRegionAlignment));
   arena.activations = cursor.Since(arena.hidden.offset);
 }
 

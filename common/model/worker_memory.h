@@ -42,8 +42,10 @@ DType StoredDType(const Weight& weight, const Capacity& capacity);
 
 // Where each buffer that ops touch lies in the arena.
 struct ArenaLayout {
-  std::vector<Region> weights;  // Parallel to ModelLayout::weights.
-  Region rope_frequencies;
+  std::vector<Region> weights;           // Parallel to ModelLayout::weights.
+  std::vector<Region> rope_frequencies;  // Parallel to ModelSpec::ropes.
+  Region alibi_slopes;
+  Region head_factors;  // For a normalised head.
 
   // Whole pages at the arena's end, which hold all that follows. Sleep returns them to the system.
   Region releasable;
@@ -51,7 +53,7 @@ struct ArenaLayout {
   Region hidden;
   Region operand;
   Region projected;
-  Region angles;
+  Region angles;  // An equal part for each RoPE.
   Region logits_tile;
   Region backend_scratch;
   Region collectives;  // An equal part for each rank, if there is more than one.

@@ -28,10 +28,6 @@ void Clear(Partials partials, int count) {
 
 int LengthOf(const BatchSequence& sequence) { return sequence.position + sequence.num_rows; }
 
-int64_t CostOf(const BatchSequence& sequence) {
-  return int64_t{sequence.num_rows} * LengthOf(sequence);
-}
-
 // The segment that begins at `start`, of the sequence's first `length` positions.
 Segment SegmentAt(const BatchSequence& sequence, int length, int start, int kv_head) {
   const int num_tokens = std::min(kSegmentTokens, length - start);
@@ -44,13 +40,13 @@ Segment SegmentAt(const BatchSequence& sequence, int length, int start, int kv_h
 // One call of the op.
 class AttentionJob {
  public:
-  AttentionJob(Workspace& workspace, Batch batch, FloatTensor qkv, const KvLayer& kv, float scale,
-               FloatTensor out)
+  AttentionJob(Workspace& workspace, Batch batch, FloatTensor qkv, const KvLayer& kv,
+               const AttentionRules& rules, FloatTensor out)
       : workspace_(workspace),
         batch_(batch),
         qkv_(qkv),
         kv_(kv),
-        scale_(scale),
+        rules_(rules),
         out_(out),
         group_size_(out.cols / kv.head_size / kv.num_kv_heads) {
     for (const BatchSequence& sequence : batch) total_cost_ += CostOf(sequence) * kv.num_kv_heads;
@@ -73,10 +69,20 @@ class AttentionJob {
   }
 
  private:
+  // Where the first segment that a position sees begins.
+  int FirstStart(int position) const {
+    return rules_.FirstVisible(position) / kSegmentTokens * kSegmentTokens;
+  }
+
+  int64_t CostOf(const BatchSequence& sequence) const {
+    return int64_t{sequence.num_rows} * std::min(LengthOf(sequence), rules_.window);
+  }
+
   // Whether threads share a sequence's segments: it has few rows, and is too much of the step for
   // its KV heads alone to spread evenly.
   bool IsSplit(const BatchSequence& sequence) const {
-    return workspace_.num_threads() > 1 && sequence.position >= kSegmentTokens &&
+    return workspace_.num_threads() > 1 &&
+           sequence.position >= FirstStart(sequence.position) + kSegmentTokens &&
            sequence.num_rows * group_size_ <= kMaxRunQueries &&
            CostOf(sequence) * 4 * workspace_.num_threads() > total_cost_ &&
            SegmentsPerWave(sequence) > 1;
@@ -104,7 +110,7 @@ class AttentionJob {
       const int count = std::min(kMaxRunQueries, end - first);
       const QueryRun run = LoadQueries(sequence, kv_head, first, count, scratch);
       Clear(totals, count);
-      for (int start = 0; start < end_position; start += kSegmentTokens) {
+      for (int start = FirstStart(position); start < end_position; start += kSegmentTokens) {
         const Segment segment = SegmentAt(sequence, end_position, start, kv_head);
         AttendSegment(kv_, run, segment, SegmentAfter(segment, sequence, end_position), scratch,
                       totals);
@@ -123,7 +129,7 @@ class AttentionJob {
       return totals.From((((place + 1) * kv_.num_kv_heads) + kv_head) * count);
     };
     Clear(totals, kv_.num_kv_heads * count);
-    for (int done = 0; done < num_segments;) {
+    for (int done = FirstStart(sequence.position) / kSegmentTokens; done < num_segments;) {
       const int wave = std::min(SegmentsPerWave(sequence), num_segments - done);
       workspace_.ParallelFor(kv_.num_kv_heads * wave, [&](int task, int thread) {
         const int kv_head = task / wave;
@@ -150,10 +156,13 @@ class AttentionJob {
     const int start = segment.start + kSegmentTokens;
     if (start < length) return SegmentAt(sequence, length, start, segment.kv_head);
     const int kv_head = segment.kv_head + 1;
-    if (kv_head < kv_.num_kv_heads) return SegmentAt(sequence, length, /*start=*/0, kv_head);
+    if (kv_head < kv_.num_kv_heads) {
+      return SegmentAt(sequence, length, FirstStart(length - 1), kv_head);
+    }
     if (sequence.first_row == 0) return {};
     const BatchSequence& previous = SequenceOf(batch_, sequence.first_row - 1);
-    return SegmentAt(previous, LengthOf(previous), /*start=*/0, /*kv_head=*/0);
+    return SegmentAt(previous, LengthOf(previous), FirstStart(LengthOf(previous) - 1),
+                     /*kv_head=*/0);
   }
 
   // The head in `tensor` of the query that is numbered as QueryRun::first is.
@@ -167,10 +176,18 @@ class AttentionJob {
                        float* scratch) const {
     float* queries = scratch + kSegmentScratchFloats;
     for (int i = 0; i < count; ++i) {
-      ScaleRow(HeadOf(qkv_, sequence, kv_head, first + i), kv_.head_size, scale_,
+      ScaleRow(HeadOf(qkv_, sequence, kv_head, first + i), kv_.head_size, rules_.scale,
                RowOf(queries, i, kv_.head_size));
     }
-    return {.queries = queries, .first = first, .count = count, .group_size = group_size_};
+    AttentionRules rules = rules_;
+    if (!rules.slopes.empty())
+      rules.slopes = {RowOf(rules.slopes.data(), kv_head, group_size_),
+                      static_cast<size_t>(group_size_)};
+    return {.queries = queries,
+            .first = first,
+            .count = count,
+            .group_size = group_size_,
+            .rules = rules};
   }
 
   void StoreResults(const BatchSequence& sequence, int kv_head, int first, int count,
@@ -185,7 +202,7 @@ class AttentionJob {
   Batch batch_;
   FloatTensor qkv_;
   KvLayer kv_;
-  float scale_;
+  AttentionRules rules_;
   FloatTensor out_;
   int group_size_;
   int64_t total_cost_ = 0;
@@ -193,9 +210,9 @@ class AttentionJob {
 
 }  // namespace
 
-void Attention(Workspace& workspace, Batch batch, FloatTensor qkv, const KvLayer& kv, float scale,
-               FloatTensor out) {
-  AttentionJob(workspace, batch, qkv, kv, scale, out).Run();
+void Attention(Workspace& workspace, Batch batch, FloatTensor qkv, const KvLayer& kv,
+               const AttentionRules& rules, FloatTensor out) {
+  AttentionJob(workspace, batch, qkv, kv, rules, out).Run();
 }
 
 }  // namespace cistern::cpu

@@ -7,7 +7,7 @@
 namespace cistern::cpu {
 
 // As in Backend.
-void Attention(Workspace& workspace, Batch batch, FloatTensor qkv, const KvLayer& kv, float scale,
-               FloatTensor out);
+void Attention(Workspace& workspace, Batch batch, FloatTensor qkv, const KvLayer& kv,
+               const AttentionRules& rules, FloatTensor out);
 
 }  // namespace cistern::cpu

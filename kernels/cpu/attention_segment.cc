@@ -18,6 +18,7 @@ namespace {
 
 void MergePartials(Partials parts, int count, Partials totals) {
   for (int query = 0; query < count; ++query) {
+    if (parts.sum(query) == 0) continue;
     const float rise = parts.max(query) - totals.max(query);
     const float shrink = std::exp(-std::abs(rise));
     const float total_scale = rise > 0 ? shrink : 1;
@@ -90,13 +91,20 @@ class SegmentReader {
 // Tiles of few queries are wider, to have enough independent sums.
 constexpr int VectorsFor(int num_queries) { return num_queries <= 3 ? 4 : 2; }
 
-// Scores at least `num_tokens` keys.
+// Some tokens of a segment.
+struct Tokens {
+  int first = 0;
+  int end = 0;
+};
+
+// Scores at least the keys of `tokens`.
 template <int kRows, typename Stored>
-HWY_NOINLINE void ScoreKeys(SegmentReader<Stored>& segment, const float* queries, int num_tokens,
+HWY_NOINLINE void ScoreKeys(SegmentReader<Stored>& segment, const float* queries, Tokens tokens,
                             float* scores) {
   constexpr int kVectors = VectorsFor(kRows);
   const ptrdiff_t size = segment.head_size();
-  for (int token = 0; token < num_tokens; token += kVectors * kLanes) {
+  constexpr int kWidth = kVectors * kLanes;
+  for (int token = tokens.first / kWidth * kWidth; token < tokens.end; token += kWidth) {
     const Stored* keys[kVectors];
     CISTERN_UNROLL for (int v = 0; v < kVectors; ++v) {
       const int first = token + (v * kLanes);
@@ -113,10 +121,19 @@ HWY_NOINLINE void ScoreKeys(SegmentReader<Stored>& segment, const float* queries
   }
 }
 
-// Turns the first `num_tokens` scores into weights. Later ones may hold anything.
-void Softmax(float* scores, int num_tokens, float& max, float& sum) {
-  const int end = RoundUp(num_tokens, 2 * kLanes);
-  std::fill(scores + num_tokens, scores + end, -std::numeric_limits<float>::infinity());
+// ALiBi. The query is `distance` after the segment's first token.
+void AddSlope(float slope, int distance, Tokens tokens, float* scores) {
+  for (int i = tokens.first / kLanes * kLanes; i < tokens.end; i += kLanes) {
+    const Vec offsets = hn::Iota(Floats(), 0.0F) + Splat(static_cast<float>(i - distance));
+    Store(hn::MulAdd(offsets, Splat(slope), Load(scores + i)), scores + i);
+  }
+}
+
+// Turns the scores of `tokens` into weights. The others may hold anything.
+void Softmax(float* scores, Tokens tokens, float& max, float& sum) {
+  const int end = RoundUp(tokens.end, 2 * kLanes);
+  std::fill(scores, scores + tokens.first, -std::numeric_limits<float>::infinity());
+  std::fill(scores + tokens.end, scores + end, -std::numeric_limits<float>::infinity());
   Vec even = Load(scores);
   Vec odd = Load(scores + kLanes);
   for (int i = 2 * kLanes; i < end; i += 2 * kLanes) {
@@ -134,15 +151,15 @@ void Softmax(float* scores, int num_tokens, float& max, float& sum) {
   sum = Sum(total);
 }
 
-// Sums one tile of columns of the values of tokens [first, end), going on from `out` unless these
-// are the segment's first.
+// Sums one tile of columns of the values of `tokens`, going on from `out` if `resume`.
 template <int kRows, int kVectors, typename Stored>
-HWY_INLINE void WeighColumns(SegmentReader<Stored>& segment, const float* weights, int first,
-                             int end, int column, Partials out) {
+HWY_INLINE void WeighColumns(SegmentReader<Stored>& segment, const float* weights, Tokens tokens,
+                             bool resume, int column, Partials out) {
   const ptrdiff_t size = segment.head_size();
+  const int end = tokens.end;
   Tile<kRows, kVectors> tile;
-  first == 0 ? tile.Clear() : tile.Read(out.values(0) + column, out.stride());
-  for (ptrdiff_t token = first; token < end;) {
+  resume ? tile.Read(out.values(0) + column, out.stride()) : tile.Clear();
+  for (ptrdiff_t token = tokens.first; token < end;) {
     const int block = token / kBlockSize;
     const Stored* value = RowOf(segment.Values(block), token % kBlockSize, size) + column;
     for (const int stop = std::min(end, (block + 1) * kBlockSize); token < stop; ++token) {
@@ -156,40 +173,64 @@ HWY_INLINE void WeighColumns(SegmentReader<Stored>& segment, const float* weight
 }
 
 template <int kRows, typename Stored>
-HWY_NOINLINE void WeighValues(SegmentReader<Stored>& segment, const float* weights, int first,
-                              int end, Partials out) {
+HWY_NOINLINE void WeighValues(SegmentReader<Stored>& segment, const float* weights, Tokens tokens,
+                              bool resume, Partials out) {
   int column = 0;
   if constexpr (constexpr int kVectors = VectorsFor(kRows); kVectors > 2) {
     for (; column + (kVectors * kLanes) <= segment.head_size(); column += kVectors * kLanes) {
-      WeighColumns<kRows, kVectors>(segment, weights, first, end, column, out);
+      WeighColumns<kRows, kVectors>(segment, weights, tokens, resume, column, out);
     }
   }
   for (; column < segment.head_size(); column += 2 * kLanes) {
-    WeighColumns<kRows, 2>(segment, weights, first, end, column, out);
+    WeighColumns<kRows, 2>(segment, weights, tokens, resume, column, out);
   }
 }
 
-// Query i of `num_queries` sees num_tokens[i] of the segment, and no fewer than those before it.
+// A weight of zero would not hide a NaN in a token that a query does not see. So the queries share
+// only the tokens that all of them see, and each does its first few and its last few alone.
+template <int kRows, typename Stored>
+void WeighSeenValues(SegmentReader<Stored>& segment, const float* weights, const Tokens* seen,
+                     Partials out) {
+  const auto weigh_alone = [&](int r, Tokens tokens, bool resume) {
+    WeighValues<1>(segment, RowOf(weights, r, kSegmentTokens), tokens, resume, out.From(r));
+  };
+  const Tokens shared = {seen[kRows - 1].first, std::max(seen[0].end, seen[kRows - 1].first)};
+  const bool staggered = seen[0].first != shared.first;
+  for (int r = 0; staggered && r < kRows; ++r) {
+    weigh_alone(r, {seen[r].first, std::min(seen[r].end, shared.first)}, /*resume=*/false);
+  }
+  WeighValues<kRows>(segment, weights, shared, /*resume=*/staggered, out);
+  for (int r = 1; r < kRows; ++r) {
+    if (seen[r].end > shared.end) weigh_alone(r, {shared.end, seen[r].end}, /*resume=*/true);
+  }
+}
+
+// Takes the run's queries from `query` on, each of which sees some of the segment at `start`.
 template <int kRows = kMaxTileRows, typename Stored>
-void AttendTile(SegmentReader<Stored>& segment, const float* queries, int num_queries,
-                const int* num_tokens, float* scores, Partials out) {
+void AttendTile(SegmentReader<Stored>& segment, int start, const QueryRun& run, int query,
+                int num_queries, float* scores, Partials out) {
   if constexpr (kRows > 1) {
     if (num_queries < kRows) {
-      AttendTile<kRows - 1>(segment, queries, num_queries, num_tokens, scores, out);
+      AttendTile<kRows - 1>(segment, start, run, query, num_queries, scores, out);
       return;
     }
   }
-  ScoreKeys<kRows>(segment, queries, num_tokens[kRows - 1], scores);
+  std::array<Tokens, kRows> seen;
   for (int r = 0; r < kRows; ++r) {
-    Softmax(RowOf(scores, r, kSegmentTokens), num_tokens[r], out.max(r), out.sum(r));
+    const int position = run.Position(query + r);
+    seen[r] = {std::max(0, run.rules.FirstVisible(position) - start),
+               std::min(kSegmentTokens, position + 1 - start)};
   }
-  // A weight of zero would not hide a later token's NaN, so each query does its last few alone.
-  WeighValues<kRows>(segment, scores, 0, num_tokens[0], out);
-  for (int r = 1; r < kRows; ++r) {
-    if (num_tokens[r] == num_tokens[0]) continue;
-    WeighValues<1>(segment, RowOf(scores, r, kSegmentTokens), num_tokens[0], num_tokens[r],
-                   out.From(r));
+  ScoreKeys<kRows>(segment, RowOf(run.queries, query, segment.head_size()),
+                   {seen.front().first, seen.back().end}, scores);
+  for (int r = 0; r < kRows; ++r) {
+    float* row = RowOf(scores, r, kSegmentTokens);
+    if (!run.rules.slopes.empty()) {
+      AddSlope(run.Slope(query + r), run.Position(query + r) - start, seen[r], row);
+    }
+    Softmax(row, seen[r], out.max(r), out.sum(r));
   }
+  WeighSeenValues<kRows>(segment, scores, seen.data(), out);
 }
 
 template <typename Stored>
@@ -197,15 +238,14 @@ void Attend(const KvLayer& kv, const QueryRun& run, const Segment& segment, cons
             float* scratch, Partials totals) {
   SegmentReader<Stored> reader(kv, segment, next);
   const Partials parts(RowOf(scratch, kMaxTileRows, kSegmentTokens), kv.head_size);
-  const int first_in_reach = std::max(0, (segment.start * run.group_size) - run.first);
-  for (int query = first_in_reach; query < run.count; query += kMaxTileRows) {
-    const int height = std::min(kMaxTileRows, run.count - query);
-    std::array<int, kMaxTileRows> num_tokens{};
-    for (int r = 0; r < height; ++r) {
-      num_tokens[r] = std::min(kSegmentTokens, run.Position(query + r) + 1 - segment.start);
-    }
-    AttendTile(reader, RowOf(run.queries, query, kv.head_size), height, num_tokens.data(), scratch,
-               parts);
+  const auto first_query_from = [&](int64_t position) {
+    return static_cast<int>(
+        std::clamp<int64_t>((position * run.group_size) - run.first, 0, run.count));
+  };
+  const int end = first_query_from(segment.start + kSegmentTokens - 1 + run.rules.window);
+  for (int query = first_query_from(segment.start); query < end; query += kMaxTileRows) {
+    const int height = std::min(kMaxTileRows, end - query);
+    AttendTile(reader, segment.start, run, query, height, scratch, parts);
     HWY_NAMESPACE::MergePartials(parts, height, totals.From(query));
   }
 }

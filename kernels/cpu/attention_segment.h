@@ -40,11 +40,13 @@ class Partials {
 // Consecutive queries of one sequence that read one KV head, in order of position and then of head.
 struct QueryRun {
   int Position(int query) const { return (first + query) / group_size; }
+  float Slope(int query) const { return rules.slopes[(first + query) % group_size]; }
 
   const float* queries = nullptr;  // [count, head_size], already scaled.
   int first = 0;                   // Position * group_size + place in the group.
   int count = 0;
   int group_size = 0;
+  AttentionRules rules;  // With the slopes of this group alone.
 };
 
 // One KV head's part of a segment of a sequence.
@@ -58,12 +60,13 @@ struct Segment {
 inline constexpr int kSegmentScratchFloats =
     8 * (kSegmentTokens + Partials::FloatsEach(kMaxHeadSize));
 
-// Merges into `totals` what each query gets from the segment's positions up to its own. Meanwhile
-// fetches `next`, which may have no blocks, into this thread's cache.
+// Merges into `totals` what each query gets from those of the segment's positions that it sees.
+// Meanwhile fetches `next`, which may have no blocks, into this thread's cache.
 void AttendSegment(const KvLayer& kv, const QueryRun& run, const Segment& segment,
                    const Segment& next, float* scratch, Partials totals);
 
-// Merges the first `count` of `parts` into `totals`. Merging into cleared totals changes no bit.
+// Merges the first `count` of `parts` into `totals`. Merging into cleared totals changes no bit,
+// and nor does merging parts that are still cleared.
 void MergePartials(Partials parts, int count, Partials totals);
 
 }  // namespace cistern::cpu

@@ -33,6 +33,10 @@ std::span<float> Row(Tensor tensor, int row) {
   return {RowOf(AsFloats(tensor), row), static_cast<size_t>(tensor.cols)};
 }
 
+void RmsNormInPlace(float* x, std::span<const float> scale, float epsilon) {
+  AddAndNormRow(/*delta=*/nullptr, x, {.epsilon = epsilon, .scale = scale}, x);
+}
+
 class CpuBackend final : public Backend {
  public:
   CpuBackend(int num_threads, std::span<std::byte> scratch, const Peers& peers)
@@ -68,10 +72,15 @@ class CpuBackend final : public Backend {
     return exchange_.TakeStatus();
   }
 
-  void Embed(const Matrix& table, std::span<const TokenId> tokens, Tensor out) override {
-    cpu::Embed(workspace_, table, TokensOfRank(table, exchange_.peers().rank), tokens,
+  void Embed(const Matrix& table, std::span<const TokenId> tokens, float scale,
+             Tensor out) override {
+    cpu::Embed(workspace_, table, TokensOfRank(table, exchange_.peers().rank), tokens, scale,
                AsFloats(out));
     SumOverRanks(out);
+  }
+
+  void AddPositions(Batch batch, const Matrix& table, Tensor residual) override {
+    cpu::AddPositions(workspace_, batch, table, AsFloats(residual));
   }
 
   void StoreTokens(Batch batch, std::span<const TokenId> tokens,
@@ -89,11 +98,11 @@ class CpuBackend final : public Backend {
                           [&](int i) { std::ranges::copy(Row(x, rows[i]), Row(out, i).begin()); });
   }
 
-  void AddAndRmsNorm(Tensor delta, Tensor residual, std::span<const float> weight, float epsilon,
-                     Tensor out) override {
+  void AddAndNorm(const Update& update, Tensor residual, const Norm& norm, Tensor out) override {
     workspace_.ForEachRow(residual.rows, residual.cols, [&](int row) {
-      AddAndRmsNormRow(delta.data == nullptr ? nullptr : Row(delta, row).data(),
-                       Row(residual, row).data(), weight, epsilon, Row(out, row).data());
+      float* delta = update.values.data == nullptr ? nullptr : Row(update.values, row).data();
+      if (!update.norm_scale.empty()) RmsNormInPlace(delta, update.norm_scale, norm.epsilon);
+      AddAndNormRow(delta, Row(residual, row).data(), norm, Row(out, row).data());
     });
   }
 
@@ -113,15 +122,28 @@ class CpuBackend final : public Backend {
     });
   }
 
-  void GatedActivation(Tensor gate_up, Tensor out) override {
-    workspace_.ForEachRow(out.rows, gate_up.cols, [&](int row) {
-      GatedActivationRow(Row(gate_up, row).data(), Row(out, row));
+  void Activate(Activation activation, Tensor x, Tensor out) override {
+    workspace_.ForEachRow(out.rows, x.cols,
+                          [&](int row) { ActivateRow(activation, Row(x, row), Row(out, row)); });
+  }
+
+  void RotaryAngles(Batch batch, std::span<const float> frequencies, float magnitude,
+                    Tensor out) override {
+    workspace_.ForEachRow(out.rows, out.cols, [&](int row) {
+      RotaryAnglesRow(PositionOf(SequenceOf(batch, row), row), frequencies, magnitude,
+                      Row(out, row).data());
     });
   }
 
-  void RotaryAngles(Batch batch, std::span<const float> frequencies, Tensor out) override {
-    workspace_.ForEachRow(out.rows, out.cols, [&](int row) {
-      RotaryAnglesRow(PositionOf(SequenceOf(batch, row), row), frequencies, Row(out, row).data());
+  void NormHeads(Tensor qkv, const KvLayer& kv, std::span<const float> scales,
+                 float epsilon) override {
+    const int size = kv.head_size;
+    const int num_queries = (qkv.cols / size) - (2 * kv.num_kv_heads);
+    workspace_.ForEachRow(qkv.rows, qkv.cols, [&](int row) {
+      for (int head = 0; head < num_queries + kv.num_kv_heads; ++head) {
+        RmsNormInPlace(RowOf(Row(qkv, row).data(), head, size),
+                       head < num_queries ? scales.first(size) : scales.last(size), epsilon);
+      }
     });
   }
 
@@ -129,13 +151,14 @@ class CpuBackend final : public Backend {
     workspace_.ForEachRow(qkv.rows, qkv.cols, [&](int row) {
       const BatchSequence& sequence = SequenceOf(batch, row);
       const int position = PositionOf(sequence, row);
-      RopeAndWriteKvRow(Row(angles, row).data(), Row(qkv, row), kv,
+      RopeAndWriteKvRow(Row(angles, row), Row(qkv, row), kv,
                         sequence.block_table[position / kBlockSize], position % kBlockSize);
     });
   }
 
-  void Attention(Batch batch, Tensor qkv, const KvLayer& kv, float scale, Tensor out) override {
-    cpu::Attention(workspace_, batch, AsFloats(qkv), kv, scale, AsFloats(out));
+  void Attention(Batch batch, Tensor qkv, const KvLayer& kv, const AttentionRules& rules,
+                 Tensor out) override {
+    cpu::Attention(workspace_, batch, AsFloats(qkv), kv, rules, AsFloats(out));
   }
 
   void Score(Tensor x, const Matrix& head, std::span<const ScoreRow> rows, std::span<float> tile,

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cmath>
+#include <numbers>
 
 #include "kernels/cpu/indexing.h"
 
@@ -14,12 +15,12 @@ HWY_BEFORE_NAMESPACE();
 namespace cistern::cpu::HWY_NAMESPACE {
 namespace {
 
-void Rotate(const float* angles, int head_size, float* head) {
-  const int half = head_size / 2;
+void Rotate(std::span<const float> angles, float* head) {
+  const int half = static_cast<int>(angles.size() / 2);
   for (int i = 0; i < half; i += kLanes) {
     const int count = half - i;
-    const Vec cosine = LoadUpTo(count, angles + i);
-    const Vec sine = LoadUpTo(count, angles + half + i);
+    const Vec cosine = LoadUpTo(count, &angles[i]);
+    const Vec sine = LoadUpTo(count, &angles[half + i]);
     const Vec a = LoadUpTo(count, head + i);
     const Vec b = LoadUpTo(count, head + half + i);
     StoreUpTo(count, hn::NegMulAdd(b, sine, a * cosine), head + i);
@@ -52,10 +53,10 @@ void ScaleRow(const float* x, int size, float factor, float* out) {
   }
 }
 
-void AddAndRmsNormRow(const float* delta, float* residual, std::span<const float> weight,
-                      float epsilon, float* out) {
-  const int size = static_cast<int>(weight.size());
-  Vec squares = Splat(0);
+// Adds `delta`, unless it is null, and folds the results with sum = term(result, sum).
+template <typename Term>
+HWY_INLINE float AddAndSum(const float* delta, float* residual, int size, const Term& term) {
+  Vec sum = Splat(0);
   for (int i = 0; i < size; i += kLanes) {
     const int count = size - i;
     Vec v = LoadUpTo(count, residual + i);
@@ -63,12 +64,31 @@ void AddAndRmsNormRow(const float* delta, float* residual, std::span<const float
       v = v + LoadUpTo(count, delta + i);
       StoreUpTo(count, v, residual + i);
     }
-    squares = hn::MulAdd(v, v, squares);
+    sum = term(v, sum);
   }
-  const Vec scale = Splat(1 / std::sqrt((Sum(squares) / static_cast<float>(size)) + epsilon));
+  return Sum(sum);
+}
+
+void AddAndNormRow(const float* delta, float* residual, const Norm& norm, float* out) {
+  const int size = static_cast<int>(norm.scale.size());
+  float* x = residual;
+  if (norm.kind == NormKind::kLayer) {
+    const float sum = AddAndSum(delta, residual, size, [](Vec v, Vec s) HWY_ATTR { return v + s; });
+    const Vec mean = Splat(sum / static_cast<float>(size));
+    for (int i = 0; i < size; i += kLanes) {
+      StoreUpTo(size - i, LoadUpTo(size - i, residual + i) - mean, out + i);
+    }
+    x = out;
+    delta = nullptr;
+  }
+  const float squares =
+      AddAndSum(delta, x, size, [](Vec v, Vec s) HWY_ATTR { return hn::MulAdd(v, v, s); });
+  const Vec factor = Splat(1 / std::sqrt((squares / static_cast<float>(size)) + norm.epsilon));
   for (int i = 0; i < size; i += kLanes) {
     const int count = size - i;
-    StoreUpTo(count, LoadUpTo(count, residual + i) * scale * LoadUpTo(count, &weight[i]), out + i);
+    Vec v = LoadUpTo(count, x + i) * factor * LoadUpTo(count, &norm.scale[i]);
+    if (norm.kind == NormKind::kLayer) v += LoadUpTo(count, &norm.shift[i]);
+    StoreUpTo(count, v, out + i);
   }
 }
 
@@ -81,25 +101,52 @@ void SumRows(const float* rows, int num_rows, size_t stride, std::span<float> ou
   }
 }
 
-void GatedActivationRow(const float* gate_up, std::span<float> out) {
+// In terms of e^-|x| it cannot overflow.
+HWY_INLINE Vec Sigmoid(Vec x) {
+  const Vec decay = Exp(hn::Neg(hn::Abs(x)));
+  return hn::IfThenElse(x < Splat(0), decay, Splat(1)) / (Splat(1) + decay);
+}
+
+Vec NormalDistribution(Vec x) {
+  std::array<float, kLanes> lanes;
+  Store(x * Splat(-std::numbers::sqrt2_v<float> / 2), lanes.data());
+  for (float& lane : lanes) lane = std::erfc(lane) / 2;
+  return Load(lanes.data());
+}
+
+template <typename Curve>
+HWY_INLINE void ActivateBy(std::span<const float> x, std::span<float> out, const Curve& curve) {
   const int size = static_cast<int>(out.size());
   for (int i = 0; i < size; i += kLanes) {
     const int count = size - i;
-    const Vec gate = LoadUpTo(count, gate_up + i);
-    // In terms of e^-|gate| the sigmoid cannot overflow.
-    const Vec decay = Exp(hn::Neg(hn::Abs(gate)));
-    const Vec sigmoid = hn::IfThenElse(gate < Splat(0), decay, Splat(1)) / (Splat(1) + decay);
-    StoreUpTo(count, gate * sigmoid * LoadUpTo(count, gate_up + size + i), &out[i]);
+    Vec v = LoadUpTo(count, &x[i]);
+    v *= curve(v);
+    if (x.size() != out.size()) v *= LoadUpTo(count, &x[size + i]);
+    StoreUpTo(count, v, &out[i]);
   }
 }
 
-void RopeAndWriteKvRow(const float* angles, std::span<float> qkv, const KvLayer& kv, BlockId block,
-                       int slot) {
+void ActivateRow(Activation activation, std::span<const float> x, std::span<float> out) {
+  switch (activation) {
+    case Activation::kSilu:
+      ActivateBy(x, out, [](Vec v) HWY_ATTR { return Sigmoid(v); });
+      break;
+    case Activation::kGelu:
+      ActivateBy(x, out, [](Vec v) HWY_ATTR { return NormalDistribution(v); });
+      break;
+    case Activation::kGeluTanh:
+      ActivateBy(x, out, [](Vec v) HWY_ATTR {
+        return Sigmoid(v * hn::MulAdd(v * v, Splat(kGeluCubic), Splat(kGeluLinear)));
+      });
+      break;
+  }
+}
+
+void RopeAndWriteKvRow(std::span<const float> angles, std::span<float> qkv, const KvLayer& kv,
+                       BlockId block, int slot) {
   const int kv_size = kv.num_kv_heads * kv.head_size;
   const float* values = qkv.last(kv_size).data();
-  for (float* head = qkv.data(); head != values; head += kv.head_size) {
-    Rotate(angles, kv.head_size, head);
-  }
+  for (float* head = qkv.data(); head != values; head += kv.head_size) Rotate(angles, head);
   if (kv.dtype == DType::kF32) {
     WriteKv<float>(values - kv_size, values, kv, block, slot);
   } else {
@@ -115,39 +162,39 @@ HWY_AFTER_NAMESPACE();
 namespace cistern::cpu {
 
 HWY_EXPORT(ScaleRow);
-HWY_EXPORT(AddAndRmsNormRow);
+HWY_EXPORT(AddAndNormRow);
 HWY_EXPORT(SumRows);
-HWY_EXPORT(GatedActivationRow);
+HWY_EXPORT(ActivateRow);
 HWY_EXPORT(RopeAndWriteKvRow);
 
 void ScaleRow(const float* x, int size, float factor, float* out) {
   HWY_DYNAMIC_DISPATCH(ScaleRow)(x, size, factor, out);
 }
 
-void AddAndRmsNormRow(const float* delta, float* residual, std::span<const float> weight,
-                      float epsilon, float* out) {
-  HWY_DYNAMIC_DISPATCH(AddAndRmsNormRow)(delta, residual, weight, epsilon, out);
+void AddAndNormRow(const float* delta, float* residual, const Norm& norm, float* out) {
+  HWY_DYNAMIC_DISPATCH(AddAndNormRow)(delta, residual, norm, out);
 }
 
 void SumRows(const float* rows, int num_rows, size_t stride, std::span<float> out) {
   HWY_DYNAMIC_DISPATCH(SumRows)(rows, num_rows, stride, out);
 }
 
-void GatedActivationRow(const float* gate_up, std::span<float> out) {
-  HWY_DYNAMIC_DISPATCH(GatedActivationRow)(gate_up, out);
+void ActivateRow(Activation activation, std::span<const float> x, std::span<float> out) {
+  HWY_DYNAMIC_DISPATCH(ActivateRow)(activation, x, out);
 }
 
 // All layers share the result, so it can afford the C library's exact reduction of large angles.
-void RotaryAnglesRow(int position, std::span<const float> frequencies, float* out) {
+void RotaryAnglesRow(int position, std::span<const float> frequencies, float magnitude,
+                     float* out) {
   for (size_t i = 0; i < frequencies.size(); ++i) {
     const float angle = static_cast<float>(position) * frequencies[i];
-    out[i] = std::cos(angle);
-    out[frequencies.size() + i] = std::sin(angle);
+    out[i] = std::cos(angle) * magnitude;
+    out[frequencies.size() + i] = std::sin(angle) * magnitude;
   }
 }
 
-void RopeAndWriteKvRow(const float* angles, std::span<float> qkv, const KvLayer& kv, BlockId block,
-                       int slot) {
+void RopeAndWriteKvRow(std::span<const float> angles, std::span<float> qkv, const KvLayer& kv,
+                       BlockId block, int slot) {
   HWY_DYNAMIC_DISPATCH(RopeAndWriteKvRow)(angles, qkv, kv, block, slot);
 }
 

@@ -10,19 +10,18 @@ namespace cistern::cpu {
 // out = x * factor.
 void ScaleRow(const float* x, int size, float factor, float* out);
 
-// `delta` may be null.
-void AddAndRmsNormRow(const float* delta, float* residual, std::span<const float> weight,
-                      float epsilon, float* out);
+// `delta` may be null, and `out` may be `residual`.
+void AddAndNormRow(const float* delta, float* residual, const Norm& norm, float* out);
 
 // out = the sum, in order, of `num_rows` rows that are `stride` apart.
 void SumRows(const float* rows, int num_rows, size_t stride, std::span<float> out);
 
-void GatedActivationRow(const float* gate_up, std::span<float> out);
+void ActivateRow(Activation activation, std::span<const float> x, std::span<float> out);
 
-void RotaryAnglesRow(int position, std::span<const float> frequencies, float* out);
+void RotaryAnglesRow(int position, std::span<const float> frequencies, float magnitude, float* out);
 
 // The row's key and value go to place `slot` of `block`.
-void RopeAndWriteKvRow(const float* angles, std::span<float> qkv, const KvLayer& kv, BlockId block,
-                       int slot);
+void RopeAndWriteKvRow(std::span<const float> angles, std::span<float> qkv, const KvLayer& kv,
+                       BlockId block, int slot);
 
 }  // namespace cistern::cpu

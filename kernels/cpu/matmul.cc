@@ -205,6 +205,10 @@ void MultiplySlice(FloatTensor x, const Matrix& weight, int first, int count, bo
   WithStoredType(weight.dtype, [&]<typename Stored>(Stored) {
     Multiply<Stored>(x, weight, first, count, add, out);
   });
+  if (weight.row_factors == nullptr) return;
+  for (int row = 0; row < x.rows; ++row) {
+    for (int i = 0; i < count; ++i) RowOf(out, row)[i] *= weight.row_factors[first + i];
+  }
 }
 
 void FillWithBias(std::span<const float> bias, FloatTensor out) {
@@ -220,12 +224,13 @@ void PackRow(const std::byte* from, int row, const Matrix& matrix) {
   }
 }
 
+// Adds the row, times `scale`, to `sums`.
 template <typename Stored>
-void UnpackRow(const Matrix& matrix, int row, float* to) {
+void AddRow(const Matrix& matrix, int row, float scale, float* sums) {
   const Stored* panel = PanelOf<Stored>(matrix, row);
   for (int col = 0; col < matrix.cols; ++col) {
     const Vec weights = LoadWeights(RowOf(panel, col, kPanelWidth), row / kLanes % 2);
-    to[col] = hn::ExtractLane(weights, row % kLanes);
+    sums[col] += hn::ExtractLane(weights, row % kLanes) * scale;
   }
 }
 
@@ -240,14 +245,20 @@ void PackRows(Workspace& workspace, std::span<const std::byte> rows, int first_r
 }
 
 void Embed(Workspace& workspace, const Matrix& table, TokenRange own,
-           std::span<const TokenId> tokens, FloatTensor out) {
+           std::span<const TokenId> tokens, float scale, FloatTensor out) {
   WithStoredType(table.dtype, [&]<typename Stored>(Stored) {
     workspace.ForEachRow(static_cast<int>(tokens.size()), table.cols, [&](int row) {
-      if (own.Contains(tokens[row])) {
-        UnpackRow<Stored>(table, tokens[row] - own.first, RowOf(out, row));
-      } else {
-        std::fill_n(RowOf(out, row), out.cols, 0.0F);
-      }
+      std::fill_n(RowOf(out, row), out.cols, -0.0F);  // Adding to this keeps even a zero's sign.
+      if (!own.Contains(tokens[row])) return;
+      AddRow<Stored>(table, tokens[row] - own.first, scale, RowOf(out, row));
+    });
+  });
+}
+
+void AddPositions(Workspace& workspace, Batch batch, const Matrix& table, FloatTensor residual) {
+  WithStoredType(table.dtype, [&]<typename Stored>(Stored) {
+    workspace.ForEachRow(residual.rows, table.cols, [&](int row) {
+      AddRow<Stored>(table, PositionOf(SequenceOf(batch, row), row), 1, RowOf(residual, row));
     });
   });
 }
@@ -291,6 +302,7 @@ namespace cistern::cpu {
 
 HWY_EXPORT(PackRows);
 HWY_EXPORT(Embed);
+HWY_EXPORT(AddPositions);
 HWY_EXPORT(MatMul);
 HWY_EXPORT(MatMulSlice);
 
@@ -300,8 +312,12 @@ void PackRows(Workspace& workspace, std::span<const std::byte> rows, int first_r
 }
 
 void Embed(Workspace& workspace, const Matrix& table, TokenRange own,
-           std::span<const TokenId> tokens, FloatTensor out) {
-  HWY_DYNAMIC_DISPATCH(Embed)(workspace, table, own, tokens, out);
+           std::span<const TokenId> tokens, float scale, FloatTensor out) {
+  HWY_DYNAMIC_DISPATCH(Embed)(workspace, table, own, tokens, scale, out);
+}
+
+void AddPositions(Workspace& workspace, Batch batch, const Matrix& table, FloatTensor residual) {
+  HWY_DYNAMIC_DISPATCH(AddPositions)(workspace, batch, table, residual);
 }
 
 void MatMul(Workspace& workspace, FloatTensor x, const Matrix& weight, std::span<const float> bias,

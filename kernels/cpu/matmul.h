@@ -16,7 +16,10 @@ void PackRows(Workspace& workspace, std::span<const std::byte> rows, int first_r
 
 // The rank's term of Backend's Embed: zeros for a token that is not its own.
 void Embed(Workspace& workspace, const Matrix& table, TokenRange own,
-           std::span<const TokenId> tokens, FloatTensor out);
+           std::span<const TokenId> tokens, float scale, FloatTensor out);
+
+// As in Backend.
+void AddPositions(Workspace& workspace, Batch batch, const Matrix& table, FloatTensor residual);
 
 // Backend's MatMul. Rows of `out` may be longer than the weight has outputs.
 void MatMul(Workspace& workspace, FloatTensor x, const Matrix& weight, std::span<const float> bias,

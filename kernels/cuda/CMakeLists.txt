@@ -1,5 +1,5 @@
 add_library(cistern_cuda_kernels OBJECT
-  attention.cu plain_attention.cu positions.cu ranks.cu rows.cu sampling.cu)
+  attention.cu norms.cu plain_attention.cu positions.cu ranks.cu rows.cu sampling.cu)
 target_include_directories(cistern_cuda_kernels PRIVATE ${PROJECT_SOURCE_DIR})
 
 # As on the CPU, only the fusing that the kernels spell out is allowed. A kernel with a stack would

@@ -3,7 +3,7 @@
 // An item's queries for one KV head are its rows times the heads of that group, and a block takes
 // 16 of them for each of its warps. In prefill, four warps share each tile that is fetched. In
 // decode one warp holds the whole group, so the KV is read once, and the GPU is filled by cutting
-// contexts into pieces, which a second kernel merges.
+// contexts into pieces, which a second kernel merges. Tiles before a window are never fetched.
 #include <numbers>
 
 #include "kernels/cuda/attention_warp.cuh"
@@ -66,9 +66,10 @@ struct Query {
   int head = 0;
 };
 
-template <typename T, int kHeadSize>
+template <typename T, int kHeadSize, bool kByDistance>
 __device__ void StoreResult(const AttentionArgs& args, const AttentionItem& item,
-                            const Query& query, int side, const AttentionWarp<T, kHeadSize>& warp) {
+                            const Query& query, int side,
+                            const AttentionWarp<T, kHeadSize, kByDistance>& warp) {
   const float weight_sum = warp.WeightSum(side);
   if (!query.exists) return;
   if (item.partial >= 0) {
@@ -92,8 +93,9 @@ __device__ void StoreResult(const AttentionArgs& args, const AttentionItem& item
   }
 }
 
-// BlockX() counts KV heads and then shares of their queries.
-template <typename T, int kHeadSize, int kWarps>
+// BlockX() counts KV heads and then shares of their queries. Windows and slopes cost registers that
+// would leave room for fewer blocks, so only the kernels that are `kByDistance` have them.
+template <typename T, int kHeadSize, int kWarps, bool kByDistance>
 __device__ void Attend(const AttentionArgs& args, const AttentionItem item) {
   // NOLINTNEXTLINE(cppcoreguidelines-avoid-non-const-global-variables): it is the block's own.
   extern __shared__ uint4 shared_memory[];
@@ -104,6 +106,11 @@ __device__ void Attend(const AttentionArgs& args, const AttentionItem item) {
   const int first_query = BlockX() / args.kv.num_kv_heads * kWarps * kQueriesPerWarp;
   const int end_query = min(first_query + (kWarps * kQueriesPerWarp), item.num_rows * group_size);
   if (first_query >= end_query) return;
+  const AttentionRules& rules = args.rules;
+  const int first_visible = rules.FirstVisible(item.position + (first_query / group_size));
+  const int kv_begin = kByDistance
+                           ? max(item.kv_begin, first_visible / kKvTileTokens * kKvTileTokens)
+                           : item.kv_begin;
   const int kv_end = min(item.kv_end, item.position + CeilDiv(end_query, group_size));
   const auto start_fetch = [&](int first) {
     StartFetch<kWarps * kWarpSize>(args.kv, item.block_table, kv_head, first, kv_end,
@@ -114,37 +121,46 @@ __device__ void Attend(const AttentionArgs& args, const AttentionItem item) {
     return Query{index < end_query, index / group_size,
                  (kv_head * group_size) + (index % group_size)};
   };
-  start_fetch(item.kv_begin);
+  if (!kByDistance || kv_begin < kv_end) start_fetch(kv_begin);
 
-  AttentionWarp<T, kHeadSize> warp;
+  constexpr float kLog2E = std::numbers::log2e_v<float>;
+  __shared__ float slopes[kWarps][kQueriesPerWarp];  // Registers are too scarce for them.
+  AttentionWarp<T, kHeadSize, kByDistance> warp;
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
     const Query query = query_on(side);
     const T* row = RowOf<T>(args.qkv, item.first_row + query.row_in_item);
     warp.SetQuery(side, query.exists ? row + (query.head * kHeadSize) : nullptr,
                   item.position + query.row_in_item);
+    if (kByDistance && FirstColumn() == 0) {
+      slopes[Warp()][QueryOnSide(side)] =
+          rules.slopes.empty() ? 0 : rules.slopes[query.head] * kLog2E;
+    }
   }
-  for (int first = item.kv_begin; first < kv_end; first += kKvTileTokens) {
+  for (int first = kv_begin; first < kv_end; first += kKvTileTokens) {
     FinishCopies();
     __syncthreads();  // This tile is whole, and nobody still reads the other.
     if (first + kKvTileTokens < kv_end) start_fetch(first + kKvTileTokens);
-    warp.Add(tiles[first / kKvTileTokens % 2], first, args.scale * std::numbers::log2e_v<float>);
+    warp.Add(tiles[first / kKvTileTokens % 2], first,
+             {rules.scale * kLog2E, rules.window, slopes[Warp()]});
   }
   StoreResult(args, item, query_on(0), 0, warp);
   StoreResult(args, item, query_on(1), 1, warp);
 }
 
 // Shared memory limits how many blocks run at once, so ptxas is told not to save registers.
-template <typename T, int kHeadSize>
+template <typename T, int kHeadSize, bool kByDistance>
 __global__ __launch_bounds__(kWarpSize, 1) void AttendDecode(const AttentionArgs args) {
-  Attend<T, kHeadSize, 1>(args, args.plan.decode[blockIdx.y]);
+  Attend<T, kHeadSize, 1, kByDistance>(args, args.plan.decode[blockIdx.y]);
 }
 
-// A sequence's later items take longer, so they start first.
-template <typename T, int kHeadSize>
-__global__ __launch_bounds__(kPrefillWarps* kWarpSize) void AttendPrefill(
-    const AttentionArgs args) {
-  Attend<T, kHeadSize, kPrefillWarps>(args, args.plan.prefill[gridDim.y - 1 - blockIdx.y]);
+// A sequence's later items take longer, so they start first. Left to itself, ptxas would spill
+// to fit one more block of some kernels that are `kByDistance`.
+template <typename T, int kHeadSize, bool kByDistance>
+__global__ __launch_bounds__(kPrefillWarps* kWarpSize,
+                             kByDistance ? 1 : 0) void AttendPrefill(const AttentionArgs args) {
+  Attend<T, kHeadSize, kPrefillWarps, kByDistance>(args,
+                                                   args.plan.prefill[gridDim.y - 1 - blockIdx.y]);
 }
 
 // Finishes the rows that no item did: those in pieces, and padding. A warp takes one head of a row,
@@ -191,21 +207,27 @@ struct AttentionKernels {
   int shared_bytes = 0;
 };
 
+template <typename T, int kHeadSize, bool kByDistance>
+AttentionKernels Kernels() {
+  return {AttendDecode<T, kHeadSize, kByDistance>, AttendPrefill<T, kHeadSize, kByDistance>,
+          MergeSplits<T>, sizeof(TwoTiles<T, kHeadSize>)};
+}
+
 template <int kHeadSize>
-AttentionKernels KernelsFor(DType dtype) {
+AttentionKernels KernelsFor(DType dtype, bool by_distance) {
   AttentionKernels kernels;
   With16BitType(dtype, [&]<typename T>(T) {
-    kernels = {AttendDecode<T, kHeadSize>, AttendPrefill<T, kHeadSize>, MergeSplits<T>,
-               sizeof(TwoTiles<T, kHeadSize>)};
+    kernels = by_distance ? Kernels<T, kHeadSize, true>() : Kernels<T, kHeadSize, false>();
   });
   return kernels;
 }
 
-AttentionKernels KernelsFor(const KvLayer& kv) {
-  if (kv.head_size == 64) return KernelsFor<64>(kv.dtype);
-  if (kv.head_size == 96) return KernelsFor<96>(kv.dtype);
-  if (kv.head_size == 128) return KernelsFor<128>(kv.dtype);
-  return KernelsFor<256>(kv.dtype);
+AttentionKernels KernelsFor(const KvLayer& kv, const AttentionRules& rules) {
+  const bool by_distance = rules.window != kWholeContext || !rules.slopes.empty();
+  if (kv.head_size == 64) return KernelsFor<64>(kv.dtype, by_distance);
+  if (kv.head_size == 96) return KernelsFor<96>(kv.dtype, by_distance);
+  if (kv.head_size == 128) return KernelsFor<128>(kv.dtype, by_distance);
+  return KernelsFor<256>(kv.dtype, by_distance);
 }
 
 dim3 Grid(int x, size_t y) { return {static_cast<unsigned>(x), static_cast<unsigned>(y)}; }
@@ -215,17 +237,19 @@ dim3 Grid(int x, size_t y) { return {static_cast<unsigned>(x), static_cast<unsig
 // Only the largest heads' tiles are over the 48 KiB that any kernel may have.
 cudaError_t ReserveAttentionSharedMemory(DType dtype) {
   static_assert(sizeof(TwoTiles<Bf16, 128>) <= 48 * kKiB);
-  const AttentionKernels kernels = KernelsFor<256>(dtype);
-  for (const auto kernel : {kernels.decode, kernels.prefill}) {
-    const cudaError_t error = cudaFuncSetAttribute(
-        kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kernels.shared_bytes);
-    if (error != cudaSuccess) return error;
+  for (const bool by_distance : {false, true}) {
+    const AttentionKernels kernels = KernelsFor<256>(dtype, by_distance);
+    for (const auto kernel : {kernels.decode, kernels.prefill}) {
+      const cudaError_t error = cudaFuncSetAttribute(
+          kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kernels.shared_bytes);
+      if (error != cudaSuccess) return error;
+    }
   }
   return cudaSuccess;
 }
 
 void Attention(cudaStream_t stream, const AttentionArgs& args) {
-  const AttentionKernels kernels = KernelsFor(args.kv);
+  const AttentionKernels kernels = KernelsFor(args.kv, args.rules);
   const auto blocks_per_item = [&](int rows, int warps) {
     return args.kv.num_kv_heads * CeilDiv(rows * args.group_size(), warps * kQueriesPerWarp);
   };

@@ -16,6 +16,8 @@ namespace cistern::cuda {
 namespace {
 
 constexpr int kNumHeads = 3;  // Over one KV head.
+constexpr std::array<float, kNumHeads> kSlopes = {0.5F, 0.125F, 0};
+constexpr int kWindow = 33;  // Longer than a tile, and cuts into the first of two pieces.
 constexpr int kNumBlocks = 17;
 constexpr Capacity kCapacity = {.max_model_len = kNumBlocks * kBlockSize,
                                 .max_num_batched_tokens = 16};
@@ -24,7 +26,8 @@ constexpr Capacity kCapacity = {.max_model_len = kNumBlocks * kBlockSize,
 constexpr float kTolerance = 0x1p-7F;
 
 template <typename T>
-absl::StatusOr<bool> Agree(cudaStream_t stream, DType dtype, int head_size, const Mirror& room) {
+absl::StatusOr<bool> Agree(cudaStream_t stream, DType dtype, int head_size, bool by_distance,
+                           const Mirror& room) {
   std::array<BlockId, kNumBlocks> blocks;
   for (int i = 0; i < kNumBlocks; ++i) blocks[i] = BlockId(((i * 4) + 2) % kNumBlocks);
   // A chunk across two tiles and two warps, a context in two pieces, and a whole one.
@@ -37,6 +40,7 @@ absl::StatusOr<bool> Agree(cudaStream_t stream, DType dtype, int head_size, cons
   RegionCursor cursor;
   const Region step = cursor.Take(4 * kKiB);
   const Region qkv = cursor.Take(int64_t{kRows} * qkv_cols, sizeof(T));
+  const Region slopes = cursor.Take(kNumHeads, sizeof(float));
   const Region pool = cursor.Take(int64_t{kNumBlocks} * 2 * kBlockSize * head_size, sizeof(T));
   const Region partials = cursor.Take(int64_t{2} * kNumHeads * (head_size + 4), sizeof(float));
   const Region fast = cursor.Take(int64_t{kRows} * out_cols, sizeof(T));
@@ -49,15 +53,20 @@ absl::StatusOr<bool> Agree(cudaStream_t stream, DType dtype, int head_size, cons
   for (const Region& region : {qkv, pool}) {
     std::ranges::generate(region.In<T>(room.host), [&] { return T(uniform(random)); });
   }
+  std::ranges::copy(kSlopes, slopes.In<float>(room.host).begin());
   RETURN_IF_ERROR(Upload(stream, room.host.data(), room.device, pool.end()));
 
   // At this scale a few tokens get most of the weight, so a wrong score shows.
   AttentionArgs args = {.plan = staged.plan,
                         .qkv = {room.device + qkv.offset, dtype, kRows, qkv_cols},
                         .kv = {room.device + pool.offset, dtype, 1, head_size},
-                        .scale = 6 / std::sqrt(static_cast<float>(head_size)),
+                        .rules = {.scale = 6 / std::sqrt(static_cast<float>(head_size))},
                         .partials = reinterpret_cast<float*>(room.device + partials.offset),
                         .out = {room.device + fast.offset, dtype, kRows, out_cols}};
+  if (by_distance) {
+    args.rules.window = kWindow;
+    args.rules.slopes = {reinterpret_cast<float*>(room.device + slopes.offset), kNumHeads};
+  }
   Attention(stream, args);
   args.out.data = room.device + plain.offset;
   PlainAttention(stream, args);
@@ -72,10 +81,13 @@ absl::StatusOr<bool> Agree(cudaStream_t stream, DType dtype, int head_size, cons
 
 }  // namespace
 
-absl::StatusOr<bool> AttentionKernelsAgree(cudaStream_t stream, DType dtype, int head_size,
+absl::StatusOr<bool> AttentionKernelsAgree(cudaStream_t stream, DType dtype, const ModelSpec& spec,
                                            const Mirror& room) {
-  return dtype == DType::kF16 ? Agree<__half>(stream, dtype, head_size, room)
-                              : Agree<__nv_bfloat16>(stream, dtype, head_size, room);
+  const auto agree = dtype == DType::kF16 ? Agree<__half> : Agree<__nv_bfloat16>;
+  ASSIGN_OR_RETURN(const bool agreed,
+                   agree(stream, dtype, spec.head_size, /*by_distance=*/false, room));
+  if (!agreed || (spec.windows.empty() && spec.alibi_slopes.empty())) return agreed;
+  return agree(stream, dtype, spec.head_size, /*by_distance=*/true, room);
 }
 
 }  // namespace cistern::cuda

@@ -2,10 +2,11 @@
 // softmax kept up to date as it goes.
 //
 // Prefill and decode both come through here, and a query's result depends on no other query and on
-// no tile past its position. So a context that is not cut gives the same bits in either.
+// no tile that it cannot see. So a context that is not cut gives the same bits in either.
 #pragma once
 
 #include <array>
+#include <limits>
 
 #include "kernels/cuda/batch_plan.h"
 #include "kernels/cuda/tensor_cores.cuh"
@@ -27,7 +28,15 @@ struct alignas(16) KvTile {
 __device__ inline int QueryOnSide(int side) { return (Lane() / 4) + (8 * side); }
 __device__ inline int FirstColumn() { return 2 * (Lane() % 4); }
 
-template <typename T, int kHeadSize>
+// What makes a product of a query and a key into a score, which is a power of two.
+struct Scoring {
+  float scale = 1;
+  int window = 0;
+  const float* slopes = nullptr;  // One for each of the warp's queries.
+};
+
+// It has a window and slopes only if `kByDistance`.
+template <typename T, int kHeadSize, bool kByDistance>
 class AttentionWarp {
  public:
   static constexpr int kOutputTiles = kHeadSize / 8;
@@ -45,11 +54,11 @@ class AttentionWarp {
     }
   }
 
-  // `scale` makes a score a power of two. Every query must see some token of the first tile.
-  __device__ void Add(const KvTile<T, kHeadSize>& tile, int first_position, float scale) {
+  __device__ void Add(const KvTile<T, kHeadSize>& tile, int first_position,
+                      const Scoring& scoring) {
     Scores scores = MultiplyByKeys(tile);
-    Weigh(0, first_position, scale, scores);
-    Weigh(1, first_position, scale, scores);
+    Weigh(0, first_position, scoring, scores);
+    Weigh(1, first_position, scoring, scores);
     AddValues(scores, tile);
   }
 
@@ -63,6 +72,9 @@ class AttentionWarp {
 
  private:
   using Scores = std::array<Sums, kKvTileTokens / 8>;
+
+  // Finite, so that a tile before a query's window leaves it with no weight rather than with NaN.
+  static constexpr float kNoScore = std::numeric_limits<float>::lowest();
 
   __device__ Scores MultiplyByKeys(const KvTile<T, kHeadSize>& tile) const {
     const int row = (Lane() % 8) + (Lane() / 16 * 8);
@@ -81,13 +93,20 @@ class AttentionWarp {
   }
 
   // Turns one side's scores into weights, and rescales what came before to the new maximum.
-  __device__ void Weigh(int side, int first_position, float scale, Scores& scores) {
+  __device__ void Weigh(int side, int first_position, const Scoring& scoring, Scores& scores) {
     const auto score_at = [&](int i) -> float& { return scores[i / 2][(2 * side) + (i % 2)]; };
     const int last_visible = last_position_[side] - first_position - FirstColumn();
+    const float slope = kByDistance ? scoring.slopes[QueryOnSide(side)] : 0;
     float max_score = max_score_[side];
 #pragma unroll
     for (int i = 0; i < kKvTileTokens / 4; ++i) {
-      score_at(i) = (i / 2 * 8) + (i % 2) <= last_visible ? score_at(i) * scale : -kInfinity;
+      const int col = (i / 2 * 8) + (i % 2);
+      float score = score_at(i) * scoring.scale;
+      if constexpr (kByDistance) {
+        score += fmaf(static_cast<float>(col), slope, static_cast<float>(-last_visible) * slope);
+        if (col <= last_visible - scoring.window) score = -kInfinity;
+      }
+      score_at(i) = col <= last_visible ? score : -kInfinity;
       max_score = fmaxf(max_score, score_at(i));
     }
     max_score = WarpReduce<4>(max_score, Larger());
@@ -128,7 +147,7 @@ class AttentionWarp {
 
   std::array<FourTiles, kHeadSize / 16> queries_{};
   std::array<int, 2> last_position_{};
-  std::array<float, 2> max_score_ = {-kInfinity, -kInfinity};
+  std::array<float, 2> max_score_ = {kNoScore, kNoScore};
   std::array<float, 2> weight_sum_{};  // Of this lane's columns.
   std::array<Sums, kOutputTiles> output_{};
 };

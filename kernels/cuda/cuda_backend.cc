@@ -97,11 +97,17 @@ class CudaBackend final : public Backend {
     });
   }
 
-  void Embed(const Matrix& table, std::span<const TokenId> tokens, Tensor out) override {
-    cuda::Embed(stream(), table, TokensOfRank(table, peers().rank), tokens.data(), out);
+  void Embed(const Matrix& table, std::span<const TokenId> tokens, float scale,
+             Tensor out) override {
+    cuda::Embed(stream(), table, TokensOfRank(table, peers().rank), tokens.data(), scale, out);
     CheckLaunch("launching Embed");
     // All terms but one are zero, so their order is no matter.
     if (!peers().alone() && status_.ok()) status_ = communicator_->AllReduce(out);
+  }
+
+  void AddPositions(Batch /*batch*/, const Matrix& table, Tensor residual) override {
+    cuda::AddPositions(stream(), plan_.places, table, residual);
+    CheckLaunch("launching AddPositions");
   }
 
   void StoreTokens(Batch /*batch*/, std::span<const TokenId> tokens,
@@ -115,10 +121,9 @@ class CudaBackend final : public Backend {
     CheckLaunch("launching GatherRows");
   }
 
-  void AddAndRmsNorm(Tensor delta, Tensor residual, std::span<const float> weight, float epsilon,
-                     Tensor out) override {
-    cuda::AddAndRmsNorm(stream(), delta, residual, weight.data(), epsilon, out);
-    CheckLaunch("launching AddAndRmsNorm");
+  void AddAndNorm(const Update& update, Tensor residual, const Norm& norm, Tensor out) override {
+    cuda::AddAndNorm(stream(), update, residual, norm, out);
+    CheckLaunch("launching AddAndNorm");
   }
 
   void MatMul(Tensor x, const Matrix& weight, std::span<const float> bias, Tensor out) override {
@@ -140,14 +145,21 @@ class CudaBackend final : public Backend {
     CheckLaunch("launching SumParts");
   }
 
-  void GatedActivation(Tensor gate_up, Tensor out) override {
-    cuda::GatedActivation(stream(), gate_up, out);
-    CheckLaunch("launching GatedActivation");
+  void Activate(Activation activation, Tensor x, Tensor out) override {
+    cuda::Activate(stream(), activation, x, out);
+    CheckLaunch("launching Activate");
   }
 
-  void RotaryAngles(Batch /*batch*/, std::span<const float> frequencies, Tensor out) override {
-    cuda::RotaryAngles(stream(), plan_.places, frequencies.data(), out);
+  void RotaryAngles(Batch /*batch*/, std::span<const float> frequencies, float magnitude,
+                    Tensor out) override {
+    cuda::RotaryAngles(stream(), plan_.places, frequencies.data(), magnitude, out);
     CheckLaunch("launching RotaryAngles");
+  }
+
+  void NormHeads(Tensor qkv, const KvLayer& kv, std::span<const float> scales,
+                 float epsilon) override {
+    cuda::NormHeads(stream(), qkv, kv, scales.data(), epsilon);
+    CheckLaunch("launching NormHeads");
   }
 
   void RopeAndWriteKv(Batch /*batch*/, Tensor angles, Tensor qkv, const KvLayer& kv) override {
@@ -155,9 +167,10 @@ class CudaBackend final : public Backend {
     CheckLaunch("launching RopeAndWriteKv");
   }
 
-  void Attention(Batch /*batch*/, Tensor qkv, const KvLayer& kv, float scale, Tensor out) override {
+  void Attention(Batch /*batch*/, Tensor qkv, const KvLayer& kv, const AttentionRules& rules,
+                 Tensor out) override {
     const auto attend = parts_.use_tensor_cores ? cuda::Attention : PlainAttention;
-    attend(stream(), {plan_, qkv, kv, scale, parts_.attention_partials, out});
+    attend(stream(), {plan_, qkv, kv, rules, parts_.attention_partials, out});
     CheckLaunch("launching Attention");
   }
 
@@ -170,7 +183,7 @@ class CudaBackend final : public Backend {
     }
     ForEachTile(x, [&](Tensor some, int first) {
       const Logits logits = {LogitsIn(tile, some.rows, head.rows), own.count};
-      MatMul(some, head, /*bias=*/{}, logits.tile);
+      ComputeLogits(some, head, logits.tile);
       if (peers().alone()) {
         cuda::Score(stream(), logits, &rows[first], &out[first]);
       } else {
@@ -239,15 +252,23 @@ class CudaBackend final : public Backend {
     }
   }
 
+  // Those of this rank's tokens.
+  void ComputeLogits(Tensor x, const Matrix& head, Tensor out) {
+    MatMul(x, head, /*bias=*/{}, out);
+    if (head.row_factors == nullptr) return;
+    ScaleColumns(stream(), head.row_factors, out);
+    CheckLaunch("launching ScaleColumns");
+  }
+
   void ComputeWholeLogits(Tensor x, const Matrix& head, Tensor out) {
     if (peers().alone()) {
-      MatMul(x, head, /*bias=*/{}, out);
+      ComputeLogits(x, head, out);
       return;
     }
     // cuBLAS wants an alignment that a rank's part of the room may lack.
     const Tensor own = {out.data, DType::kF32, x.rows, head.rows};
     const size_t count = static_cast<size_t>(x.rows) * head.rows;
-    MatMul(x, head, /*bias=*/{}, own);
+    ComputeLogits(x, head, own);
     CopyToOwnPart(own);
     JoinLogits(stream(), Gather<float>(count), head.rows, out);
     CheckLaunch("launching JoinLogits");
@@ -297,7 +318,7 @@ absl::StatusOr<std::unique_ptr<Backend>> Open(int ordinal, const ModelSpec& spec
   RETURN_IF_ERROR(
       Check(ReserveAttentionSharedMemory(capacity.kv_dtype), "preparing the attention kernels"));
   ASSIGN_OR_RETURN(parts.use_tensor_cores,
-                   AttentionKernelsAgree(parts.queue.stream(), capacity.kv_dtype, spec.head_size,
+                   AttentionKernelsAgree(parts.queue.stream(), capacity.kv_dtype, spec,
                                          {parts.queue.pinned(), workspace.data()}));
   auto backend = std::make_unique<CudaBackend>(std::move(parts));
   if (!peers.alone()) RETURN_IF_ERROR(backend->OpenCommunicator());

@@ -14,18 +14,24 @@ namespace cistern::cuda {
 // rows.cu
 // Gives zeros for a token that is not `own`.
 void Embed(cudaStream_t stream, const Matrix& table, TokenRange own, const TokenId* tokens,
-           Tensor out);
+           float scale, Tensor out);
 void GatherRows(cudaStream_t stream, Tensor x, const int* rows, Tensor out);
-void AddAndRmsNorm(cudaStream_t stream, Tensor delta, Tensor residual, const float* weight,
-                   float epsilon, Tensor out);
 void AddBias(cudaStream_t stream, const float* bias, Tensor out);
-void GatedActivation(cudaStream_t stream, Tensor gate_up, Tensor out);
+void ScaleColumns(cudaStream_t stream, const float* factors, Tensor logits);
+void Activate(cudaStream_t stream, Activation activation, Tensor x, Tensor out);
+
+// norms.cu
+void AddAndNorm(cudaStream_t stream, const Update& update, Tensor residual, const Norm& norm,
+                Tensor out);
+void NormHeads(cudaStream_t stream, Tensor qkv, const KvLayer& kv, const float* scales,
+               float epsilon);
 
 // positions.cu
 void StoreTokens(cudaStream_t stream, const RowPlace* places, std::span<const TokenId> tokens,
                  TokenId* pool_tokens);
+void AddPositions(cudaStream_t stream, const RowPlace* places, const Matrix& table, Tensor out);
 void RotaryAngles(cudaStream_t stream, const RowPlace* places, const float* frequencies,
-                  Tensor out);
+                  float magnitude, Tensor out);
 void RopeAndWriteKv(cudaStream_t stream, const RowPlace* places, Tensor angles, Tensor qkv,
                     const KvLayer& kv);
 
@@ -36,7 +42,7 @@ struct AttentionArgs {
   BatchPlan plan;
   Tensor qkv;
   KvLayer kv;
-  float scale = 1;
+  AttentionRules rules;
   float* partials = nullptr;
   Tensor out;  // Rows that are padding get zeros.
 };

@@ -20,15 +20,18 @@ __global__ void AttendPlainly(const AttentionArgs args) {
   if (place.block_table != nullptr) {
     const Vector query = load(RowOf<T>(args.qkv, BlockX()) + (BlockY() * size));
     const int kv_head = BlockY() / args.group_size();
+    const float slope = args.rules.slopes.empty() ? 0 : args.rules.slopes[BlockY()];
     float max_score = -kInfinity;
     float weight_sum = 0;
-    for (int position = 0; position <= place.position; ++position) {
+    for (int position = args.rules.FirstVisible(place.position); position <= place.position;
+         ++position) {
       const T* key_at = KeyOf<T>(args.kv, place.block_table, position, kv_head);
       const Vector key = load(key_at);
       float dot = 0;
 #pragma unroll
       for (int i = 0; i < kVectorSize; ++i) dot = fmaf(query[i], key[i], dot);
-      const float score = WarpReduce(dot, Plus()) * args.scale;
+      const float score = fmaf(static_cast<float>(position - place.position), slope,
+                               WarpReduce(dot, Plus()) * args.rules.scale);
 
       const float new_max = fmaxf(max_score, score);
       const float shrink = __expf(max_score - new_max);

@@ -4,6 +4,7 @@
 #include "kernels/cuda/kv_pool.cuh"
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/numbers.cuh"
+#include "kernels/cuda/slices.cuh"
 #include "kernels/cuda/threads.cuh"
 
 namespace cistern::cuda {
@@ -18,8 +19,17 @@ __global__ void StoreRowTokens(const RowPlace* places, std::span<const TokenId> 
   pool_tokens[SlotOf(places[row].block_table, places[row].position)] = tokens[row];
 }
 
+template <typename T>
+__global__ void AddPositionRows(const RowPlace* places, Tensor table, Tensor out) {
+  const int col = ColumnInSlice();
+  if (col >= out.cols) return;
+  float* place = RowOf<float>(out, BlockX()) + col;
+  Store(Map(Plus(), Load(place), Load(RowOf<T>(table, places[BlockX()].position) + col)), place);
+}
+
 // In half turns, even a large angle is reduced exactly, with no table and no branch.
-__global__ void ComputeAngles(const RowPlace* places, const float* frequencies, Tensor out) {
+__global__ void ComputeAngles(const RowPlace* places, const float* frequencies, float magnitude,
+                              Tensor out) {
   const int half = out.cols / 2;
   if (Thread() >= half) return;
   const float angle = static_cast<float>(places[BlockX()].position) * frequencies[Thread()];
@@ -27,11 +37,12 @@ __global__ void ComputeAngles(const RowPlace* places, const float* frequencies, 
   double cosine = 0;
   sincospi(angle * std::numbers::inv_pi, &sine, &cosine);
   float* row = RowOf<float>(out, BlockX());
-  row[Thread()] = static_cast<float>(cosine);
-  row[half + Thread()] = static_cast<float>(sine);
+  row[Thread()] = static_cast<float>(cosine) * magnitude;
+  row[half + Thread()] = static_cast<float>(sine) * magnitude;
 }
 
-// Elements [i, i + kVectorSize) of each half of a head.
+// Elements [i, i + kVectorSize) of each half of a head, or of the part of it that turns or does
+// not.
 struct Halves {
   Vector low;
   Vector high;
@@ -69,20 +80,23 @@ __global__ __launch_bounds__(kMaxRopeThreads) void RotateAndWriteRows(const RowP
                                                                       KvLayer kv) {
   const BlockId* block_table = places[BlockX()].block_table;
   if (block_table == nullptr) return;
-  const int half = kv.head_size / 2;
-  const int tasks_per_head = half / kVectorSize;
+  const int tasks_per_head = kv.head_size / (2 * kVectorSize);
   const int num_rotated_heads = (qkv.cols / kv.head_size) - kv.num_kv_heads;
+  const int turning_half = angles.cols / 2;
 
   for (int task = Thread(); task < num_rotated_heads * tasks_per_head; task += NumThreads()) {
     const int head = task / tasks_per_head;
-    const int i = task % tasks_per_head * kVectorSize;
+    const int pair = task % tasks_per_head * kVectorSize;
+    const bool turns = pair < turning_half;
+    const int i = turns ? pair : turning_half + pair;
+    const int half = turns ? turning_half : (kv.head_size / 2) - turning_half;
     T* source = RowOf<T>(qkv, BlockX()) + (head * kv.head_size) + i;
-    Halves rotated =
-        Rotate(LoadHalves(source, half), LoadHalves(RowOf<float>(angles, BlockX()) + i, half));
+    Halves rotated = LoadHalves(source, half);
+    if (turns) rotated = Rotate(rotated, LoadHalves(RowOf<float>(angles, BlockX()) + i, half));
 
     const int kv_head = head - (num_rotated_heads - kv.num_kv_heads);
     if (kv_head < 0) {
-      StoreHalves(rotated, source, half);
+      if (turns) StoreHalves(rotated, source, half);
       continue;
     }
     Halves value = LoadHalves(source + (kv.num_kv_heads * kv.head_size), half);
@@ -103,9 +117,17 @@ void StoreTokens(cudaStream_t stream, const RowPlace* places, std::span<const To
   StoreRowTokens<<<CeilDiv(rows, threads), threads, 0, stream>>>(places, tokens, pool_tokens);
 }
 
+void AddPositions(cudaStream_t stream, const RowPlace* places, const Matrix& table, Tensor out) {
+  const Tensor rows{table.data, table.dtype, table.rows, table.cols};
+  With16BitType(table.dtype, [&]<typename T>(T) {
+    AddPositionRows<T><<<SlicesOf(out), SliceThreads(out), 0, stream>>>(places, rows, out);
+  });
+}
+
 void RotaryAngles(cudaStream_t stream, const RowPlace* places, const float* frequencies,
-                  Tensor out) {
-  ComputeAngles<<<out.rows, ThreadsFor(out.cols / 2), 0, stream>>>(places, frequencies, out);
+                  float magnitude, Tensor out) {
+  const int threads = ThreadsFor(out.cols / 2);
+  ComputeAngles<<<out.rows, threads, 0, stream>>>(places, frequencies, magnitude, out);
 }
 
 void RopeAndWriteKv(cudaStream_t stream, const RowPlace* places, Tensor angles, Tensor qkv,

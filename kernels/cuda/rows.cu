@@ -1,4 +1,6 @@
 // The ops in which a row depends on nothing but that row. BlockX() is the row.
+#include <numbers>
+
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/numbers.cuh"
 #include "kernels/cuda/slices.cuh"
@@ -6,14 +8,28 @@
 namespace cistern::cuda {
 namespace {
 
-// `x` holds the rows that are `present`. Any other is zeros.
-template <typename From, typename To>
-__global__ void CopyRows(Tensor x, TokenRange present, const int* rows, Tensor out) {
+struct Times {
+  __device__ float operator()(float a, float b) const { return a * b; }
+};
+
+// The table holds the tokens that are `own`. Any other is zeros.
+template <typename T>
+__global__ void EmbedRows(Tensor table, TokenRange own, const TokenId* tokens, float scale,
+                          Tensor out) {
   const int col = ColumnInSlice();
   if (col >= out.cols) return;
-  const int row = rows[BlockX()];
-  Store(present.Contains(row) ? Load(RowOf<From>(x, row - present.first) + col) : Vector{},
-        RowOf<To>(out, BlockX()) + col);
+  const TokenId token = tokens[BlockX()];
+  const Vector row =
+      own.Contains(token) ? Load(RowOf<T>(table, token - own.first) + col) : Vector{};
+  Store(Map([scale](float value) { return value * scale; }, row),
+        RowOf<float>(out, BlockX()) + col);
+}
+
+template <typename T>
+__global__ void CopyRows(Tensor x, const int* rows, Tensor out) {
+  const int col = ColumnInSlice();
+  if (col >= out.cols) return;
+  Store(Load(RowOf<T>(x, rows[BlockX()]) + col), RowOf<T>(out, BlockX()) + col);
 }
 
 template <typename T>
@@ -24,63 +40,47 @@ __global__ void AddBiasToRows(const float* bias, Tensor out) {
   Store(Map(Plus(), Load(place), Load(bias + col)), place);
 }
 
-template <typename T>
-__global__ void GateRows(Tensor gate_up, Tensor out) {
+__global__ void ScaleRowColumns(const float* factors, Tensor logits) {
   const int col = ColumnInSlice();
-  if (col >= out.cols) return;
-  const T* gates = RowOf<T>(gate_up, BlockX()) + col;
-  const auto gated = [](float gate, float up) { return __fdividef(gate, 1 + __expf(-gate)) * up; };
-  Store(Map(gated, Load(gates), Load(gates + out.cols)), RowOf<T>(out, BlockX()) + col);
+  if (col >= logits.cols) return;
+  float* place = RowOf<float>(logits, BlockX()) + col;
+  Store(Map(Times(), Load(place), Load(factors + col)), place);
+}
+
+__device__ Vector Activated(Activation activation, const Vector& x) {
+  const auto times_sigmoid = [](float v, float of) { return __fdividef(v, 1 + __expf(-of)); };
+  if (activation == Activation::kSilu) return Map(times_sigmoid, x, x);
+  if (activation == Activation::kGeluTanh) {
+    return Map([=](float v) { return times_sigmoid(v, v * fmaf(v * v, kGeluCubic, kGeluLinear)); },
+               x);
+  }
+  return Map([](float v) { return v / 2 * erfcf(v * (-std::numbers::sqrt2_v<float> / 2)); }, x);
 }
 
 template <typename T>
-__global__ __launch_bounds__(kMaxThreads) void AddAndNormRows(Tensor delta, Tensor residual,
-                                                              const float* weight, float epsilon,
-                                                              Tensor out) {
-  float* row = RowOf<float>(residual, BlockX());
-  const int first = Thread() * kVectorSize;
-  const int stride = NumThreads() * kVectorSize;
-
-  float squares = 0;
-  for (int col = first; col < out.cols; col += stride) {
-    Vector values = Load(row + col);
-    if (delta.data != nullptr) {
-      values = Map(Plus(), values, Load(RowOf<T>(delta, BlockX()) + col));
-      Store(values, row + col);
-    }
-#pragma unroll
-    for (int i = 0; i < kVectorSize; ++i) squares = fmaf(values[i], values[i], squares);
-  }
-  const float mean = BlockReduce(squares, Plus()) / static_cast<float>(out.cols);
-  const float factor = rsqrtf(mean + epsilon);
-
-  const auto normed = [factor](float value, float scale) { return value * factor * scale; };
-  for (int col = first; col < out.cols; col += stride) {
-    Store(Map(normed, Load(row + col), Load(weight + col)), RowOf<T>(out, BlockX()) + col);
-  }
+__global__ void ActivateRows(Activation activation, Tensor x, Tensor out) {
+  const int col = ColumnInSlice();
+  if (col >= out.cols) return;
+  const T* inputs = RowOf<T>(x, BlockX()) + col;
+  Vector factors;
+  factors.fill(1);
+  if (x.cols != out.cols) factors = Load(inputs + out.cols);
+  Store(Map(Times(), Activated(activation, Load(inputs)), factors), RowOf<T>(out, BlockX()) + col);
 }
 
 }  // namespace
 
 void Embed(cudaStream_t stream, const Matrix& table, TokenRange own, const TokenId* tokens,
-           Tensor out) {
+           float scale, Tensor out) {
   const Tensor rows{table.data, table.dtype, table.rows, table.cols};
   With16BitType(table.dtype, [&]<typename T>(T) {
-    CopyRows<T, float><<<SlicesOf(out), SliceThreads(out), 0, stream>>>(rows, own, tokens, out);
+    EmbedRows<T><<<SlicesOf(out), SliceThreads(out), 0, stream>>>(rows, own, tokens, scale, out);
   });
 }
 
 void GatherRows(cudaStream_t stream, Tensor x, const int* rows, Tensor out) {
   With16BitType(out.dtype, [&]<typename T>(T) {
-    CopyRows<T, T><<<SlicesOf(out), SliceThreads(out), 0, stream>>>(x, {0, x.rows}, rows, out);
-  });
-}
-
-void AddAndRmsNorm(cudaStream_t stream, Tensor delta, Tensor residual, const float* weight,
-                   float epsilon, Tensor out) {
-  const int threads = ThreadsFor(out.cols / kVectorSize);
-  With16BitType(out.dtype, [&]<typename T>(T) {
-    AddAndNormRows<T><<<out.rows, threads, 0, stream>>>(delta, residual, weight, epsilon, out);
+    CopyRows<T><<<SlicesOf(out), SliceThreads(out), 0, stream>>>(x, rows, out);
   });
 }
 
@@ -90,9 +90,13 @@ void AddBias(cudaStream_t stream, const float* bias, Tensor out) {
   });
 }
 
-void GatedActivation(cudaStream_t stream, Tensor gate_up, Tensor out) {
+void ScaleColumns(cudaStream_t stream, const float* factors, Tensor logits) {
+  ScaleRowColumns<<<SlicesOf(logits), SliceThreads(logits), 0, stream>>>(factors, logits);
+}
+
+void Activate(cudaStream_t stream, Activation activation, Tensor x, Tensor out) {
   With16BitType(out.dtype, [&]<typename T>(T) {
-    GateRows<T><<<SlicesOf(out), SliceThreads(out), 0, stream>>>(gate_up, out);
+    ActivateRows<T><<<SlicesOf(out), SliceThreads(out), 0, stream>>>(activation, x, out);
   });
 }
 

@@ -151,7 +151,9 @@ void Attention(benchmark::State& state) {
   const Tensor qkv = bench.RandomTensor(num_sequences * rows, kQkv / kHeadSize * head_size);
   const Tensor out = bench.RandomTensor(qkv.rows, query_cols);
   while (state.KeepRunning()) {
-    for (const KvLayer& kv : layers) bench.backend().Attention(batch, qkv, kv, 0.125F, out);
+    for (const KvLayer& kv : layers) {
+      bench.backend().Attention(batch, qkv, kv, {.scale = 0.125F}, out);
+    }
   }
   Report(state, 4.0 * kLayers * num_sequences * context * kKvHeads * head_size,
          4.0 * kLayers * out.rows * (context - ((rows - 1) / 2.0)) * query_cols);
@@ -173,14 +175,15 @@ void RowOps(benchmark::State& state) {
   const Tensor qkv = bench.RandomTensor(rows, kQkv);
   const Tensor gate_up = bench.RandomTensor(rows, 2 * kMlp);
   const Tensor activated = bench.RandomTensor(rows, kMlp);
+  const Norm norm = {.epsilon = 1e-5F, .scale = ones};
   Backend& backend = bench.backend();
   while (state.KeepRunning()) {
-    backend.RotaryAngles(batch, std::span(ones).first(kHeadSize / 2), angles);
+    backend.RotaryAngles(batch, std::span(ones).first(kHeadSize / 2), /*magnitude=*/1, angles);
     for (int layer = 0; layer < kLayers; ++layer) {
-      backend.AddAndRmsNorm(delta, residual, ones, 1e-5F, normed);
+      backend.AddAndNorm({.values = delta}, residual, norm, normed);
       backend.RopeAndWriteKv(batch, angles, qkv, kv);
-      backend.AddAndRmsNorm(delta, residual, ones, 1e-5F, normed);
-      backend.GatedActivation(gate_up, activated);
+      backend.AddAndNorm({.values = delta}, residual, norm, normed);
+      backend.Activate(Activation::kSilu, gate_up, activated);
     }
   }
 }

@@ -49,11 +49,40 @@ class Reference:
         return float(np.abs(table(reported) - self.logprobs(tokens, reported)).max())
 
     def _logit_tiles(self, tokens: Sequence[int], start: int) -> Iterator[Any]:
+        for tile in self._hidden_states(tokens)[start - 1 : -1].split(ROWS_PER_TILE):
+            yield self._model.lm_head(tile).float()
+
+    def _hidden_states(self, tokens: Sequence[int]) -> Any:
         import torch
 
-        hidden = self._model.model(torch.tensor([tokens]), use_cache=False).last_hidden_state
-        for tile in hidden[0, start - 1 : -1].split(ROWS_PER_TILE):
-            yield self._model.lm_head(tile).float()
+        return self._model.base_model(torch.tensor([tokens]), use_cache=False).last_hidden_state[0]
+
+
+class AlibiReference(Reference):
+    """A Llama without grouped queries, with BLOOM's slopes in place of its RoPE."""
+
+    def _hidden_states(self, tokens: Sequence[int]) -> Any:
+        import torch
+        from transformers.models.bloom.modeling_bloom import build_alibi_tensor
+
+        model, count = self._model.model, len(tokens)
+        num_heads = model.config.num_attention_heads
+        slopes = build_alibi_tensor(torch.ones(1, 2), num_heads, torch.float32)[:, :, 1:]
+        distances = torch.arange(count)[:, None] - torch.arange(count)
+        bias = (-slopes * distances).masked_fill(distances < 0, -torch.inf)
+
+        hidden = model.embed_tokens(torch.tensor(tokens))
+        for layer in model.layers:
+            attention, normed = layer.self_attn, layer.input_layernorm(hidden)
+            queries, keys, values = (
+                project(normed).view(count, num_heads, -1).transpose(0, 1)
+                for project in (attention.q_proj, attention.k_proj, attention.v_proj)
+            )
+            scores = queries @ keys.mT / attention.head_dim**0.5 + bias
+            attended = scores.softmax(-1).to(values.dtype) @ values
+            hidden = hidden + attention.o_proj(attended.transpose(0, 1).flatten(1))
+            hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
+        return model.norm(hidden)
 
 
 def table(reported: Sequence[Position]) -> Array:

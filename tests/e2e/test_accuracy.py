@@ -6,8 +6,9 @@ import shutil
 import numpy as np
 import pytest
 
+from tests.e2e.checkpoints import save_checkpoint
 from tests.e2e.client import GREEDY, collect, pb
-from tests.e2e.models import random_tokens, write_json, write_tokenizer
+from tests.e2e.models import random_tokens, write_json
 from tests.e2e.reference import Reference, table
 
 F32_TOLERANCE = 2e-3
@@ -97,34 +98,6 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
-
-
-def save_checkpoint(folder, family, dtype="bfloat16", shard="1GB", **settings):
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    shape = {
-        "vocab_size": 1024,
-        "hidden_size": 64,
-        "intermediate_size": 96,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": 512,
-        "tie_word_embeddings": False,
-    }
-    config = AutoConfig.for_model(family, **shape | settings)
-    model = AutoModelForCausalLM.from_config(config).requires_grad_(False)
-    # A new model has zero biases, unit norms and flat logits, which would hide most mistakes.
-    torch.manual_seed(0)
-    for name, weight in model.named_parameters():
-        if weight.ndim == 2:
-            weight.normal_(0, 1.5 / weight.shape[1] ** 0.5)
-        else:
-            weight.normal_(1 if "norm" in name else 0, 0.3)
-    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
-    write_tokenizer(folder, config.vocab_size)
-    return folder
 
 
 CHECKPOINTS = {

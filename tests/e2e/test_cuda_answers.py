@@ -18,9 +18,9 @@ SAMPLED = {**same_bits.SAMPLED, "max_tokens": 20}
 SCORED = {**SAMPLED, "prompt_logprobs": {"top": 5}}
 
 
-def assert_near_fp32(model_dir, answers):
+def assert_near_fp32(model_dir, answers, reference=Reference):
     """`answers` are pairs of a prompt and its choice. The bar is twice transformers' bf16 error."""
-    exact, bf16 = Reference(model_dir), Reference(model_dir, "bfloat16")
+    exact, bf16 = reference(model_dir), reference(model_dir, "bfloat16")
     ours, theirs = [], []
     for prompt, choice in answers:
         tokens, reported = prompt + choice.tokens, choice.prompt_logprobs + choice.logprobs

@@ -18,6 +18,11 @@ Head Rotate(std::span<const float> head, int position, std::span<const float> fr
   const size_t half = frequencies.size();
   Head result;
   for (size_t i = 0; i < head.size(); ++i) {
+    if (i >= 2 * half) {
+      result.values.push_back(Round(head[i], dtype));
+      result.doubts.push_back(0);
+      continue;
+    }
     const double angle = static_cast<float>(position) * frequencies[i % half];
     const double partner = i < half ? -head[i + half] : head[i - half];
     const double exact = (head[i] * std::cos(angle)) + (partner * std::sin(angle));
@@ -38,9 +43,12 @@ double DoubtOfProduct(const Head& a, const Head& b) {
 
 // Attention of one query over all of `keys`.
 void Attend(const Head& query, std::span<const Head> keys, const HostTensor& values, double scale,
-            DType dtype, std::span<Expected> out) {
+            double slope, DType dtype, std::span<Expected> out) {
   std::vector<double> weights;
-  for (const Head& key : keys) weights.push_back(Dot(query.values, key.values) * scale);
+  for (const Head& key : keys) {
+    const auto distance = static_cast<double>(&keys.back() - &key);
+    weights.push_back((Dot(query.values, key.values) * scale) - (slope * distance));
+  }
   const double max = std::ranges::max(weights);
   for (double& weight : weights) weight = std::exp(weight - max);
   const double sum = std::accumulate(weights.begin(), weights.end(), 0.0);
@@ -68,15 +76,24 @@ void Attend(const Head& query, std::span<const Head> keys, const HostTensor& val
 float Heads::scale() const { return 1 / std::sqrt(static_cast<float>(size)); }
 
 std::vector<float> Heads::Frequencies() const {
-  std::vector<float> frequencies(size / 2);
-  for (int i = 0; i < size / 2; ++i) {
+  std::vector<float> frequencies((size - num_still) / 2);
+  for (int i = 0; i < std::ssize(frequencies); ++i) {
     frequencies[i] = static_cast<float>(std::pow(10000.0, -2.0 * i / size));
   }
   return frequencies;
 }
 
+std::vector<float> Heads::Slopes() const {
+  std::vector<float> slopes(sloped ? num_query() : 0);
+  for (int head = 0; head < std::ssize(slopes); ++head) {
+    slopes[head] = std::pow(0.3F, static_cast<float>((head % 7) + 1));
+  }
+  return slopes;
+}
+
 std::vector<Expected> ReferenceAttention(const Heads& heads, const HostTensor& qkv, int first) {
   const std::vector<float> frequencies = heads.Frequencies();
+  const std::vector<float> slopes = heads.Slopes();
   const size_t size = heads.size;
   const auto head_at = [&](int position, int head) {
     return qkv.Row(position).subspan(head * size, size);
@@ -91,11 +108,14 @@ std::vector<Expected> ReferenceAttention(const Heads& heads, const HostTensor& q
       const std::span<const float> value = head_at(position, key_head + heads.num_kv);
       values.Append(HostTensor::Of(1, {value.begin(), value.end()}, heads.dtype));
       if (position < first) continue;
+      const int num_seen = std::min(position + 1, heads.window);
+      const HostTensor seen_values = values.Rows(values.rows - num_seen, num_seen);
       for (int member = 0; member < heads.group_size; ++member) {
         const int head = (kv_head * heads.group_size) + member;
         const size_t offset = size * (((position - first) * heads.num_query()) + head);
-        Attend(Rotate(head_at(position, head), position, frequencies, qkv.dtype), keys, values,
-               heads.scale(), qkv.dtype, std::span(out).subspan(offset, size));
+        Attend(Rotate(head_at(position, head), position, frequencies, qkv.dtype),
+               std::span(keys).last(num_seen), seen_values, heads.scale(),
+               heads.sloped ? slopes[head] : 0, qkv.dtype, std::span(out).subspan(offset, size));
       }
     }
   }

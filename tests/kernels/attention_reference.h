@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "common/model/layer_kinds.h"
 #include "tests/kernels/host_tensor.h"
 
 namespace cistern {
@@ -12,11 +13,15 @@ struct Heads {
   int qkv_cols() const { return (num_query() + (2 * num_kv)) * size; }
   float scale() const;
   std::vector<float> Frequencies() const;
+  std::vector<float> Slopes() const;
 
   int num_kv = 0;
   int group_size = 0;
   int size = 0;
   DType dtype = DType::kF16;  // Of the pool.
+  int num_still = 0;          // The last so many elements of a head do not turn.
+  int window = kWholeContext;
+  bool sloped = false;
 };
 
 // The output rows from position `first` on, for a sequence whose rows before rotation are `qkv`.

@@ -65,6 +65,7 @@ class AttentionTest : public BackendTest {
     }
     heads_ = heads;
     frequencies_ = UploadList(heads.Frequencies());
+    rules_ = {.scale = heads.scale(), .window = heads.window, .slopes = UploadList(heads.Slopes())};
     kv_ = NewPool(num_blocks, heads.num_kv, heads.size, heads.dtype);
   }
 
@@ -145,18 +146,21 @@ class AttentionTest : public BackendTest {
 
  private:
   HostTensor RunOps(Batch batch, Tensor qkv, bool attend) {
-    const Tensor angles = NewTensor(qkv.rows, heads_.size, DType::kF32);
+    const int num_turning = heads_.size - heads_.num_still;
+    const Tensor angles =
+        num_turning == 0 ? Tensor() : NewTensor(qkv.rows, num_turning, DType::kF32);
     const Tensor out = NewTensor(attend ? qkv.rows : 1, heads_.num_query() * heads_.size);
     Run({.batch = batch}, [&](const StepViews& step) {
-      backend().RotaryAngles(step.batch, frequencies_, angles);
+      if (num_turning > 0) backend().RotaryAngles(step.batch, frequencies_, 1, angles);
       backend().RopeAndWriteKv(step.batch, angles, qkv, kv_);
-      if (attend) backend().Attention(step.batch, qkv, kv_, heads_.scale(), out);
+      if (attend) backend().Attention(step.batch, qkv, kv_, rules_, out);
     });
     return Download(out);
   }
 
   Heads heads_;
   std::span<const float> frequencies_;
+  AttentionRules rules_;
   KvLayer kv_;
   std::vector<Sequence> sequences_;
 };
@@ -208,6 +212,58 @@ TEST_P(AttentionTest, SingleRowsMatchTheReferenceForAnyGroup) {
   }
 }
 
+TEST_P(AttentionTest, OnlyTheFirstElementsOfAHeadNeedTurn) {
+  for (const int num_still : {on_cpu() ? 2 : 32, 16, 64}) {
+    const Heads heads = {.num_kv = 2,
+                         .group_size = 2,
+                         .size = 64,
+                         .dtype = GetParam().kv_dtypes.back(),
+                         .num_still = num_still};
+    ExpectChunksMatch(heads, {{20, 20}, {40, 1}}, /*marked=*/false, 1, Tolerance(heads));
+  }
+}
+
+// Windows begin on both sides of the edges of tiles, segments and pieces, and some are shorter than
+// a chunk, so that its rows have no token in common.
+TEST_P(AttentionTest, RowSeesExactlyItsWindow) {
+  const std::vector<Chunk> chunks = {{70, 70}, {1, 1},   {300, 50}, {288, 1},
+                                     {289, 1}, {600, 3}, {813, 1},  {516, 6}};
+  for (const int window : {1, 3, 33, 258, 300}) {
+    const Heads heads = {.num_kv = 1,
+                         .group_size = window == 33 ? 3 : 1,
+                         .size = window == 3 ? 256 : 64,
+                         .dtype = GetParam().kv_dtypes.back(),
+                         .window = window};
+    SCOPED_TRACE(window);
+    ExpectChunksMatch(heads, chunks, /*marked=*/true, 1, Tolerance(heads));
+  }
+}
+
+TEST_P(AttentionTest, EachHeadsScoresFallByItsSlope) {
+  for (const auto& [num_kv, group_size] : {std::pair(5, 1), {2, 3}}) {
+    const Heads heads = {.num_kv = num_kv,
+                         .group_size = group_size,
+                         .size = 64,
+                         .dtype = GetParam().kv_dtypes.back(),
+                         .num_still = 64,
+                         .sloped = true};
+    ExpectChunksMatch(heads, {{37, 37}, {600, 1}, {270, 17}}, /*marked=*/true, 1, Tolerance(heads));
+  }
+}
+
+TEST_P(AttentionTest, TokenThatIsNotFiniteSpoilsOnlyTheRowsWhoseWindowItIsIn) {
+  constexpr int kBad = 21;
+  const Heads heads = Either({.num_kv = 1, .group_size = 1, .size = 8, .window = 10}, 64);
+  HostTensor qkv = RandomTensor(50, heads.qkv_cols());
+  const HostTensor clean = Prefill(heads, qkv);
+  std::ranges::fill(qkv.Row(kBad).last(heads.size), std::numeric_limits<float>::quiet_NaN());
+  const HostTensor out = Prefill(heads, qkv);
+  for (int row = 0; row < out.rows; ++row) {
+    const bool sees_it = row >= kBad && row < kBad + heads.window;
+    EXPECT_EQ(static_cast<bool>(SameBits(out.Rows(row, 1), clean.Rows(row, 1))), !sees_it) << row;
+  }
+}
+
 TEST_P(AttentionTest, EveryTokenOfALongContextCountsOnce) {
   const Heads heads = {
       .num_kv = 1, .group_size = 1, .size = 256, .dtype = GetParam().kv_dtypes.back()};
@@ -238,9 +294,11 @@ TEST_P(AttentionTest, BitsDoNotDependOnChunksBatchOrThreads) {
   capacity().cuda.batch_invariant = true;
   std::vector<Heads> all_heads = {
       Either({.num_kv = 2, .group_size = 1, .size = 22, .dtype = DType::kF32}, 64),
+      Either({.num_kv = 1, .group_size = 2, .size = 18, .window = 37, .sloped = true}, 64),
+      Either({.num_kv = 1, .group_size = 1, .size = 8, .window = 270}, 64),
       Either({.num_kv = 3, .group_size = 3, .size = 64}, 128),
       Either({.num_kv = 1, .group_size = 5, .size = 38}, 96)};
-  all_heads.resize(Affordable(3, 1));
+  all_heads.resize(Affordable(5, 2));
   for (const Heads& heads : all_heads) {
     const std::vector<HostTensor> inputs = {RandomTensor(Affordable(540, 140), heads.qkv_cols()),
                                             RandomTensor(45, heads.qkv_cols()),

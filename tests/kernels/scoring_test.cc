@@ -5,6 +5,7 @@
 #include <set>
 #include <vector>
 
+#include "common/model/buffer_sizes.h"
 #include "tests/kernels/backend_fixture.h"
 
 namespace cistern {
@@ -92,6 +93,27 @@ TEST_P(ScoringTest, MatchesTheReferenceForAnyVocabulary) {
       EXPECT_EQ(out[i].chosen.token, rows[i].target);
       ExpectLogprobs(out[i], rows[i].num_top, ReferenceLogprobs(x.Row(i), head), Tolerance());
     }
+  }
+}
+
+TEST_P(ScoringTest, EachLogitIsMultipliedByItsRowsFactor) {
+  const HostTensor head = RandomHead(2100, 8, DType::kBf16);
+  const HostTensor x = RandomTensor(3, head.cols);
+  const std::vector<float> factors = RandomFloats(RoundUp(head.rows, kMatrixRowAlignment), 0.5F);
+  HostTensor scaled = head;
+  for (int token = 0; token < head.rows; ++token) {
+    for (float& weight : scaled.Row(token)) weight *= factors[token];
+  }
+  Matrix matrix = Pack(head);
+  matrix.row_factors = UploadList(factors).data();
+  const std::vector<ScoreRow> score_rows = RandomRows(x.rows, head.rows);
+  const std::vector<SampleRow> sample_rows(x.rows, {.num_top = 5});
+  const std::vector<RowLogprobs> scored = Score(Upload(x), matrix, score_rows);
+  const std::vector<RowLogprobs> sampled = Sample(Upload(x), matrix, sample_rows);
+  for (int i = 0; i < x.rows; ++i) {
+    const std::vector<double> expected = ReferenceLogprobs(x.Row(i), scaled);
+    ExpectLogprobs(scored[i], score_rows[i].num_top, expected, Tolerance());
+    ExpectLogprobs(sampled[i], 5, expected, Tolerance());
   }
 }
 

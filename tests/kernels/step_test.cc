@@ -24,13 +24,14 @@ struct Model {
       backend.GatherRows(operand.Rows(0, rows), chosen, input);
       return input;
     };
-    backend.Embed(table, step.tokens, hidden.Rows(0, rows));
+    backend.Embed(table, step.tokens, /*scale=*/1, hidden.Rows(0, rows));
     backend.StoreTokens(step.batch, step.tokens, pool_tokens);
-    backend.RotaryAngles(step.batch, frequencies, angles.Rows(0, rows));
-    backend.AddAndRmsNorm({}, hidden.Rows(0, rows), norm, 1e-5F, operand.Rows(0, rows));
+    backend.RotaryAngles(step.batch, frequencies, /*magnitude=*/1, angles.Rows(0, rows));
+    backend.AddAndNorm({}, hidden.Rows(0, rows), {.epsilon = 1e-5F, .scale = norm},
+                       operand.Rows(0, rows));
     backend.MatMul(operand.Rows(0, rows), projection, /*bias=*/{}, qkv.Rows(0, rows));
     backend.RopeAndWriteKv(step.batch, angles.Rows(0, rows), qkv.Rows(0, rows), kv);
-    backend.Attention(step.batch, qkv.Rows(0, rows), kv, 0.125F, operand.Rows(0, rows));
+    backend.Attention(step.batch, qkv.Rows(0, rows), kv, {.scale = 0.125F}, operand.Rows(0, rows));
     if (!step.scored_rows.empty()) {
       backend.Score(head_input(step.scored_rows), table, step.score_requests, tile, step.scored);
     }

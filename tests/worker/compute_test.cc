@@ -109,7 +109,7 @@ TEST_F(LoaderTest, ExtremeHalfPrecisionValuesWidenExactly) {
   values = {0x1p-24F, -0x3FFp-24F, 0x1p-14F, 65504, -INFINITY, 0x7FFp-10F};
   values.resize(48);
   Inspect(checkpoint);
-  const std::span<const float> loaded = Load().value().final_norm;
+  const std::span<const float> loaded = Load().value().final_norm.scale;
   EXPECT_EQ(std::vector(loaded.begin(), loaded.end()), values);
 }
 

@@ -158,6 +158,9 @@ TEST(ArenaTest, WorkerThatCannotHaveItsMemorySaysSoAndCanTryAgain) {
   MakeCheckpoint().Write(dir.path());
   Worker worker(CpuDevice());
   EXPECT_THAT(worker.Initialize(Epoch(1), dir.path(), {}, {}), FailsWith("num_blocks is 0"));
+  Capacity too_long = kLargePool;
+  too_long.max_model_len = TinyModel().max_position_embeddings + 1;
+  EXPECT_THAT(worker.Initialize(Epoch(1), dir.path(), too_long, {}), FailsWith("over the model's"));
   {
     const auto shortage = RunShortOfMemory();
     EXPECT_THAT(worker.Initialize(Epoch(1), dir.path(), kLargePool, {}),

@@ -16,9 +16,10 @@ class HookedBackend final : public Backend {
   HookedBackend(std::unique_ptr<Backend> cpu, const std::function<void()>& hook)
       : cpu_(std::move(cpu)), hook_(hook) {}
 
-  void Embed(const Matrix& table, std::span<const TokenId> tokens, Tensor out) override {
+  void Embed(const Matrix& table, std::span<const TokenId> tokens, float scale,
+             Tensor out) override {
     hook_();
-    cpu_->Embed(table, tokens, out);
+    cpu_->Embed(table, tokens, scale, out);
   }
 
   std::string Describe() const override { return cpu_->Describe(); }
@@ -32,6 +33,9 @@ class HookedBackend final : public Backend {
   }
   absl::Status WarmUp(Ops ops) override { return cpu_->WarmUp(ops); }
   absl::Status Run(const StepViews& step, Ops ops) override { return cpu_->Run(step, ops); }
+  void AddPositions(Batch batch, const Matrix& table, Tensor residual) override {
+    cpu_->AddPositions(batch, table, residual);
+  }
   void StoreTokens(Batch batch, std::span<const TokenId> tokens,
                    std::span<TokenId> pool_tokens) override {
     cpu_->StoreTokens(batch, tokens, pool_tokens);
@@ -39,24 +43,31 @@ class HookedBackend final : public Backend {
   void GatherRows(Tensor x, std::span<const int> rows, Tensor out) override {
     cpu_->GatherRows(x, rows, out);
   }
-  void AddAndRmsNorm(Tensor delta, Tensor residual, std::span<const float> weight, float epsilon,
-                     Tensor out) override {
-    cpu_->AddAndRmsNorm(delta, residual, weight, epsilon, out);
+  void AddAndNorm(const Update& update, Tensor residual, const Norm& norm, Tensor out) override {
+    cpu_->AddAndNorm(update, residual, norm, out);
   }
   void MatMul(Tensor x, const Matrix& weight, std::span<const float> bias, Tensor out) override {
     cpu_->MatMul(x, weight, bias, out);
   }
   Communicator* communicator() override { return cpu_->communicator(); }
   void SumOverRanks(Tensor x) override { cpu_->SumOverRanks(x); }
-  void GatedActivation(Tensor gate_up, Tensor out) override { cpu_->GatedActivation(gate_up, out); }
-  void RotaryAngles(Batch batch, std::span<const float> frequencies, Tensor out) override {
-    cpu_->RotaryAngles(batch, frequencies, out);
+  void Activate(Activation activation, Tensor x, Tensor out) override {
+    cpu_->Activate(activation, x, out);
+  }
+  void RotaryAngles(Batch batch, std::span<const float> frequencies, float magnitude,
+                    Tensor out) override {
+    cpu_->RotaryAngles(batch, frequencies, magnitude, out);
+  }
+  void NormHeads(Tensor qkv, const KvLayer& kv, std::span<const float> scales,
+                 float epsilon) override {
+    cpu_->NormHeads(qkv, kv, scales, epsilon);
   }
   void RopeAndWriteKv(Batch batch, Tensor angles, Tensor qkv, const KvLayer& kv) override {
     cpu_->RopeAndWriteKv(batch, angles, qkv, kv);
   }
-  void Attention(Batch batch, Tensor qkv, const KvLayer& kv, float scale, Tensor out) override {
-    cpu_->Attention(batch, qkv, kv, scale, out);
+  void Attention(Batch batch, Tensor qkv, const KvLayer& kv, const AttentionRules& rules,
+                 Tensor out) override {
+    cpu_->Attention(batch, qkv, kv, rules, out);
   }
   void Score(Tensor x, const Matrix& head, std::span<const ScoreRow> rows, std::span<float> tile,
              std::span<RowLogprobs> out) override {

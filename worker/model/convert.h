@@ -11,4 +11,7 @@ namespace cistern {
 // start in another type: f32, which is exact, or bf16, to the nearest and ties to even.
 void ConvertInPlace(DType from, DType to, std::span<std::byte> room);
 
+// Of numbers in the given type.
+double SumOfSquares(DType dtype, std::span<const std::byte> numbers);
+
 }  // namespace cistern

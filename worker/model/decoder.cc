@@ -1,6 +1,5 @@
 #include "worker/model/decoder.h"
 
-#include <cmath>
 #include <utility>
 
 #include "common/check.h"
@@ -17,11 +16,7 @@ Tensor View(std::span<std::byte> buffer, DType dtype, int rows, int cols) {
 
 Decoder::Decoder(ModelSpec spec, ModelWeights weights, const DecoderBuffers& buffers,
                  Backend& backend)
-    : spec_(std::move(spec)),
-      weights_(std::move(weights)),
-      buffers_(buffers),
-      backend_(backend),
-      attention_scale_(static_cast<float>(1 / std::sqrt(spec_.head_size))) {}
+    : spec_(std::move(spec)), weights_(std::move(weights)), buffers_(buffers), backend_(backend) {}
 
 absl::Status Decoder::WarmUp() {
   return backend_.WarmUp([this](const StepViews& views) { Forward(views); });
@@ -34,17 +29,21 @@ absl::Status Decoder::Run(const StepViews& step) {
 void Decoder::Forward(const StepViews& step) {
   const int rows = static_cast<int>(step.tokens.size());
   const Tensor hidden = View(buffers_.hidden, DType::kF32, rows, spec_.hidden_size);
-  const Tensor angles = View(buffers_.angles, DType::kF32, rows, spec_.head_size);
   const Tensor normed = Operand(rows, spec_.hidden_size);
 
-  backend_.Embed(weights_.embedding, step.tokens, hidden);
+  backend_.Embed(weights_.embedding, step.tokens, spec_.embedding_scale, hidden);
+  if (spec_.learned_positions) backend_.AddPositions(step.batch, weights_.positions, hidden);
   backend_.StoreTokens(step.batch, step.tokens, buffers_.pool_tokens);
-  backend_.RotaryAngles(step.batch, weights_.rope_frequencies, angles);
-  Tensor delta;
-  for (int layer = 0; layer < spec_.num_layers; ++layer) {
-    delta = RunLayer(layer, step.batch, angles, delta, hidden);
+  for (size_t rope = 0; rope < spec_.ropes.size(); ++rope) {
+    backend_.RotaryAngles(step.batch, weights_.rope_frequencies[rope], spec_.ropes[rope].magnitude,
+                          Angles(rope, rows));
   }
-  backend_.AddAndRmsNorm(delta, hidden, weights_.final_norm, spec_.norm_epsilon, normed);
+  Update update;
+  for (int layer = 0; layer < spec_.num_layers; ++layer) {
+    update = RunAttention(layer, step.batch, update, hidden);
+    update = RunMlp(layer, update, hidden);
+  }
+  backend_.AddAndNorm(update, hidden, weights_.final_norm, normed);
 
   if (!step.scored_rows.empty()) {
     backend_.Score(HeadInput(normed, step.scored_rows), weights_.head, step.score_requests,
@@ -56,30 +55,37 @@ void Decoder::Forward(const StepViews& step) {
   }
 }
 
-Tensor Decoder::RunLayer(int index, Batch batch, Tensor angles, Tensor delta, Tensor hidden) {
+Update Decoder::RunAttention(int index, Batch batch, const Update& update, Tensor hidden) {
   const LayerWeights& layer = weights_.layers[index];
   const KvLayer kv = KvOfLayer(index);
-  const int rows = hidden.rows;
-  const Tensor normed = Operand(rows, spec_.hidden_size);
-  const Tensor qkv = Projected(rows, spec_.qkv_size());
-  const Tensor attended = Operand(rows, spec_.query_size());
-  const Tensor gate_up = Projected(rows, 2 * spec_.intermediate_size);
-  const Tensor gated = Operand(rows, spec_.intermediate_size);
-  const Tensor update = Projected(rows, spec_.hidden_size);
+  const Tensor normed = Operand(hidden.rows, spec_.hidden_size);
+  const Tensor qkv = Projected(hidden.rows, spec_.qkv_size());
+  const Tensor attended = Operand(hidden.rows, spec_.query_size());
+  const Tensor out = Projected(hidden.rows, spec_.hidden_size);
 
-  backend_.AddAndRmsNorm(delta, hidden, layer.attention_norm, spec_.norm_epsilon, normed);
+  backend_.AddAndNorm(update, hidden, layer.attention_norm, normed);
   backend_.MatMul(normed, layer.qkv.matrix, layer.qkv.bias, qkv);
-  backend_.RopeAndWriteKv(batch, angles, qkv, kv);
-  backend_.Attention(batch, qkv, kv, attention_scale_, attended);
-  backend_.MatMul(attended, layer.attention_out.matrix, layer.attention_out.bias, update);
-  backend_.SumOverRanks(update);
+  if (spec_.head_norms) backend_.NormHeads(qkv, kv, layer.head_norms, spec_.norm_epsilon);
+  backend_.RopeAndWriteKv(batch, AnglesOfLayer(index, hidden.rows), qkv, kv);
+  backend_.Attention(batch, qkv, kv, RulesOfLayer(index), attended);
+  backend_.MatMul(attended, layer.attention_out.matrix, layer.attention_out.bias, out);
+  backend_.SumOverRanks(out);
+  return {out, layer.attention_out_norm};
+}
 
-  backend_.AddAndRmsNorm(update, hidden, layer.mlp_norm, spec_.norm_epsilon, normed);
+Update Decoder::RunMlp(int index, const Update& update, Tensor hidden) {
+  const LayerWeights& layer = weights_.layers[index];
+  const Tensor normed = Operand(hidden.rows, spec_.hidden_size);
+  const Tensor gate_up = Projected(hidden.rows, spec_.gate_up_size());
+  const Tensor activated = Operand(hidden.rows, spec_.intermediate_size);
+  const Tensor out = Projected(hidden.rows, spec_.hidden_size);
+
+  backend_.AddAndNorm(update, hidden, layer.mlp_norm, normed);
   backend_.MatMul(normed, layer.gate_up.matrix, layer.gate_up.bias, gate_up);
-  backend_.GatedActivation(gate_up, gated);
-  backend_.MatMul(gated, layer.down.matrix, layer.down.bias, update);
-  backend_.SumOverRanks(update);
-  return update;
+  backend_.Activate(spec_.activation, gate_up, activated);
+  backend_.MatMul(activated, layer.down.matrix, layer.down.bias, out);
+  backend_.SumOverRanks(out);
+  return {out, layer.down_norm};
 }
 
 Tensor Decoder::HeadInput(Tensor normed, std::span<const int> rows) {
@@ -94,6 +100,24 @@ KvLayer Decoder::KvOfLayer(int layer) const {
           .dtype = buffers_.kv_dtype,
           .num_kv_heads = spec_.num_kv_heads,
           .head_size = spec_.head_size};
+}
+
+AttentionRules Decoder::RulesOfLayer(int layer) const {
+  const double scale = spec_.attention_scale / (spec_.scale_by_depth ? layer + 1 : 1);
+  return {.scale = static_cast<float>(scale),
+          .window = spec_.WindowOf(layer),
+          .slopes = weights_.alibi_slopes};
+}
+
+Tensor Decoder::AnglesOfLayer(int layer, int rows) const {
+  if (spec_.ropes.empty()) return {.rows = rows};
+  return Angles(spec_.WindowOf(layer) == kWholeContext ? 0 : spec_.ropes.size() - 1, rows);
+}
+
+Tensor Decoder::Angles(size_t rope, int rows) const {
+  const size_t share = buffers_.angles.size() / spec_.ropes.size();
+  return View(buffers_.angles.subspan(rope * share, share), DType::kF32, rows,
+              spec_.ropes[rope].size);
 }
 
 Tensor Decoder::Operand(int rows, int cols) const {

@@ -14,7 +14,7 @@ struct DecoderBuffers {
   std::span<std::byte> hidden;     // The residual stream.
   std::span<std::byte> operand;    // What the next matmul reads.
   std::span<std::byte> projected;  // What the last matmul wrote.
-  std::span<std::byte> angles;
+  std::span<std::byte> angles;     // An equal share for each RoPE.
   std::span<float> logits_tile;
   std::span<TokenId> pool_tokens;
   std::span<std::byte> kv_pool;  // An equal share for each layer.
@@ -39,11 +39,16 @@ class Decoder {
  private:
   void Forward(const StepViews& step);
 
-  // Adds `delta` to the residual stream, and returns what the next layer is to add.
-  Tensor RunLayer(int index, Batch batch, Tensor angles, Tensor delta, Tensor hidden);
+  // The two halves of a layer. Each adds `update` to the residual stream, and returns what the next
+  // is to add.
+  Update RunAttention(int index, Batch batch, const Update& update, Tensor hidden);
+  Update RunMlp(int index, const Update& update, Tensor hidden);
 
   Tensor HeadInput(Tensor normed, std::span<const int> rows);
   KvLayer KvOfLayer(int layer) const;
+  AttentionRules RulesOfLayer(int layer) const;
+  Tensor AnglesOfLayer(int layer, int rows) const;
+  Tensor Angles(size_t rope, int rows) const;
   Tensor Operand(int rows, int cols) const;
   Tensor Projected(int rows, int cols) const;
 
@@ -51,7 +56,6 @@ class Decoder {
   ModelWeights weights_;
   DecoderBuffers buffers_;
   Backend& backend_;
-  float attention_scale_;
 };
 
 }  // namespace cistern

@@ -13,20 +13,26 @@ struct Linear {
   std::span<const float> bias;  // Empty if there is none.
 };
 
+// A span is empty, and a matrix has no data, if the model has no such weight.
 struct LayerWeights {
-  std::span<const float> attention_norm;
+  Norm attention_norm;
   Linear qkv;
+  std::span<const float> head_norms;
   Linear attention_out;
-  std::span<const float> mlp_norm;
+  std::span<const float> attention_out_norm;
+  Norm mlp_norm;
   Linear gate_up;
   Linear down;
+  std::span<const float> down_norm;
 };
 
 struct ModelWeights {
   Matrix embedding;
-  std::span<const float> rope_frequencies;
+  Matrix positions;
+  std::vector<std::span<const float>> rope_frequencies;  // Parallel to ModelSpec::ropes.
+  std::span<const float> alibi_slopes;
   std::vector<LayerWeights> layers;
-  std::span<const float> final_norm;
+  Norm final_norm;
   Matrix head;
 };
 

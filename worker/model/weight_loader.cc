@@ -1,6 +1,7 @@
 #include "worker/model/weight_loader.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 #include <vector>
 
@@ -8,6 +9,7 @@
 #include "common/model/input_file.h"
 #include "common/model/worker_memory.h"
 #include "worker/model/convert.h"
+#include "worker/model/part_reader.h"
 
 namespace cistern {
 namespace {
@@ -21,7 +23,8 @@ std::span<float> FloatsAt(std::span<std::byte> place) {
 }
 
 // Points the member of `weights` that has this weight's role at `place`.
-void Bind(const Weight& weight, std::span<std::byte> place, ModelWeights& weights) {
+void Bind(const ModelSpec& spec, const Weight& weight, std::span<std::byte> place,
+          ModelWeights& weights) {
   LayerWeights& layer = weights.layers[weight.layer];
   const auto bind_linear = [&](Linear& linear) {
     if (weight.kind == WeightKind::kBias) {
@@ -30,90 +33,141 @@ void Bind(const Weight& weight, std::span<std::byte> place, ModelWeights& weight
       linear.matrix = MatrixAt(place, weight);
     }
   };
+  const auto bind_norm = [&](Norm& norm) {
+    norm.kind = spec.norm;
+    norm.epsilon = spec.norm_epsilon;
+    (weight.kind == WeightKind::kShift ? norm.shift : norm.scale) = FloatsAt(place);
+  };
   // clang-format off
   switch (weight.role) {
-    case WeightRole::kEmbedding:     weights.embedding = MatrixAt(place, weight); break;
-    case WeightRole::kAttentionNorm: layer.attention_norm = FloatsAt(place); break;
-    case WeightRole::kQkv:           bind_linear(layer.qkv); break;
-    case WeightRole::kAttentionOut:  bind_linear(layer.attention_out); break;
-    case WeightRole::kMlpNorm:       layer.mlp_norm = FloatsAt(place); break;
-    case WeightRole::kGateUp:        bind_linear(layer.gate_up); break;
-    case WeightRole::kDown:          bind_linear(layer.down); break;
-    case WeightRole::kFinalNorm:     weights.final_norm = FloatsAt(place); break;
-    case WeightRole::kHead:          weights.head = MatrixAt(place, weight); break;
+    case WeightRole::kEmbedding:        weights.embedding = MatrixAt(place, weight); break;
+    case WeightRole::kPositions:        weights.positions = MatrixAt(place, weight); break;
+    case WeightRole::kAttentionNorm:    bind_norm(layer.attention_norm); break;
+    case WeightRole::kQkv:              bind_linear(layer.qkv); break;
+    case WeightRole::kHeadNorms:        layer.head_norms = FloatsAt(place); break;
+    case WeightRole::kAttentionOut:     bind_linear(layer.attention_out); break;
+    case WeightRole::kAttentionOutNorm: layer.attention_out_norm = FloatsAt(place); break;
+    case WeightRole::kMlpNorm:          bind_norm(layer.mlp_norm); break;
+    case WeightRole::kGateUp:           bind_linear(layer.gate_up); break;
+    case WeightRole::kDown:             bind_linear(layer.down); break;
+    case WeightRole::kDownNorm:         layer.down_norm = FloatsAt(place); break;
+    case WeightRole::kFinalNorm:        bind_norm(weights.final_norm); break;
+    case WeightRole::kHead:             weights.head = MatrixAt(place, weight); break;
   }
   // clang-format on
 }
 
-// Fills `out` with the part's rows from `first_row` on, as they are stored.
-absl::Status ReadRows(const InputFile& file, const WeightPart& part, int64_t first_row,
-                      int64_t row_bytes, std::span<std::byte> out) {
-  const int64_t stride_bytes = int64_t{part.stride} * BytesOf(part.dtype);
-  const int64_t offset = part.offset_bytes + (first_row * stride_bytes);
-  if (stride_bytes == row_bytes) return file.Read(offset, out);
-  for (int64_t row = 0; row < std::ssize(out) / row_bytes; ++row) {
-    RETURN_IF_ERROR(
-        file.Read(offset + (row * stride_bytes), out.subspan(row * row_bytes, row_bytes)));
+// Where a weight goes, and the host memory that it passes through.
+struct Route {
+  std::span<std::byte> buffer;
+  std::span<std::byte> place;
+  std::span<float> row_factors;  // Empty unless its rows are to count as if their length were 1.
+};
+
+// The reciprocal of each row's length.
+std::vector<float> RowFactors(const Weight& weight, std::span<const std::byte> rows) {
+  constexpr double kShortest = 1e-12;  // As in PyTorch's `normalize`.
+  const size_t row_bytes = static_cast<size_t>(weight.cols) * BytesOf(weight.dtype);
+  std::vector<float> factors(rows.size() / row_bytes);
+  for (size_t row = 0; row < factors.size(); ++row) {
+    const double squares = SumOfSquares(weight.dtype, rows.subspan(row * row_bytes, row_bytes));
+    factors[row] = static_cast<float>(1 / std::max(std::sqrt(squares), kShortest));
+  }
+  return factors;
+}
+
+// Takes rows in the weight's own type, and may overwrite them.
+absl::Status StoreRows(const Weight& weight, int first_row, std::span<std::byte> rows,
+                       const Route& route, Backend& backend) {
+  if (weight.kind != WeightKind::kMatrix) {
+    if (weight.less_one) {
+      for (float& number : FloatsAt(rows)) ++number;
+    }
+    return backend.Store(rows, &route.place[first_row * sizeof(float)]);
+  }
+  RETURN_IF_ERROR(backend.PackRows(rows, first_row, MatrixAt(route.place, weight)));
+  if (route.row_factors.empty()) return absl::OkStatus();
+  const std::vector<float> factors = RowFactors(weight, rows);
+  return backend.Store(std::as_bytes(std::span(factors)),
+                       std::as_writable_bytes(route.row_factors.subspan(first_row)).data());
+}
+
+// Moves a part to its place, as many rows at a time as the buffer holds.
+absl::Status LoadPart(const InputFile& file, const Weight& weight, const WeightPart& part,
+                      const Route& route, Backend& backend) {
+  const bool converted = part.dtype != weight.dtype;
+  const auto row_bytes = [&](DType dtype) { return int64_t{weight.cols} * BytesOf(dtype); };
+  int batch_rows = static_cast<int>(std::min<int64_t>(
+      part.rows, std::ssize(route.buffer) / row_bytes(converted ? DType::kF32 : weight.dtype)));
+  if (batch_rows == 0) return Invalid("{}: rows of {} are too long", part.name, weight.cols);
+  if (batch_rows > kMatrixRowAlignment) batch_rows -= batch_rows % kMatrixRowAlignment;
+
+  for (int row = 0; row < part.rows; row += batch_rows) {
+    const int count = std::min(batch_rows, part.rows - row);
+    const auto rows_as = [&](DType dtype) { return route.buffer.first(count * row_bytes(dtype)); };
+    RETURN_IF_ERROR(ReadRows(file, part, row, weight.cols, rows_as(part.dtype)));
+    if (converted) ConvertInPlace(part.dtype, weight.dtype, rows_as(DType::kF32));
+    RETURN_IF_ERROR(StoreRows(weight, part.first_row + row, rows_as(weight.dtype), route, backend));
   }
   return absl::OkStatus();
 }
 
-// Moves a part to its rows of `place`, as many at a time as the back end's buffer holds.
-absl::Status LoadPart(const InputFile& file, const Weight& weight, const WeightPart& part,
-                      std::span<std::byte> place, Backend& backend) {
-  const std::span<std::byte> buffer = backend.LoadBuffer();
-  const bool converted = part.dtype != weight.dtype;
-  const auto row_bytes = [&](DType dtype) { return int64_t{weight.cols} * BytesOf(dtype); };
-  int64_t batch_rows = std::ssize(buffer) / row_bytes(converted ? DType::kF32 : weight.dtype);
-  if (batch_rows == 0) return Invalid("{}: rows of {} are too long", part.name, weight.cols);
-  if (batch_rows > kMatrixRowAlignment) batch_rows -= batch_rows % kMatrixRowAlignment;
+// A batch of transposed rows takes a read for each column, so it should be long. The CPU's buffer
+// is short, but its logits tile is host memory too, and idle.
+std::span<std::byte> BufferFor(const Weight& weight, const Capacity& capacity,
+                               std::span<std::byte> logits_tile, Backend& backend) {
+  const std::span<std::byte> usual = backend.LoadBuffer();
+  const bool may_borrow = weight.transposed && capacity.device == DeviceKind::kCpu;
+  return may_borrow && logits_tile.size() > usual.size() ? logits_tile : usual;
+}
 
-  for (int64_t row = 0; row < part.rows; row += batch_rows) {
-    const int64_t count = std::min(batch_rows, part.rows - row);
-    const auto rows_as = [&](DType dtype) { return buffer.first(count * row_bytes(dtype)); };
-    RETURN_IF_ERROR(ReadRows(file, part, row, row_bytes(part.dtype), rows_as(part.dtype)));
-    if (converted) ConvertInPlace(part.dtype, weight.dtype, rows_as(DType::kF32));
-
-    const int first_row = part.first_row + static_cast<int>(row);
-    RETURN_IF_ERROR(
-        weight.kind == WeightKind::kMatrix
-            ? backend.PackRows(rows_as(weight.dtype), first_row, MatrixAt(place, weight))
-            : backend.Store(rows_as(weight.dtype), place.data() + (first_row * sizeof(float))));
+absl::StatusOr<std::span<const float>> StoreFloats(const std::vector<float>& numbers,
+                                                   std::span<std::byte> place, Backend& backend) {
+  if (!numbers.empty()) {
+    RETURN_IF_ERROR(backend.Store(std::as_bytes(std::span(numbers)), place.data()));
   }
-  return absl::OkStatus();
+  return FloatsAt(place);
 }
 
 }  // namespace
 
 absl::StatusOr<ModelWeights> LoadWeights(const ModelLayout& model, const Capacity& capacity,
                                          std::span<std::byte> arena, Backend& backend) {
+  const ModelSpec& spec = model.spec;
   const ArenaLayout layout = LayOutArena(model, capacity);
+  const std::span<float> head_factors = layout.head_factors.In<float>(arena);
   std::vector<InputFile> files;
   for (const std::filesystem::path& path : model.files) {
     ASSIGN_OR_RETURN(InputFile file, InputFile::Open(path));
     files.push_back(std::move(file));
   }
 
-  ModelWeights weights{.layers = std::vector<LayerWeights>(model.spec.num_layers)};
+  ModelWeights weights{.layers = std::vector<LayerWeights>(spec.num_layers)};
   for (size_t i = 0; i < model.weights.size(); ++i) {
     Weight weight = model.weights[i];
     weight.dtype = StoredDType(weight, capacity);
-    const std::span<std::byte> place = layout.weights[i].In(arena);
+    Route route = {.buffer = BufferFor(weight, capacity, layout.logits_tile.In(arena), backend),
+                   .place = layout.weights[i].In(arena)};
+    if (weight.role == WeightRole::kHead) route.row_factors = head_factors;
     for (const WeightPart& part : weight.parts) {
-      RETURN_IF_ERROR(LoadPart(files[part.file], weight, part, place, backend));
+      RETURN_IF_ERROR(LoadPart(files[part.file], weight, part, route, backend));
     }
-    Bind(weight, place, weights);
+    Bind(spec, weight, route.place, weights);
   }
-  if (model.spec.tied_head) weights.head = weights.embedding;
+  if (spec.tied_head) weights.head = weights.embedding;
+  if (spec.normalised_head) weights.head.row_factors = head_factors.data();
   if (capacity.num_ranks > 1) {
-    weights.embedding.whole_rows = weights.head.whole_rows = model.spec.vocab_size;
+    weights.embedding.whole_rows = weights.head.whole_rows = spec.vocab_size;
   }
 
-  std::vector<float> frequencies(model.spec.head_size / 2);
-  ComputeRopeFrequencies(model.spec.rope, frequencies);
-  RETURN_IF_ERROR(backend.Store(std::as_bytes(std::span(frequencies)),
-                                layout.rope_frequencies.In(arena).data()));
-  weights.rope_frequencies = layout.rope_frequencies.In<float>(arena);
+  for (size_t i = 0; i < spec.ropes.size(); ++i) {
+    ASSIGN_OR_RETURN(const std::span<const float> frequencies,
+                     StoreFloats(RopeFrequencies(spec.ropes[i], capacity.max_model_len),
+                                 layout.rope_frequencies[i].In(arena), backend));
+    weights.rope_frequencies.push_back(frequencies);
+  }
+  ASSIGN_OR_RETURN(weights.alibi_slopes,
+                   StoreFloats(spec.alibi_slopes, layout.alibi_slopes.In(arena), backend));
   return weights;
 }
 

@@ -11,8 +11,8 @@
 
 namespace cistern {
 
-// Reads each weight into its region of `arena`, which must be zeros. The rows pass through the
-// back end's buffer, so loading takes no memory of its own. An error names the file.
+// Reads each weight into its region of `arena`, which must be zeros. The rows pass through memory
+// that the plan already counts, so loading takes none of its own. An error names the file.
 absl::StatusOr<ModelWeights> LoadWeights(const ModelLayout& model, const Capacity& capacity,
                                          std::span<std::byte> arena, Backend& backend);
 

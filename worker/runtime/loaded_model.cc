@@ -46,6 +46,10 @@ absl::StatusOr<std::unique_ptr<LoadedModel>> LoadModel(const std::filesystem::pa
   ASSIGN_OR_RETURN(const ModelLayout whole, InspectModel(dir));
   ASSIGN_OR_RETURN(const ModelLayout model, ShardOf(whole, rank, capacity.num_ranks));
   RETURN_IF_ERROR(CheckDeviceRuns(device, model, capacity));
+  if (capacity.max_model_len > model.spec.max_position_embeddings) {
+    return Invalid("the plan's context of {} tokens is over the model's, {}",
+                   capacity.max_model_len, model.spec.max_position_embeddings);
+  }
 
   const ArenaLayout layout = LayOutArena(model, capacity);
   const BooksLayout books_layout = LayOutBooks(capacity);

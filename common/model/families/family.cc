@@ -7,7 +7,8 @@
 namespace cistern {
 namespace {
 
-constexpr std::array kFamilies = {&kLlama, &kQwen2};
+constexpr std::array kFamilies = {&kBaichuan, &kGemma3,  &kGemma3Text, &kGpt2,  &kInternLm2,
+                                  &kLlama,    &kMistral, &kPhi3,       &kQwen2, &kQwen3};
 
 }  // namespace
 

@@ -49,9 +49,7 @@ class Planner {
         flags_(flags),
         machine_(machine) {}
 
-  int context_tokens() const {
-    return flags_.max_model_len.value_or(model_.spec.max_position_embeddings);
-  }
+  int context_tokens() const { return flags_.max_model_len.value_or(model_.spec.default_context); }
 
   // The smallest pool that the flags allow, given that `wanted_tokens` would do by default.
   int LeastBlocks(int wanted_tokens) const;

@@ -157,7 +157,7 @@ TEST_F(CheckpointTest, PlanForSmolLm2HasItsPublishedSize) {
   constexpr int64_t kParameters = 134'515'008;
   constexpr int64_t kWidenedNorms = 61 * 576;
   constexpr int64_t kBytes = (2 * (kParameters + kWidenedNorms)) + (32 * int64_t{sizeof(float)});
-  EXPECT_EQ(LayOutArena(layout, kCapacity).rope_frequencies.end(), kBytes);
+  EXPECT_EQ(LayOutArena(layout, kCapacity).rope_frequencies.back().end(), kBytes);
   EXPECT_EQ(memory.weights, RoundUp(kBytes, 64 * kKiB));  // What Sleep returns begins on a page.
   EXPECT_EQ(memory.kv_cache, 40 * 16 * 23'040);
 }

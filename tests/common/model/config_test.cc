@@ -1,11 +1,15 @@
+#include <fmt/core.h>
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <string_view>
+#include <tuple>
 #include <utility>
 #include <vector>
 
 #include "common/model/checkpoint.h"
+#include "common/model/cuda_memory.h"
 #include "tests/support/status_matchers.h"
 #include "tests/support/temp_dir.h"
 #include "tests/support/tiny_model.h"
@@ -14,6 +18,8 @@ namespace cistern {
 namespace {
 
 using ::testing::AllOf;
+using ::testing::ElementsAre;
+using ::testing::IsEmpty;
 using ::testing::Pointwise;
 
 absl::StatusOr<ModelLayout> InspectPatched(std::string_view patch, const TinyModel& model = {}) {
@@ -29,9 +35,17 @@ ModelSpec SpecOf(std::string_view patch, const TinyModel& model = {}) {
 }
 
 std::vector<float> FrequenciesOf(std::string_view patch) {
-  std::vector<float> frequencies(10);
-  ComputeRopeFrequencies(SpecOf(patch).rope, frequencies);
-  return frequencies;
+  return RopeFrequencies(SpecOf(patch, {.head_size = 20}).ropes.at(0), /*max_model_len=*/1);
+}
+
+// The spec of the tiny Llama's config.json, under another family's name and with more fields.
+absl::StatusOr<ModelLayout> InspectAs(std::string_view family, std::string_view fields) {
+  return InspectPatched(
+      fmt::format(R"({{"model_type": "{}", "architectures": null, {}}})", family, fields));
+}
+
+ModelSpec SpecAs(std::string_view family, std::string_view fields) {
+  return InspectAs(family, fields).value().spec;
 }
 
 TEST(ConfigTest, AbsentFieldsTakeTheFamilysDefaults) {
@@ -47,18 +61,20 @@ TEST(ConfigTest, AbsentFieldsTakeTheFamilysDefaults) {
                      .num_kv_heads = 6,
                      .head_size = 8,
                      .max_position_embeddings = 2048,
-                     .norm_epsilon = 1e-6F,
-                     .rope = {.theta = 10000}};
+                     .default_context = 2048,
+                     .ropes = {{.size = 8, .theta = 10000}},
+                     .attention_scale = 1 / std::sqrt(8),
+                     .norm_epsilon = 1e-6F};
   EXPECT_EQ(SpecOf(kBare), expected);
 
   expected.family = "qwen2";
-  expected.max_position_embeddings = 32768;
+  expected.max_position_embeddings = expected.default_context = 32768;
   expected.qkv_bias = true;
   EXPECT_EQ(SpecOf(kBare, {.family = "qwen2"}), expected);
 }
 
 TEST(ConfigTest, EverySpellingOfRopeMeansTheSame) {
-  const RopeSpec expected{.theta = 500, .scaling = RopeScaling::kLinear, .factor = 4};
+  const RopeSpec expected{.size = 12, .theta = 500, .scaling = RopeScaling::kLinear, .factor = 4};
   for (const std::string_view patch : {
            R"({"rope_theta": 500, "rope_scaling": {"type": "linear", "factor": 4}})",
            R"({"rope_theta": 500.0, "rope_scaling": {"rope_type": "linear", "factor": 4.0}})",
@@ -66,7 +82,7 @@ TEST(ConfigTest, EverySpellingOfRopeMeansTheSame) {
            R"({"rope_theta": 7, "rope_scaling": {},
                "rope_parameters": {"type": "linear", "factor": 4, "rope_theta": 500}})",
        }) {
-    EXPECT_EQ(SpecOf(patch).rope, expected) << patch;
+    EXPECT_EQ(SpecOf(patch).ropes.at(0), expected) << patch;
   }
 }
 
@@ -93,16 +109,23 @@ TEST(ConfigTest, RopeFrequenciesAreThoseOfTransformers) {
 
 TEST(ConfigTest, WhatIsWrongOrUnsupportedIsRefusedByName) {
   const std::vector<std::pair<std::string_view, std::string_view>> cases = {
-      {R"({"model_type": "mamba"})", R"("mamba" is not supported (supported: llama, qwen2))"},
+      {R"({"model_type": "mamba"})",
+       R"("mamba" is not supported (supported: baichuan, gemma3, gemma3_text, gpt2, internlm2, )"
+       "llama, mistral, phi3, qwen2, qwen3)"},
       {R"({"model_type": null})", "model_type: is missing"},
       {R"({"architectures": ["LlamaForSequenceClassification"]})", "supported: LlamaForCausalLM"},
       {R"({"architectures": "LlamaForCausalLM"})", "architectures: expected a list"},
-      {R"({"hidden_act": "gelu"})", R"(hidden_act: "gelu" is not supported)"},
+      {R"({"hidden_act": "relu"})", R"(hidden_act: "relu" is not supported)"},
       {R"({"quantization_config": {"quant_method": "awq"}})", "quantization_config"},
       {R"({"torch_dtype": "int8"})", R"(torch_dtype: "int8" is not supported)"},
-      {R"({"rope_scaling": {"type": "yarn"}})",
-       R"(rope_scaling.type: "yarn" is not supported (supported: default, linear, llama3))"},
-      {R"({"rope_parameters": {"rope_type": "dynamic"}})", "rope_parameters.rope_type"},
+      {R"({"rope_scaling": {"type": "mrope"}})",
+       R"(rope_scaling.type: "mrope" is not supported (supported: default, linear, dynamic, )"
+       "llama3, yarn, longrope, su)"},
+      {R"({"rope_parameters": {"rope_type": "proportional"}})", "rope_parameters.rope_type"},
+      {R"({"rope_scaling": {"type": "yarn", "beta_fast": 1, "beta_slow": 2}})", "beta_fast"},
+      {R"({"rope_scaling": {"type": "longrope", "short_factor": [1, 2]}})",
+       "rope_scaling.short_factor: expected a list of 6 positive numbers, found [1,2]"},
+      {R"({"is_causal": false})", "is_causal: only true is supported"},
       {R"({"rope_parameters": {"full_attention": {"rope_theta": 5}}})", "full_attention"},
       {R"({"rope_scaling": {"type": "linear"}})", "rope_scaling.factor: expected a positive"},
       {R"({"rope_scaling": {"type": "llama3", "factor": 8, "low_freq_factor": 2,
@@ -128,15 +151,106 @@ TEST(ConfigTest, WhatIsWrongOrUnsupportedIsRefusedByName) {
   }
 }
 
-TEST(ConfigTest, SlidingWindowIsRefusedOnlyWhereALayerUsesIt) {
-  const TinyModel qwen{.family = "qwen2"};
-  EXPECT_THAT(InspectPatched(R"({"sliding_window": 8, "max_window_layers": 0})", qwen), IsOk());
-  EXPECT_THAT(InspectPatched(R"({"use_sliding_window": true, "max_window_layers": 2})", qwen),
+TEST(ConfigTest, EachFamilyRefusesWhatItDoesNotImplement) {
+  const std::vector<std::tuple<std::string_view, std::string_view, std::string_view>> cases = {
+      {"gemma3_text", R"("final_logit_softcapping": 30.0)", "final_logit_softcapping: only null"},
+      {"gemma3_text", R"("attn_logit_softcapping": 50.0)", "attn_logit_softcapping: only null"},
+      {"gemma3_text", R"("use_bidirectional_attention": true)", "use_bidirectional_attention"},
+      {"gemma3_text", R"("rope_parameters": {"rope_type": "linear"})", "rope_parameters: must"},
+      {"gemma3_text", R"("layer_types": ["full_attention"])", "has 1 entries for 2 layers"},
+      {"gemma3", R"("text_config": {"hidden_size": 0})", "text_config.hidden_size: expected"},
+      {"qwen3", R"("layer_types": ["full_attention", "linear_attention"])",
+       R"("linear_attention" is not supported (supported: full_attention, sliding_attention))"},
+      {"qwen2", R"("layer_types": ["full_attention", "sliding_attention"])", "no sliding_window"},
+      {"mistral", R"("sliding_window": 0)", "sliding_window: expected an integer from 1"},
+      {"phi3", R"("partial_rotary_factor": 0.25)", "must leave an even number of a head's 12"},
+      {"phi3", R"("partial_rotary_factor": 2)", "partial_rotary_factor"},
+      {"baichuan", R"("tie_word_embeddings": true)", "tie_word_embeddings: only false"},
+      {"gpt2", R"("n_embd": 48, "n_layer": 1, "n_head": 5)", "5 does not divide n_embd, 48"},
+      {"gpt2", R"("n_embd": 48, "n_layer": 1, "n_head": 4, "add_cross_attention": true)",
+       "add_cross_attention"},
+  };
+  for (const auto& [family, fields, message] : cases) {
+    EXPECT_THAT(InspectAs(family, fields), FailsWith(message)) << family << ": " << fields;
+  }
+}
+
+TEST(ConfigTest, WindowsGoOnlyToTheLayersThatUseThem) {
+  constexpr int kAll = kWholeContext;
+  EXPECT_THAT(SpecAs("qwen2", R"("sliding_window": 8, "max_window_layers": 0)").windows, IsEmpty());
+  EXPECT_THAT(SpecAs("qwen2", R"("use_sliding_window": true, "max_window_layers": 2)").windows,
+              IsEmpty());
+  EXPECT_THAT(SpecAs("qwen2", R"("use_sliding_window": true, "max_window_layers": 1)").windows,
+              ElementsAre(kAll, 4096));
+  EXPECT_THAT(SpecAs("gemma3_text", R"("num_hidden_layers": 7, "sliding_window": 9)").windows,
+              ElementsAre(9, 9, 9, 9, 9, kAll, 9));
+  EXPECT_THAT(
+      SpecAs("mistral", R"("layer_types": ["sliding_attention", "full_attention"])").windows,
+      ElementsAre(4096, kAll));
+}
+
+TEST(ConfigTest, MistralHasAWindowUnlessThatIsNull) {
+  const TempDir dir;
+  const auto windows_with = [&](std::string_view fields) {
+    WriteFile(dir.path() / "config.json",
+              fmt::format(R"({{"model_type": "mistral", "vocab_size": 9, "hidden_size": 8, {}
+                  "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}})",
+                          fields));
+    return InspectModelConfig(dir.path()).value().spec.windows;
+  };
+  EXPECT_THAT(windows_with(""), ElementsAre(4096));
+  EXPECT_THAT(windows_with(R"("sliding_window": null,)"), IsEmpty());
+}
+
+TEST(ConfigTest, ScalingSetsTheDefaultContextAndTheLongest) {
+  const auto contexts = [](std::string_view scaling) {
+    const ModelSpec spec = SpecOf(fmt::format(R"({{"rope_scaling": {{{}}}}})", scaling),
+                                  {.head_size = 2, .max_position_embeddings = 1000});
+    return std::pair(spec.default_context, spec.max_position_embeddings);
+  };
+  EXPECT_EQ(contexts(R"("type": "dynamic", "factor": 2)"), std::pair(1000, 1000));
+  EXPECT_EQ(contexts(R"("type": "linear", "factor": 2)"), std::pair(1000, 2000));
+  EXPECT_EQ(contexts(R"("type": "yarn", "factor": 4)"), std::pair(4000, 4000));
+  EXPECT_EQ(contexts(R"("type": "yarn", "factor": 4, "original_max_position_embeddings": 250)"),
+            std::pair(1000, 1000));
+  for (const char* type : {"longrope", "su", "yarn"}) {
+    EXPECT_EQ(contexts(fmt::format(R"("type": "{}", "original_max_position_embeddings": 250,
+                                      "short_factor": [1], "long_factor": [2])",
+                                   type)),
+              std::pair(250, 1000));
+  }
+}
+
+TEST(ConfigTest, LongFactorsAreForAnyContextPastTheOriginal) {
+  const RopeSpec rope = SpecOf(R"({"original_max_position_embeddings": 100, "rope_scaling":
+      {"type": "longrope", "short_factor": [2], "long_factor": [8]}})",
+                               {.head_size = 2})
+                            .ropes[0];
+  EXPECT_THAT(RopeFrequencies(rope, 100), ElementsAre(0.5F));
+  EXPECT_THAT(RopeFrequencies(rope, 101), ElementsAre(0.125F));
+}
+
+TEST(ConfigTest, BaichuansVariantsAreToldApartByTheirSizes) {
+  const ModelSpec small = SpecAs("baichuan", R"("hidden_size": 4096, "vocab_size": 125696,
+      "max_position_embeddings": null)");
+  EXPECT_EQ(std::tuple(small.ropes.size(), small.alibi_slopes.size(), small.normalised_head),
+            std::tuple(1U, 0U, true));
+  const ModelSpec first = SpecAs("baichuan", R"("hidden_size": 5120, "vocab_size": 64000)");
+  EXPECT_EQ(std::tuple(first.ropes.size(), first.alibi_slopes.size(), first.normalised_head),
+            std::tuple(0U, 4U, false));
+}
+
+TEST(ConfigTest, GemmaIsNeverRunInHalfPrecisionOnAGpu) {
+  EXPECT_EQ(CudaDType(InspectAs("llama", R"("torch_dtype": "float16")").value()), DType::kF16);
+  EXPECT_EQ(CudaDType(InspectAs("gemma3_text", R"("torch_dtype": "float16")").value()),
+            DType::kBf16);
+}
+
+TEST(ConfigTest, GpuRefusesAPartOfAHeadThatItCannotTurn) {
+  EXPECT_THAT(CheckCudaRuns(SpecAs("phi3", R"("head_dim": 128, "partial_rotary_factor": 0.75)")),
               IsOk());
-  EXPECT_THAT(InspectPatched(R"({"use_sliding_window": true, "max_window_layers": 1})", qwen),
-              FailsWith("use_sliding_window"));
-  EXPECT_THAT(InspectPatched(R"({"layer_types": ["full_attention", "sliding_attention"]})", qwen),
-              FailsWith("sliding_attention"));
+  EXPECT_THAT(CheckCudaRuns(SpecAs("phi3", R"("head_dim": 96, "partial_rotary_factor": 0.75)")),
+              FailsWith("partial_rotary_factor leaves 72"));
 }
 
 }  // namespace

@@ -1,0 +1,84 @@
+// Gemma 3: norms before and after each part of a layer, and mostly windows, which have a RoPE of
+// their own. The larger models also have a vision tower, which is left out.
+#include <array>
+#include <cmath>
+
+#include "common/model/families/family.h"
+#include "common/model/families/fields.h"
+
+namespace cistern {
+namespace {
+
+void ReadRopes(const ConfigReader& config, ModelSpec& spec) {
+  const auto add = [&](const ConfigReader& settings, double theta) {
+    spec.ropes.push_back(
+        ReadRopeSpec(config, settings, spec.head_size, spec.max_position_embeddings, theta));
+  };
+  const ConfigReader by_type = config.Object("rope_parameters");
+  const ConfigReader full = by_type.Object("full_attention");
+  if (config.Has("rope_parameters") && !by_type.Has("full_attention") &&
+      !by_type.Has("sliding_attention")) {
+    config.Refuse("rope_parameters", "must have settings for full_attention or sliding_attention");
+  }
+  add(config.Has("rope_scaling") ? config.Object("rope_scaling") : full,
+      full.PositiveNumber("rope_theta", config.PositiveNumber("rope_theta", 1e6)));
+  add(by_type.Object("sliding_attention"), config.PositiveNumber("rope_local_base_freq", 1e4));
+  RequireWholeHeadsToTurn(config, spec);
+}
+
+ModelSpec ReadTextSpec(const ConfigReader& config) {
+  ModelSpec spec = ReadShape(config, {.vocab_size = 262208,
+                                      .num_heads = 8,
+                                      .num_kv_heads = 4,
+                                      .head_size = 256,
+                                      .context = 131072,
+                                      .tied_head = true});
+  spec.activation = ReadActivation(config, "hidden_activation", Activation::kGeluTanh);
+  spec.qkv_bias = spec.attention_out_bias = config.Flag("attention_bias", false);
+  spec.attention_scale = 1 / std::sqrt(config.PositiveNumber("query_pre_attn_scalar", 256));
+  spec.embedding_scale = static_cast<float>(std::sqrt(spec.hidden_size));
+  spec.head_norms = spec.update_norms = spec.overflows_f16 = true;
+  ReadRopes(config, spec);
+
+  const int period = config.Size("sliding_window_pattern", kMaxLayers, 6);
+  AssignWindows(
+      config, config.Size("sliding_window", kMaxPositions, 4096),
+      [period](int layer) { return (layer + 1) % period != 0; }, spec);
+
+  config.RequireFlag("use_bidirectional_attention", false);
+  for (const char* field : {"attn_logit_softcapping", "final_logit_softcapping"}) {
+    if (config.Has(field)) config.Refuse(field, "only null is supported");
+  }
+  return spec;
+}
+
+ModelSpec ReadSpecWithVision(const ConfigReader& config) {
+  ModelSpec spec = ReadTextSpec(config.Object("text_config"));
+  spec.tied_head = config.Flag("tie_word_embeddings", true);
+  return spec;
+}
+
+constexpr TensorScheme kTensors = {.attention_out_norm = "post_attention_layernorm",
+                                   .mlp_norm = "pre_feedforward_layernorm",
+                                   .down_norm = "post_feedforward_layernorm",
+                                   .norms_less_one = true};
+
+constexpr std::array kAliases = {Alias{"", "language_model."},
+                                 Alias{"model.", "model.language_model."}};
+constexpr std::array<std::string_view, 2> kVision = {"vision_tower.", "multi_modal_projector."};
+
+}  // namespace
+
+constexpr Family kGemma3Text = {.model_type = "gemma3_text",
+                                .architecture = "Gemma3ForCausalLM",
+                                .read_spec = ReadTextSpec,
+                                .tensors = kTensors};
+
+constexpr Family kGemma3 = {.model_type = "gemma3",
+                            .architecture = "Gemma3ForConditionalGeneration",
+                            .read_spec = ReadSpecWithVision,
+                            .tensors = kTensors,
+                            .aliases = kAliases,
+                            .unused = kVision};
+
+}  // namespace cistern

@@ -1,0 +1,59 @@
+// GPT-2: learned positions, LayerNorm, an MLP with no gate, and biases everywhere.
+#include <array>
+
+#include "common/model/families/family.h"
+#include "common/model/families/fields.h"
+
+namespace cistern {
+namespace {
+
+ModelSpec ReadSpec(const ConfigReader& config) {
+  ModelSpec spec{.learned_positions = true, .norm = NormKind::kLayer, .gated_mlp = false};
+  spec.vocab_size = config.Size("vocab_size", kMaxVocabulary, 50257);
+  spec.hidden_size = config.Size("n_embd", kMaxHiddenSize);
+  spec.intermediate_size = config.Size("n_inner", kMaxIntermediateSize, 4 * spec.hidden_size);
+  spec.num_layers = config.Size("n_layer", kMaxLayers);
+  spec.num_heads = spec.num_kv_heads = config.Size("n_head", kMaxHeads);
+  if (spec.hidden_size % spec.num_heads != 0) {
+    config.Refuse("n_head",
+                  fmt::format("{} does not divide n_embd, {}", spec.num_heads, spec.hidden_size));
+  }
+  SetHeadSize(config, "n_head", spec.hidden_size / spec.num_heads, spec);
+  spec.default_context = spec.max_position_embeddings =
+      config.Size("n_positions", kMaxPositions, 1024);
+  if (!config.Flag("scale_attn_weights", true)) spec.attention_scale = 1;
+  spec.scale_by_depth = config.Flag("scale_attn_by_inverse_layer_idx", false);
+  spec.norm_epsilon = static_cast<float>(config.PositiveNumber("layer_norm_epsilon", 1e-5));
+  spec.activation = ReadActivation(config, "activation_function", Activation::kGeluTanh);
+  spec.qkv_bias = spec.attention_out_bias = spec.mlp_bias = true;
+  spec.tied_head = config.Flag("tie_word_embeddings", true);
+  config.RequireFlag("add_cross_attention", false);
+  return spec;
+}
+
+// The original checkpoints were saved without the head around them, and with the causal mask.
+constexpr std::array kAliases = {Alias{"transformer.", ""}};
+constexpr std::array<std::string_view, 2> kMasks = {".attn.bias", ".attn.masked_bias"};
+
+}  // namespace
+
+constexpr Family kGpt2 = {.model_type = "gpt2",
+                          .architecture = "GPT2LMHeadModel",
+                          .read_spec = ReadSpec,
+                          .tensors = {.embedding = "transformer.wte",
+                                      .positions = "transformer.wpe",
+                                      .final_norm = "transformer.ln_f",
+                                      .layers = "transformer.h",
+                                      .attention_norm = "ln_1",
+                                      .queries = "attn.c_attn",
+                                      .keys = "attn.c_attn",
+                                      .values = "attn.c_attn",
+                                      .attention_out = "attn.c_proj",
+                                      .mlp_norm = "ln_2",
+                                      .up = "mlp.c_fc",
+                                      .down = "mlp.c_proj",
+                                      .transposed = true},
+                          .aliases = kAliases,
+                          .unused = kMasks};
+
+}  // namespace cistern
