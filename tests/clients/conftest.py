@@ -9,7 +9,7 @@ import zipfile
 import pytest
 
 from tests.clients.programs import PACKAGE, Program
-from tests.e2e.conftest import serve, tiny_model_dir  # noqa: F401
+from tests.e2e.conftest import secrets, serve, tiny_model_dir  # noqa: F401
 from tests.e2e.models import TinyModel
 from tests.e2e.server import Server
 

@@ -1,5 +1,6 @@
 """Opens a gRPC channel: its address, its proxy and its credentials."""
 
+import codecs
 import ipaddress
 import os
 from pathlib import Path
@@ -77,7 +78,7 @@ def _tls_credentials(options: ConnectOptions) -> Any:
 def _read_pem(path: FilePath | None) -> bytes | None:
     if path is None:
         return None
-    content = Path(path).expanduser().read_bytes()
+    content = Path(path).expanduser().read_bytes().removeprefix(codecs.BOM_UTF8)
     if b"-----BEGIN " not in content:
         raise ValueError(f"{path} is not a PEM file")
     return content

@@ -165,7 +165,7 @@ class Connection:
             return kind(self.server.ending)
         if self._channel.get_state() == grpc.ChannelConnectivity.READY:
             return kind(details)
-        return kind(f"no gRPC server answers at {self.address}: {details}")
+        return kind(f"no gRPC server answers at {self.address} (check the port and TLS): {details}")
 
     def _start(self, service: str, method: str, request: Any) -> Any:
         claim_grpc()
