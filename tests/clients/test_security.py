@@ -4,8 +4,8 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from tests.e2e.credentials import ADMIN_KEY, KEY_A, Credentials, certify
 
+from tests.e2e.credentials import ADMIN_KEY, KEY_A, Credentials, certify
 from tests.e2e.server import wait_for
 
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
