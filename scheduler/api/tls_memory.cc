@@ -3,6 +3,7 @@
 #include <malloc.h>
 #include <openssl/crypto.h>
 
+#include <atomic>
 #include <cstdlib>
 #include <limits>
 
@@ -19,8 +20,11 @@ constexpr size_t kMaxBufferBytes = 32 * kKiB;
 constexpr int64_t kHandshakeRoomBytes = kMiB;
 
 // OpenSSL passes its allocator no context.
+// NOLINTBEGIN(cppcoreguidelines-avoid-non-const-global-variables)
+std::atomic<size_t> max_buffer_bytes = std::numeric_limits<size_t>::max();
 thread_local int64_t used_bytes = 0;
 thread_local int64_t limit_bytes = std::numeric_limits<int64_t>::max();
+// NOLINTEND(cppcoreguidelines-avoid-non-const-global-variables)
 
 // With the allocator's header.
 int64_t SizeOf(void* block) {
@@ -29,7 +33,7 @@ int64_t SizeOf(void* block) {
 
 bool MayAllocate(size_t size) {
   if (size < kMinBufferBytes) return true;
-  return size <= kMaxBufferBytes && used_bytes + static_cast<int64_t>(size) <= limit_bytes;
+  return size <= max_buffer_bytes && used_bytes + static_cast<int64_t>(size) <= limit_bytes;
 }
 
 void Free(void* block, const char* /*file*/, int /*line*/) {
@@ -52,10 +56,12 @@ void* Allocate(size_t size, const char* file, int line) {
 
 }  // namespace
 
-absl::Status TameTlsHeap() {
+absl::Status TakeOverTlsHeap() {
   if (CRYPTO_set_mem_functions(Allocate, Reallocate, Free) == 1) return absl::OkStatus();
   return absl::InternalError("cannot bound the memory of TLS, as OpenSSL is already in use");
 }
+
+void LimitTlsBuffers() { max_buffer_bytes = kMaxBufferBytes; }
 
 void LimitThreadTlsHeap(int64_t bytes) { limit_bytes = bytes; }
 

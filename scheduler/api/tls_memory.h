@@ -23,9 +23,11 @@ constexpr int64_t GrpcTlsBytes(const ServingLimits& limits) {
          (limits.max_grpc_calls + MaxControlCalls(limits)) * (8 * kKiB);
 }
 
-// Takes over OpenSSL's allocations, which fails once it has made any. From then on it gets no
-// buffer larger than an honest handshake needs, so a dishonest one fails.
-absl::Status TameTlsHeap();
+// Takes over OpenSSL's allocations, for the rest to have any effect. Fails once it has made one.
+absl::Status TakeOverTlsHeap();
+
+// From now on it gets no buffer larger than an honest handshake needs, so a dishonest one fails.
+void LimitTlsBuffers();
 
 // Also refuses the calling thread a buffer that would take its total past `bytes`. That fails a
 // handshake, and never an established connection. Not for gRPC's threads: it aborts.

@@ -107,7 +107,7 @@ class Server {
         return;
       }
       if (steady_clock::now() >= deadline) {
-        log_.Warning("the --drain-timeout has passed, so the requests that are left will fail");
+        log_.Info("the --drain-timeout has passed, so the requests that are left will fail");
         model_.Stop(absl::UnavailableError(fmt::format(
             "the server is shutting down, and the request outlasted its --drain-timeout of {:g} "
             "seconds",
@@ -148,10 +148,11 @@ class Server {
 absl::Status RunServe(const ServeFlags& flags) {
   ExitOnStopSignals();
   if (flags.stop_with_pid) RETURN_IF_ERROR(StopWithProcess(*flags.stop_with_pid));
-  if (flags.model.sizing.tls) RETURN_IF_ERROR(TameTlsHeap());
+  if (flags.model.sizing.tls) RETURN_IF_ERROR(TakeOverTlsHeap());
   ASSIGN_OR_RETURN(const LoadedSecurity loaded, LoadSecurity(flags.security, flags.host));
   ASSIGN_OR_RETURN(PlannedModel planned, PlanModel(flags.model, Purpose::kRun));
   planned.plan.limits.stall_timeout = FromSeconds(flags.stall_timeout_seconds);
+  LimitTlsBuffers();  // Not before the download, as libcurl may ask for larger ones.
 
   std::signal(SIGPIPE, SIG_IGN);
   AllowAllOpenFiles();

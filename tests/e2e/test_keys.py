@@ -85,9 +85,12 @@ def test_on_the_network_admin_keys_alone_leave_the_model_open(serve, secrets):
 def test_openai_client_is_let_in_or_told_why_not(server):
     def complete(key):
         with openai.OpenAI(base_url=server.http_url + "/v1", api_key=key) as client:
-            return client.completions.create(model=client.models.list().data[0].id, prompt="a")
+            model, messages = client.models.list().data[0].id, [{"role": "user", "content": "a"}]
+            return client.chat.completions.create(
+                model=model, messages=messages, max_completion_tokens=1
+            )
 
-    assert complete(KEY_B).usage.prompt_tokens == 1
+    assert complete(KEY_B).usage.completion_tokens == 1
     with pytest.raises(openai.AuthenticationError) as refusal:
         complete(WRONG_KEY)
     assert refusal.value.code == "invalid_api_key"

@@ -133,7 +133,7 @@ def test_log_has_one_line_a_request_and_none_of_its_text(serve):
     server.stop()
 
     log = server.log().removeprefix(at_start)
-    assert len(log.splitlines()) == 4, log
+    assert len([line for line in log.splitlines() if "drain" not in line]) == 4, log
     assert "secret" not in log and "ZZ" not in log
 
 

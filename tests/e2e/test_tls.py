@@ -1,6 +1,7 @@
 """TLS and mutual TLS, on both ports."""
 
 import http.client
+import json
 import socket
 import ssl
 import subprocess
@@ -206,6 +207,19 @@ def test_client_commands_connect_or_say_which_flag_is_missing(server, mutual, ti
     by_name = server.grpc_address.replace("127.0.0.1", "localhost")
     assert "--tls-server-name" in run(server, *trusting, address=by_name)
     assert "serving" in run(server, *trusting, "--tls-server-name=127.0.0.1", address=by_name)
+
+
+def test_a_batch_runs_on_a_server_with_keys_and_mutual_tls(mutual, secrets, tmp_path):
+    rows, output = tmp_path / "rows.txt", tmp_path / "out.jsonl"
+    rows.write_text("one\ntwo\n")
+    command = [mutual.binary, "batch", "-i", rows, "-o", output, "--max-tokens", "2"]
+    command += ["--server", mutual.grpc_address, "--tls-ca", secrets.authority.certificate]
+    command += ["--tls-cert", secrets.client.certificate, "--tls-key", secrets.client.key]
+    refused = subprocess.run(command, env={}, capture_output=True, timeout=DEADLINE_SECONDS)
+    assert refused.returncode == 1 and b"CISTERN_API_KEY" in refused.stderr
+    subprocess.run([*command, "--api-key-file", secrets.api_keys], check=True)
+    replies = [json.loads(line)["response"] for line in output.read_text().splitlines()]
+    assert [reply["body"]["usage"]["completion_tokens"] for reply in replies] == [2, 2]
 
 
 def test_a_drain_finishes_streams_over_tls(serve, secrets):

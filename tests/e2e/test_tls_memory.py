@@ -95,7 +95,7 @@ def start_of_hello(size):
     [first_flight(), start_of_hello(24_000), start_of_hello(131_000)],
     ids=["an ordinary hello", "a large one, begun", "the largest, begun"],
 )
-def test_unfinished_handshakes_fit_the_plan_and_shut_nobody_out(watched, sent):
+def test_unfinished_handshakes_fit_the_plan_and_shut_nobody_out(watched, sent, record_property):
     server = watched.server
     host, port = server.grpc_address.split(":")
     waiting = head("POST", "/tokenize", "Content-Length: 2", "Expect: 100-continue")
@@ -108,4 +108,5 @@ def test_unfinished_handshakes_fit_the_plan_and_shut_nobody_out(watched, sent):
         assert all(established.read().status == 200 for _ in range(200))
         assert server.client.tokenize("a") == [97]
         assert server.get("/health").status == 200
+    record_property("growth_mib", watched.growth() / MIB)
     watched.assert_within_plan()
