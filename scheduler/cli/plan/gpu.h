@@ -16,6 +16,10 @@ inline constexpr int64_t kMaxContextBytes = kGiB;
 // On the host, for the code that cuBLAS maps in during warm-up, which the probe has not seen.
 inline constexpr int64_t kCudaWarmUpBytes = 512 * kMiB;
 
+// The part of a rank's allowance for NCCL that may be in /dev/shm. NCCL's manual asks for 1 GiB
+// there, which this comes to on a host of eight GPUs.
+inline constexpr int64_t kNcclSharedBytes = 128 * kMiB;
+
 // The GPU that a worker would get.
 struct Gpu {
   std::string name;

@@ -1,5 +1,6 @@
 #include "scheduler/cli/plan/machine.h"
 
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 namespace cistern {
@@ -9,6 +10,9 @@ Machine InspectMachine() {
                   .num_cpus = CountCpus()};
   const std::optional<int64_t> limit_bytes = ReadCgroupLimits("/").memory_bytes;
   if (limit_bytes < machine.physical_bytes) machine.cgroup_bytes = limit_bytes;
+  if (struct statvfs shm{}; statvfs("/dev/shm", &shm) == 0 && shm.f_blocks > 0) {
+    machine.shm_bytes = static_cast<int64_t>(shm.f_blocks * shm.f_frsize);
+  }
   return machine;
 }
 

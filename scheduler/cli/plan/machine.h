@@ -12,6 +12,7 @@ namespace cistern {
 struct Machine {
   int64_t physical_bytes = 0;
   std::optional<int64_t> cgroup_bytes;  // Only a limit under the physical memory counts.
+  std::optional<int64_t> shm_bytes;     // The size of /dev/shm, if it has one.
   int num_cpus = 1;                     // The lesser of the affinity mask and the CPU quota.
   std::optional<Gpu> gpu;               // If set, plans are made for one of these a rank.
 };

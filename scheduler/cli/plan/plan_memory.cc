@@ -30,6 +30,13 @@ int64_t BudgetWithin(int64_t cgroup_bytes) {
   return cgroup_bytes - std::min(cgroup_bytes / 8, 128 * kMiB) - cgroup_bytes / 256;
 }
 
+// The smallest limit on a cgroup that leaves this budget.
+int64_t LimitMiBFor(int64_t budget_bytes) {
+  int64_t limit_mib = budget_bytes / kMiB;
+  while (BudgetWithin(limit_mib * kMiB) < budget_bytes) ++limit_mib;
+  return limit_mib;
+}
+
 int ModestBlocks(const ModelSpec& spec, const SizingFlags& flags) {
   const int64_t affordable = kModestPoolBytes / KvBlockBytes(spec, flags.kv_dtype);
   return static_cast<int>(std::min<int64_t>(BlocksFor(kModestPoolTokens), affordable));
@@ -69,13 +76,13 @@ std::string SumOf(const MemoryAccount& account) {
 struct Budget {
   int64_t bytes = 0;
   std::string_view source;  // Its flag, if that was given.
-  std::string_view flag;
+  std::string_view flag;    // Empty for a cgroup's, which no flag can raise.
 };
 
 std::optional<Budget> HostBudget(const SizingFlags& flags, const Machine& machine) {
   if (flags.memory_bytes) return Budget{*flags.memory_bytes, "--memory", "--memory"};
   if (!machine.cgroup_bytes) return std::nullopt;
-  return Budget{BudgetWithin(*machine.cgroup_bytes), "the cgroup's budget", "--memory"};
+  return Budget{BudgetWithin(*machine.cgroup_bytes), "the cgroup's budget"};
 }
 
 Budget GpuBudget(const SizingFlags& flags, const Gpu& gpu) {
@@ -90,11 +97,14 @@ absl::Status CheckBudget(const Budget& budget, const MemoryAccount& smallest, in
   const char* other_way = "";
   if (flags.max_model_len) other_way = ", or lower --max-model-len";
   if (flags.kv_cache_tokens) other_way = ", or lower --kv-cache-tokens";
+  const std::string enough =
+      budget.flag.empty()
+          ? fmt::format("that of a memory limit of {}MiB", LimitMiBFor(smallest.total_bytes()))
+          : fmt::format("{} {}MiB", budget.flag, CeilDiv(smallest.total_bytes(), kMiB));
   return absl::FailedPreconditionError(fmt::format(
-      "{} of {} is too small: with a pool of {} tokens, {}. The smallest budget that works is "
-      "{} {}MiB{}",
-      budget.source, FormatMiB(budget.bytes), num_blocks * kBlockSize, SumOf(smallest), budget.flag,
-      CeilDiv(smallest.total_bytes(), kMiB), other_way));
+      "{} of {} is too small: with a pool of {} tokens, {}. The smallest budget that works is {}{}",
+      budget.source, FormatMiB(budget.bytes), num_blocks * kBlockSize, SumOf(smallest), enough,
+      other_way));
 }
 
 absl::StatusOr<int> MostBlocksOnGpu(const Budget& budget, int most, const Planner& planner,
@@ -148,6 +158,19 @@ absl::Status CheckLengths(const ModelSpec& spec, const SizingFlags& flags) {
   return absl::OkStatus();
 }
 
+// Short of room there, NCCL fails with no more than "unhandled system error".
+absl::Status CheckSharedMemory(const MemoryPlan& plan, const Machine& machine) {
+  const int num_ranks = plan.capacity.num_ranks;
+  const bool uses_nccl_here = plan.devices.size() > 1 && plan.remote_hosts.empty();
+  const int64_t bytes = uses_nccl_here ? num_ranks * kNcclSharedBytes : 0;
+  if (bytes <= machine.shm_bytes.value_or(bytes)) return absl::OkStatus();
+  return absl::FailedPreconditionError(fmt::format(
+      "/dev/shm of {} is too small for NCCL: {} ranks x {} = {}. Enlarge it, as with Docker's "
+      "--shm-size {}m",
+      FormatMiB(*machine.shm_bytes), num_ranks, FormatMiB(kNcclSharedBytes), FormatMiB(bytes),
+      bytes / kMiB));
+}
+
 void NoteChangesToModel(const ModelLayout& model, const Planner& planner, MemoryPlan& plan) {
   if (plan.capacity.max_model_len < planner.context_tokens()) {
     plan.notices.push_back(fmt::format(
@@ -193,6 +216,7 @@ absl::Status CheckFitsMachine(const MemoryPlan& plan, const Machine& machine) {
         "--gpu-memory of {} is over the {} that {} has free", FormatMiB(*device.budget_bytes),
         FormatMiB(machine.gpu->available_bytes), machine.gpu->name));
   }
+  RETURN_IF_ERROR(CheckSharedMemory(plan, machine));
   const int64_t limit_bytes = machine.cgroup_bytes.value_or(machine.physical_bytes);
   if (plan.host.total_bytes() <= limit_bytes) return absl::OkStatus();
   return absl::FailedPreconditionError(

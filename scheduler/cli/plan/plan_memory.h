@@ -16,8 +16,8 @@ namespace cistern {
 absl::StatusOr<MemoryPlan> PlanMemory(const ModelLayout& model, int64_t tokenizer_bytes,
                                       const SizingFlags& flags, const Machine& machine);
 
-// Fails if the plan could not be granted here, as when --memory is over the cgroup's limit or
-// --gpu-memory over what the GPU has free.
+// Fails if the plan could not be granted here, as when --memory is over the cgroup's limit,
+// --gpu-memory is over what the GPU has free, or /dev/shm is too small for NCCL.
 absl::Status CheckFitsMachine(const MemoryPlan& plan, const Machine& machine);
 
 }  // namespace cistern
