@@ -19,10 +19,16 @@ namespace {
 
 constexpr int64_t kMaxTimeoutMs = 86'400'000;
 
+// What a worker takes after this check, beside its buffers: stacks, steps' messages and sockets.
+constexpr int64_t kLaterRuntimeBytes = 32 * kMiB;
+constexpr int64_t kBytesPerByteOfPageTable = 256;
+
 // A kernel that is short of memory kills a process rather than refuse it a page.
 absl::Status CheckHostHasRoom(const ModelLayout& shard, const Capacity& capacity) {
   const WorkerMemory memory = WorkerMemoryFor(shard, capacity);
-  const int64_t bytes = memory.total() - (capacity.device == DeviceKind::kCpu ? 0 : memory.arena());
+  const int64_t buffers =
+      memory.total() - (capacity.device == DeviceKind::kCpu ? 0 : memory.arena());
+  const int64_t bytes = buffers + buffers / kBytesPerByteOfPageTable + kLaterRuntimeBytes;
   const int64_t headroom_bytes = ReadHeadroomBytes("/").value_or(bytes);
   if (bytes <= headroom_bytes) return absl::OkStatus();
   return absl::ResourceExhaustedError(
