@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <initializer_list>
 
@@ -21,6 +22,10 @@ using prometheus::Counter;
 using prometheus::Family;
 using prometheus::Gauge;
 using prometheus::Histogram;
+
+constexpr std::array kStates = {ServerState::kStarting, ServerState::kServing,
+                                ServerState::kRecovering, ServerState::kAsleep,
+                                ServerState::kDraining};
 
 // Registers metrics under the prefix, each labelled with the model as vLLM's are.
 class Catalogue {
@@ -96,6 +101,10 @@ double ResidentBytes(int pid) {
 struct Metrics::Series : Catalogue {
   using Catalogue::Catalogue;
 
+  Family<Gauge>& server_state =
+      Gauges("server_state", "1 for the server's state, 0 for the others.");
+  std::array<Gauge*, kStates.size()> states{};  // In the order of kStates.
+
   Gauge& running = OneGauge("num_requests_running", "Requests that hold KV blocks.");
   Gauge& waiting = OneGauge("num_requests_waiting", "Accepted requests that hold no KV block.");
   Family<Counter>& successes = Counters(
@@ -147,6 +156,9 @@ Metrics::Metrics(const MetricsOptions& options, const MemoryPlan& plan, Log& log
     : series_(std::make_unique<Series>(options)),
       log_(log),
       workers_are_local_(options.workers_are_local) {
+  for (size_t i = 0; i < kStates.size(); ++i) {
+    series_->states[i] = &series_->server_state.Add({{"state", std::string(NameOf(kStates[i]))}});
+  }
   Family<Gauge>& planned = series_->Gauges("memory_planned_bytes", "The parts of the memory plan.");
   for (const MemoryPart& part : plan.host.parts) {
     planned.Add({{"part", std::string(part.name)}}).Set(static_cast<double>(part.bytes));
@@ -230,6 +242,9 @@ void Metrics::CountRestart() { series_->restarts.Increment(); }
 void Metrics::ObserveRelease(Seconds latency) { series_->release.Observe(latency.count()); }
 
 void Metrics::SetBooks(const ServerStatus& books, uint64_t num_preemptions) {
+  for (size_t i = 0; i < kStates.size(); ++i) {
+    series_->states[i]->Set(books.state == kStates[i] ? 1 : 0);
+  }
   const BlockCounts& blocks = books.blocks;
   series_->running.Set(books.num_requests_running);
   series_->waiting.Set(books.num_requests_waiting);
