@@ -6,6 +6,9 @@ option(CISTERN_CUDA "Build cistern-worker-cuda, if there is a CUDA 13 toolkit" O
 option(CISTERN_FUZZ "Build the fuzzers; needs clang" OFF)
 set(CISTERN_SANITIZE "" CACHE STRING "Sanitizers to build with, as -fsanitize= takes them")
 
+# CMake 3.25.1 cannot find a CUDA toolkit that lacks this library, as version 13 does.
+add_library(CUDA::nvToolsExt INTERFACE IMPORTED)
+
 include(cmake/toolchain.cmake)
 include(cmake/cuda.cmake)
 include(cmake/dependencies.cmake)
@@ -18,6 +21,7 @@ add_subdirectory(worker)
 add_subdirectory(scheduler)
 
 include(cmake/install.cmake)
+include(cmake/package.cmake)
 
 if(CISTERN_TESTS OR CISTERN_FUZZ)
   enable_testing()
