@@ -76,12 +76,30 @@ install_missing() {
     die "could not install the packages. As root, run: $by_hand"
 }
 
+# use_unpacked_programs PACKAGE: puts a Debian package's programs on the PATH, in a folder of the
+# build. Installing it would also start its service.
+use_unpacked_programs() {
+  locked "$build_dir/tools" unpack_package "$1" >&2
+  export PATH=$build_dir/tools/$1/usr/bin:$PATH
+}
+
+unpack_package() {
+  cd "$build_dir/tools" || return
+  [[ ! -d $1 ]] || return 0
+  say "unpacking $1 into $PWD/$1"
+  rm -rf "$1"_*.deb "$1.partial"
+  apt-get -qq download "$1" || { as_root apt-get -qq update && apt-get -qq download "$1"; }
+  dpkg-deb --extract "$1"_*.deb "$1.partial"
+  mv "$1.partial" "$1"
+  rm "$1"_*.deb
+}
+
 # use_conda_tools NAME PACKAGE...: puts programs that Debian lacks on the PATH, from conda-forge, in
 # a folder of the build. Fails if they are not there yet and there is no micromamba to fetch them.
 use_conda_tools() {
   local folder=$build_dir/tools/$1
   locked "$build_dir/tools" update_conda_tools "$folder" "${@:2}" >&2 || return
-  export PATH=$PATH:$folder/bin
+  export PATH=$folder/bin:$PATH
 }
 
 update_conda_tools() {
