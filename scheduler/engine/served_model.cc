@@ -124,7 +124,7 @@ absl::StatusOr<ServedModel> LoadServedModel(const std::filesystem::path& model_d
   ASSIGN_OR_RETURN(ChatConfig config, ReadChatConfig(model_dir, chat_options.override_template));
   model.named_tokens = std::move(config.named_tokens);
   RETURN_IF_ERROR(ReadGenerationSettings(model_dir, model));
-  if (!config.default_template) return model;
+  if (!config.default_template || model.chat_template == nullptr) return model;
 
   if (config.default_template->text.find("messages") == std::string::npos) {
     return Invalid("{} is not a chat template: it never uses `messages`",

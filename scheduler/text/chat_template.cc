@@ -26,17 +26,15 @@ absl::StatusOr<std::unique_ptr<jinja::Template>> Parse(const ChatConfig::Source&
   return parsed;
 }
 
-absl::Status NameTurnTokens(const Tokenizer& tokenizer, ChatConfig& config) {
+// False if a template could not write one of them, because its text encodes as something else.
+bool NameTurnTokens(const Tokenizer& tokenizer, ChatConfig& config) {
   for (const auto& [name, token] : config.turn_tokens) {
     const std::string_view text = tokenizer.TokenBytes(token);
     const auto encoded = tokenizer.Encode(text, {.add_special_tokens = false});
-    if (!encoded.ok() || *encoded != std::vector{token}) {
-      return Invalid("{}: no text encodes as {}_id {}; give a template with --chat-template",
-                     config.default_template->origin, name, token);
-    }
+    if (!encoded.ok() || *encoded != std::vector{token}) return false;
     config.named_tokens[name] = text;
   }
-  return absl::OkStatus();
+  return true;
 }
 
 const Value* FindGiven(const Dict& dict, std::string_view key) {
@@ -171,8 +169,7 @@ absl::StatusOr<std::unique_ptr<ChatTemplate>> ChatTemplate::Load(
     const std::filesystem::path& model_dir, const Tokenizer& tokenizer,
     const ChatTemplateOptions& options) {
   ASSIGN_OR_RETURN(ChatConfig config, ReadChatConfig(model_dir, options.override_template));
-  if (!config.default_template) return nullptr;
-  RETURN_IF_ERROR(NameTurnTokens(tokenizer, config));
+  if (!config.default_template || !NameTurnTokens(tokenizer, config)) return nullptr;
   std::unique_ptr<ChatTemplate> loaded(new ChatTemplate(tokenizer, options.allow_special_tokens));
   ASSIGN_OR_RETURN(loaded->template_, Parse(*config.default_template));
   if (config.tool_template) {

@@ -130,6 +130,13 @@ def test_baichuan_chats_without_a_template(serve, tmp_path):
     assert server.client.generate(chat(("user", "a")), logit_bias={2: 100}).tokens == [2]
 
 
+def test_turn_tokens_that_no_text_spells_leave_a_model_without_a_template(serve, tmp_path):
+    TinyModel(generation_config={"user_token_id": 195, "assistant_token_id": 196}).write(tmp_path)
+    (tmp_path / "tokenizer_config.json").unlink()
+    reply = serve(model=tmp_path).post("/v1/chat/completions", chat(("user", "a")))
+    assert reply.status == 400 and b"has no chat template" in reply.body
+
+
 def test_internlm2_stops_at_the_end_of_a_turn_that_only_its_template_names(serve, tmp_path):
     model = train(add_dummy_prefix=False)
     server = serve(model=write_with_sentencepiece(tmp_path, model, **internlm2_files()))

@@ -32,7 +32,7 @@ constexpr int kPiece = 1, kScore = 2, kType = 3;
 }
 namespace trainer_spec {
 constexpr int kModelType = 3, kTreatWhitespaceAsSuffix = 24, kByteFallback = 35;
-constexpr uint64_t kUnigram = 1, kBpe = 2;
+constexpr uint64_t kBpe = 2;
 }  // namespace trainer_spec
 namespace normalizer_spec {
 constexpr int kPrecompiledCharsmap = 2, kAddDummyPrefix = 3, kRemoveExtraWhitespaces = 4,
@@ -126,15 +126,16 @@ absl::Status ReadPiece(std::string_view message, std::vector<SentencePieceFile::
 
 absl::Status RefuseOtherModels(const Spec& trainer, const Spec& normalizer,
                                const Spec& denormalizer) {
-  using namespace normalizer_spec;
-  using namespace trainer_spec;
   const std::pair<bool, std::string_view> settings[] = {
-      {trainer.Get(kModelType, kUnigram) != kBpe, "a model_type other than BPE"},
-      {trainer.IsSet(kTreatWhitespaceAsSuffix, false), "treat_whitespace_as_suffix"},
-      {normalizer.IsSet(kPrecompiledCharsmap, false), "a normalization rule other than identity"},
-      {normalizer.IsSet(kRemoveExtraWhitespaces, true), "remove_extra_whitespaces"},
-      {!normalizer.IsSet(kEscapeWhitespaces, true), "escape_whitespaces = false"},
-      {denormalizer.IsSet(kPrecompiledCharsmap, false), "a denormalization rule"},
+      {trainer.Get(trainer_spec::kModelType, 0) != trainer_spec::kBpe,
+       "a model_type other than BPE"},
+      {trainer.IsSet(trainer_spec::kTreatWhitespaceAsSuffix, false), "treat_whitespace_as_suffix"},
+      {normalizer.IsSet(normalizer_spec::kPrecompiledCharsmap, false),
+       "a normalization rule other than identity"},
+      {normalizer.IsSet(normalizer_spec::kRemoveExtraWhitespaces, true),
+       "remove_extra_whitespaces"},
+      {!normalizer.IsSet(normalizer_spec::kEscapeWhitespaces, true), "escape_whitespaces = false"},
+      {denormalizer.IsSet(normalizer_spec::kPrecompiledCharsmap, false), "a denormalization rule"},
   };
   for (const auto& [is_used, name] : settings) {
     if (is_used) return Invalid("{} is not supported", name);
