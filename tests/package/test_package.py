@@ -59,7 +59,9 @@ def serving(image, options, *flags):
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as container:
         try:
             urls = (re.match(r" +HTTP +(\S+)", line) for line in container.stdout)
-            url = next(filter(None, urls))[1]
+            announced = next(filter(None, urls), None)
+            assert announced, f"the server exited with {container.wait()}"
+            url = announced[1]
             (first,) = psutil.Process(container.pid).children()
             assert first.uids().real == int(user)
 
@@ -98,7 +100,7 @@ def test_package_in_a_bare_root_serves_as_the_cpu_image_would(dockerfile, hub_ca
 
 def test_install_built_from_a_clone_serves_without_its_sources(dockerfile, hub_cache):
     root = dockerfile.build("build").root
-    root.run("cmake --install build")
+    root.run("cmake --install build && mkdir /cache")
     image = Image(root, "65534:65534", ["/usr/local/bin/cistern"], ["serve"])
     options = (*hub_cache, "--setenv", "HF_HOME", "/cache", "--tmpfs", "/src")
     with serving(image, options, "--memory", "1GiB") as ask:
@@ -116,6 +118,7 @@ def test_cuda_image_has_the_real_libraries_and_serves_on_the_simulator(
     if not (build_dir / "gpusim" / "libnccl.so.2").exists():
         pytest.skip("the simulator was not built, as CMake found no CUDA 13 toolkit with NCCL")
     # In the driver's place, it comes before the real libraries.
+    (image.root / "/usr/local/nvidia").mkdir()
     options = ("--ro-bind", build_dir / "gpusim", "/usr/local/nvidia/lib64")
     options += ("--ro-bind", CUDA_MODEL.write(folder / "model"), "/mnt")
     options += ("--setenv", "GPUSIM_DEVICES", 2)
