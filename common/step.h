@@ -11,6 +11,9 @@
 
 namespace cistern {
 
+// A step is sent while the one before it runs, so that a worker never waits for the round trip.
+inline constexpr int kMaxStepsUnderWay = 2;
+
 // A sequence in full. From here on the worker appends each token that it samples by itself.
 struct SequenceStart {
   std::vector<TokenId> tokens;  // The prompt, then whatever was generated before a preemption.
@@ -49,7 +52,7 @@ struct StepPlan {
 
 struct ChunkResult {
   // False if any logits that the chunk needed were not finite. Its entries then mean nothing, and
-  // the sequence can only be released.
+  // nor do those of a chunk that was sent before this was known.
   bool finite = true;
   int num_logprobs = 0;
 };

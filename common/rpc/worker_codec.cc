@@ -170,6 +170,9 @@ void ToProto(const StepResult& result, pb::StepResponse& message) {
 }
 
 absl::Status FromProto(const pb::StepResponse& message, StepResult& result) {
+  if (message.failure_code() != 0) {
+    return {static_cast<absl::StatusCode>(message.failure_code()), message.failure()};
+  }
   if (message.finite_size() != message.num_logprobs_size() ||
       message.tokens_size() != message.logprobs_size()) {
     return Invalid("a step's reply has parallel lists that differ in length");

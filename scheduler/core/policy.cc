@@ -19,16 +19,24 @@ int StartSize(const Sequence& sequence) {
 }  // namespace
 
 const StepPlan* Scheduler::Plan() {
-  if (!planned_.empty() || !epoch_is_live_) return nullptr;
+  // Nothing goes behind a step while there is a suspect, or a crash could be either step's.
+  const bool is_ahead = !under_way_.empty();
+  if (!epoch_is_live_ || std::cmp_equal(under_way_.size(), kMaxStepsUnderWay) ||
+      (is_ahead && !suspects_.empty())) {
+    return nullptr;
+  }
   started_.clear();
+  plan_.chunks.clear();
   on_trial_ = ChooseTrial();
 
   const bool all_have_room = GrowRunning();
+  if (is_ahead && !all_have_room) return nullptr;
+  planned_.reserve(running_.size());
   const int token_budget = PlanRunning(capacity_.max_num_batched_tokens);
   if (all_have_room) PlanWaiting(token_budget);
 
   if (planned_.empty()) return nullptr;
-  ++plan_.step;
+  under_way_.push_back({++plan_.step, std::exchange(planned_, {})});
   ++num_steps_;
   return &plan_;
 }
@@ -52,7 +60,8 @@ Scheduler::Entry* Scheduler::NextToAdmit() const {
 
 // Gives a block to each sequence that has filled its last one. Preempted blocks cannot be used
 // until the workers acknowledge, so a sequence that finds none sits this step out, with a claim on
-// one that is releasing. Returns false if any did.
+// one that is releasing. Returns false if any did. Behind another step it preempts nothing: that
+// step may end some sequences, and its results are for their present admissions.
 bool Scheduler::GrowRunning() {
   int num_claims = 0;
   // Preempting erases other sequences from the queue, which leaves this iterator valid.
@@ -62,6 +71,7 @@ bool Scheduler::GrowRunning() {
       entry->sequence.AddBlock(pool_.Allocate());
       continue;
     }
+    if (!under_way_.empty()) return false;
     ++num_claims;
     while (pool_.counts().releasing < num_claims) {
       Entry* victim = YoungestPaused();
@@ -77,14 +87,15 @@ bool Scheduler::GrowRunning() {
 // Returns what is left of the budget.
 int Scheduler::PlanRunning(int token_budget) {
   auto ready = running_ | std::views::values | std::views::filter([this](const Entry* entry) {
-                 return !IsPaused(*entry) && !entry->sequence.NeedsBlock();
+                 return !IsPaused(*entry) && entry->sequence.NumTokensToPlan() > 0 &&
+                        !entry->sequence.NeedsBlock();
                });
   int num_behind = static_cast<int>(std::ranges::distance(ready));
   for (Entry* entry : ready) {
     if (token_budget == 0) break;
     --num_behind;
     const int share = std::max(1, token_budget - num_behind);
-    const int num_tokens = std::min(share, entry->sequence.num_tokens_to_compute());
+    const int num_tokens = std::min(share, entry->sequence.NumTokensToPlan());
     AddChunk(*entry, num_tokens);
     token_budget -= num_tokens;
   }
@@ -97,26 +108,37 @@ void Scheduler::PlanWaiting(int token_budget) {
   while (token_budget > 0 && NextToAdmit() != nullptr) {
     Entry& entry = *NextToAdmit();
     if (entry.sequence.num_tokens() > start_budget) return;
-    if (!TryAdmit(entry)) {
+    const bool has_slot = std::ssize(running_) < capacity_.max_num_seqs &&
+                          std::ssize(running_) + std::ssize(releasing_) < capacity_.num_slots();
+    const auto hits = has_slot ? entry.sequence.FindHits(pool_) : std::vector<CachedBlock>();
+    if (has_slot && IsBeingFilledFor(entry.sequence, static_cast<int>(hits.size()))) return;
+    if (!has_slot || !TryAdmit(entry, hits)) {
       // What is being released may be room enough. If not, a later plan comes back here.
       Entry* paused = releasing_.empty() ? YoungestPaused() : nullptr;
-      if (paused != nullptr) Preempt(*paused);
+      if (paused != nullptr && !paused->sequence.is_under_way()) Preempt(*paused);
       return;
     }
-    const int num_tokens = std::min(token_budget, entry.sequence.num_tokens_to_compute());
+    const int num_tokens = std::min(token_budget, entry.sequence.NumTokensToPlan());
     AddChunk(entry, num_tokens);
     start_budget -= StartSize(entry.sequence);
     token_budget -= num_tokens;
   }
 }
 
-bool Scheduler::TryAdmit(Entry& entry) {
-  if (std::cmp_greater_equal(running_.size(), capacity_.max_num_seqs) ||
-      std::cmp_greater_equal(running_.size() + releasing_.size(), capacity_.num_slots())) {
-    return false;
-  }
+// Whether a step under way is filling a block that the sequence would hit if it waited for that.
+bool Scheduler::IsBeingFilledFor(const Sequence& sequence, int block_index) const {
+  const int end = (block_index + 1) * kBlockSize;
+  const auto fills_it = [&](const Planned& planned) {
+    const auto [position, num_tokens, num_scored] = planned.span;
+    if (position >= end || position + num_tokens < end) return false;
+    const auto found = entries_.find(planned.choice);
+    return found != entries_.end() && sequence.WouldHit(found->second.sequence, block_index);
+  };
+  return !under_way_.empty() && std::ranges::any_of(under_way_.back().chunks, fills_it);
+}
+
+bool Scheduler::TryAdmit(Entry& entry, const std::vector<CachedBlock>& hits) {
   Sequence& sequence = entry.sequence;
-  const std::vector<CachedBlock> hits = sequence.FindHits(pool_);
   const auto num_held_hits = std::ranges::count_if(
       hits, [this](const CachedBlock& hit) { return !pool_.IsAvailable(hit.block); });
   // A spare block for each running sequence keeps the newcomer from being preempted at once.
@@ -137,7 +159,8 @@ void Scheduler::AddChunk(Entry& entry, int num_tokens) {
   const StepId step(plan_.step.value() + 1);
   const Chunk& chunk = plan_.chunks.emplace_back(entry.sequence.PlanChunk(step, num_tokens));
   const Task& task = entry.sequence.task();
-  Planned& planned = planned_.emplace_back(Planned{.choice = entry.sequence.key()});
+  Planned& planned = planned_.emplace_back(
+      Planned{entry.sequence.key(), {chunk.position, chunk.num_tokens, chunk.num_scored}});
   if (chunk.num_scored > 0) {
     planned.num_scored_logprobs = chunk.num_scored * LogprobsPerPosition(task.scoring->num_top);
   }

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <set>
 #include <utility>
 
 #include "common/check.h"
@@ -73,24 +74,26 @@ void Scheduler::SetPaused(ChoiceId choice, bool paused) {
 
 absl::StatusOr<std::vector<StepProgress>> Scheduler::Apply(const StepResult& result) {
   RETURN_IF_ERROR(CheckShape(result));
+  const std::vector<Planned> chunks = std::move(under_way_.front().chunks);
+  under_way_.pop_front();
   std::vector<StepProgress> all_progress;
-  all_progress.reserve(planned_.size());
+  all_progress.reserve(chunks.size());
   std::span<const TokenLogprob> unread = result.logprobs;
-  for (size_t i = 0; i < planned_.size(); ++i) {
-    const Planned& planned = planned_[i];
+  for (size_t i = 0; i < chunks.size(); ++i) {
+    const Planned& planned = chunks[i];
     StepProgress progress{
         .choice = planned.choice,
         .scored = unread.first(planned.num_scored_logprobs),
         .sampled = unread.subspan(planned.num_scored_logprobs, planned.num_sampled_logprobs)};
     unread = unread.subspan(result.chunks[i].num_logprobs);
 
-    const auto found = entries_.find(planned.choice);
-    if (found == entries_.end()) continue;  // It was finished while the step ran.
-    Entry& entry = found->second;
+    const auto found = running_.find(planned.choice);
+    if (found == running_.end()) continue;  // It has ended since the step was sent.
+    Entry& entry = *found->second;
     if (result.chunks[i].finite) {
       std::optional<TokenId> sampled;
       if (!progress.sampled.empty()) sampled = progress.sampled.front().token;
-      progress.ending = entry.sequence.ApplyChunk(plan_.chunks[i], sampled, pool_);
+      progress.ending = entry.sequence.ApplyChunk(planned.span, sampled, pool_);
       if (sampled) LetOthersStart(entry);
       entry.suspicion.CountSuccess(entry.sequence.num_computed_tokens());
       if (!entry.suspicion.suspect()) suspects_.erase(planned.choice);
@@ -100,23 +103,24 @@ absl::StatusOr<std::vector<StepProgress>> Scheduler::Apply(const StepResult& res
     if (progress.ending) Finish(planned.choice);
     all_progress.push_back(progress);
   }
-  plan_.chunks.clear();
-  planned_.clear();
   return all_progress;
 }
 
 absl::Status Scheduler::CheckShape(const StepResult& result) const {
-  bool matches =
-      !planned_.empty() && result.step == plan_.step && result.chunks.size() == planned_.size();
+  const auto mismatch = [&result] {
+    return absl::InternalError(
+        fmt::format("the reply to step {} does not answer its plan", result.step.value()));
+  };
+  if (under_way_.empty()) return mismatch();
+  const auto& [step, chunks] = under_way_.front();
+  if (result.step != step || result.chunks.size() != chunks.size()) return mismatch();
   size_t num_logprobs = 0;
-  for (size_t i = 0; matches && i < planned_.size(); ++i) {
-    const int expected = planned_[i].num_scored_logprobs + planned_[i].num_sampled_logprobs;
-    matches = result.chunks[i].num_logprobs == expected;
+  for (size_t i = 0; i < chunks.size(); ++i) {
+    const int expected = chunks[i].num_scored_logprobs + chunks[i].num_sampled_logprobs;
+    if (result.chunks[i].num_logprobs != expected) return mismatch();
     num_logprobs += expected;
   }
-  if (matches && num_logprobs == result.logprobs.size()) return absl::OkStatus();
-  return absl::InternalError(
-      fmt::format("the reply to step {} does not answer its plan", plan_.step.value()));
+  return num_logprobs == result.logprobs.size() ? absl::OkStatus() : mismatch();
 }
 
 std::optional<Release> Scheduler::TakeRelease() {
@@ -131,14 +135,19 @@ void Scheduler::Acknowledge(const Release& release) {
 }
 
 std::vector<ChoiceId> Scheduler::EndEpoch() {
+  // The result of the first step can be lost with a rank that died in the second.
+  std::set<ChoiceId> present;
+  for (const SentStep& step : std::exchange(under_way_, {})) {
+    for (const Planned& planned : step.chunks) present.insert(planned.choice);
+  }
   std::vector<ChoiceId> guilty;
-  for (const Planned& planned : std::exchange(planned_, {})) {
-    const auto found = entries_.find(planned.choice);
+  for (const ChoiceId choice : present) {
+    const auto found = entries_.find(choice);
     if (found == entries_.end()) continue;
     Entry& entry = found->second;
     entry.suspicion.CountCrash();
-    if (entry.suspicion.suspect()) suspects_.emplace(planned.choice, &entry);
-    if (entry.suspicion.guilty()) guilty.push_back(planned.choice);
+    if (entry.suspicion.suspect()) suspects_.emplace(choice, &entry);
+    if (entry.suspicion.guilty()) guilty.push_back(choice);
   }
   for (const ChoiceId choice : guilty) Finish(choice);
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <optional>
 #include <span>
@@ -33,7 +34,7 @@ struct StepProgress {
 // Decides what each step computes, and keeps the books on sequences and blocks. It has no I/O,
 // threads or clock: its owner carries the messages, in this loop:
 //
-//   Plan, send the step, and Apply its result; one step at a time
+//   Plan, send the step, and Apply its result; up to kMaxStepsUnderWay at a time, in order
 //   after any call, send what TakeRelease gives, and Acknowledge it when every rank has
 //   if a rank fails, EndEpoch, and BeginEpoch when the ranks are back
 //
@@ -55,13 +56,14 @@ class Scheduler {
   // A paused sequence is not computed, and is the first to be preempted.
   void SetPaused(ChoiceId choice, bool paused);
 
-  // The next step, valid until Apply. Null if one is under way or nothing can run yet.
+  // The next step, valid until the next call, or null if none can be sent yet. One that is planned
+  // behind another goes on with sequences that the other may end; that work is then thrown away.
   const StepPlan* Plan();
 
   // The sequences that the last Plan started.
   const std::vector<Started>& started() const { return started_; }
 
-  // Takes in the result of the step under way. Changes nothing if it does not answer that plan.
+  // Takes in the result of the oldest step under way. Changes nothing if it does not answer that.
   absl::StatusOr<std::vector<StepProgress>> Apply(const StepResult& result);
 
   // The sequences that were finished or preempted since the last call.
@@ -70,7 +72,7 @@ class Scheduler {
   // A repeat is harmless.
   void Acknowledge(const Release& release);
 
-  // The workers have lost everything. Settles every release, drops the step under way and the
+  // The workers have lost everything. Settles every release, drops the steps under way and the
   // prefix cache, and queues each sequence to be computed again. Returns the sequences that have
   // been found to crash the workers, which it has finished. Nothing is planned until BeginEpoch.
   std::vector<ChoiceId> EndEpoch();
@@ -80,7 +82,7 @@ class Scheduler {
   int FlushCache() { return pool_.Flush(); }
 
   // No sequence, step or release is outstanding, so no worker holds anything.
-  bool drained() const { return entries_.empty() && releasing_.empty() && planned_.empty(); }
+  bool drained() const { return entries_.empty() && releasing_.empty() && under_way_.empty(); }
 
   const BlockCounts& blocks() const { return pool_.counts(); }
   int CountRunningRequests() const;
@@ -101,11 +103,16 @@ class Scheduler {
   };
   using Queue = std::map<ChoiceId, Entry*>;  // From the oldest.
 
-  // Where a chunk of the step under way came from, and the shape of its result.
+  // Where a chunk came from, and the shape of its result.
   struct Planned {
     ChoiceId choice;
+    ChunkSpan span;
     int num_scored_logprobs = 0;
     int num_sampled_logprobs = 0;
+  };
+  struct SentStep {
+    StepId id;
+    std::vector<Planned> chunks;
   };
 
   Entry* ChooseTrial() const;
@@ -114,7 +121,8 @@ class Scheduler {
   bool GrowRunning();
   int PlanRunning(int token_budget);
   void PlanWaiting(int token_budget);
-  bool TryAdmit(Entry& entry);
+  bool IsBeingFilledFor(const Sequence& sequence, int block_index) const;
+  bool TryAdmit(Entry& entry, const std::vector<CachedBlock>& hits);
   void AddChunk(Entry& entry, int num_tokens);
 
   Entry* YoungestPaused() const;
@@ -139,7 +147,8 @@ class Scheduler {
 
   bool epoch_is_live_ = true;
   StepPlan plan_;
-  std::vector<Planned> planned_;  // Parallel to the plan's chunks. Empty between steps.
+  std::vector<Planned> planned_;    // While planning: parallel to the plan's chunks.
+  std::deque<SentStep> under_way_;  // From the oldest.
   std::vector<Started> started_;
   SequenceId last_sequence_id_;
   uint64_t num_steps_ = 0;

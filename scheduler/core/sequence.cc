@@ -13,21 +13,27 @@ Sequence::Sequence(ChoiceId key, const Task& task, int choice, const Tenant& ten
       next_score_position_(task.scoring && choice == 0 ? task.scoring->start
                                                        : num_prompt_tokens()) {}
 
-std::vector<CachedBlock> Sequence::FindHits(const BlockPool& pool) const {
-  // The cache holds no logits, so the token before the first one to score or sample is computed.
+// The cache holds no logits, so the token before the first one to score or sample is computed.
+int Sequence::MaxHits() const {
   const int first_needing_logits =
       next_score_position_ < num_prompt_tokens() ? next_score_position_ : num_tokens();
-  const int max_hits = (first_needing_logits - 1) / kBlockSize;
+  return (first_needing_logits - 1) / kBlockSize;
+}
 
+std::vector<CachedBlock> Sequence::FindHits(const BlockPool& pool) const {
   std::vector<CachedBlock> hits;
   PrefixId parent;
-  for (int index = 0; index < max_hits; ++index) {
+  for (int index = 0; index < MaxHits(); ++index) {
     const std::optional<CachedBlock> hit = pool.Find(KeyOf(index, parent));
     if (!hit) break;
     hits.push_back(*hit);
     parent = hit->prefix;
   }
   return hits;
+}
+
+bool Sequence::WouldHit(const Sequence& other, int block_index) const {
+  return block_index < MaxHits() && KeyOf(block_index, {}) == other.KeyOf(block_index, {});
 }
 
 void Sequence::Admit(SequenceId id, const std::vector<CachedBlock>& hits, BlockPool& pool) {
@@ -42,37 +48,48 @@ void Sequence::Admit(SequenceId id, const std::vector<CachedBlock>& hits, BlockP
     admission.published_prefix = hit.prefix;
     admission.num_computed_tokens += kBlockSize;
   }
+  admission.num_planned_tokens = admission.num_computed_tokens;
   while (NeedsBlock()) AddBlock(pool.Allocate());
 }
 
 Admission Sequence::TakeAdmission() { return *std::exchange(admission_, std::nullopt); }
 
+int Sequence::NumTokensToPlan() const {
+  const int num_awaited = admission_->num_awaited_tokens;
+  if (num_awaited > 0 && std::ssize(generated_) + num_awaited == task_->max_tokens) return 0;
+  return num_tokens() + num_awaited - admission_->num_planned_tokens;
+}
+
 bool Sequence::NeedsBlock() const {
-  return std::cmp_less(admission_->blocks.size(), BlocksFor(num_tokens()));
+  return std::ssize(admission_->blocks) <
+         BlocksFor(admission_->num_planned_tokens + NumTokensToPlan());
 }
 
 Chunk Sequence::PlanChunk(StepId step, int num_chunk_tokens) {
   Admission& admission = *admission_;
-  const int end = admission.num_computed_tokens + num_chunk_tokens;
   Chunk chunk{
       .sequence = admission.id,
       .new_blocks = {admission.blocks.begin() + admission.num_blocks_sent, admission.blocks.end()},
-      .position = admission.num_computed_tokens,
+      .position = admission.num_planned_tokens,
       .num_tokens = num_chunk_tokens,
-      .sample = end == num_tokens() && task_->max_tokens > 0};
+      .sample = num_chunk_tokens == NumTokensToPlan() && task_->max_tokens > 0};
   if (admission.num_blocks_sent == 0) chunk.start = Start();
 
-  const int score_end = std::min(end + 1, num_prompt_tokens());
-  if (next_score_position_ < score_end) {
-    chunk.score_position = next_score_position_;
-    chunk.num_scored = score_end - next_score_position_;
+  // A chunk that is still under way scores up to this one's first token.
+  const int score_start = std::max(next_score_position_, chunk.position + 1);
+  const int score_end = std::min(chunk.position + num_chunk_tokens + 1, num_prompt_tokens());
+  if (score_start < score_end) {
+    chunk.score_position = score_start;
+    chunk.num_scored = score_end - score_start;
   }
+  admission.num_planned_tokens += num_chunk_tokens;
+  if (chunk.sample) ++admission.num_awaited_tokens;
   admission.num_blocks_sent = static_cast<int>(admission.blocks.size());
   admission.last_step = step;
   return chunk;
 }
 
-std::optional<Ending> Sequence::ApplyChunk(const Chunk& chunk, std::optional<TokenId> sampled,
+std::optional<Ending> Sequence::ApplyChunk(const ChunkSpan& chunk, std::optional<TokenId> sampled,
                                            BlockPool& pool) {
   Admission& admission = *admission_;
   admission.num_computed_tokens += chunk.num_tokens;
@@ -82,9 +99,10 @@ std::optional<Ending> Sequence::ApplyChunk(const Chunk& chunk, std::optional<Tok
     admission.published_prefix =
         pool.Publish(KeyOf(index, admission.published_prefix), admission.blocks[index]);
   }
-  if (num_tokens_to_compute() > 0) return std::nullopt;
+  if (admission.num_computed_tokens < num_tokens()) return std::nullopt;
 
   if (sampled) {
+    --admission.num_awaited_tokens;
     generated_.push_back(*sampled);
     const std::vector<TokenId>& stop_tokens = task_->sampling->stop_tokens;
     if (std::ranges::find(stop_tokens, *sampled) != stop_tokens.end()) return Ending::kStopToken;

@@ -30,8 +30,17 @@ struct Admission {
   std::vector<BlockId> blocks;
   int num_blocks_sent = 0;
   int num_computed_tokens = 0;
-  PrefixId published_prefix;  // Of its last full block.
-  StepId last_step;           // The last one sent that names it.
+  int num_planned_tokens = 0;  // Computed, or in a step that is under way.
+  int num_awaited_tokens = 0;  // Those steps will sample them, and the workers will know them.
+  PrefixId published_prefix;   // Of its last full block.
+  StepId last_step;            // The last one sent that names it.
+};
+
+// What the books need of a chunk once its result has come.
+struct ChunkSpan {
+  int position = 0;
+  int num_tokens = 0;
+  int num_scored = 0;
 };
 
 // One choice being computed. It has tokens known and tokens computed, and a step closes the gap:
@@ -50,6 +59,9 @@ class Sequence {
   // The longest run of cached blocks that it can start from.
   std::vector<CachedBlock> FindHits(const BlockPool& pool) const;
 
+  // Whether its block of this index could be a hit, and has the tokens of `other`'s.
+  bool WouldHit(const Sequence& other, int block_index) const;
+
   // Takes the hits, and new blocks for the rest of its tokens. The pool must have room.
   void Admit(SequenceId id, const std::vector<CachedBlock>& hits, BlockPool& pool);
   bool admitted() const { return admission_.has_value(); }
@@ -58,8 +70,12 @@ class Sequence {
   // The rest are for an admitted sequence.
 
   int num_computed_tokens() const { return admission_->num_computed_tokens; }
-  int num_tokens_to_compute() const { return num_tokens() - num_computed_tokens(); }
+  bool is_under_way() const { return admission_->num_planned_tokens > num_computed_tokens(); }
+
+  // These two take it that no step under way will end the sequence with a stop token.
+  int NumTokensToPlan() const;
   bool NeedsBlock() const;
+
   void AddBlock(BlockId block) { admission_->blocks.push_back(block); }
 
   // Its share of a step, with whatever the workers have not yet been told.
@@ -67,10 +83,11 @@ class Sequence {
 
   // Takes in a chunk that was computed, with the token that it sampled if it did, and publishes
   // the blocks that it filled.
-  std::optional<Ending> ApplyChunk(const Chunk& chunk, std::optional<TokenId> sampled,
+  std::optional<Ending> ApplyChunk(const ChunkSpan& chunk, std::optional<TokenId> sampled,
                                    BlockPool& pool);
 
  private:
+  int MaxHits() const;
   TokenId TokenAt(int position) const;
   BlockKey KeyOf(int block_index, PrefixId parent) const;
   SequenceStart Start() const;

@@ -225,16 +225,17 @@ class RankConnections::Calls {
       std::exchange(on_result_, nullptr)(Named(rank, result.status()));
       return;
     }
-    results_[rank] = *std::move(result);
-    if (++num_results_ < results_.size()) return;
-    num_results_ = 0;
+    results_[rank].push_back(*std::move(result));
+    if (std::ranges::any_of(results_, &std::deque<StepResult>::empty)) return;
+    StepResult first = std::move(results_.front().front());
     for (size_t other = 1; other < results_.size(); ++other) {
-      if (Agree(results_.front(), results_[other])) continue;
+      if (Agree(first, results_[other].front())) continue;
       std::exchange(on_result_,
                     nullptr)(Named(other, absl::InternalError("its tokens differ from rank 0's")));
       return;
     }
-    on_result_(std::move(results_.front()));
+    for (std::deque<StepResult>& results : results_) results.pop_front();
+    on_result_(std::move(first));
   }
 
   const std::vector<RankAddress> addresses_;
@@ -245,8 +246,7 @@ class RankConnections::Calls {
 
   // Only for the queue's thread, once the streams are open.
   Reply<StepResult> on_result_;
-  std::vector<StepResult> results_;
-  size_t num_results_ = 0;
+  std::vector<std::deque<StepResult>> results_;  // By rank. One can be a step ahead of another.
 };
 
 RankConnections::RankConnections(const std::vector<RankAddress>& addresses,

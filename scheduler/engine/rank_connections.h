@@ -54,7 +54,7 @@ class RankConnections {
   void Initialize(Reply<Strings> offers);
   void Connect(const Strings& offers, Reply<Strings> backends);
 
-  // Only once the last step has its result.
+  // At most kMaxStepsUnderWay may be without their results.
   void Step(const StepPlan& plan);
 
   void FinishAndRelease(const Release& release, std::chrono::milliseconds timeout,

@@ -91,7 +91,9 @@ bool RequestState::AddOutput(int choice, std::span<const TokenLogprob> sampled,
   if (!request_.stream) return false;
 
   if (!std::exchange(state.readable, true)) readable_.push_back(choice);
-  const bool paused = !finish && std::ssize(unread.tokens) >= kStreamWindowTokens;
+  // Each step that is still under way can bring one more.
+  const int64_t most_unread = std::ssize(unread.tokens) + kMaxStepsUnderWay - 1;
+  const bool paused = !finish && (state.paused || most_unread >= kStreamWindowTokens);
   state.paused = paused;
   Notify(std::move(lock));
   return paused;

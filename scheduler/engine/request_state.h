@@ -13,7 +13,7 @@
 
 namespace cistern {
 
-// A choice of a stream is paused when this many of its tokens are unread, and resumed at half.
+// A choice of a stream is paused so that at most this many tokens are unread, and resumed at half.
 inline constexpr int kStreamWindowTokens = 64;
 
 // What the step loop and a client's Generation share: the request, its unread output, and the

@@ -91,11 +91,14 @@ void StepLoop::Advance() {
   if (halted_.ok() && workers_are_ == Workers::kUp) {
     // Planning can preempt, so the release is taken after it; but it is sent first, as a worker
     // can act on it while the step runs.
-    const StepPlan* plan = scheduler_.Plan();
-    if (const std::optional<Release> release = scheduler_.TakeRelease()) {
-      SendRelease(*release, kReleaseTries);
+    for (bool more = true; more;) {
+      const StepPlan* plan = scheduler_.Plan();
+      if (const std::optional<Release> release = scheduler_.TakeRelease()) {
+        SendRelease(*release, kReleaseTries);
+      }
+      more = plan != nullptr;
+      if (more) SendStep(*plan);
     }
-    if (plan != nullptr) SendStep(*plan);
     if (const auto order = sleep_.NextOrder(scheduler_.drained())) SendOrder(*order);
     AskWorkersForState();
   } else if (halted_.ok()) {

@@ -66,7 +66,7 @@ void Supervisor::EndEpoch(const absl::Status& cause) {
 void Supervisor::Step(const StepPlan& plan) {
   {
     const std::scoped_lock lock(mutex_);
-    step_deadline_ = Clock::now() + options_.group.step_timeout;
+    if (num_steps_under_way_++ == 0) step_deadline_ = Clock::now() + options_.group.step_timeout;
   }
   ranks_->Step(plan);
 }
@@ -92,6 +92,10 @@ std::string Supervisor::NameOf(size_t rank) const {
 void Supervisor::OnResult(absl::StatusOr<StepResult> result) {
   const std::scoped_lock lock(mutex_);
   step_deadline_.reset();
+  // A step's time starts when the one before it has ended.
+  if (result.ok() && --num_steps_under_way_ > 0) {
+    step_deadline_ = Clock::now() + options_.group.step_timeout;
+  }
   if (on_result_ == nullptr) {
     failure_while_starting_ = result.status();
   } else if (result.ok()) {
@@ -234,6 +238,8 @@ absl::Status Supervisor::Pause(milliseconds time) {
 absl::Status Supervisor::WatchEpoch(const Listeners& listeners) {
   const milliseconds timeout = options_.group.step_timeout;
   std::unique_lock lock(mutex_);
+  num_steps_under_way_ = 0;
+  step_deadline_.reset();
   listeners.on_begun(epoch_);
   if (failure_while_starting_.ok()) {
     on_result_ = listeners.on_result;

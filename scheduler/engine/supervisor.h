@@ -89,7 +89,8 @@ class Supervisor final : public WorkerGroup {
   std::optional<absl::Status> ending_;  // EndEpoch's cause.
   Reply<StepResult> on_result_;         // While an epoch is live and has reported no error.
   absl::Status failure_while_starting_;
-  std::optional<Clock::time_point> step_deadline_;
+  int num_steps_under_way_ = 0;
+  std::optional<Clock::time_point> step_deadline_;  // Of the oldest.
 
   std::thread thread_;  // The kernel kills the local workers if it ends.
 };

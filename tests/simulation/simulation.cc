@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <deque>
 #include <list>
 #include <map>
 #include <optional>
@@ -45,6 +46,7 @@ class World {
         scheduler_(capacity_, epoch_, RandomCacheOptions(dice_)),
         clients_(scheduler_, capacity_, dice_),
         ranks_(dice_.Between(1, 3), FakeWorker(capacity_, epoch_)),
+        results_(ranks_.size()),
         release_delay_(dice_.OneIn(2) ? 1 : dice_.Between(2, 12)) {}
 
   void Run(int num_steps, Outcome& outcome) {
@@ -56,7 +58,7 @@ class World {
     }
     clients_.ResumeAll();
     Advance();
-    for (int i = 0; down_ || step_ || !releases_.empty(); ++i) {
+    for (int i = 0; down_ || !steps_.empty() || !releases_.empty(); ++i) {
       Require(i < kMaxEvents, "the last requests never finish");
       NetworkEvent();
     }
@@ -89,7 +91,7 @@ class World {
 
   void NetworkEvent() {
     if (!releases_.empty() && dice_.OneIn(release_delay_)) DeliverRelease();
-    if (step_ && dice_.OneIn(2)) DeliverStep();
+    if (!steps_.empty() && dice_.OneIn(2)) DeliverStep();
     if (down_ && dice_.OneIn(4)) Restart();
     if (!down_ && outcome_->num_steps >= next_chance_crash_ && dice_.OneIn(200)) CrashByChance();
     Advance();
@@ -110,10 +112,10 @@ class World {
       clients_.Convict(guilty);
       ++outcome_->num_convictions;
     }
-    if (bug_ == PlantedBug::kOldResultIsApplied && !results_.empty())
-      old_result_ = results_.front();
-    step_.reset();
-    results_.clear();
+    if (bug_ == PlantedBug::kOldResultIsApplied && !results_[0].empty())
+      old_result_ = results_[0].front();
+    steps_.clear();
+    std::ranges::fill(results_, std::deque<StepResult>());
     holdings_.clear();
     Require(scheduler_.blocks().free == capacity_.num_blocks, "a block outlives its epoch");
     down_ = true;
@@ -129,19 +131,28 @@ class World {
     down_ = false;
   }
 
-  // A rank at a time, so that releases arrive before, between and after them.
+  // A rank at a time, so that releases arrive before, between and after them. A rank can run the
+  // second step, and crash in it, before the scheduler has the first one's result.
   void DeliverStep() {
-    if (results_.size() < ranks_.size()) {
-      const std::optional<StepResult> result = ranks_[results_.size()].Run(*step_);
-      result ? results_.push_back(*result) : Crash();
+    const bool has_result = std::ranges::none_of(results_, &std::deque<StepResult>::empty);
+    size_t rank = dice_.Between(0, static_cast<int>(ranks_.size()) - 1);
+    if (has_result && (results_[rank].size() == steps_.size() || !dice_.OneIn(3))) {
+      ApplyResult();
       return;
     }
-    if (old_result_) results_.front() = *std::exchange(old_result_, std::nullopt);
-    const auto all_progress = scheduler_.Apply(results_.front());
+    while (results_[rank].size() == steps_.size()) rank = (rank + 1) % ranks_.size();
+    const std::optional<StepResult> result = ranks_[rank].Run(steps_[results_[rank].size()]);
+    result ? results_[rank].push_back(*result) : Crash();
+  }
+
+  void ApplyResult() {
+    if (old_result_) results_[0].front() = *std::exchange(old_result_, std::nullopt);
+    const auto all_progress = scheduler_.Apply(results_[0].front());
     Require(all_progress.ok(), "a result does not answer its plan");
     for (const StepProgress& progress : *all_progress) clients_.Check(progress);
-    step_.reset();
-    results_.clear();
+    outcome_->num_discarded_chunks += std::ssize(steps_.front().chunks) - std::ssize(*all_progress);
+    steps_.pop_front();
+    for (std::deque<StepResult>& results : results_) results.pop_front();
     ++outcome_->num_steps;
   }
 
@@ -177,19 +188,20 @@ class World {
 
   // What the engine does after each event.
   void Advance() {
-    const StepPlan* plan = scheduler_.Plan();
-    if (plan != nullptr) SendStep(*plan);
-    if (bug_ == PlantedBug::kReleaseWithNextStep && plan == nullptr) return;
+    bool has_sent = false;
+    for (; const StepPlan* plan = scheduler_.Plan(); has_sent = true) SendStep(*plan);
+    if (bug_ == PlantedBug::kReleaseWithNextStep && !has_sent) return;
     if (std::optional<Release> release = scheduler_.TakeRelease()) SendRelease(*release);
     CheckBooks();
-    Require(down_ || step_ || !releases_.empty() || !clients_.AnyCanRun(),
+    Require(down_ || !steps_.empty() || !releases_.empty() || !clients_.AnyCanRun(),
             "nothing runs, though it could");
   }
 
   void SendStep(const StepPlan& plan) {
-    Require(!step_, "two steps are under way");
+    Require(steps_.size() < 2, "three steps are under way");
     Require(!down_, "a step is sent between epochs");
-    step_ = plan;
+    if (!steps_.empty()) ++outcome_->num_steps_sent_ahead;
+    steps_.push_back(plan);
     for (const Chunk& chunk : plan.chunks) {
       std::vector<BlockId>& blocks = holdings_[chunk.sequence].blocks;
       blocks.insert(blocks.end(), chunk.new_blocks.begin(), chunk.new_blocks.end());
@@ -203,6 +215,9 @@ class World {
     for (const SequenceId sequence : release.sequences) holdings_.at(sequence).releasing = true;
     if (bug_ == PlantedBug::kReuseBeforeAcknowledgement) Acknowledge(release);
     if (bug_ == PlantedBug::kReleaseIgnoresItsStep) release.after_step = StepId();
+    if (bug_ == PlantedBug::kReleaseIgnoresTheStepAhead && !steps_.empty()) {
+      release.after_step = std::min(release.after_step, steps_.front().step);
+    }
     releases_.push_back({std::move(release)});
   }
 
@@ -232,14 +247,14 @@ class World {
   Scheduler scheduler_;
   Clients clients_;
   std::vector<FakeWorker> ranks_;
+  std::vector<std::deque<StepResult>> results_;  // By rank, for the first of `steps_`.
   int release_delay_;
 
   bool down_ = false;
   int64_t next_chance_crash_ = 0;
   std::optional<StepResult> old_result_;
 
-  std::optional<StepPlan> step_;
-  std::vector<StepResult> results_;
+  std::deque<StepPlan> steps_;  // Under way, from the oldest.
   std::list<ReleaseInFlight> releases_;
   std::map<SequenceId, Holding> holdings_;
   Outcome* outcome_ = nullptr;

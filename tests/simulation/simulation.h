@@ -12,6 +12,7 @@ enum class PlantedBug : uint8_t {
   kAcknowledgeOnFirstRank,      // It does not wait for the others.
   kReleaseWithNextStep,         // So the last request's release is never sent.
   kReleaseIgnoresItsStep,       // A worker drops a sequence that a step in flight still names.
+  kReleaseIgnoresTheStepAhead,  // It waits only for the first of two.
   kLostReleaseIsNotRepeated,    // So its blocks never come back.
   kOldResultIsApplied,          // A result that was on its way when its epoch ended.
   kRestartGoesUnnoticed,        // A rank comes back empty, within the same epoch.
@@ -20,6 +21,8 @@ enum class PlantedBug : uint8_t {
 struct Outcome {
   std::string violation;  // Empty if all held.
   int64_t num_steps = 0;
+  int64_t num_steps_sent_ahead = 0;
+  int64_t num_discarded_chunks = 0;  // Computed for a sequence that had ended.
   int64_t num_completed = 0;
   int64_t num_preemptions = 0;
   int64_t num_cached_tokens = 0;

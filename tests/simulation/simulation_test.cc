@@ -40,6 +40,8 @@ TEST(Simulation, AMillionStepsKeepEveryInvariantAndEndDrained) {
     const Outcome outcome = Simulate(seed, kStepsPerSeed);
     ASSERT_EQ(outcome.violation, "") << "after step " << outcome.num_steps << ". " << ReplayHint();
     sum.num_steps += outcome.num_steps;
+    sum.num_steps_sent_ahead += outcome.num_steps_sent_ahead;
+    sum.num_discarded_chunks += outcome.num_discarded_chunks;
     sum.num_completed += outcome.num_completed;
     sum.num_preemptions += outcome.num_preemptions;
     sum.num_cached_tokens += outcome.num_cached_tokens;
@@ -48,13 +50,17 @@ TEST(Simulation, AMillionStepsKeepEveryInvariantAndEndDrained) {
     sum.num_crashes += outcome.num_crashes;
     sum.num_convictions += outcome.num_convictions;
   }
-  std::cout << sum.num_steps << " steps, " << sum.num_completed << " sequences completed, "
-            << sum.num_preemptions << " preemptions, " << sum.num_cached_tokens
-            << " cached tokens, " << sum.num_repeated_releases << " repeated releases, "
-            << sum.num_lost_messages << " lost messages, " << sum.num_crashes << " crashes, "
-            << sum.num_convictions << " requests failed for them\n";
+  std::cout << sum.num_steps << " steps, " << sum.num_steps_sent_ahead << " of them sent ahead, "
+            << sum.num_discarded_chunks << " chunks discarded, " << sum.num_completed
+            << " sequences completed, " << sum.num_preemptions << " preemptions, "
+            << sum.num_cached_tokens << " cached tokens, " << sum.num_repeated_releases
+            << " repeated releases, " << sum.num_lost_messages << " lost messages, "
+            << sum.num_crashes << " crashes, " << sum.num_convictions
+            << " requests failed for them\n";
   if (replay != nullptr) return;
   EXPECT_GE(sum.num_steps, 1'000'000);
+  EXPECT_GT(sum.num_steps_sent_ahead, 500'000);
+  EXPECT_GT(sum.num_discarded_chunks, 10'000);
   EXPECT_GT(sum.num_completed, 10'000);
   EXPECT_GT(sum.num_preemptions, 1'000);
   EXPECT_GT(sum.num_cached_tokens, 100'000);
@@ -95,6 +101,11 @@ TEST(Simulation, CatchesAReleaseThatWaitsForTheNextStep) {
 
 TEST(Simulation, CatchesAReleaseThatOvertakesItsStep) {
   EXPECT_THAT(ViolationsWith(PlantedBug::kReleaseIgnoresItsStep),
+              Contains("a step names a sequence that was released"));
+}
+
+TEST(Simulation, CatchesAReleaseThatOvertakesTheStepSentAhead) {
+  EXPECT_THAT(ViolationsWith(PlantedBug::kReleaseIgnoresTheStepAhead),
               Contains("a step names a sequence that was released"));
 }
 

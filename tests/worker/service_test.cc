@@ -42,6 +42,11 @@ class StepStream {
     ToProto({.epoch = epoch_, .step = ++last_step_, .chunks = std::move(chunks)}, request);
     proto::StepResponse response;
     if (!stream_->Write(request) || !stream_->Read(&response)) return Close();
+    if (response.failure_code() != 0) {
+      absl::Status status = Close();
+      EXPECT_EQ(MessageOf(status), response.failure());
+      return status;
+    }
     EXPECT_EQ(response.step(), last_step_.value());
     return absl::OkStatus();
   }

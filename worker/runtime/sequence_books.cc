@@ -49,7 +49,8 @@ void SequenceBooks::FinishStep(const StepPlan& plan, const StepResult& result) {
     logprobs_end += result.chunks[i].num_logprobs;
     if (chunk.sample) {
       const int last_position = logprobs_end - LogprobsPerPosition(slot.num_top_logprobs);
-      slot.pending_token = result.logprobs[last_position].token;
+      // The next step may have been sent already, and every rank must feed it the same token.
+      slot.pending_token = result.chunks[i].finite ? result.logprobs[last_position].token : 0;
       ++slot.num_known_tokens;
     }
   }

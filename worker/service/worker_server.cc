@@ -19,14 +19,13 @@
 #include "common/rpc/worker_address.h"
 #include "common/rpc/worker_codec.h"
 #include "worker/service/initializer.h"
+#include "worker/service/step_stream.h"
 #include "worker/service/tenancy.h"
 
 namespace cistern {
 namespace {
 
 namespace proto = worker::v1;
-
-using StepStream = grpc::ServerReaderWriter<proto::StepResponse, proto::StepRequest>;
 
 constexpr std::chrono::milliseconds kStreamPoll(200);
 
@@ -36,7 +35,7 @@ std::string_view HeaderOf(const grpc::ServerContext& context, const char* name) 
   return {found->second.data(), found->second.size()};
 }
 
-// Calls are synchronous, so that a step runs on the thread that read it. The exception is
+// Calls are synchronous, so that each has a thread to work on. The exception is
 // FinishAndRelease, which may wait for a step and must not hold a thread meanwhile.
 class Service final
     : public proto::WorkerService::WithAsyncMethod_FinishAndRelease<proto::WorkerService::Service> {
@@ -151,26 +150,9 @@ class Service final
       }
       worker_.EndEpoch(epoch);
     });
-    absl::Status status = RunSteps(stream);
+    absl::Status status = RunSteps(worker_, stream);
     steps_ended.set_value();
     return status;
-  }
-
-  // Until the stream ends or a step is refused.
-  absl::Status RunSteps(StepStream& stream) {
-    proto::StepResponse response;
-    const auto encode = [&response](const StepResult& result) { ToProto(result, response); };
-    do {
-      // Not reused: each chunk would keep room for the longest prompt that it ever carried.
-      StepPlan plan;
-      {
-        proto::StepRequest request;
-        if (!stream.Read(&request)) break;
-        RETURN_IF_ERROR(FromProto(request, plan));
-      }
-      RETURN_IF_ERROR(worker_.Step(plan, encode));
-    } while (stream.Write(response));
-    return absl::OkStatus();
   }
 
   const WorkerServer::Options& options_;

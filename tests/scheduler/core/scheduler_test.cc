@@ -31,7 +31,7 @@ class Harness {
   // A prompt that is `token` repeated.
   ChoiceId Add(TokenId token, int num_tokens, Task task) {
     task.prompt.assign(num_tokens, token);
-    task.sampling = std::make_shared<SamplingParams>();
+    if (!task.sampling) task.sampling = std::make_shared<SamplingParams>();
     tasks_.push_back(std::move(task));
     scheduler.Add(++last_request_, {&tasks_.back(), 1});
     return {last_request_, 0};
@@ -39,14 +39,28 @@ class Harness {
 
   // Plans and applies a step, and acknowledges the releases that came before it.
   Spans Step() {
-    const StepPlan* plan = scheduler.Plan();
+    Spans spans = Send();
     if (const std::optional<Release> release = scheduler.TakeRelease())
       scheduler.Acknowledge(*release);
+    if (!spans.empty()) Answer();
+    return spans;
+  }
+
+  // Plans a step, which stays under way until Answer.
+  Spans Send() {
+    const StepPlan* plan = scheduler.Plan();
     if (plan == nullptr) return {};
+    results_.push_back(ResultFor(*plan));
     Spans spans;
     for (const Chunk& chunk : plan->chunks) spans.emplace_back(chunk.position, chunk.num_tokens);
-    EXPECT_TRUE(scheduler.Apply(ResultFor(*plan)).ok());
     return spans;
+  }
+
+  // Applies the oldest, in which every token sampled is 0. Returns how many sequences it advanced.
+  size_t Answer() {
+    const size_t count = scheduler.Apply(results_.front()).value().size();
+    results_.pop_front();
+    return count;
   }
 
   static StepResult ResultFor(const StepPlan& plan) {
@@ -62,6 +76,7 @@ class Harness {
 
  private:
   std::deque<Task> tasks_;
+  std::deque<StepResult> results_;
   RequestId last_request_;
 };
 
@@ -146,6 +161,54 @@ TEST(Scheduler, AStepCarriesABoundedNumberOfTokensHoweverManyAreCached) {
   test.Add(1, 4001, {.num_choices = 20, .max_tokens = 5});
   test.Step();
   EXPECT_EQ(test.Step().size(), 1 + 32768 / 4001);
+}
+
+TEST(Scheduler, OneStepIsSentAheadAndNonePastTheLastToken) {
+  Harness test(4, 64);
+  test.Add(1, 10, {.max_tokens = 3});
+  EXPECT_THAT(test.Send(), ElementsAre(Pair(0, 10)));
+  EXPECT_THAT(test.Send(), ElementsAre(Pair(10, 1)));
+  EXPECT_THAT(test.Send(), IsEmpty());
+  test.Answer();
+  EXPECT_THAT(test.Send(), ElementsAre(Pair(11, 1)));
+  test.Answer();
+  EXPECT_THAT(test.Send(), IsEmpty());
+}
+
+TEST(Scheduler, ATokenComputedPastAStopIsNeitherReportedNorCached) {
+  Harness test(4, 64);
+  const auto stops = std::make_shared<SamplingParams>(SamplingParams{.stop_tokens = {0}});
+  test.Add(1, 15, {.sampling = stops, .max_tokens = 9});
+  test.Send();
+  EXPECT_THAT(test.Send(), ElementsAre(Pair(15, 1))) << "this one fills the block";
+  EXPECT_EQ(test.Answer(), 1);
+
+  const Release release = test.scheduler.TakeRelease().value();
+  EXPECT_EQ(release.after_step, StepId(2));
+  EXPECT_EQ(test.Answer(), 0);
+  test.scheduler.Acknowledge(release);
+  EXPECT_EQ(test.scheduler.blocks().free, 4);
+  EXPECT_TRUE(test.scheduler.drained());
+}
+
+TEST(Scheduler, APromptWaitsForTheBlocksThatAStepUnderWayIsFilling) {
+  Harness test(16, 64);
+  test.Add(1, 40, {.max_tokens = 1});
+  test.Send();
+  test.Add(2, 40, {.max_tokens = 1});
+  test.Add(1, 40, {.max_tokens = 1});
+  EXPECT_THAT(test.Send(), ElementsAre(Pair(0, 40)));
+  test.Answer();
+  EXPECT_THAT(test.Send(), ElementsAre(Pair(32, 8)));
+}
+
+TEST(Scheduler, NothingIsPreemptedBehindAStepThatMayFreeRoom) {
+  Harness test(3, 64);
+  test.Add(1, 16, {.max_tokens = 9});
+  test.Add(2, 16, {.max_tokens = 9});
+  EXPECT_THAT(test.Send(), ElementsAre(Pair(0, 16), Pair(0, 16)));
+  EXPECT_THAT(test.Send(), IsEmpty());
+  EXPECT_EQ(test.scheduler.num_preemptions(), 0);
 }
 
 TEST(Scheduler, AResultThatDoesNotAnswerThePlanChangesNothing) {
