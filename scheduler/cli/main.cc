@@ -1,5 +1,8 @@
 // The command line of `cistern`. The flags are declared in flags/, in headers that only this file
 // includes because CLI11 is slow to compile, and each subcommand runs elsewhere.
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <CLI/CLI.hpp>
 #include <cstdio>
 #include <functional>
@@ -65,7 +68,16 @@ class CommandLine {
   std::function<int()> chosen_;
 };
 
+// If one were closed, the next file opened would take its number, and be written to as a stream.
+void OpenStandardStreams() {
+  for (int stream = STDIN_FILENO; stream <= STDERR_FILENO; ++stream) {
+    // Read-only, so that a write still fails.
+    if (fcntl(stream, F_GETFD) < 0) open("/dev/null", O_RDONLY);
+  }
+}
+
 int Main(int argc, char** argv) {
+  OpenStandardStreams();
   TameAllocator();
   TameGrpc();
   CommandLine line;

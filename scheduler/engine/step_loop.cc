@@ -10,8 +10,9 @@ using Clock = LiveRequest::Clock;
 
 constexpr int kMaxUnansweredCalls = 2048;
 
-// A call can be lost while the connection lives, as when gRPC has used up its stream ids.
-constexpr int kReleaseTries = 4;
+// A call can be lost while the connection lives, as when gRPC has used up its stream ids. Each
+// try lasts half of a step's timeout, and together they must outlast the steps that are under way.
+constexpr int kReleaseTries = 2 * (kMaxStepsUnderWay + 1);
 
 }  // namespace
 

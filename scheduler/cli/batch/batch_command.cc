@@ -32,11 +32,11 @@ absl::Status CheckStop(Shutdown& shutdown) {
   return reason->ok() ? absl::CancelledError("interrupted") : *reason;
 }
 
-absl::Status WithHowToGoOn(const absl::Status& failure, const OutputFile& output) {
+absl::Status WithHowToGoOn(const absl::Status& failure, const OutputFile& output, bool overwrite) {
   if (failure.ok() || !output.is_file()) return failure;
-  return {failure.code(), fmt::format("{}. The finished rows are in {}: run the same command again "
-                                      "to go on",
-                                      MessageOf(failure), output.name())};
+  return {failure.code(),
+          fmt::format("{}. The finished rows are in {}: to go on, run the same command again{}",
+                      MessageOf(failure), output.name(), overwrite ? " without --overwrite" : "")};
 }
 
 absl::StatusOr<int64_t> RunRows(const BatchFlags& flags, BatchInput& input, OutputFile& output,
@@ -65,6 +65,9 @@ absl::StatusOr<int64_t> RunRows(const BatchFlags& flags, BatchInput& input, Outp
     tally.SaySummary(output.name());
     return earlier.num_failed;
   }
+  if (input.is_json_read_as_text()) {
+    tally.Say("Each line is taken as a prompt, though it looks like JSON: see --input-format.");
+  }
   if (earlier.num_rows > 0) tally.Say(fmt::format("Resuming after row {}.", earlier.num_rows));
   tally.Say(fmt::format("Running {} on {}, with --seed {}.", input.name(), runner.model().name,
                         defaults.job_seed));
@@ -72,7 +75,7 @@ absl::StatusOr<int64_t> RunRows(const BatchFlags& flags, BatchInput& input, Outp
            .retry_timeout = FromSeconds(flags.retry_timeout_seconds),
            .check_stop = [&shutdown] { return CheckStop(shutdown); }},
           rows, runner, output, tally);
-  RETURN_IF_ERROR(WithHowToGoOn(job.Run(), output));
+  RETURN_IF_ERROR(WithHowToGoOn(job.Run(), output, flags.overwrite));
   tally.SaySummary(output.name());
   ASSIGN_OR_RETURN(const std::string last_word, runner.Finish());
   if (!last_word.empty()) tally.Say(last_word);

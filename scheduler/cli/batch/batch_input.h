@@ -24,6 +24,7 @@ class BatchInput {
   const std::string& name() const { return name_; }
   const Descriptor& file() const { return file_; }
   std::optional<int64_t> num_rows() const { return num_rows_; }  // Unknown for a pipe.
+  bool is_json_read_as_text() const { return rows_->is_json_read_as_text(); }
 
   // As RowSplitter::Next. It gives up with CANCELLED soon after `should_stop` returns true.
   absl::StatusOr<std::optional<RowText>> Next(int64_t max_bytes,

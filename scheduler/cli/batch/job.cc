@@ -14,7 +14,7 @@ namespace {
 using Clock = Throttle::Clock;
 
 constexpr std::chrono::milliseconds kTickPeriod(25);
-constexpr std::chrono::seconds kQuietRetries(2);
+constexpr std::chrono::seconds kQuietTime(2);  // Of silence or refusals, that means nothing yet.
 
 // A job takes no connections, so the plan's room for bodies is its own. That is three and a half of
 // the largest, and the reader needs two: the text of a row, and the body made from it.
@@ -62,6 +62,7 @@ absl::Status Job::Loop() {
   while (!input_end || !window_.empty()) {
     JobInbox::Mail mail = inbox_->Take(kTickPeriod);
     if (mail.input_end) input_end = mail.input_end;
+    if (window_.empty() || !mail.ended.empty()) heard_at_ = Clock::now();
     for (Row& row : mail.rows) Admit(std::move(row));
     absl::Status status = options_.check_stop();
     for (const int64_t row_number : mail.ended) {
@@ -71,6 +72,7 @@ absl::Status Job::Loop() {
     if (status.ok()) status = StartRows();
     RETURN_IF_ERROR(WriteAnsweredRows());
     RETURN_IF_ERROR(status);
+    RETURN_IF_ERROR(ProbeIfSilent());
     tally_.ShowIfDue();
   }
   return *input_end;
@@ -111,7 +113,7 @@ absl::Status Job::Settle(Slot& slot, absl::StatusOr<Attempt::Answer> answer) {
     return IsRetryable(answer.status()) ? RetryLater(slot, answer.status()) : answer.status();
   }
   throttle_.OnAnswer();
-  has_reported_refusal_ = false;
+  has_reported_trouble_ = false;
   slot.is_answered = true;
   slot.usage = answer->usage;
   slot.row.error = std::move(answer->error);
@@ -126,10 +128,22 @@ absl::Status Job::RetryLater(Slot& slot, const absl::Status& refusal) {
   unstarted_.insert(slot.row.number);
   const Clock::time_point now = Clock::now();
   throttle_.OnRefusal(now);
-  const Clock::duration stuck_for = now - throttle_.stuck_since().value_or(now);
-  if (stuck_for > options_.retry_timeout) return WithContext(refusal, "gave up at --retry-timeout");
-  if (stuck_for > kQuietRetries && !std::exchange(has_reported_refusal_, true)) {
-    tally_.Say(fmt::format("Retrying: {}", MessageOf(refusal)));
+  return BearWith(refusal, now - throttle_.stuck_since().value_or(now));
+}
+
+// A server that is frozen or cut off fails no call.
+absl::Status Job::ProbeIfSilent() {
+  if (Clock::now() - heard_at_ < kQuietTime) return absl::OkStatus();
+  const absl::Status silence = runner_.Probe();
+  if (!silence.ok()) return BearWith(silence, Clock::now() - heard_at_);
+  heard_at_ = Clock::now();
+  return absl::OkStatus();
+}
+
+absl::Status Job::BearWith(const absl::Status& trouble, Clock::duration lasted) {
+  if (lasted > options_.retry_timeout) return WithContext(trouble, "gave up at --retry-timeout");
+  if (lasted > kQuietTime && !std::exchange(has_reported_trouble_, true)) {
+    tally_.Say(fmt::format("Retrying: {}", MessageOf(trouble)));
   }
   return absl::OkStatus();
 }

@@ -49,6 +49,8 @@ class Job {
   absl::Status StartRows();
   absl::Status Settle(Slot& slot, absl::StatusOr<Attempt::Answer> answer);
   absl::Status RetryLater(Slot& slot, const absl::Status& refusal);
+  absl::Status ProbeIfSilent();
+  absl::Status BearWith(const absl::Status& trouble, Throttle::Clock::duration lasted);
   absl::Status WriteAnsweredRows();
   Slot& SlotOf(int64_t row_number) { return window_[row_number - window_.front().row.number]; }
 
@@ -64,7 +66,8 @@ class Job {
   std::set<int64_t> unstarted_;  // Row numbers.
   int64_t last_started_ = 0;
   Throttle throttle_;
-  bool has_reported_refusal_ = false;
+  Throttle::Clock::time_point heard_at_;  // When the runner last gave any sign of life.
+  bool has_reported_trouble_ = false;
 };
 
 }  // namespace cistern

@@ -44,6 +44,8 @@ void SyncFolderOf(const std::string& path) {
 absl::StatusOr<OutputFile> OutputFile::Open(const std::string& path, const Descriptor& input) {
   const bool is_stdout = path == "-" || path == "/dev/stdout";
   const std::string name = is_stdout ? "stdout" : path;
+  struct stat earlier{};
+  const bool is_new = !is_stdout && lstat(path.c_str(), &earlier) != 0;
   Descriptor file(is_stdout ? fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0)
                             : open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666));
   struct stat about{};
@@ -57,11 +59,17 @@ absl::StatusOr<OutputFile> OutputFile::Open(const std::string& path, const Descr
   if (output.is_file_ && !Lock(output.file_)) {
     return absl::FailedPreconditionError(fmt::format("another job is writing {}", name));
   }
+  output.is_unused_ = is_new;
   return output;
+}
+
+OutputFile::~OutputFile() {
+  if (is_unused_ && file_.valid()) unlink(name_.c_str());
 }
 
 absl::Status OutputFile::Begin(int64_t num_kept_bytes, std::function<bool()> should_stop) {
   should_stop_ = std::move(should_stop);
+  is_unused_ = false;
   if (!is_file_) return absl::OkStatus();
   size_bytes_ = whole_bytes_ = synced_bytes_ = num_kept_bytes;
   const bool is_longer = lseek(file_.get(), 0, SEEK_END) > size_bytes_;

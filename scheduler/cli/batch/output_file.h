@@ -19,6 +19,9 @@ class OutputFile {
   // `input`, and a file that another job is writing.
   static absl::StatusOr<OutputFile> Open(const std::string& path, const Descriptor& input);
 
+  OutputFile(OutputFile&&) = default;
+  ~OutputFile();  // Removes a file that Open made, unless the job has begun.
+
   const std::string& name() const { return name_; }
   bool is_file() const { return is_file_; }
   bool is_terminal() const { return isatty(file_.get()) == 1; }
@@ -45,6 +48,7 @@ class OutputFile {
   std::string name_;
   Descriptor file_;
   bool is_file_ = false;
+  bool is_unused_ = false;
   std::function<bool()> should_stop_;
 
   std::string buffer_;

@@ -26,6 +26,7 @@ class LineIterator {
     std::streambuf& file;
     std::string start;  // Its first kKeptBytes.
     int64_t num_bytes = 0;
+    bool is_zeros = true;
   };
 
   explicit LineIterator(Line* line = nullptr) : line_(line) {}
@@ -35,6 +36,7 @@ class LineIterator {
     const char byte = static_cast<char>(line_->file.sbumpc());
     if (line_->start.size() < kKeptBytes) line_->start += byte;
     ++line_->num_bytes;
+    line_->is_zeros &= byte == '\0';
     return *this;
   }
   bool operator==(const LineIterator& other) const { return at_end() == other.at_end(); }
@@ -47,10 +49,8 @@ class LineIterator {
   Line* line_;
 };
 
-// After a loss of power, bytes that never reached the disk read as zeros.
 bool StartsAsARow(std::string_view start) {
   const std::string opening = fmt::format(R"({{"id":"{})", kRowIdPrefix);
-  if (start.find_first_not_of('\0') == std::string_view::npos) return true;
   return start.starts_with(opening) || opening.starts_with(start);
 }
 
@@ -69,7 +69,8 @@ OutputLine ReadOutputLine(std::streambuf& file) {
   result.has_newline = file.sbumpc() == '\n';
   result.num_bytes = line.num_bytes + (result.has_newline ? 1 : 0);
   result.is_blank = line.start.empty() || line.start == "\r";
-  result.starts_as_a_row = StartsAsARow(line.start);
+  result.starts_as_a_row = line.is_zeros || StartsAsARow(line.start);
+  result.starts_as_an_object = line.is_zeros || line.start.starts_with('{');
   if (result.is_object && row.contains("id") && row["id"].is_string() && row.contains("error")) {
     result.id = RowId::Parse(row["id"].get<std::string>());
     result.failed = !row["error"].is_null();

@@ -13,6 +13,7 @@ namespace cistern {
 namespace {
 
 constexpr std::chrono::seconds kConnectTimeout(20);
+constexpr std::chrono::seconds kProbeTimeout(2);
 constexpr int64_t kMaxUnreadBytes = 32 * kMiB;
 
 // The server says what is wrong with a row in a message, so any other failure of its call, such as
@@ -105,10 +106,7 @@ class RemoteRunner final : public Runner {
   explicit RemoteRunner(ServerChannel server) : server_(std::move(server)) {}
 
   absl::Status AskForModel() {
-    const std::unique_ptr<grpc::ClientContext> context = server_.NewContext();
-    context->set_deadline(std::chrono::system_clock::now() + kConnectTimeout);
-    v1::GetModelInfoResponse info;
-    RETURN_IF_ERROR(server_.Explain(stub_.GetModelInfo(context.get(), {}, &info)));
+    ASSIGN_OR_RETURN(const v1::GetModelInfoResponse info, GetModelInfo(kConnectTimeout));
     if (info.fingerprint().empty()) {
       return absl::UnimplementedError("the server is too old to run a batch: upgrade it");
     }
@@ -130,9 +128,26 @@ class RemoteRunner final : public Runner {
     return attempt;
   }
 
+  // Any other failure befalls the attempts too.
+  absl::Status Probe() override {
+    const absl::Status status = GetModelInfo(kProbeTimeout).status();
+    return absl::IsDeadlineExceeded(status) ? status : absl::OkStatus();
+  }
+
   bool has_room() const override { return unread_bytes_ < kMaxUnreadBytes; }
 
  private:
+  absl::StatusOr<v1::GetModelInfoResponse> GetModelInfo(std::chrono::seconds timeout) {
+    const std::unique_ptr<grpc::ClientContext> context = server_.NewContext();
+    context->set_deadline(std::chrono::system_clock::now() + timeout);
+    v1::GetModelInfoResponse info;
+    const absl::Status status = server_.Explain(stub_.GetModelInfo(context.get(), {}, &info));
+    if (absl::IsDeadlineExceeded(status))
+      return absl::DeadlineExceededError("the server does not answer");
+    RETURN_IF_ERROR(status);
+    return info;
+  }
+
   ServerChannel server_;
   v1::InferenceService::Stub stub_{server_.channel()};
   Model model_;

@@ -36,7 +36,7 @@ absl::Status CheckTorn(const OutputLine& line, int64_t line_number, bool follows
                        bool is_last) {
   if (!follows_rows && !line.starts_as_a_row)
     return Invalid("is not the output of `cistern batch`");
-  if (is_last && !line.is_object) return absl::OkStatus();
+  if (is_last && line.starts_as_an_object && !line.is_object) return absl::OkStatus();
   return Invalid("is damaged at line {}, and would resume without that line and those after it",
                  line_number);
 }

@@ -34,7 +34,7 @@ absl::Status ReadCustomId(JsonValue id, Row& row) {
   return absl::OkStatus();
 }
 
-// In the start of a row that is too long to parse. Inside a string, the key's quotes would be
+// In the start of a row that cannot be parsed whole. Inside a string, the key's quotes would be
 // escaped.
 JsonValue FindCustomId(std::string_view start) {
   constexpr std::string_view kKey = R"("custom_id")";
@@ -154,11 +154,9 @@ absl::Status ParseTextRow(std::string_view text, const RowDefaults& defaults, in
 
 absl::Status Parse(const RowText& text, const RowDefaults& defaults, int64_t max_bytes, Row& row) {
   const bool is_json = text.format == InputFormat::kJson;
-  if (text.num_bytes > max_bytes) {
+  if (text.num_bytes > max_bytes || !IsValidUtf8(text.text)) {
     if (is_json) ReadCustomId(FindCustomId(text.text), row).IgnoreError();
-    return TooLong(text.num_bytes, max_bytes);
-  }
-  if (!IsValidUtf8(text.text)) {
+    if (text.num_bytes > max_bytes) return TooLong(text.num_bytes, max_bytes);
     return Invalid(
         "the row is not valid UTF-8: if the file is in another encoding, such as Windows-1252 or "
         "Latin-1, save it as UTF-8");

@@ -34,19 +34,19 @@ bool HasJsonRow(std::string_view text) {
 bool HasItems(std::string_view text) {
   const std::string_view first = TakeLine(text);
   const std::string_view second = TakeLine(text);
-  if (first.starts_with('{')) return SkipSpaces(first.substr(1)).empty() && second.starts_with('"');
+  if (first.starts_with('{')) return second.starts_with('"') && !JsonValue::Parse(first).ok();
   if (!first.starts_with('[')) return false;
-  // A first line that is a whole list, or like "[INFO] ...", is a bad row if others follow it.
+  // A first line like "[1, 2]" or "[INFO] ..." is a bad row if others follow it.
   const std::string_view item = SkipSpaces(first.substr(1));
-  const bool opens_array = item.empty() || item.starts_with('{') || item.starts_with('"');
-  return second.empty() || (opens_array && !JsonValue::Parse(first).ok());
+  return second.empty() || item.empty() || item.starts_with('{') ||
+         (item.starts_with('"') && !JsonValue::Parse(first).ok());
 }
 
 // Whether more of the file could change what the two above say.
 bool IsUndecided(std::string_view text) {
   if (!HasJsonRow(text)) return true;
   const std::string_view first = TakeLine(text);
-  const bool is_row = first.starts_with('{') && !SkipSpaces(first.substr(1)).empty();
+  const bool is_row = first.starts_with('{') && JsonValue::Parse(first).ok();
   return !is_row && SkipSpaces(text).empty();
 }
 
@@ -62,6 +62,39 @@ absl::Status CheckFormat(std::string_view sample, InputFormat format) {
       "--input-format text",
       is_table ? "; if it is CSV, export it as JSON Lines" : "");
 }
+
+bool IsOneOf(char mark, std::string_view marks) {
+  return marks.find(mark) != std::string_view::npos;
+}
+
+// Whether a string ends or begins where JSON allows none, which takes a stray or a missing quote.
+bool IsMisquoted(char last, char mark) {
+  return last == '"' ? !IsOneOf(mark, ",:}]")
+                     : mark == '"' && last != '\0' && !IsOneOf(last, "{[,:");
+}
+
+// The brackets that are open in an item. A closer also closes any that were left open inside it.
+class Brackets {
+ public:
+  bool empty() const { return open_.empty(); }
+  bool is_in_outer_object() const { return open_ == "{"; }
+  bool ends_with_stray() const { return ends_with_stray_; }
+
+  // Returns true if that closes the item.
+  bool Add(char mark) {
+    ends_with_stray_ = false;
+    if (IsOneOf(mark, "{[") && open_.size() < kMaxOpenBrackets) open_ += mark;
+    if (!IsOneOf(mark, "}]")) return false;
+    const size_t opener = open_.rfind(mark == '}' ? '{' : '[');
+    ends_with_stray_ = opener == std::string::npos;
+    if (!ends_with_stray_) open_.resize(opener);
+    return opener == 0;
+  }
+
+ private:
+  std::string open_;
+  bool ends_with_stray_ = false;
+};
 
 }  // namespace
 
@@ -83,8 +116,6 @@ class RowSplitter::Builder {
       row_.digest = hash_.value();
     }
     if (!is_json) return;
-    // No string goes past its line, so a lost quote does not swallow the rest of the file.
-    if (piece == "\n") in_string_ = false;
     if (piece == "\"" && !escaped_) in_string_ = !in_string_;
     escaped_ = in_string_ && !escaped_ && piece == "\\";
   }
@@ -113,9 +144,15 @@ absl::StatusOr<RowSplitter> RowSplitter::Open(ByteSource bytes, InputFormat form
   while (needs_more() && source.ReadMore()) continue;
   RETURN_IF_ERROR(source.status());
   RETURN_IF_ERROR(CheckFormat(source.buffered(), format));
-  const bool has_items = format == InputFormat::kJson && HasItems(source.buffered());
-  return RowSplitter(std::move(source), format, has_items);
+  return RowSplitter(std::move(source), format);
 }
+
+RowSplitter::RowSplitter(TextSource source, InputFormat format)
+    : source_(std::move(source)),
+      format_(format),
+      has_items_(format == InputFormat::kJson && HasItems(source_.buffered())),
+      is_json_read_as_text_(format == InputFormat::kText &&
+                            SkipSpaces(source_.buffered()).starts_with("{\"")) {}
 
 absl::StatusOr<std::optional<RowText>> RowSplitter::Next(int64_t max_bytes) {
   if (!SkipToRow()) {
@@ -126,22 +163,27 @@ absl::StatusOr<std::optional<RowText>> RowSplitter::Next(int64_t max_bytes) {
   const int64_t first_line = line_;
   Builder row({.format = format_, .number = ++num_rows_, .line = line_, .is_item = has_items_},
               max_bytes);
-  bool is_whole = true;
+  absl::Status delimited;
   if (has_items_) {
-    is_whole = ReadItem(row);
+    delimited = ReadItem(row);
   } else {
     ReadLine(row);
   }
   RETURN_IF_ERROR(source_.status());
-  if (!is_whole) {
-    return Invalid("item {}, which starts on line {}, never ends: is the file cut short?",
-                   num_rows_, first_line);
+  if (!delimited.ok()) {
+    return Invalid("item {}, which starts on line {}, {}", num_rows_, first_line,
+                   MessageOf(delimited));
   }
   return row.Finish();
 }
 
 void RowSplitter::Skip(std::string_view peeked) {
-  if (peeked == "\n") ++line_;
+  if (peeked == "\n") {
+    ++line_;
+    indent_ = 0;
+  } else if (indent_) {
+    indent_ = IsSpace(peeked) ? std::optional(*indent_ + 1) : std::nullopt;
+  }
   source_.Skip(peeked);
 }
 
@@ -163,32 +205,43 @@ void RowSplitter::ReadLine(Builder& row) {
   }
 }
 
-// Returns false if the file ends inside the item. One that has lost its closing brace ends where
-// the next begins, or where the array does.
-bool RowSplitter::ReadItem(Builder& row) {
-  std::string open;  // The brackets that have not been closed.
+// An item that has lost its closing brace ends where the next begins, or where the array does.
+absl::Status RowSplitter::ReadItem(Builder& row) {
+  const std::optional<int64_t> indent = indent_;
+  Brackets brackets;
   char last = '\0';  // Spaces and the insides of strings aside.
-  bool last_is_stray = false;
   for (std::string_view next = source_.Peek(); !next.empty(); next = source_.Peek()) {
     const char mark = row.in_string() || IsSpace(next) ? '\0' : next[0];
     const bool is_between = mark == ',' || mark == ']' || next == "\n";
-    if (open.empty() && last != '\0' && is_between) return true;
-    if (mark == '{' && open == "{" && last != ':') return true;
-
+    if (brackets.empty() && last != '\0' && is_between) return absl::OkStatus();
+    if (mark == '{' && brackets.is_in_outer_object() && last != ':') return absl::OkStatus();
+    if (row.in_string() ? next == "\n" : mark != '\0' && IsMisquoted(last, mark)) {
+      if (!indent) {
+        return Invalid("has a stray or missing quote or comma, and its end cannot be found");
+      }
+      ReadRestOfBrokenItem(row, *indent);
+      return absl::OkStatus();
+    }
     row.Add(next);
     Skip(next);
     if (mark == '\0') continue;
     last = mark;
-    last_is_stray = false;
-    if ((mark == '{' || mark == '[') && open.size() < kMaxOpenBrackets) open += mark;
-    if (mark != '}' && mark != ']') continue;
-    const size_t opener = open.rfind(mark == '}' ? '{' : '[');
-    last_is_stray = opener == std::string::npos;
-    if (opener == 0) return true;
-    if (!last_is_stray) open.resize(opener);
+    if (brackets.Add(mark)) return absl::OkStatus();
   }
-  if (last == ']' && last_is_stray) return std::exchange(in_array_, false);
-  return open.empty() && !in_array_;
+  if (last == ']' && brackets.ends_with_stray() && std::exchange(in_array_, false)) {
+    return absl::OkStatus();
+  }
+  if (brackets.empty() && !in_array_) return absl::OkStatus();
+  return Invalid("never ends: is the file cut short?");
+}
+
+// With its quotes in doubt, so are its brackets, and only the layout can show where it ends.
+void RowSplitter::ReadRestOfBrokenItem(Builder& row, int64_t indent) {
+  for (std::string_view next = source_.Peek(); !next.empty(); next = source_.Peek()) {
+    if (indent_ && *indent_ <= indent && (next == "{" || next == "]")) return;
+    row.Add(next);
+    Skip(next);
+  }
 }
 
 }  // namespace cistern

@@ -33,25 +33,29 @@ class RowSplitter {
   // Reads the start of the file, and refuses one in another format.
   static absl::StatusOr<RowSplitter> Open(ByteSource bytes, InputFormat format);
 
+  bool is_json_read_as_text() const { return is_json_read_as_text_; }
+
   // The next row, of which it holds at most `max_bytes`, or none at the end.
   absl::StatusOr<std::optional<RowText>> Next(int64_t max_bytes);
 
  private:
   class Builder;
 
-  RowSplitter(TextSource source, InputFormat format, bool has_items)
-      : source_(std::move(source)), format_(format), has_items_(has_items) {}
+  RowSplitter(TextSource source, InputFormat format);
 
   void Skip(std::string_view peeked);
   bool SkipToRow();
   void ReadLine(Builder& row);
-  bool ReadItem(Builder& row);
+  absl::Status ReadItem(Builder& row);
+  void ReadRestOfBrokenItem(Builder& row, int64_t indent);
 
   TextSource source_;
   InputFormat format_;
   bool has_items_;
+  bool is_json_read_as_text_;
   bool in_array_ = false;
   int64_t line_ = 1;
+  std::optional<int64_t> indent_ = 0;  // Set while only spaces have been skipped on this line.
   int64_t num_rows_ = 0;
 };
 

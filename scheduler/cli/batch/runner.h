@@ -55,6 +55,9 @@ class Runner {
                                                          std::string_view body,
                                                          std::function<void()> on_end) = 0;
 
+  // For when no attempt has ended for a while. Fails, within seconds, if nothing is answering.
+  virtual absl::Status Probe() { return absl::OkStatus(); }
+
   // False while so many replies are unread that no new row should start.
   virtual bool has_room() const { return true; }
 

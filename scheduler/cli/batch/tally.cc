@@ -46,6 +46,9 @@ void Tally::Count(const Row& row, const Usage& usage) {
   if (!row.error) return;
   const int64_t num_failed = ++rows_.num_failed - earlier_.num_failed;
   if (num_failed <= kMaxErrorsShown) Say(fmt::format("{}: {}", row.place, row.error->message));
+  if (num_failed == 1 && row.error->param == "model") {
+    Say("Take `model` out of the rows, or give it to --served-model-name; then add --overwrite.");
+  }
   if (num_failed == kMaxErrorsShown + 1) Say("Further errors are only in the output.");
 }
 

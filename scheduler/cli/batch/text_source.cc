@@ -50,6 +50,26 @@ constexpr std::array<bool, 256> kEndsRun = [] {
   return ends;
 }();
 
+// By a byte order mark, or a first character that is ASCII.
+bool IsUtf32(std::string_view start) {
+  return start.size() >= 4 && start.starts_with("\0\0"sv) != (start.substr(2, 2) == "\0\0"sv);
+}
+
+// Without a byte order mark: by a line ending, or two first characters that are ASCII. `high_byte`
+// is the place of that in each unit.
+bool LooksLikeUtf16(std::string_view start, size_t high_byte) {
+  bool has_line_ending = false;
+  int num_ascii = 0;
+  for (size_t i = 0; i + 2 <= start.size(); i += 2) {
+    if (start[i + high_byte] != '\0') continue;
+    const char low = start[i + 1 - high_byte];
+    if (low == '\0') return false;
+    has_line_ending |= low == '\n' || low == '\r';
+    if (i < 4) ++num_ascii;
+  }
+  return has_line_ending || num_ascii == 2;
+}
+
 bool IsSurrogate(char32_t unit, char32_t first) { return unit >= first && unit < first + 0x400; }
 
 }  // namespace
@@ -98,24 +118,17 @@ bool TextSource::ReadMore() {
   return true;
 }
 
-// Without a byte order mark, it goes by the zero bytes of a first character that is ASCII.
 absl::Status TextSource::DetectEncoding() {
   const std::string_view start = undecoded_;
   for (const Signature& signature : kSignatures) {
     if (start.starts_with(signature.start)) return Invalid("{}", signature.problem);
   }
-  const auto zeros_at = [&](size_t index, size_t count) {
-    return start.size() >= index + count &&
-           start.substr(index, count).find_first_not_of('\0') == std::string_view::npos;
-  };
-  const bool little = start.starts_with("\xFF\xFE") || (!zeros_at(0, 1) && zeros_at(1, 1));
-  const bool big = start.starts_with("\xFE\xFF") || (zeros_at(0, 1) && !zeros_at(1, 1));
-  if ((little && zeros_at(2, 2)) || (zeros_at(0, 2) && !zeros_at(3, 1))) {
-    return Invalid("is in UTF-32: save it as UTF-8");
-  }
+  if (IsUtf32(start)) return Invalid("is in UTF-32: save it as UTF-8");
   encoding_ = Encoding::kUtf8;
-  if (little) encoding_ = Encoding::kUtf16Little;
-  if (big) encoding_ = Encoding::kUtf16Big;
+  if (LooksLikeUtf16(start, /*high_byte=*/0)) encoding_ = Encoding::kUtf16Big;
+  if (LooksLikeUtf16(start, /*high_byte=*/1)) encoding_ = Encoding::kUtf16Little;
+  if (start.starts_with("\xFE\xFF")) encoding_ = Encoding::kUtf16Big;
+  if (start.starts_with("\xFF\xFE")) encoding_ = Encoding::kUtf16Little;
   return absl::OkStatus();
 }
 

@@ -61,7 +61,10 @@ class Transfer {
 
   absl::Status Explain(CURLcode code) const {
     if (code == CURLE_OK) return absl::OkStatus();
-    return absl::UnavailableError(fmt::format("{}: {}", url_, curl_easy_strerror(code)));
+    const char* cause = code == CURLE_UNSUPPORTED_PROTOCOL
+                            ? "it does not speak HTTP; is it the gRPC port?"
+                            : curl_easy_strerror(code);
+    return absl::UnavailableError(fmt::format("{}: {}", url_, cause));
   }
 
  private:

@@ -1,6 +1,8 @@
 // The flags of `cistern batch`.
 #pragma once
 
+#include <absl/strings/numbers.h>
+
 #include <CLI/CLI.hpp>
 #include <cmath>
 #include <optional>
@@ -30,20 +32,25 @@ inline void AddRowFlags(CLI::App& command, BatchFlags& flags) {
       {{"json", InputFormat::kJson}, {"text", InputFormat::kText}}, "[by the input's extension]");
   command.add_flag("--overwrite", flags.overwrite, "Replace the output, and do not resume");
 
-  const auto is_finite = [](const std::string& text) -> std::string {
-    return std::isfinite(std::strtod(text.c_str(), nullptr)) ? "" : "must be a number";
+  const auto is_temperature = [](const std::string& text) -> std::string {
+    double value = 0;
+    return absl::SimpleAtod(text, &value) && value >= 0 && std::isfinite(value)
+               ? ""
+               : "must be a number, and not negative";
   };
-  const auto is_unsigned = [](const std::string& text) -> std::string {
-    return text.starts_with('-') ? "cannot be negative" : "";
+  // CLI11 would read 010 as eight, and a seed that is too large as the largest.
+  const auto set_seed = [&flags](const std::string& text) {
+    if (absl::SimpleAtoi(text, &flags.seed.emplace())) return;
+    throw CLI::ValidationError("--seed", "must be a whole number from 0 to 2^64 - 1");
   };
   command.add_option("--max-tokens", flags.max_tokens, "For rows without their own")
       ->check(CLI::Range(0, kMaxTokens).description(""))
       ->type_name("N");
   command.add_option("--temperature", flags.temperature, "Likewise; 0 is greedy")
-      ->check(is_finite)
-      ->check(is_unsigned);
-  command.add_option("--seed", flags.seed, "Makes a seed for each row without one [random]")
-      ->check(is_unsigned)
+      ->check(is_temperature);
+  command
+      .add_option_function<std::string>("--seed", set_seed,
+                                        "Makes a seed for each row without one [random]")
       ->type_name("N");
 }
 

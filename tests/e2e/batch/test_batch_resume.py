@@ -127,6 +127,8 @@ def test_it_refuses_the_output_of_anything_else_until_told_to_overwrite(make_job
     refuses("chat template", "--chat-template", "{{ messages }}")
     refuses("damaged at line 2", output=first + second[:99] + b"\n" + third)
     refuses("damaged at line 4", output=made + b'{"note": "mine"}\n')
+    refuses("damaged at line 4", output=made + b"# note\n")
+    refuses("is not the output", output=bytes(4096) + b"precious")
     refuses("does not answer line 2", output=first + third)
     for foreign in (b"my thesis", b"notes\nmore\n", b'{"id": "batch_req_abc", "error": null}'):
         refuses("is not the output", output=foreign)
@@ -138,6 +140,8 @@ def test_it_refuses_the_output_of_anything_else_until_told_to_overwrite(make_job
 def test_overwrite_loses_nothing_if_the_model_cannot_start(make_job):
     job = make_job("--memory", "1MiB")
     job.write(prompts(1))
+    job.run(status=1)
+    assert not job.output.exists()
     job.output.write_text("earlier\n")
     assert "--memory" in job.run("--overwrite", status=1)
     assert job.output.read_text() == "earlier\n"
@@ -195,12 +199,12 @@ def test_a_full_disk_keeps_whole_rows_and_resumes(job, tmp_path):
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_stops_it_cleanly(either_job, tiny_server, stop):
     either_job.write(prompts(3) + [{"prompt": "x", "max_tokens": 2000, "ignore_eos": True}] * 500)
-    with either_job.started(start_new_session=True) as process:
+    with either_job.started("--overwrite", start_new_session=True) as process:
         either_job.wait_for_rows(3)
         workers = psutil.Process(process.pid).children()
         os.killpg(process.pid, stop)
         assert process.wait(DEADLINE_SECONDS) == 1
-        assert b"run the same command again" in process.stderr.read()
+        assert b"run the same command again without --overwrite" in process.stderr.read()
     assert not any(map(is_alive, workers))
     assert {row["error"] for row in either_job.rows()} == {None}
     tiny_server.wait_until_idle()
@@ -212,6 +216,12 @@ def test_a_signal_stops_it_while_nobody_reads_its_output(served_job):
         process.stdout.readline()
         process.send_signal(signal.SIGINT)
         assert process.wait(DEADLINE_SECONDS) == 1
+
+
+def test_closed_standard_streams_do_not_end_up_in_the_output(served_job):
+    served_job.write(prompts(2))
+    subprocess.run(["sh", "-c", '"$@" <&- >&- 2>&-', "sh", *served_job.command()], check=True)
+    assert len(served_job.rows()) == 2
 
 
 def test_a_closed_pipe_ends_it(served_job):

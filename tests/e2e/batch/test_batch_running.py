@@ -144,6 +144,18 @@ def test_a_server_that_is_killed_and_replaced(make_job, serve, expected, same_mo
     assert rows == (expected if same_model else expected[: len(rows)])
 
 
+def test_it_gives_up_on_a_frozen_server(make_job, serve):
+    server = serve()
+    job = make_job("--retry-timeout", 1, server=server)
+    job.write(prompts(1))
+    with server.frozen(), job.started() as process:
+        server.wait_for_requests(1)
+        psutil.Process(server.process.pid).suspend()
+        assert process.wait(DEADLINE_SECONDS) == 1
+        psutil.Process(server.process.pid).resume()
+        assert b"the server does not answer" in process.stderr.read()
+
+
 def test_no_server_is_an_error_at_once(make_job, serve):
     server = serve()
     server.stop()

@@ -57,6 +57,8 @@ TEST(RowSplitter, EveryWayOfSavingGivesTheSameDigestsWhereverReadsEnd) {
       "[{\"a\":\"é 😀\\\"]\"},{\"b\":[1,{}]}]",
       "\n[\n{\n\"a\": \"é 😀\\\"]\"\n},\n{\n\"b\": [\n1,\n{}\n]\n},\n]\n",
       "{\n  \"a\": \"é 😀\\\"]\"\n}\n{\n  \"b\": [1, {}]\n}\n",
+      "{\"a\":\n\"é 😀\\\"]\"}\n{\"b\": [1,\n {}]}\n",
+      "[{\"a\":\"é 😀\\\"]\"}]\n{\"b\":[1,{}]}\n",
       AsBytes(wide, std::endian::little),
       AsBytes(wide, std::endian::big),
       AsBytes(u"\uFEFF" + wide, std::endian::little),
@@ -92,11 +94,26 @@ TEST(RowSplitter, ALongRowIsCutAndKeepsItsSizeAndDigest) {
 
 TEST(RowSplitter, ABrokenItemSpoilsNoOther) {
   for (const std::string broken :
-       {R"({"a": 1,)", R"({"a": "x},)", R"({"a": [1})", R"({"a": 1]})", "oops", R"("text")", "}"}) {
+       {R"({"a": 1,)", R"({"a": "x},)", R"({"a": [1})", R"({"a": 1]})", R"({"m": [{"c": "x}]},)",
+        R"({"a": "5" tall"},)", "{\n \"m\": [\n  {\"c\": \"x},\n  {}\n ]\n},", "oops", R"("text")",
+        "}"}) {
     const auto texts = Each(Split("[\n{\"b\":1},\n" + broken + "\n{\"c\":2}\n]"), &RowText::text);
-    ASSERT_GE(texts.size(), 3) << broken;
+    ASSERT_EQ(texts.size(), 3) << broken;
     EXPECT_EQ(texts.front(), R"({"b":1})") << broken;
     EXPECT_EQ(texts.back(), R"({"c":2})") << broken;
+  }
+}
+
+TEST(RowSplitter, AMisquotedItemThatSharesItsLineIsRefusedAndSwallowsNoOther) {
+  EXPECT_THAT(Split(R"([{"a":1},{"a":"5" tall"},{"a":"b"},{"a":"6" tall"},{"a":"e"}])"),
+              FailsWith("item 2, which starts on line 1, has a stray or missing quote"));
+}
+
+TEST(RowSplitter, Utf16WithoutAMarkIsKnownInAnyScript) {
+  for (const std::endian order : {std::endian::little, std::endian::big}) {
+    EXPECT_THAT(Each(Split(AsBytes(u"一只猫\n上\nПривет", order), 4096, InputFormat::kText),
+                     &RowText::text),
+                ElementsAre("一只猫", "上", "Привет"));
   }
 }
 
@@ -106,7 +123,7 @@ TEST(RowSplitter, ALastItemWithoutItsBraceEndsWithTheArray) {
 }
 
 TEST(RowSplitter, ABadFirstLineDoesNotDecideTheFormat) {
-  for (const std::string first : {"[1, 2]", "[INFO] begun", "{", "a,b", R"([{"a":1}])"}) {
+  for (const std::string first : {"[1, 2]", "[INFO] begun", "{", "a,b", R"(["a"])"}) {
     EXPECT_THAT(Each(Split(first + "\n{\"b\":1}\n", 1), &RowText::text),
                 ElementsAre(first, R"({"b":1})"));
   }
