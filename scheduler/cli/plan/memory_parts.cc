@@ -29,13 +29,13 @@ constexpr int64_t kGlooBytes = 2 * kMiB;
 constexpr int64_t kNcclBytes = 512 * kMiB;
 
 constexpr std::string_view kBooksHold = "slots, block tables and the prefix cache's index";
-constexpr std::string_view kStepMessagesHold = "the largest step and its reply";
+constexpr std::string_view kStepMessagesHold = "the largest steps and their replies";
 constexpr std::string_view kRuntimeHolds = "code, libraries and stacks of each process";
 
 // At one end of one connection, a step and its reply exist as a struct, as a message and on the
-// wire.
+// wire, and the other step that is under way in one of those forms.
 int64_t StepMessageBytes(const Capacity& capacity) {
-  constexpr int64_t kNumCopies = 3;
+  constexpr int64_t kNumCopies = 3 + (kMaxStepsUnderWay - 1);
   constexpr int64_t kChunkBytes = 512;
   // The last sequence to start may take the step over its budget by its own biases and stop tokens.
   const int64_t start_ids = int64_t{capacity.max_start_tokens()} +

@@ -98,11 +98,11 @@ class StepLoopTest : public testing::Test {
   // Answers a step for each byte, which every sequence in it samples.
   void Sample(std::string_view text) {
     for (const char byte : text) {
-      ASSERT_EQ(workers_.steps.size(), 1);
+      ASSERT_THAT(workers_.steps.size(), testing::AnyOf(1, 2));
       StepResult result{.step = workers_.steps.front().step};
       result.chunks.assign(workers_.steps.front().chunks.size(), {.num_logprobs = 1});
       result.logprobs.assign(result.chunks.size(), {.token = static_cast<unsigned char>(byte)});
-      workers_.steps.clear();
+      workers_.steps.pop_front();
       workers_.on_result(result);
       Settle();
     }
@@ -145,8 +145,9 @@ TEST_F(StepLoopTest, LastRequestIsReleasedWithoutAnotherStep) {
   EXPECT_EQ(generation.ending(), absl::OkStatus());
 
   ASSERT_EQ(workers_.releases.size(), 1);
-  EXPECT_EQ(workers_.releases.front().first.after_step, StepId(3));
+  EXPECT_EQ(workers_.releases.front().first.after_step, StepId(4));
   EXPECT_EQ(Settle().blocks.releasing, 1);
+  Sample("x");  // It was sent before the ending was known.
   AcknowledgeAll();
   EXPECT_EQ(Settle().blocks.free, 16);
   EXPECT_TRUE(workers_.steps.empty());
@@ -156,9 +157,9 @@ TEST_F(StepLoopTest, ACancelIsReleasedWhileItsStepStillRuns) {
   EXPECT_THAT(Submit(DraftOf("Hi")), IsOk());
   Settle();
   ASSERT_EQ(workers_.releases.size(), 1);
-  EXPECT_EQ(workers_.releases.front().first.after_step, StepId(1));
+  EXPECT_EQ(workers_.releases.front().first.after_step, StepId(2));
   EXPECT_EQ(memory_.used_bytes(), 0);
-  Sample("x");
+  Sample("xy");
   EXPECT_TRUE(workers_.steps.empty());
 }
 
@@ -175,7 +176,7 @@ TEST_F(StepLoopTest, AReleaseThatTheConnectionDropsIsSentAgain) {
 TEST_F(StepLoopTest, AReleaseThatIsNeverAnsweredIsSettledByANewEpoch) {
   const Generation generation = *Submit(DraftOf("Hi"));
   Sample("\n");
-  for (int tries = 0; tries < 4; ++tries) {
+  for (int tries = 0; tries < 6; ++tries) {
     ASSERT_EQ(workers_.releases.size(), 1);
     std::exchange(workers_.releases, {}).front().second(absl::DeadlineExceededError("lost"));
     Settle();
@@ -188,7 +189,7 @@ TEST_F(StepLoopTest, AStopStringEndsTheSequenceAndIsNotSent) {
   Generation generation = *Submit(DraftOf("Hi", {.stop = {"END"}}));
   Sample("aEN");
   EXPECT_EQ(ReadAll(generation), "a");
-  Sample("D");
+  Sample("Dx");
   const Delta last = generation.Next().value();
   EXPECT_EQ(last.text, "");
   EXPECT_EQ(last.stop_string, "END");
@@ -205,6 +206,17 @@ TEST_F(StepLoopTest, AnUnreadStreamPausesAndResumesWithoutAGap) {
   Settle();
   Sample("y");
   EXPECT_EQ(ReadAll(generation), "y");
+}
+
+TEST_F(StepLoopTest, ATokenThatArrivesAfterThePauseDoesNotHideTheResume) {
+  Generation generation = *Submit(DraftOf("Hi"));
+  Sample(std::string(kStreamWindowTokens - 1, 'x'));
+  EXPECT_TRUE(generation.Next());
+  Sample("x");
+  EXPECT_TRUE(workers_.steps.empty());
+  ReadAll(generation);
+  Settle();
+  EXPECT_FALSE(workers_.steps.empty());
 }
 
 TEST_F(StepLoopTest, AFullQueueRefusesAndKeepsNothing) {
@@ -226,7 +238,7 @@ TEST_F(StepLoopTest, SleepWaitsForAcceptedRequestsAndTheirRelease) {
   EXPECT_EQ(Settle().state, ServerState::kDraining);
   EXPECT_TRUE(absl::IsUnavailable(Submit(DraftOf("late")).status()));
 
-  Sample("ok\n");
+  Sample("ok\nx");
   EXPECT_EQ(workers_.sleep, nullptr);
   AcknowledgeAll();
   workers_.sleep(1234);
@@ -354,7 +366,7 @@ TEST_F(StepLoopTest, ARequestThatKeepsCrashingTheWorkersFailsAlone) {
   const Generation guilty = *Submit(DraftOf("Boom"));
   Sample("a");
   for (int crashes = 0; crashes < 2; ++crashes) {
-    EXPECT_EQ(workers_.steps.at(0).chunks.size(), 2);
+    EXPECT_EQ(workers_.steps.back().chunks.size(), 2);
     Crash();
     BringWorkersUp();
   }
