@@ -233,6 +233,7 @@ absl::StatusOr<std::string> Validator::Detokenize(std::span<const TokenId> token
   text.reserve(num_bytes);
   for (const TokenId token : tokens) stream.Append(token, text);
   stream.Flush(text);
+  if (model_.tokenizer->strips_leading_space() && text.starts_with(' ')) text.erase(0, 1);
   return text;
 }
 

@@ -109,6 +109,21 @@ def test_no_space_is_lost_in_a_stream_or_at_the_end_of_the_prompt(serve, tmp_pat
     )
 
 
+def test_the_added_space_and_spare_bytes_do_not_show_through(serve, tmp_path):
+    server = serve(model=write_with_sentencepiece(tmp_path, train()))
+    reference, prompt = SentencePieceProcessor(model_proto=train()), "the cat sat"
+    reply = server.post("/detokenize", {"tokens": reference.encode(prompt)})
+    assert reply.json()["prompt"] == prompt
+
+    twins = dict.fromkeys(reference.piece_to_id(["a", "<0x61>"]), 100)
+    reply = complete(server, prompt=prompt, echo=True, max_tokens=1, logprobs=2, logit_bias=twins)
+    logprobs = reply.json()["choices"][0]["logprobs"]
+    assert logprobs["tokens"][:4] == ["<s>", " the", " cat", " sat"]
+    assert logprobs["text_offset"] == [0, 0, 3, 7, 11]
+    reply = complete(server, prompt=[1, *twins], echo=True, max_tokens=1, logprobs=0)
+    assert reply.json()["choices"][0]["logprobs"]["tokens"][1:3] == ["a", "bytes:\\x61"]
+
+
 def chat(*turns):
     return {"messages": [{"role": role, "content": content} for role, content in turns]}
 

@@ -11,11 +11,12 @@ int64_t CountCharacters(std::string_view text) {
 }
 
 // Distinct for distinct tokens, since these are the keys of an object: a token that is not whole
-// characters is spelled as OpenAI spells it, and one with no text by its id.
+// characters, or is a spare byte, is spelled as OpenAI spells bytes, and one with no text by its
+// id.
 std::string TokenName(const ReplyContext& reply, TokenId token) {
   const std::string_view bytes = reply.model.tokenizer->TokenBytes(token);
   if (reply.format.tokens_as_ids || bytes.empty()) return fmt::format("token_id:{}", token);
-  if (IsValidUtf8(bytes)) return std::string(bytes);
+  if (IsValidUtf8(bytes) && !reply.model.tokenizer->IsSpareByte(token)) return std::string(bytes);
   std::string name = "bytes:";
   for (const char byte : bytes) name += fmt::format("\\x{:02x}", static_cast<uint8_t>(byte));
   return name;
@@ -75,8 +76,12 @@ Writing WriteTextOffsets(const ReplyContext& reply, const EchoedPositions& posit
     if (reply.json.full()) co_yield Progress::kMore;
     reply.json.Int(cursor.offset());
     const TokenId token = positions[index].token;
-    const std::string_view bytes = tokenizer.TokenBytes(token);
+    std::string_view bytes = tokenizer.TokenBytes(token);
     const bool in_prompt = index < positions.prompt.size();
+    // The tokenizer may have put a space before the prompt, or after a special token in it.
+    if (in_prompt && !sent.empty() && bytes.starts_with(' ') && !unmatched.starts_with(' ')) {
+      bytes.remove_prefix(1);
+    }
     // A special token has no text if the output skips it, or the tokenizer added it to the prompt.
     const bool hidden = in_prompt ? !sent.empty() && !unmatched.starts_with(bytes) : skips_special;
     if (!hidden || !tokenizer.IsSpecial(token)) {
