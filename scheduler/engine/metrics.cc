@@ -84,6 +84,9 @@ const char* ReasonFor(const absl::Status& refusal) {
       return "unavailable";
     case absl::StatusCode::kDeadlineExceeded:
       return "timeout";
+    case absl::StatusCode::kUnauthenticated:
+    case absl::StatusCode::kPermissionDenied:
+      return "unauthorized";
     default:
       return "invalid";
   }
@@ -115,7 +118,7 @@ struct Metrics::Series : Catalogue {
                {"cancelled", "error"});
   Family<Counter>& rejections =
       Counters("requests_rejected_total", "Requests that were not accepted.", "reason",
-               {"invalid", "too_large", "overloaded", "unavailable", "timeout"});
+               {"invalid", "too_large", "overloaded", "unavailable", "timeout", "unauthorized"});
 
   Counter& prompt_tokens =
       OneCounter("prompt_tokens_total", "Prompt tokens, cached ones included.");

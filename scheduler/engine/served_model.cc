@@ -100,16 +100,17 @@ absl::Status ReadGenerationSettings(const std::filesystem::path& model_dir, Serv
 // Models that were tuned for chat often name the end of a turn only in their tokenizer's settings,
 // or only in their template.
 void AddEndOfTurnTokens(ServedModel& model) {
-  const auto add = [&](std::optional<TokenId> token) {
-    if (token && *token < model.vocab_size && std::ranges::count(model.eos_tokens, *token) == 0 &&
-        std::cmp_less(model.eos_tokens.size(), kMaxStopTokens)) {
-      model.eos_tokens.push_back(*token);
-    }
+  const auto is_new = [&](std::optional<TokenId> token) {
+    return token && *token < model.vocab_size &&
+           std::ranges::count(model.eos_tokens, *token) == 0 &&
+           std::cmp_less(model.eos_tokens.size(), kMaxStopTokens);
   };
   if (const auto eos = model.named_tokens.find("eos_token"); eos != model.named_tokens.end()) {
-    add(model.tokenizer->FindToken(eos->second));
+    const std::optional<TokenId> token = model.tokenizer->FindToken(eos->second);
+    if (is_new(token)) model.eos_tokens.push_back(*token);
   }
-  add(model.chat_template->FindEndOfTurn());
+  if (const auto token = model.chat_template->FindEndOfTurn(); is_new(token))
+    model.end_of_turn = token;
 }
 
 }  // namespace

@@ -26,6 +26,7 @@ struct ServedModel {
   std::unique_ptr<const ChatTemplate> chat_template;  // Null if the model has none.
   std::map<std::string, std::string> named_tokens;    // Such as {"bos_token", "<s>"}.
   std::vector<TokenId> eos_tokens;
+  std::optional<TokenId> end_of_turn;  // Another, that ends only a chat.
   SamplingRules default_rules;
   std::optional<int> default_max_tokens;
   std::vector<std::string> notices;  // Settings in its files that are not applied.

@@ -116,6 +116,10 @@ absl::StatusOr<ValidRequest> Validator::Validate(RequestDraft draft) const {
   }
   RETURN_IF_ERROR(CheckText("request_id", draft.request_id, kMaxLabelBytes));
   RETURN_IF_ERROR(CheckText("cache_salt", draft.cache_salt, kMaxLabelBytes));
+  const bool is_chat = std::holds_alternative<Chat>(draft.prompts.front());
+  if (is_chat && model_.end_of_turn && !draft.sampling.ignore_eos) {
+    draft.sampling.stop_token_ids.push_back(*model_.end_of_turn);
+  }
   ASSIGN_OR_RETURN(SamplingParams params, CheckSampling(draft.sampling, model_));
   ASSIGN_OR_RETURN(TextOptions text_options, CheckTextOptions(draft.sampling, params.min_tokens));
   draft.sampling.stop_token_ids = std::vector<int64_t>();  // With repeats, it can be long.

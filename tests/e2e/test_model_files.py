@@ -166,3 +166,4 @@ def test_internlm2_stops_at_the_end_of_a_turn_that_only_its_template_names(serve
     reply = server.post("/v1/chat/completions", request).json()
     assert reply["choices"][0]["finish_reason"] == "stop"
     assert reply["choices"][0]["message"]["content"] == ""
+    assert server.client.generate("the cat", logit_bias={5: 100}, max_tokens=3).tokens == [5] * 3
