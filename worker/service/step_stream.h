@@ -2,7 +2,7 @@
 
 #include <grpcpp/support/sync_stream.h>
 
-#include "cistern/worker/v1/worker.pb.h"
+#include "cistern/worker/v1/worker.grpc.pb.h"
 #include "common/status.h"
 #include "worker/runtime/worker.h"
 

@@ -176,6 +176,10 @@ void NoteChangesToModel(const ModelLayout& model, const Planner& planner, Memory
     plan.notices.push_back(fmt::format(
         "--max-model-len is lowered from the model's {} tokens to the {} that the pool holds",
         planner.context_tokens(), plan.capacity.max_model_len));
+  } else if (plan.capacity.max_model_len == model.spec.default_context &&
+             model.spec.default_context < model.spec.max_position_embeddings) {
+    plan.notices.push_back(fmt::format("with its RoPE scaling, --max-model-len may be up to {}",
+                                       model.spec.max_position_embeddings));
   }
   const auto is_narrowed = [&](const Weight& weight) {
     return StoredDType(weight, plan.capacity) != weight.dtype;
