@@ -7,18 +7,6 @@ root=$(dirname "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")")
 source "$root/scripts/common.sh"
 cd "$root"
 
-# promtool comes in the package of the Prometheus server, and installing that would start one.
-unpack_promtool() {
-  [[ ! -x $tools_dir/promtool ]] || return 0
-  say "unpacking promtool into $tools_dir"
-  cd "$tools_dir"
-  rm -f prometheus_*.deb
-  apt-get -qq download prometheus || { as_root apt-get -qq update && apt-get download prometheus; }
-  dpkg-deb --fsys-tarfile prometheus_*.deb | tar -x ./usr/bin/promtool
-  mv usr/bin/promtool .
-  rm -r usr prometheus_*.deb
-}
-
 case $* in
   '') ;;
   deploy | package) exec "$root/scripts/test_$1.sh" ;;
@@ -33,11 +21,7 @@ client_packages=(
 
 install_packages "${test_packages[@]}" "${client_packages[@]}"
 has grpcurl || use_conda_tools grpcurl grpcurl=1.9.3 || say "going on without grpcurl"
-if ! has promtool && has apt-get; then
-  tools_dir=$build_dir/tools
-  locked "$tools_dir" unpack_promtool >&2
-  export PATH=$tools_dir:$PATH
-fi
+if ! has promtool && has apt-get; then use_unpacked_programs prometheus; fi
 use_venv
 build "$build_dir" -DCISTERN_TESTS=ON all
 
