@@ -21,7 +21,7 @@ bool HasSize(const std::filesystem::path& path, int64_t size_bytes) {
 }  // namespace
 
 Downloader::Downloader(const std::string& model_id, const HubOptions& options,
-                       const RepoCache& cache, Progress& progress)
+                       const RepoCache& cache, DownloadProgress& progress)
     : options_(options), cache_(cache), progress_(progress), client_(model_id, options) {}
 
 absl::StatusOr<std::string> Downloader::FindCommit(bool retry) {

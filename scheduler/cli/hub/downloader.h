@@ -17,7 +17,7 @@ class Downloader {
  public:
   // The references must outlive the downloader.
   Downloader(const std::string& model_id, const HubOptions& options, const RepoCache& cache,
-             Progress& progress);
+             DownloadProgress& progress);
 
   // The commit that the options' revision names now. Without `retry` it asks only once.
   absl::StatusOr<std::string> FindCommit(bool retry);
@@ -35,7 +35,7 @@ class Downloader {
 
   const HubOptions& options_;
   const RepoCache& cache_;
-  Progress& progress_;
+  DownloadProgress& progress_;
   HubClient client_;
 };
 

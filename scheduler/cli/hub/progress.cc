@@ -20,15 +20,15 @@ std::string InMebibytes(int64_t bytes) {
   return fmt::format("{:.1f} MiB", static_cast<double>(bytes) / kMiB);
 }
 
-Progress::Progress(const HubOptions& options)
+DownloadProgress::DownloadProgress(const HubOptions& options)
     : out_(options.progress), is_terminal_(options.progress_is_terminal) {}
 
-void Progress::Say(std::string_view message) {
+void DownloadProgress::Say(std::string_view message) {
   EndBar();
   if (out_ != nullptr) *out_ << fmt::format("{}\n", message) << std::flush;
 }
 
-void Progress::Start(const std::string& name, int64_t done_bytes, int64_t total_bytes) {
+void DownloadProgress::Start(const std::string& name, int64_t done_bytes, int64_t total_bytes) {
   name_ = name;
   total_bytes_ = total_bytes;
   start_bytes_ = done_bytes;
@@ -36,7 +36,7 @@ void Progress::Start(const std::string& name, int64_t done_bytes, int64_t total_
   Say(fmt::format("{} {}", done_bytes > 0 ? "Resuming" : "Downloading", name));
 }
 
-void Progress::Advance(int64_t done_bytes) {
+void DownloadProgress::Advance(int64_t done_bytes) {
   // Small files are over before a figure is worth showing.
   if (out_ == nullptr || total_bytes_ < kMiB) return;
   const Clock::time_point now = Clock::now();
@@ -60,7 +60,7 @@ void Progress::Advance(int64_t done_bytes) {
   }
 }
 
-void Progress::EndBar() {
+void DownloadProgress::EndBar() {
   if (bar_is_open_) *out_ << '\n' << std::flush;
   bar_is_open_ = false;
 }

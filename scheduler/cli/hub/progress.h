@@ -14,12 +14,12 @@ std::string InMebibytes(int64_t bytes);
 
 // Tells the user how downloads are going: with a bar on a terminal, and elsewhere with a line every
 // few seconds. Not thread-safe.
-class Progress {
+class DownloadProgress {
  public:
-  explicit Progress(const HubOptions& options);
-  Progress(const Progress&) = delete;
-  Progress& operator=(const Progress&) = delete;
-  ~Progress() { EndBar(); }
+  explicit DownloadProgress(const HubOptions& options);
+  DownloadProgress(const DownloadProgress&) = delete;
+  DownloadProgress& operator=(const DownloadProgress&) = delete;
+  ~DownloadProgress() { EndBar(); }
 
   // A line of its own.
   void Say(std::string_view message);

@@ -130,7 +130,7 @@ absl::StatusOr<fs::path> ResolveHubModel(const std::string& model_id, const HubO
     return cached;
   }
 
-  Progress progress(options);
+  DownloadProgress progress(options);
   if (!options.token_notice.empty()) progress.Say(options.token_notice);
   Downloader downloader(model_id, options, cache, progress);
   absl::StatusOr<fs::path> fresh = DownloadSnapshot(downloader, cache, options, cached.ok());
