@@ -22,11 +22,20 @@ class Matcher {
  public:
   Matcher(const Family& family, const Catalog& catalog) : family_(family), catalog_(catalog) {}
 
+  // A fine-tune may train the head apart from the table, and leave config.json saying "tied".
+  absl::StatusOr<bool> HasHeadOfItsOwn() const {
+    const Entry* table = Find(fmt::format("{}.weight", family_.tensors.embedding));
+    const Entry* head = Find(HeadName());
+    if (table == nullptr || head == nullptr) return false;
+    ASSIGN_OR_RETURN(const bool same, AreSameTensor(catalog_, table->second, head->second));
+    return !same;
+  }
+
   // A tied table may be stored under the head's name, or under both.
   absl::Status Claim(const Weight& weight, bool is_tied, WeightPart& part) {
     const Entry* entry = Take(part.name);
     if (is_tied) {
-      const Entry* head = Take(fmt::format("{}.weight", family_.tensors.head));
+      const Entry* head = Take(HeadName());
       if (entry == nullptr) entry = head;
     }
     if (entry == nullptr) {
@@ -67,15 +76,19 @@ class Matcher {
  private:
   using Entry = decltype(Catalog::entries)::value_type;
 
+  std::string HeadName() const { return fmt::format("{}.weight", family_.tensors.head); }
+
   // Null if the checkpoint has it under none of its names.
-  const Entry* Take(const std::string& name) {
+  const Entry* Find(const std::string& name) const {
     auto found = catalog_.entries.find(name);
     for (const auto& [listed, stored] : family_.aliases) {
       if (found != catalog_.entries.end() || !name.starts_with(listed)) continue;
       found = catalog_.entries.find(std::string(stored) + name.substr(listed.size()));
     }
-    return found == catalog_.entries.end() ? nullptr : *taken_.insert(&*found).first;
+    return found == catalog_.entries.end() ? nullptr : &*found;
   }
+
+  const Entry* Take(const std::string& name) { return *taken_.insert(Find(name)).first; }
 
   std::string Describe(const Entry& entry) const {
     return fmt::format("{}: tensor {}", catalog_.files[entry.second.file].string(),
@@ -144,6 +157,11 @@ absl::StatusOr<ModelLayout> InspectModel(const fs::path& dir) {
   ASSIGN_OR_RETURN(Catalog catalog, ListTensors(dir));
   ModelLayout layout = std::move(described.second);
   Matcher matcher(*described.first, catalog);
+  if (layout.spec.tied_head) {
+    ASSIGN_OR_RETURN(const bool is_untied, matcher.HasHeadOfItsOwn());
+    layout.spec.tied_head = !is_untied;
+    layout.weights = ListWeights(layout.spec, described.first->tensors);
+  }
   for (Weight& weight : layout.weights) {
     const bool is_tied = weight.role == WeightRole::kEmbedding && layout.spec.tied_head;
     for (WeightPart& part : weight.parts) RETURN_IF_ERROR(matcher.Claim(weight, is_tied, part));

@@ -31,6 +31,11 @@ void StepLoop::Start() {
   Post([this] { BeginEpoch(); });
 }
 
+void StepLoop::RefuseRequests() {
+  door_.Close();
+  Post([] {});  // Any event refreshes the metrics, and no other may be due.
+}
+
 void StepLoop::Stop(const absl::Status& reason) {
   Post([this, reason] { Halt(reason); });
   events_.Stop();

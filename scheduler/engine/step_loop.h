@@ -45,7 +45,7 @@ class StepLoop final : public Engine {
   void Start();
 
   // From now on the state is kDraining. The accepted requests run on, through a recovery too.
-  void RefuseRequests() { door_.Close(); }
+  void RefuseRequests();
 
   // Ends every request with `reason`, and then the thread. Idempotent.
   void Stop(const absl::Status& reason = ShuttingDown());

@@ -136,6 +136,19 @@ tests:
           - exp_labels: {job: cistern, instance: bad, state: recovering, severity: critical}
             exp_annotations: {summary: bad has not had its workers back for five minutes.}
 
+  - name: stuck starting, but not for a slow load
+    interval: 1m
+    input_series:
+      - {series: 'cistern_server_state{job="cistern", instance="bad", state="starting"}', values: 1x30}
+      - {series: 'cistern_server_state{job="cistern", instance="slow", state="starting"}', values: 1x15 0x14}
+    alert_rule_test:
+      - {alertname: CisternStuckStarting, eval_time: 15m}
+      - alertname: CisternStuckStarting
+        eval_time: 21m
+        exp_alerts:
+          - exp_labels: {job: cistern, instance: bad, state: starting, severity: critical}
+            exp_annotations: {summary: bad has been waiting for its workers for twenty minutes.}
+
   - name: down, but not for a new replica that is still downloading
     interval: 1m
     input_series:

@@ -179,6 +179,13 @@ def test_autoscaler_alone_sets_the_replicas(release):
         assert target.items() <= release.workload.items()
 
 
+@pytest.mark.parametrize("cache", [{"size": "1Gi"}, {"existingClaim": "models"}])
+def test_an_update_stops_the_old_pod_first_unless_nodes_can_share_the_cache(cache):
+    assert Release({"cache": cache}).workload["spec"]["strategy"]["rollingUpdate"]["maxSurge"] == 0
+    shared = Release({"cache": {**cache, "accessMode": "ReadWriteMany"}})
+    assert "strategy" not in shared.workload["spec"]
+
+
 def test_grace_period_fits_the_drain_and_workers_outlast_it():
     server, worker, _ = Release({**GROUP, "preStopSeconds": 7, "drainSeconds": 100}).pods
     assert "--drain-timeout=100" in server["spec"]["containers"][0]["args"]

@@ -85,6 +85,7 @@ def test_an_ended_request_is_waited_for_until_its_reply_has_been_read(serve, max
         begin_drain(server)
         with pytest.raises(subprocess.TimeoutExpired):
             server.process.wait(0.3)
+        assert server.metrics()("server_state", state="draining") == 1
         assert slow.read_body(begun).json()["usage"]["completion_tokens"] == 2 * max_tokens
         assert_exits_by_itself(server)
 

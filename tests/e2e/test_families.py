@@ -1,5 +1,7 @@
 """Each family against its reference: on one rank and on two, on the CPU and the simulated GPU."""
 
+import re
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
@@ -60,6 +62,26 @@ def longrope(num_pairs, **settings):
         "long_factor": [1 + pair / 3 for pair in range(num_pairs)],
     }
     return {"original_max_position_embeddings": UNSCALED, **rope("longrope", **factors, **settings)}
+
+
+def untie_head(saved, _):
+    """Stores a head that is not the table, though config.json says that they are tied."""
+    table = "model.embed_tokens.weight"
+    edit_weights(saved, lambda weights: weights | {"lm_head.weight": weights[table].flip(0)})
+    return saved
+
+
+def name_as_published(saved, folder):
+    """Gemma 3's files have `language_model.model.` in front, whatever transformers now saves."""
+    edit_weights(
+        shutil.copytree(saved, folder),
+        lambda weights: {
+            re.sub(r"^model\.language_model\.", "language_model.model.", name): weight
+            for name, weight in weights.items()
+        },
+    )
+    assert b'"language_model.model.layers.0.' in (folder / "model.safetensors").read_bytes()
+    return folder
 
 
 def overflow_f16(saved, _):
@@ -144,6 +166,8 @@ CASES = {
 CPU_CASES = CASES | {
     "baichuan-13b-40-heads": Case("llama", {"hidden_size": 160} | heads(40, 40, 4), **ALIBI),
     "internlm2-one-group": Case("llama", heads(4, 1, 16), rewrite_as_internlm2),
+    "gemma3-as-published": Case("gemma3", heads(2, 2, 64) | GEMMA, name_as_published),
+    "llama-tied-in-name-only": Case("llama", {"tie_word_embeddings": True}, untie_head),
     "llama-linear-past-its-length": Case(
         "llama",
         rope("linear", factor=16.0) | {"max_position_embeddings": UNSCALED},

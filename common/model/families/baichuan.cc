@@ -51,6 +51,7 @@ ModelSpec ReadSpec(const ConfigReader& config) {
 constexpr Family kBaichuan = {
     .model_type = "baichuan",
     .architecture = "BaichuanForCausalLM",
+    .other_spelling = "BaiChuanForCausalLM",
     .read_spec = ReadSpec,
     .tensors = {
         .queries = "self_attn.W_pack", .keys = "self_attn.W_pack", .values = "self_attn.W_pack"}};

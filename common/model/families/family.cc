@@ -18,7 +18,9 @@ const Family& FindFamily(const ConfigReader& config) {
   if (!config.Has("model_type")) config.Refuse("model_type", "is missing");
   const std::string type = config.OneOf("model_type", types);
   const Family& family = **std::ranges::find(kFamilies, type, &Family::model_type);
-  config.EachOneOf("architectures", {family.architecture});
+  std::vector<std::string_view> architectures = {family.architecture};
+  if (!family.other_spelling.empty()) architectures.push_back(family.other_spelling);
+  config.EachOneOf("architectures", architectures);
   return family;
 }
 

@@ -19,6 +19,7 @@ struct Alias {
 struct Family {
   std::string_view model_type;
   std::string_view architecture;
+  std::string_view other_spelling;  // Of the architecture, if there is one.
   ModelSpec (*read_spec)(const ConfigReader& config);
   TensorScheme tensors;
   std::span<const Alias> aliases;

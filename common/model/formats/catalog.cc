@@ -3,12 +3,15 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cstring>
 #include <nlohmann/json.hpp>
 
 #include "common/json_file.h"
 #include "common/model/formats/file_names.h"
 #include "common/model/formats/safetensors.h"
 #include "common/model/formats/torch_file.h"
+#include "common/model/input_file.h"
+#include "common/units.h"
 
 namespace cistern {
 namespace {
@@ -67,6 +70,14 @@ absl::StatusOr<Catalog> ListShards(const fs::path& index_path, FileReader read) 
   return catalog;
 }
 
+// Merging shards into one file often leaves their index behind.
+bool IsLeftOver(const fs::path& index_path) {
+  const auto shards = ReadIndex(index_path);
+  return shards.ok() && std::ranges::none_of(*shards, [&](const auto& shard) {
+           return Exists(index_path.parent_path() / shard.first);
+         });
+}
+
 }  // namespace
 
 bool HasCheckpoint(const fs::path& dir) {
@@ -78,13 +89,38 @@ bool HasCheckpoint(const fs::path& dir) {
 absl::StatusOr<Catalog> ListTensors(const fs::path& dir) {
   for (const CheckpointNames* names : kCheckpointNames) {
     const FileReader read = names == &kTorchNames ? ReadTorchFile : ReadSafetensorsHeader;
-    if (Exists(dir / names->index)) return ListShards(dir / names->index, read);
-    if (Exists(dir / names->single_file)) return ListSingleFile(dir / names->single_file, read);
+    const fs::path index = dir / names->index;
+    const fs::path single_file = dir / names->single_file;
+    if (Exists(single_file) && (!Exists(index) || IsLeftOver(index))) {
+      return ListSingleFile(single_file, read);
+    }
+    if (Exists(index)) return ListShards(index, read);
   }
   return absl::NotFoundError(fmt::format(
       "{}: has no {}, {} or index of either; weights must be in the safetensors format or "
       "PyTorch's",
       dir.string(), kSafetensorsNames.single_file, kTorchNames.single_file));
+}
+
+absl::StatusOr<bool> AreSameTensor(const Catalog& catalog, const Catalog::Entry& first,
+                                   const Catalog::Entry& second) {
+  const StoredTensor& left = first.tensor;
+  const StoredTensor& right = second.tensor;
+  if (left.dtype_name != right.dtype_name || left.shape != right.shape) return false;
+  if (first.file == second.file && left.offset_bytes == right.offset_bytes) return true;
+
+  constexpr int64_t kPieceBytes = 64 * kKiB;
+  ASSIGN_OR_RETURN(const InputFile left_file, InputFile::Open(catalog.files[first.file]));
+  ASSIGN_OR_RETURN(const InputFile right_file, InputFile::Open(catalog.files[second.file]));
+  std::vector<std::byte> left_piece(kPieceBytes);
+  std::vector<std::byte> right_piece(kPieceBytes);
+  for (int64_t done = 0; done < left.size_bytes; done += kPieceBytes) {
+    const auto size = static_cast<size_t>(std::min(kPieceBytes, left.size_bytes - done));
+    RETURN_IF_ERROR(left_file.Read(left.offset_bytes + done, {left_piece.data(), size}));
+    RETURN_IF_ERROR(right_file.Read(right.offset_bytes + done, {right_piece.data(), size}));
+    if (std::memcmp(left_piece.data(), right_piece.data(), size) != 0) return false;
+  }
+  return true;
 }
 
 }  // namespace cistern

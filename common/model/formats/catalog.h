@@ -29,4 +29,8 @@ bool HasCheckpoint(const std::filesystem::path& dir);
 // Reads no weights. An error is one line that names the file.
 absl::StatusOr<Catalog> ListTensors(const std::filesystem::path& dir);
 
+// Whether they have the same type, shape and bytes. Reads them through a small buffer.
+absl::StatusOr<bool> AreSameTensor(const Catalog& catalog, const Catalog::Entry& first,
+                                   const Catalog::Entry& second);
+
 }  // namespace cistern

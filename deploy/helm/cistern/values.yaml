@@ -25,7 +25,8 @@ gpus: 0
 resources:
   limits:
     cpu: 2
-    # The server plans inside this limit. On the CPU, the KV pool is what remains of it.
+    # The server plans inside this limit. On the CPU, the KV pool is what remains of it, but with
+    # multiNode it is set by --kv-cache-tokens.
     memory: 2Gi
 nodeSelector: {}
 tolerations: []
@@ -56,6 +57,7 @@ cache:
   existingClaim: ""
   size: ""
   storageClass: ""
+  # Of either claim. Unless it is ReadWriteMany, an update stops the old pod first.
   accessMode: ReadWriteOnce
 
 # A Secret whose `token` is for gated and private models.

@@ -99,6 +99,28 @@ TEST_F(CheckpointTest, DamagedShardIsNamed) {
   EXPECT_THAT(Inspect(), FailsWith("is missing, though the index puts it here"));
 }
 
+TEST_F(CheckpointTest, OneFileIsReadInPlaceOfAnIndexOnlyIfNoShardIsLeft) {
+  checkpoint_.Write(dir_.path(), 3);
+  const std::vector<fs::path> shards = Inspect().value().files;
+  checkpoint_.Write(dir_.path());
+  EXPECT_EQ(Inspect().value().files, shards);
+  for (const fs::path& shard : shards) {
+    if (shard.filename() != kSecondShard) fs::remove(shard);
+  }
+  EXPECT_THAT(Inspect(), FailsWith("No such file"));
+  fs::remove(dir_.path() / kSecondShard);
+  EXPECT_EQ(Inspect().value().files, std::vector{dir_.path() / "model.safetensors"});
+}
+
+TEST_F(CheckpointTest, AStoredHeadIsTiedOnlyIfItsLastNumberIsTheTablesToo) {
+  checkpoint_ = MakeCheckpoint({.vocab_size = 2000});
+  checkpoint_.PatchConfig(R"({"tie_word_embeddings": true})");
+  checkpoint_.tensors["lm_head.weight"] = checkpoint_.tensors["model.embed_tokens.weight"];
+  EXPECT_TRUE(WriteAndInspect().value().spec.tied_head);
+  checkpoint_.tensors["lm_head.weight"].values.back() += 1;
+  EXPECT_FALSE(WriteAndInspect().value().spec.tied_head);
+}
+
 TEST_F(CheckpointTest, IndexMayNameOnlyFilesBesideIt) {
   checkpoint_.Write(dir_.path(), 3);
   const fs::path index = dir_.path() / "model.safetensors.index.json";

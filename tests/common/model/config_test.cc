@@ -240,6 +240,11 @@ TEST(ConfigTest, BaichuansVariantsAreToldApartByTheirSizes) {
             std::tuple(0U, 4U, false));
 }
 
+TEST(ConfigTest, TheFirstBaichuanSpellsItsArchitectureOtherwise) {
+  EXPECT_FALSE(SpecAs("baichuan", R"("architectures": ["BaiChuanForCausalLM"],
+      "vocab_size": 64000)").normalised_head);
+}
+
 TEST(ConfigTest, GemmaIsNeverRunInHalfPrecisionOnAGpu) {
   EXPECT_EQ(CudaDType(InspectAs("llama", R"("torch_dtype": "float16")").value()), DType::kF16);
   EXPECT_EQ(CudaDType(InspectAs("gemma3_text", R"("torch_dtype": "float16")").value()),

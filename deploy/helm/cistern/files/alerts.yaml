@@ -67,6 +67,15 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} has not had its workers back for five minutes."
 
+      # A scheduler that gave up on a remote worker is restarted, and then waits for it here.
+      - alert: CisternStuckStarting
+        expr: |
+          cistern_server_state{job="cistern", state="starting"} == 1
+        for: 20m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has been waiting for its workers for twenty minutes."
+
       - alert: CisternDown
         expr: |
           max without (instance, pod) (up{job="cistern"}) == 0

@@ -12,7 +12,7 @@ spec:
   progressDeadlineSeconds: {{ add .Values.startupSeconds 600 }}
   {{- if .Values.strategy }}
   strategy: {{ toJson .Values.strategy }}
-  {{- else if and .Values.cache.size (ne .Values.cache.accessMode "ReadWriteMany") }}
+  {{- else if and (or .Values.cache.size .Values.cache.existingClaim) (ne .Values.cache.accessMode "ReadWriteMany") }}
   # A new pod on another node could not mount the cache until the old one had gone.
   strategy: {type: RollingUpdate, rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
   {{- end }}
