@@ -12,6 +12,7 @@ add_library(CUDA::nvToolsExt INTERFACE IMPORTED)
 include(cmake/toolchain.cmake)
 include(cmake/cuda.cmake)
 include(cmake/dependencies.cmake)
+include(cmake/precompiled_headers.cmake)
 include(cmake/targets.cmake)
 
 add_subdirectory(proto)

@@ -14,7 +14,7 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 
 # A compiler that fuses a multiply and an add in one copy of a loop but not in another would make
 # results depend on the batch, so only the fusing that the kernels spell out is allowed.
-set(cxx_options -Wall -Wextra -Wshadow -Wno-missing-field-initializers -ffp-contract=off)
+set(cxx_options -Wall -Wextra -Wshadow -Wno-missing-field-initializers -ffp-contract=off -pthread)
 add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${cxx_options}>")
 
 if(CISTERN_FUZZ)
@@ -30,7 +30,10 @@ endif()
 
 find_program(CCACHE ccache)
 if(CCACHE)
-  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${CCACHE})
+  # Without the last two settings, ccache gives up on precompiled headers.
+  set(CMAKE_CXX_COMPILER_LAUNCHER
+      env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} CCACHE_SLOPPINESS=pch_defines,time_macros ${CCACHE})
+  add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,Clang>:SHELL:-Xclang -fno-pch-timestamp>")
 endif()
 
 find_program(MOLD mold)

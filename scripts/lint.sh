@@ -37,7 +37,11 @@ tidy_cpp() {
   local unbuilt='^$'
   [[ -f $(cached NCCL_INCLUDE_DIR)/nccl.h ]] || unbuilt=nccl
   builds_cuda || unbuilt='(^|/)(cuda|gpusim)/|/cuda_main\.cc$'
-  sources '*.cc' | grep -vE "$unbuilt" | tidy_each -p "$build_dir"
+  # Without the precompiled headers, which would hide a missing include.
+  mkdir -p "$build_dir/lint"
+  sed 's/ -Winvalid-pch -include [^ ]*//' "$build_dir/compile_commands.json" \
+    >"$build_dir/lint/compile_commands.json"
+  sources '*.cc' | grep -vE "$unbuilt" | tidy_each -p "$build_dir/lint"
 }
 
 # The compilation database has nvcc's flags, which clang does not take.

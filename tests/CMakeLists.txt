@@ -3,6 +3,8 @@ find_package(GTest CONFIG REQUIRED)
 find_package(rapidcheck CONFIG REQUIRED)
 include(GoogleTest)
 
+cistern_header_set(cistern_unoptimized_tests HEADERS <gmock/gmock.h> DEPS GTest::gmock OPTIONS -O0)
+
 add_subdirectory(support)
 add_subdirectory(common)
 add_subdirectory(common/model)

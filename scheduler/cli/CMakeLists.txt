@@ -8,9 +8,11 @@ add_executable(cistern
 target_link_libraries(cistern PRIVATE
   cistern_client_commands cistern_grpc_api cistern_http_api cistern_hub cistern_plan
   cistern_worker_client CLI11::CLI11)
+cistern_use_headers(cistern cistern_headers)
 add_subdirectory(batch)
 add_subdirectory(bench)
 
 # Parsing flags is not worth the half minute that optimising CLI11 takes.
 set_source_files_properties(main.cc PROPERTIES
-  COMPILE_DEFINITIONS CISTERN_VERSION="${PROJECT_VERSION}" COMPILE_OPTIONS -O0)
+  COMPILE_DEFINITIONS CISTERN_VERSION="${PROJECT_VERSION}" COMPILE_OPTIONS -O0
+  SKIP_PRECOMPILE_HEADERS ON)

@@ -3,6 +3,7 @@ add_library(cistern_op_suite OBJECT
   attention_reference.cc attention_test.cc backend_fixture.cc dense_ops_test.cc host_tensor.cc
   sampling_reference.cc sampling_test.cc scoring_test.cc step_test.cc)
 target_link_libraries(cistern_op_suite PUBLIC absl::function_ref cistern_common GTest::gtest)
+cistern_use_headers(cistern_op_suite cistern_headers)
 
 cistern_test(kernels_test OPTIMIZED
   SOURCES cpu/test_device.cc cpu/thread_pool_test.cc

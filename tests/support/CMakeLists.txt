@@ -1,7 +1,7 @@
 cistern_library(cistern_test_support
   SOURCES temp_dir.cc tiny_model.cc
   DEPS cistern_common)
-target_compile_options(cistern_test_support PRIVATE -O0)
+cistern_use_headers(cistern_test_support cistern_unoptimized_tests)
 
 # It replaces operator new, so a test that links it is a program of its own.
 add_library(cistern_heap_use OBJECT heap_use.cc)

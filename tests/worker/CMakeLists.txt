@@ -1,7 +1,7 @@
 cistern_library(cistern_test_worker
   SOURCES test_worker.cc
   DEPS cistern_cpu_backend cistern_test_support cistern_worker_runtime GTest::gmock)
-target_compile_options(cistern_test_worker PRIVATE -O0)
+cistern_use_headers(cistern_test_worker cistern_unoptimized_tests)
 
 cistern_test(worker_test
   SOURCES allocation_guard.cc books_test.cc compute_test.cc memory_test.cc ranks_test.cc

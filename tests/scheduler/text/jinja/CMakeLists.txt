@@ -8,6 +8,6 @@ cistern_test(render_memory_test
 
 add_executable(chat_driver chat_driver.cc)
 target_link_libraries(chat_driver PRIVATE cistern_chat)
-target_compile_options(chat_driver PRIVATE -O0)
+cistern_use_headers(chat_driver cistern_unoptimized_tests)
 set_target_properties(chat_driver PROPERTIES
                       RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test-bin)

@@ -1,0 +1,25 @@
+# Most of a small file's compile time goes to other people's headers, so those are compiled once.
+# No file may rely on that: `./run lint` parses each without them.
+
+set(common_headers
+  <algorithm> <array> <bit> <charconv> <chrono> <cmath> <condition_variable> <deque> <filesystem>
+  <functional> <map> <memory> <mutex> <optional> <set> <span> <string> <thread> <variant> <vector>
+  <absl/container/flat_hash_map.h> <absl/status/statusor.h> <fmt/core.h>)
+
+# cistern_header_set(name [HEADERS more...] [DEPS libraries...] [OPTIONS flags...])
+function(cistern_header_set name)
+  cmake_parse_arguments(ARG "" "" "HEADERS;DEPS;OPTIONS" ${ARGN})
+  file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/empty.cc CONTENT "")
+  add_library(${name} OBJECT EXCLUDE_FROM_ALL ${PROJECT_BINARY_DIR}/empty.cc)
+  target_precompile_headers(${name} PRIVATE ${common_headers} ${ARG_HEADERS})
+  target_link_libraries(${name} PUBLIC absl::flat_hash_map absl::statusor fmt::fmt ${ARG_DEPS})
+  target_compile_options(${name} PUBLIC ${ARG_OPTIONS})
+endfunction()
+
+# A set serves only code that is compiled as it was, so the target takes on its flags.
+function(cistern_use_headers target set)
+  target_link_libraries(${target} PRIVATE ${set})
+  target_precompile_headers(${target} REUSE_FROM ${set})
+endfunction()
+
+cistern_header_set(cistern_headers)
