@@ -83,6 +83,7 @@ absl::StatusOr<std::vector<StepProgress>> Scheduler::Apply(const StepResult& res
     const Planned& planned = chunks[i];
     StepProgress progress{
         .choice = planned.choice,
+        .num_computed_tokens = planned.span.num_tokens,
         .scored = unread.first(planned.num_scored_logprobs),
         .sampled = unread.subspan(planned.num_scored_logprobs, planned.num_sampled_logprobs)};
     unread = unread.subspan(result.chunks[i].num_logprobs);

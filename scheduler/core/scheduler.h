@@ -26,6 +26,7 @@ struct Started {
 // What a step did for one sequence. The views are into the StepResult.
 struct StepProgress {
   ChoiceId choice;
+  int num_computed_tokens = 0;
   std::span<const TokenLogprob> scored;   // A position for each of the next prompt tokens.
   std::span<const TokenLogprob> sampled;  // One position, or none.
   std::optional<Ending> ending;           // If set, the sequence has been finished.

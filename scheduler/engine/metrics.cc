@@ -233,12 +233,9 @@ void Metrics::CountEnding(const RequestSummary& request, const absl::Status& end
              {"seconds", request.duration.count()}});
 }
 
-void Metrics::CountStep(const StepPlan& plan) {
-  int num_tokens = 0;
-  for (const Chunk& chunk : plan.chunks) num_tokens += chunk.num_tokens;
-  series_->computed_tokens.Increment(num_tokens);
-  series_->steps.Increment();
-}
+void Metrics::CountStep() { series_->steps.Increment(); }
+
+void Metrics::CountComputed(int num_tokens) { series_->computed_tokens.Increment(num_tokens); }
 
 void Metrics::CountRestart() { series_->restarts.Increment(); }
 

@@ -57,7 +57,8 @@ class Metrics {
   void CountNextToken(Seconds since_previous);
   void CountEnding(const RequestSummary& request, const absl::Status& ending);
 
-  void CountStep(const StepPlan& plan);
+  void CountStep();
+  void CountComputed(int num_tokens);
   void CountRestart();
   void ObserveRelease(Seconds latency);
   void SetBooks(const ServerStatus& books, uint64_t num_preemptions);

@@ -131,7 +131,7 @@ void StepLoop::SendRelease(const Release& release, int num_tries_left) {
 
 void StepLoop::SendStep(const StepPlan& plan) {
   workers_.Step(plan);
-  metrics_.CountStep(plan);
+  metrics_.CountStep();
   const Clock::time_point now = Clock::now();
   for (const Started& started : scheduler_.started()) {
     LiveRequest& request = requests_.at(started.choice.request);
@@ -169,6 +169,7 @@ void StepLoop::OnStepResult(const absl::StatusOr<StepResult>& result) {
 
   const Clock::time_point now = Clock::now();
   for (const StepProgress& progress : *all_progress) {
+    metrics_.CountComputed(progress.num_computed_tokens);
     const RequestId id = progress.choice.request;
     const auto found = requests_.find(id);
     if (found == requests_.end()) continue;  // Another of its choices failed in this step.

@@ -101,9 +101,9 @@ def _prompt_field(prompt: Prompt) -> dict[str, Any]:
 
 
 class _WithKey(
-    grpc.UnaryUnaryClientInterceptor,
-    grpc.UnaryStreamClientInterceptor,
-    grpc.StreamStreamClientInterceptor,
+    grpc.UnaryUnaryClientInterceptor,  # type: ignore[misc]
+    grpc.UnaryStreamClientInterceptor,  # type: ignore[misc]
+    grpc.StreamStreamClientInterceptor,  # type: ignore[misc]
 ):
     def __init__(self, credentials: Credentials) -> None:
         self._metadata = list(credentials.headers.items())

@@ -37,7 +37,8 @@ def test_counters_and_histograms_add_up(serve):
     # A prompt's second choice looks the prompt up as well.
     assert metrics("prefix_cache_queries_total") == 3 * 40 + 3
     assert metrics("prefix_cache_hits_total") == 2 * 32
-    assert metrics("computed_tokens_total") == (40 + 9) + (8 + 9) + (8 + 2) + 3
+    # Not the token sent ahead of the second's ending, nor the results of the cancelled third.
+    assert metrics("computed_tokens_total") == (40 + 9) + (8 + 9) + (8 + 2)
     assert metrics("steps_total") == server.status()["steps"]
     assert metrics("num_preemptions_total") == metrics("worker_restarts_total") == 0
 

@@ -57,16 +57,18 @@ def test_last_request_is_released_without_another_step(server, fields, reason, n
     before = steps_until_idle(server)
     choice = server.client.generate(PROMPT, temperature=0, **fields)
     assert (choice.finish_reason, len(choice.tokens)) == (reason, num_tokens)
-    assert steps_until_idle(server) - before == max(1, num_tokens)
+    # Only an ending by length is foreseen. Any other finds the next step already under way.
+    num_sent_ahead = 0 if reason == "length" else 1
+    assert steps_until_idle(server) - before == max(1, num_tokens) + num_sent_ahead
     server.wait_until_clean()
 
 
 @pytest.mark.parametrize(
     ("prompt", "fields", "num_steps"),
     [
-        ([POISON, *PROMPT], {}, 1),
+        ([POISON, *PROMPT], {}, 1 + 1),  # The one that fails, and the one sent ahead.
         ([POISON, *PROMPT], {"max_tokens": 0, "prompt_logprobs": {"top": 3}}, 1),
-        (PROMPT, {"logit_bias": {POISON: 100}}, 2),
+        (PROMPT, {"logit_bias": {POISON: 100}}, 2 + 1),
     ],
     ids=["in the prompt", "while scoring", "while generating"],
 )

@@ -105,7 +105,8 @@ def test_choices_share_the_blocks_of_their_prompt(serve, model_dir, alone, flags
     num_blocks = 9 + 4 * 2 + 1
     server = serve("--kv-cache-tokens", num_blocks * BLOCK_SIZE, *flags, model=model_dir)
     choices = collect(server.client.start(PROMPT, **fields))
-    assert server.status()["steps"] == 21, "the choices did not run side by side"
+    # The others start once the first has a token, by when its second step has been sent.
+    assert server.status()["steps"] == 2 + 20, "the choices did not run side by side"
     assert server.metrics()("computed_tokens_total") == 150 + 3 * (150 - 144) + 4 * 19
     assert len({tuple(choice.tokens) for choice in choices}) == 4
     assert choices[0].logprobs == alone.logprobs[:20]

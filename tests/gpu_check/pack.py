@@ -26,7 +26,7 @@ NAME = "cistern-gpu-check"
 MAX_BYTES = 60 * MIB
 
 _REPOSITORY = Path(__file__).resolve().parents[2]
-_E2E_MODULES = ("choices", "models", "reference", "reports", "server")
+_E2E_MODULES = ("choices", "credentials", "models", "reference", "reports", "server")
 
 _PYTHONS = ("3.11", "3.12", "3.13", "3.14")
 _PLATFORMS = ("manylinux_2_28", "manylinux_2_27", "manylinux_2_17", "manylinux2014")

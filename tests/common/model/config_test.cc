@@ -242,7 +242,8 @@ TEST(ConfigTest, BaichuansVariantsAreToldApartByTheirSizes) {
 
 TEST(ConfigTest, TheFirstBaichuanSpellsItsArchitectureOtherwise) {
   EXPECT_FALSE(SpecAs("baichuan", R"("architectures": ["BaiChuanForCausalLM"],
-      "vocab_size": 64000)").normalised_head);
+      "vocab_size": 64000)")
+                   .normalised_head);
 }
 
 TEST(ConfigTest, GemmaIsNeverRunInHalfPrecisionOnAGpu) {
