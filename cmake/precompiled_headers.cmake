@@ -1,5 +1,4 @@
 # Most of a small file's compile time goes to other people's headers, so those are compiled once.
-# No file may rely on that: `./run lint` parses each without them.
 
 set(common_headers
   <algorithm> <array> <bit> <charconv> <chrono> <cmath> <condition_variable> <deque> <filesystem>

@@ -33,14 +33,21 @@ cached() { sed -n "s/^$1:[A-Z]*=//p" "$build_dir/CMakeCache.txt"; }
 
 builds_cuda() { [[ -x $build_dir/bin/cistern-worker-cuda ]]; }
 
+# precompile_for_clang FOLDER: clang cannot read g++'s precompiled headers, so the folder gets its
+# own, and a compilation database that names them.
+precompile_for_clang() {
+  local database=$build_dir/compile_commands.json header='[^ ]*/([^/ ]+)\.dir/cmake_pch\.hxx'
+  mkdir -p "$1"
+  sed -nE "s|^ *\"command\": \"[^ ]+ (.*) -include ($header) -o [^ ]+\.gch .*|\1 \2 -o $1/\3.pch|p" \
+    "$database" | xargs -r -L 1 clang++-22 -fpch-instantiate-templates -w
+  sed -E "s|-include $header|-include-pch $1/\1.pch|" "$database" >"$1/compile_commands.json"
+}
+
 tidy_cpp() {
   local unbuilt='^$'
   [[ -f $(cached NCCL_INCLUDE_DIR)/nccl.h ]] || unbuilt=nccl
   builds_cuda || unbuilt='(^|/)(cuda|gpusim)/|/cuda_main\.cc$'
-  # Without the precompiled headers, which would hide a missing include.
-  mkdir -p "$build_dir/lint"
-  sed 's/ -Winvalid-pch -include [^ ]*//' "$build_dir/compile_commands.json" \
-    >"$build_dir/lint/compile_commands.json"
+  precompile_for_clang "$build_dir/lint"
   sources '*.cc' | grep -vE "$unbuilt" | tidy_each -p "$build_dir/lint"
 }
 
@@ -51,7 +58,7 @@ tidy_cuda() {
     -Wno-unknown-cuda-version
 }
 
-install_packages "${test_packages[@]}" clang-format-22 clang-tidy-22 shellcheck
+install_packages "${test_packages[@]}" clang-22 clang-format-22 clang-tidy-22 shellcheck
 use_venv
 # clang-tidy needs the compilation database and the generated headers.
 build "$build_dir" -DCISTERN_TESTS=ON all

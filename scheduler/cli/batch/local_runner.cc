@@ -17,7 +17,7 @@ class LocalAttempt final : public Attempt {
   LocalAttempt(const ServedModel& model, Accepted accepted) : reply_(model, std::move(accepted)) {}
 
   absl::StatusOr<Answer> TakeAnswer() override {
-    const absl::Status ending = *reply_.ending();
+    absl::Status ending = *reply_.ending();
     if (ending.ok()) return Answer{.usage = reply_.usage()};
     if (IsRetryable(ending)) return ending;
     return Answer{.error = ToHttpError(ending)};
@@ -65,7 +65,7 @@ class LocalRunner final : public Runner {
         num_sequences += worker.num_sequences;
         num_blocks += worker.num_blocks_held;
       }
-      const std::string report =
+      std::string report =
           fmt::format("The workers hold {} sequences and {} blocks.", num_sequences, num_blocks);
       const bool answered = status.ok() && !status->workers.empty();
       if (answered && num_sequences == 0 && num_blocks == 0) return report;
