@@ -21,4 +21,9 @@ function(cistern_use_headers target set)
   target_precompile_headers(${target} REUSE_FROM ${set})
 endfunction()
 
+# g++ 12 sees an overflow in std::string's move that is not there, once <string> is precompiled.
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+  add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Wno-array-bounds>)
+endif()
+
 cistern_header_set(cistern_headers)
