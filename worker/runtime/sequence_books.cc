@@ -25,13 +25,12 @@ SequenceBooks::SequenceBooks(std::span<std::byte> memory, const BooksLayout& lay
 
 absl::StatusOr<std::span<Slot* const>> SequenceBooks::BeginStep(const StepPlan& plan) {
   RETURN_IF_ERROR(CheckStepSize(plan, capacity_));
+  FindSlots(plan);
   for (size_t i = 0; i < plan.chunks.size(); ++i) {
     const Chunk& chunk = plan.chunks[i];
-    const absl::StatusOr<Slot*> slot = EnterChunk(chunk, plan.step);
-    if (!slot.ok()) {
-      return WithContext(slot.status(), fmt::format("sequence {}", chunk.sequence.value()));
+    if (const absl::Status status = EnterChunk(chunk, plan.step, step_slots_[i]); !status.ok()) {
+      return WithContext(status, fmt::format("sequence {}", chunk.sequence.value()));
     }
-    step_slots_[i] = *slot;
   }
   return std::span<Slot* const>(step_slots_.first(plan.chunks.size()));
 }
@@ -82,16 +81,38 @@ std::span<SequenceBooks::IndexEntry>::iterator SequenceBooks::LowerBound(
                                   &IndexEntry::sequence);
 }
 
-absl::StatusOr<Slot*> SequenceBooks::EnterChunk(const Chunk& chunk, StepId step) {
+// The device waits for this, and the last step has left the caches cold. So what each chunk will
+// touch is fetched for all of them at once.
+void SequenceBooks::FindSlots(const StepPlan& plan) {
+  const auto end = index_.begin() + num_sequences_;
+  auto entry = index_.begin();
+  for (size_t i = 0; i < plan.chunks.size(); ++i) {
+    const SequenceId sequence = plan.chunks[i].sequence;
+    const auto is_found = [&] { return entry != end && entry->sequence == sequence; };
+    if (!is_found()) entry = LowerBound(sequence);  // Chunks mostly come in the index's order.
+    step_slots_[i] = is_found() ? (entry++)->slot : nullptr;
+    __builtin_prefetch(step_slots_[i]);
+  }
+  for (const Slot* slot : step_slots_.first(plan.chunks.size())) {
+    if (slot == nullptr) continue;
+    __builtin_prefetch(&slot->logit_bias);
+    __builtin_prefetch(slot->block_table + (slot->num_computed_tokens / kBlockSize));
+  }
+}
+
+absl::Status SequenceBooks::EnterChunk(const Chunk& chunk, StepId step, Slot*& found) {
   if (chunk.start) RETURN_IF_ERROR(OpenSlot(chunk.sequence, *chunk.start));
-  if (Find(chunk.sequence) == nullptr) return Invalid("is not held, and its chunk has no start");
-  Slot& slot = *LowerBound(chunk.sequence)->slot;
+  if (found == nullptr) {
+    if (Find(chunk.sequence) == nullptr) return Invalid("is not held, and its chunk has no start");
+    found = LowerBound(chunk.sequence)->slot;
+  }
+  Slot& slot = *found;
   if (slot.last_step == step) return Invalid("has two chunks in one step");
   slot.last_step = step;
   RETURN_IF_ERROR(CheckChunk(chunk, slot, capacity_.max_model_len));
   RETURN_IF_ERROR(AppendBlocks(chunk, slot));
   StoreTokens(chunk, slot);
-  return &slot;
+  return absl::OkStatus();
 }
 
 absl::Status SequenceBooks::OpenSlot(SequenceId sequence, const SequenceStart& start) {

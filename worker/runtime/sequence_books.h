@@ -46,7 +46,8 @@ class SequenceBooks {
 
   // The sequence's entry, or where it would go.
   std::span<IndexEntry>::iterator LowerBound(SequenceId sequence) const;
-  absl::StatusOr<Slot*> EnterChunk(const Chunk& chunk, StepId step);
+  void FindSlots(const StepPlan& plan);  // Sets `step_slots_`, to null for a sequence not yet held.
+  absl::Status EnterChunk(const Chunk& chunk, StepId step, Slot*& found);
   absl::Status OpenSlot(SequenceId sequence, const SequenceStart& start);
   absl::Status AppendBlocks(const Chunk& chunk, Slot& slot);
   void StoreTokens(const Chunk& chunk, Slot& slot);

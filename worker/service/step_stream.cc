@@ -1,5 +1,7 @@
 #include "worker/service/step_stream.h"
 
+#include <pthread.h>
+
 #include <thread>
 #include <utility>
 
@@ -12,7 +14,7 @@ namespace {
 namespace proto = worker::v1;
 
 using Plans = Handoff<absl::StatusOr<StepPlan>>;
-using Replies = Handoff<proto::StepResponse>;
+using Replies = Handoff<absl::StatusOr<StepResult>>;
 
 // Nothing is reused: each chunk would keep room for the longest prompt that it ever carried.
 std::optional<absl::StatusOr<StepPlan>> ReadPlan(StepStream& stream) {
@@ -23,12 +25,31 @@ std::optional<absl::StatusOr<StepPlan>> ReadPlan(StepStream& stream) {
   return plan;
 }
 
+std::optional<proto::StepResponse> TakeReply(Replies& replies) {
+  const std::optional<absl::StatusOr<StepResult>> result = replies.Take();
+  if (!result) return std::nullopt;
+  proto::StepResponse reply;
+  if (result->ok()) {
+    ToProto(**result, reply);
+  } else {
+    reply.set_failure_code(static_cast<int>(result->status().code()));
+    reply.set_failure(std::string(MessageOf(result->status())));
+  }
+  return reply;
+}
+
+// The calling thread will wait for a core when it is woken, rather than take its waker's.
+void NeverPreempt() {
+  const sched_param no_priority{};
+  pthread_setschedparam(pthread_self(), SCHED_BATCH, &no_priority);
+}
+
 absl::Status Compute(Worker& worker, Plans& plans, Replies& replies) {
   while (const std::optional<absl::StatusOr<StepPlan>> plan = plans.Take()) {
     RETURN_IF_ERROR(plan->status());
-    proto::StepResponse reply;
-    RETURN_IF_ERROR(worker.Step(**plan, [&](const StepResult& result) { ToProto(result, reply); }));
-    replies.Put(std::move(reply));
+    StepResult copy;
+    RETURN_IF_ERROR(worker.Step(**plan, [&](const StepResult& result) { copy = result; }));
+    replies.Put(std::move(copy));
   }
   return absl::OkStatus();
 }
@@ -43,18 +64,14 @@ absl::Status RunSteps(Worker& worker, StepStream& stream) {
     plans.Close();
   });
   const std::jthread writer([&] {
-    while (const std::optional<proto::StepResponse> reply = replies.Take()) stream.Write(*reply);
+    NeverPreempt();  // It is woken between two steps, when the device has nothing to do.
+    while (const auto reply = TakeReply(replies)) stream.Write(*reply);
   });
 
   absl::Status status = Compute(worker, plans, replies);
   plans.Close();
-  if (!status.ok()) {
-    // The status cannot be sent until the read returns, which takes the scheduler's leaving.
-    proto::StepResponse reply;
-    reply.set_failure_code(static_cast<int>(status.code()));
-    reply.set_failure(std::string(MessageOf(status)));
-    replies.Put(std::move(reply));
-  }
+  // The status cannot be sent until the read returns, which takes the scheduler's leaving.
+  if (!status.ok()) replies.Put(status);
   replies.Close();
   return status;
 }
