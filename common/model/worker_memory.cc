@@ -103,6 +103,8 @@ BooksLayout LayOutBooks(const Capacity& capacity) {
   books.slots = cursor.Take(slots, kSlotBytes);
   books.slot_index = cursor.Take(slots, kSlotIndexEntryBytes);
   books.block_tables = cursor.Take(slots * BlocksFor(capacity.max_model_len), sizeof(BlockId));
+  books.logit_biases = cursor.Take(slots * kMaxLogitBiases, sizeof(LogitBias));
+  books.stop_tokens = cursor.Take(slots * kMaxStopTokens, sizeof(TokenId));
 
   books.block_books = cursor.Take(capacity.num_blocks, kBlockBookBytes);
   books.block_tokens = cursor.Take(capacity.num_blocks, kBlockSize * sizeof(TokenId));

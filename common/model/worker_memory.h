@@ -69,6 +69,8 @@ struct BooksLayout {
   Region slots;
   Region slot_index;
   Region block_tables;
+  Region logit_biases;
+  Region stop_tokens;
 
   // An entry for each block.
   Region block_books;
@@ -95,7 +97,7 @@ BooksLayout LayOutBooks(const Capacity& capacity);
 int64_t MaxLogprobsPerStep(const Capacity& capacity);
 
 // The sizes of the worker's own types, which this folder cannot see. It asserts each of them.
-inline constexpr int kSlotBytes = 4712;
+inline constexpr int kSlotBytes = 128;
 inline constexpr int kSlotIndexEntryBytes = 16;
 inline constexpr int kBlockBookBytes = 16;
 inline constexpr int kBatchSequenceBytes = 24;

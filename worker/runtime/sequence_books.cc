@@ -2,10 +2,19 @@
 
 #include <algorithm>
 #include <memory>
+#include <vector>
 
 #include "worker/runtime/range_checks.h"
 
 namespace cistern {
+namespace {
+
+template <typename T>
+std::span<T> CopyTo(T* room, const std::vector<T>& items) {
+  return {room, std::ranges::copy(items, room).out};
+}
+
+}  // namespace
 
 SequenceBooks::SequenceBooks(std::span<std::byte> memory, const BooksLayout& layout,
                              const Capacity& capacity, int vocab_size)
@@ -17,9 +26,13 @@ SequenceBooks::SequenceBooks(std::span<std::byte> memory, const BooksLayout& lay
   static_assert(sizeof(Slot) == kSlotBytes && sizeof(IndexEntry) == kSlotIndexEntryBytes);
   const std::span<Slot> slots = layout.slots.In<Slot>(memory);
   const std::span<BlockId> tables = layout.block_tables.In<BlockId>(memory);
+  const std::span<LogitBias> biases = layout.logit_biases.In<LogitBias>(memory);
+  const std::span<TokenId> stops = layout.stop_tokens.In<TokenId>(memory);
   for (size_t i = 0; i < slots.size(); ++i) {
     index_[i].slot = std::construct_at(&slots[i]);
     slots[i].block_table = &tables[i * BlocksFor(capacity.max_model_len)];
+    slots[i].logit_bias = biases.subspan(i * kMaxLogitBiases, 0);
+    slots[i].stop_tokens = stops.subspan(i * kMaxStopTokens, 0);
   }
 }
 
@@ -133,9 +146,9 @@ absl::Status SequenceBooks::OpenSlot(SequenceId sequence, const SequenceStart& s
           .choice = start.choice,
           .min_tokens = start.sampling.min_tokens,
           .num_top_logprobs = start.sampling.num_top_logprobs,
-          .num_top_prompt_logprobs = start.num_top_prompt_logprobs};
-  slot.logit_bias.Assign(start.sampling.logit_bias);
-  slot.stop_tokens.Assign(start.sampling.stop_tokens);
+          .num_top_prompt_logprobs = start.num_top_prompt_logprobs,
+          .logit_bias = CopyTo(slot.logit_bias.data(), start.sampling.logit_bias),
+          .stop_tokens = CopyTo(slot.stop_tokens.data(), start.sampling.stop_tokens)};
   return absl::OkStatus();
 }
 

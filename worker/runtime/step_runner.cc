@@ -13,8 +13,8 @@ static_assert(sizeof(RowLogprobs) == kRowLogprobsBytes);
 SampleRow NextDraw(const Slot& slot) {
   const bool may_stop = slot.num_known_tokens - slot.num_prompt_tokens >= slot.min_tokens;
   return {.rules = slot.rules,
-          .logit_bias = slot.logit_bias.items(),
-          .banned_tokens = may_stop ? std::span<const TokenId>() : slot.stop_tokens.items(),
+          .logit_bias = slot.logit_bias,
+          .banned_tokens = may_stop ? std::span<TokenId>() : slot.stop_tokens,
           .choice = slot.choice,
           .num_top = slot.num_top_logprobs,
           .block_table = slot.block_table,

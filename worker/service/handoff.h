@@ -1,33 +1,39 @@
 #pragma once
 
+#include <absl/functional/function_ref.h>
+
 #include <condition_variable>
 #include <mutex>
-#include <optional>
 #include <utility>
 
 namespace cistern {
 
-// Passes values from one thread to another, and holds at most one.
+// Passes values from one thread to another, and holds at most one. The sender gets a spent value
+// back for each, so that neither end need allocate or free when it is in a hurry.
 template <typename T>
 class Handoff {
  public:
-  // Waits for room. Once closed, it drops the value.
-  void Put(T value) {
+  // Waits for room. Once closed, it passes nothing.
+  void Put(T& value) {
     std::unique_lock lock(mutex_);
-    changed_.wait(lock, [this] { return !value_ || closed_; });
-    if (!closed_) value_ = std::move(value);
+    changed_.wait(lock, [this] { return !is_full_ || closed_; });
+    if (closed_) return;
+    std::swap(value, value_);
+    is_full_ = true;
     lock.unlock();
     changed_.notify_one();
   }
 
-  // Waits for a value, or returns none if it is closed and empty.
-  std::optional<T> Take() {
+  // Waits for a value and lends it to `use`, or returns false if it is closed and empty.
+  bool Take(absl::FunctionRef<void(T&)> use) {
     std::unique_lock lock(mutex_);
-    changed_.wait(lock, [this] { return value_ || closed_; });
-    std::optional<T> value = std::exchange(value_, std::nullopt);
+    changed_.wait(lock, [this] { return is_full_ || closed_; });
+    if (!is_full_) return false;
+    use(value_);
+    is_full_ = false;
     lock.unlock();
     changed_.notify_one();
-    return value;
+    return true;
   }
 
   // Either end may.
@@ -40,7 +46,8 @@ class Handoff {
  private:
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::optional<T> value_;
+  T value_;
+  bool is_full_ = false;
   bool closed_ = false;
 };
 

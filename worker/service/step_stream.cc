@@ -13,29 +13,33 @@ namespace {
 
 namespace proto = worker::v1;
 
-using Plans = Handoff<absl::StatusOr<StepPlan>>;
-using Replies = Handoff<absl::StatusOr<StepResult>>;
+using Plan = absl::StatusOr<StepPlan>;
+using Reply = absl::StatusOr<StepResult>;
 
-// Nothing is reused: each chunk would keep room for the longest prompt that it ever carried.
-std::optional<absl::StatusOr<StepPlan>> ReadPlan(StepStream& stream) {
-  proto::StepRequest request;
-  if (!stream.Read(&request)) return std::nullopt;
+Plan Decode(const proto::StepRequest& request) {
   StepPlan plan;
   RETURN_IF_ERROR(FromProto(request, plan));
   return plan;
 }
 
-std::optional<proto::StepResponse> TakeReply(Replies& replies) {
-  const std::optional<absl::StatusOr<StepResult>> result = replies.Take();
-  if (!result) return std::nullopt;
-  proto::StepResponse reply;
-  if (result->ok()) {
-    ToProto(**result, reply);
+proto::StepResponse Encode(const Reply& reply) {
+  proto::StepResponse response;
+  if (reply.ok()) {
+    ToProto(*reply, response);
   } else {
-    reply.set_failure_code(static_cast<int>(result->status().code()));
-    reply.set_failure(std::string(MessageOf(result->status())));
+    response.set_failure_code(static_cast<int>(reply.status().code()));
+    response.set_failure(std::string(MessageOf(reply.status())));
   }
-  return reply;
+  return response;
+}
+
+// Nothing is reused: each chunk would keep room for the longest prompt that it ever carried.
+void ReadPlans(StepStream& stream, Handoff<Plan>& plans) {
+  for (proto::StepRequest request; stream.Read(&request);) {
+    Plan plan = Decode(std::exchange(request, {}));
+    plans.Put(plan);
+  }
+  plans.Close();
 }
 
 // The calling thread will wait for a core when it is woken, rather than take its waker's.
@@ -44,12 +48,21 @@ void NeverPreempt() {
   pthread_setschedparam(pthread_self(), SCHED_BATCH, &no_priority);
 }
 
-absl::Status Compute(Worker& worker, Plans& plans, Replies& replies) {
-  while (const std::optional<absl::StatusOr<StepPlan>> plan = plans.Take()) {
-    RETURN_IF_ERROR(plan->status());
-    StepResult copy;
-    RETURN_IF_ERROR(worker.Step(**plan, [&](const StepResult& result) { copy = result; }));
-    replies.Put(std::move(copy));
+void WriteReplies(StepStream& stream, Handoff<Reply>& replies) {
+  NeverPreempt();  // It is woken between two steps, when the device has nothing to do.
+  proto::StepResponse response;
+  while (replies.Take([&](const Reply& reply) { response = Encode(reply); })) {
+    stream.Write(std::exchange(response, {}));
+  }
+}
+
+absl::Status Compute(Worker& worker, Handoff<Plan>& plans, Handoff<Reply>& replies) {
+  Plan plan;
+  Reply reply;
+  while (plans.Take([&](Plan& next) { std::swap(plan, next); })) {
+    RETURN_IF_ERROR(plan.status());
+    RETURN_IF_ERROR(worker.Step(*plan, [&](const StepResult& result) { reply = result; }));
+    replies.Put(reply);
   }
   return absl::OkStatus();
 }
@@ -57,21 +70,18 @@ absl::Status Compute(Worker& worker, Plans& plans, Replies& replies) {
 }  // namespace
 
 absl::Status RunSteps(Worker& worker, StepStream& stream) {
-  Plans plans;
-  Replies replies;
-  const std::jthread reader([&] {
-    while (auto plan = ReadPlan(stream)) plans.Put(*std::move(plan));
-    plans.Close();
-  });
-  const std::jthread writer([&] {
-    NeverPreempt();  // It is woken between two steps, when the device has nothing to do.
-    while (const auto reply = TakeReply(replies)) stream.Write(*reply);
-  });
+  Handoff<Plan> plans;
+  Handoff<Reply> replies;
+  const std::jthread reader([&] { ReadPlans(stream, plans); });
+  const std::jthread writer([&] { WriteReplies(stream, replies); });
 
   absl::Status status = Compute(worker, plans, replies);
   plans.Close();
   // The status cannot be sent until the read returns, which takes the scheduler's leaving.
-  if (!status.ok()) replies.Put(status);
+  if (!status.ok()) {
+    Reply failure = status;
+    replies.Put(failure);
+  }
   replies.Close();
   return status;
 }
