@@ -17,6 +17,11 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 set(cxx_options -Wall -Wextra -Wshadow -Wno-missing-field-initializers -ffp-contract=off -pthread)
 add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${cxx_options}>")
 
+# g++ 12 mistakes a long std::string's characters for its 16 bytes of inline room.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wno-stringop-overflow;-Wno-stringop-overread>")
+endif()
+
 if(CISTERN_FUZZ)
   set(CISTERN_SANITIZE address,undefined)
   set(CMAKE_CXX_FLAGS_RELEASE "-O1 -DNDEBUG")
