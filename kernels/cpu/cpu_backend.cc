@@ -22,8 +22,9 @@ namespace {
 // Small enough that rows are still in cache when they are packed.
 constexpr size_t kMaxLoadBufferBytes = 512 * kKiB;
 
-// The one that Highway dispatches to: better targets have lower bits.
+// Highway dispatches to its best target, which has the lowest bit.
 const char* InstructionSet() {
+  if (AmxKernel() != nullptr) return "AVX-512 and AMX";
   const int64_t targets = (hwy::SupportedTargets() & HWY_TARGETS) | HWY_STATIC_TARGET;
   const int64_t best = targets & -targets;
   return best == HWY_AVX3 ? "AVX-512" : hwy::TargetName(best);

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "kernels/cpu/float_tensor.h"
+#include "kernels/cpu/matrix_kernel.h"
 #include "kernels/cpu/workspace.h"
 #include "kernels/peers.h"
 
@@ -25,10 +26,8 @@ void AddPositions(Workspace& workspace, Batch batch, const Matrix& table, FloatT
 void MatMul(Workspace& workspace, FloatTensor x, const Matrix& weight, std::span<const float> bias,
             FloatTensor out);
 
-// Stores outputs [first_output, first_output + num_outputs) of x * transpose(weight) at the start
-// of each row of `out`, with MatMul's bits, on the calling thread. The first is a multiple of
-// kMatrixRowAlignment.
-void MatMulSlice(FloatTensor x, const Matrix& weight, int first_output, int num_outputs,
-                 FloatTensor out);
+// Computes a slice with MatMul's bits, on the calling thread. Its first output is a multiple of
+// kMatrixRowAlignment, and `scratch` has at least kMinProductScratchBytes.
+void MatMulSlice(const ProductSlice& slice, const Matrix& weight, std::span<float> scratch);
 
 }  // namespace cistern::cpu

@@ -16,7 +16,8 @@ constexpr int kRowsPerTask = 24;
 
 // Rows that were a power of two apart would compete for the same cache sets.
 constexpr int kLogitsStride = kSliceTokens + 16;
-static_assert(sizeof(float) * kRowsPerTask * kLogitsStride <= kMinPrivateScratchBytes);
+constexpr int kLogitsFloats = kRowsPerTask * kLogitsStride;
+static_assert((sizeof(float) * kLogitsFloats) + kMinProductScratchBytes <= kMinPrivateScratchBytes);
 
 struct SliceResult {
   LogitSummary summary;
@@ -37,16 +38,20 @@ struct Scoring {
 };
 
 // Fills in one slice for a task's rows. Slice 0 must come before any other.
-void ScoreSlice(const Scoring& scoring, int first_row, int slice, float* scratch) {
+void ScoreSlice(const Scoring& scoring, int first_row, int slice, std::span<float> scratch) {
   const int num_rows = std::min(kRowsPerTask, scoring.x.rows - first_row);
   const int first_output = slice * kSliceTokens;
   const TokenRange tokens = {scoring.own.first + first_output,
                              std::min(kSliceTokens, scoring.own.count - first_output)};
-  MatMulSlice(scoring.x.Rows(first_row, num_rows), scoring.head, first_output, tokens.count,
-              {.data = scratch, .rows = num_rows, .cols = kLogitsStride});
+  const FloatTensor out = {.data = scratch.data(), .rows = num_rows, .cols = kLogitsStride};
+  MatMulSlice({.x = scoring.x.Rows(first_row, num_rows),
+               .first_output = first_output,
+               .num_outputs = tokens.count,
+               .out = out},
+              scoring.head, scratch.subspan(kLogitsFloats));
   for (int i = 0; i < num_rows; ++i) {
     const auto [target, num_top] = scoring.rows[first_row + i];
-    const std::span logits(RowOf(scratch, i, kLogitsStride), tokens.count);
+    const std::span logits(RowOf(out, i), tokens.count);
     SliceResult* slices = RowOf(scoring.results, first_row + i, scoring.num_slices());
     SliceResult result = {.summary = slice == 0 ? LogitSummary(num_top)
                                                 : slices[0].summary.ForLaterSlice()};
@@ -73,7 +78,7 @@ void ScoreRows(Workspace& workspace, Exchange& exchange, const Scoring& scoring,
   const int num_blocks = CeilDiv(num_rows, kRowsPerTask);
   const auto score_block = [&](int task, int thread) {
     ScoreSlice(scoring, task % num_blocks * kRowsPerTask, task / num_blocks,
-               workspace.PrivateScratch(thread).data());
+               workspace.PrivateScratch(thread));
   };
   workspace.ParallelFor(num_blocks, score_block);
   workspace.ParallelFor((num_slices - 1) * num_blocks,

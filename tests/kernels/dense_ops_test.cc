@@ -67,7 +67,8 @@ TEST_P(DenseOpsTest, MatMulMatchesTheReferenceOnRaggedShapes) {
     for (const auto [rows, outputs, inputs] :
          {Shape{1, 1, 1}, Shape{1, 200, 65}, Shape{2, 131, 7}, Shape{3, 64, 64}, Shape{4, 33, 2},
           Shape{5, 17, 129}, Shape{6, 96, 31}, Shape{7, 15, 3}, Shape{8, 47, 40}, Shape{251, 70, 9},
-          Shape{1, 67, 4099}, Shape{31, 35, 2049}, Shape{2, 4099, 8}}) {
+          Shape{1, 67, 4099}, Shape{31, 35, 2049}, Shape{2, 4099, 8}, Shape{1, 1, 32},
+          Shape{16, 47, 96}, Shape{17, 1100, 32}, Shape{290, 70, 64}, Shape{33, 35, 2080}}) {
       for (const bool biased : {false, true}) {
         SCOPED_TRACE(testing::Message() << rows << " x " << outputs << " x " << inputs);
         const HostTensor x =
@@ -86,22 +87,40 @@ TEST_P(DenseOpsTest, MatMulMatchesTheReferenceOnRaggedShapes) {
   }
 }
 
+TEST_P(DenseOpsTest, MatMulKeepsEveryBitOfItsInput) {
+  const HostTensor x = RandomTensor(19, 64);
+  for (const DType dtype : GetParam().weight_dtypes) {
+    HostTensor identity = RandomTensor(x.cols, x.cols, 1, dtype);
+    std::ranges::fill(identity.values, 0);
+    for (int i = 0; i < x.cols; ++i) identity.Row(i)[i] = 1;
+
+    const Tensor input = Upload(x);
+    const Matrix matrix = Pack(identity);
+    const Tensor out = NewTensor(x.rows, x.cols);
+    Run([&] { backend().MatMul(input, matrix, /*bias=*/{}, out); });
+    EXPECT_TRUE(SameBits(Download(out), x));
+  }
+}
+
 TEST_P(DenseOpsTest, MatMulGivesARowTheSameBitsInAnyBatchOnAnyThreads) {
   capacity().cuda.batch_invariant = true;
   for (const DType dtype : GetParam().weight_dtypes) {
-    const HostTensor x = RandomTensor(61, Width(2100));
-    const Matrix weight = Pack(RandomTensor(Width(139), x.cols, 1, dtype));
-    const std::span<const float> bias = UploadList(RandomFloats(weight.rows));
-    const auto multiply = [&](int first, int count) {
-      const Tensor input = Upload(x.Rows(first, count));
-      const Tensor out = NewTensor(count, weight.rows);
-      Run([&] { backend().MatMul(input, weight, bias, out); });
-      return Download(out);
-    };
-    const HostTensor whole = multiply(0, x.rows);
-    for (int first = 0, count = 1; first + count <= x.rows; first += count++) {
-      UseThreads(1 + (count % 4));
-      EXPECT_TRUE(SameBits(multiply(first, count), whole.Rows(first, count))) << count << " rows";
+    // On AMX, how many passes the second width takes depends on the rows.
+    for (const int cols : on_cpu() ? std::vector{2100, 4128} : std::vector{2100}) {
+      const HostTensor x = RandomTensor(61, Width(cols));
+      const Matrix weight = Pack(RandomTensor(Width(139), x.cols, 1, dtype));
+      const std::span<const float> bias = UploadList(RandomFloats(weight.rows));
+      const auto multiply = [&](int first, int count) {
+        const Tensor input = Upload(x.Rows(first, count));
+        const Tensor out = NewTensor(count, weight.rows);
+        Run([&] { backend().MatMul(input, weight, bias, out); });
+        return Download(out);
+      };
+      const HostTensor whole = multiply(0, x.rows);
+      for (int first = 0, count = 1; first + count <= x.rows; first += count++) {
+        UseThreads(1 + (count % 4));
+        EXPECT_TRUE(SameBits(multiply(first, count), whole.Rows(first, count))) << count << " rows";
+      }
     }
   }
 }
@@ -113,7 +132,8 @@ TEST_P(DenseOpsTest, EmbedReturnsEachRowExactly) {
   };
   for (const DType dtype : GetParam().weight_dtypes) {
     // The smaller deviation is among half precision's subnormal numbers.
-    for (const auto [rows, cols, deviation] : {Case{77, 19, 1}, {77, 19, 1e-5F}, {3, 4099, 1}}) {
+    for (const auto [rows, cols, deviation] :
+         {Case{77, 19, 1}, {77, 19, 1e-5F}, {3, 4099, 1}, {77, 96, 1}}) {
       const HostTensor table = RandomTensor(rows, Width(cols), deviation, dtype);
       std::vector<TokenId> tokens(rows);
       std::iota(tokens.rbegin(), tokens.rend(), 0);

@@ -189,8 +189,8 @@ TEST_P(ScoringTest, BitsDoNotDependOnBatchOrThreads) {
 
 TEST_P(ScoringTest, SampleReportsScoresBitsWhateverShapesTheDraw) {
   capacity().cuda.batch_invariant = true;
-  const Matrix head = Pack(RandomHead(6001, 24, DType::kBf16));
-  const Tensor x = Upload(RandomTensor(55, 24));
+  const Matrix head = Pack(RandomHead(6001, 32, DType::kBf16));
+  const Tensor x = Upload(RandomTensor(55, 32));
   std::vector<ScoreRow> score_rows = RandomRows(x.rows, head.rows);
   const std::vector<LogitBias> biases = {{.token = 5, .bias = 25}};
   std::vector<SampleRow> rows(x.rows);

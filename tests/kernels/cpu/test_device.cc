@@ -1,4 +1,5 @@
-// The CPU back end, in each instruction set that this CPU has.
+// The CPU back end, in each instruction set that this CPU has. AMX takes only bf16 matrices whose
+// columns are a multiple of 32, so tests choose between it and AVX-512 by their shapes.
 #include "tests/kernels/test_device.h"
 
 #include <algorithm>
@@ -8,6 +9,7 @@
 #include "common/model/region.h"
 #include "hwy/targets.h"
 #include "kernels/cpu/cpu_backend.h"
+#include "kernels/cpu/matrix_kernel.h"
 
 namespace cistern::test_device {
 namespace {
@@ -23,8 +25,9 @@ std::vector<BackendKind> Kinds() {
   for (int64_t rest = targets; rest != 0; rest &= rest - 1) {
     const int64_t target = rest & -rest;
     const std::string name = hwy::TargetName(target);
+    const std::string avx512 = cpu::AmxKernel() == nullptr ? "AVX-512" : "AVX-512 and AMX";
     kinds.push_back({.name = "Cpu" + name,
-                     .description = "CPU, " + (name == "AVX3" ? "AVX-512" : name) + ", 2 threads",
+                     .description = "CPU, " + (name == "AVX3" ? avx512 : name) + ", 2 threads",
                      .weight_dtypes = {DType::kBf16, DType::kF16, DType::kF32},
                      .kv_dtypes = {DType::kF16, DType::kF32},
                      .instruction_set = target});

@@ -1,0 +1,56 @@
+// The ways to lay out a weight matrix and to multiply by it, on one thread.
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "kernels/cpu/float_tensor.h"
+
+namespace cistern::cpu {
+
+// Outputs [first_output, first_output + num_outputs) of x * transpose(weight).
+struct ProductSlice {
+  FloatTensor x;
+  int first_output = 0;  // At the start of a panel.
+  int num_outputs = 0;
+  FloatTensor out;   // They go to the start of each of its rows.
+  bool add = false;  // To what is there, rather than in its place.
+};
+
+// How to cut a product into tasks. A panel is some outputs whose weights are packed together.
+struct TaskShape {
+  int max_rows = 0;
+  int row_multiple = 0;
+  int num_panels = 0;
+  int panel_width = 0;
+};
+
+class MatrixKernel {
+ public:
+  virtual void PackRow(const std::byte* from, int row, const Matrix& matrix) const = 0;
+
+  // Adds the row, times `scale`, to `sums`.
+  virtual void AddRow(const Matrix& matrix, int row, float scale, float* sums) const = 0;
+
+  virtual TaskShape BestTask(const Matrix& weight) const = 0;
+
+  // An output's bits depend neither on the rest of the slice nor on the size of `scratch`.
+  virtual void Multiply(const ProductSlice& slice, const Matrix& weight,
+                        std::span<float> scratch) const = 0;
+
+ protected:
+  ~MatrixKernel() = default;
+};
+
+inline constexpr int kMinProductScratchBytes = 32 * 1024;
+
+// For the widest vectors that this CPU has, which hold VectorLanes() floats.
+const MatrixKernel& VectorKernel(DType dtype);
+int VectorLanes();
+
+// For bf16 matrices whose columns are a multiple of kAmxStepInputs. Null unless the CPU has Intel's
+// matrix unit and Linux lets this process use it.
+const MatrixKernel* AmxKernel();
+inline constexpr int kAmxStepInputs = 32;
+
+}  // namespace cistern::cpu
