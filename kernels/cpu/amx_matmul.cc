@@ -1,5 +1,6 @@
 // Products on Intel's matrix unit. It multiplies only bf16 numbers, so each activation is cut into
-// three terms that add up to it exactly, and the result is as accurate as on vectors of f32.
+// three terms that add up to it exactly, and the result is as accurate as on vectors of f32,
+// except that subnormal numbers count as zero.
 //
 // A matrix is packed in panels of 32 outputs, and a panel in steps of 32 inputs. A step is two
 // tiles of 16 outputs. In a tile, word [i, output] pairs the weights of the step's inputs i and i
@@ -41,9 +42,9 @@ constexpr int kTopTerms = 4;
 constexpr int kBottomTerms = 5;
 constexpr int kWeights = 6;  // Two tiles.
 
-// One row of a tile, at any address.
-using Floats [[gnu::vector_size(amx::kTileRowBytes), gnu::aligned(4), gnu::may_alias]] = float;
-using Words [[gnu::vector_size(amx::kTileRowBytes), gnu::aligned(4), gnu::may_alias]] = uint32_t;
+// One row of a tile.
+using Floats [[gnu::vector_size(amx::kTileRowBytes)]] = float;
+using Words [[gnu::vector_size(amx::kTileRowBytes)]] = uint32_t;
 
 std::byte* StepOf(const Matrix& matrix, int output, int input) {
   const ptrdiff_t panel = output / kPanelWidth;
@@ -69,18 +70,21 @@ void ForEachWeight(const Matrix& matrix, int output, const Visit& visit) {
 
 // Writes [steps, terms, rows]. Each term takes the top 8 bits of what those before it left.
 [[gnu::target("avx512f")]] void CutIntoTerms(FloatTensor x, int first_input, int num_steps,
-                                             Words* terms) {
+                                             std::byte* terms) {
   constexpr uint32_t kTopHalf = 0xFFFF0000;
   for (int row = 0; row < x.rows; ++row) {
-    const auto* from = reinterpret_cast<const Floats*>(RowOf(x, row) + first_input);
-    Words* to = terms + row;
-    for (int step = 0; step < num_steps; ++step) {
-      Floats first = *from++;
-      Floats second = *from++;
-      for (int term = 0; term < kTerms; ++term, to += x.rows) {
+    const float* from = RowOf(x, row) + first_input;
+    std::byte* to = RowOf(terms, row, sizeof(Words));
+    for (int step = 0; step < num_steps; ++step, from += kAmxStepInputs) {
+      Floats first;
+      Floats second;
+      std::memcpy(&first, from, sizeof(first));
+      std::memcpy(&second, from + kHalfStep, sizeof(second));
+      for (int term = 0; term < kTerms; ++term, to += x.rows * sizeof(Words)) {
         const Words first_term = reinterpret_cast<Words>(first) & kTopHalf;
         const Words second_term = reinterpret_cast<Words>(second) & kTopHalf;
-        *to = (first_term >> 16) | second_term;
+        const Words pairs = (first_term >> 16) | second_term;
+        std::memcpy(to, &pairs, sizeof(pairs));
         first -= reinterpret_cast<Floats>(first_term);
         second -= reinterpret_cast<Floats>(second_term);
       }
@@ -109,7 +113,7 @@ void ForEachWeight(const Matrix& matrix, int output, const Visit& visit) {
 struct Product {
   int num_rows;
   int num_steps;
-  const Words* terms;
+  const std::byte* terms;
   const std::byte* weights;
   bool weights_are_cached;
   FloatTensor out;
@@ -128,7 +132,7 @@ void BeginSums(bool add, const float* from, ptrdiff_t stride) {
 }
 
 template <int kSums, int kTerm>
-void AddTerm(const Words* term) {
+void AddTerm(const std::byte* term) {
   amx::Load<kTerm>(term);
   amx::AddProduct<kSums, kTerm, kWeights>();
   amx::AddProduct<kSums + 1, kTerm, kWeights + 1>();
@@ -142,15 +146,16 @@ void StoreSums(float* to, ptrdiff_t stride) {
 
 void MultiplyPanel(Product product) {
   const FloatTensor out = product.out;
+  const int term_bytes = product.num_rows * amx::kTileRowBytes;
   const bool has_bottom = product.num_rows > amx::kTileRows;
   BeginSums<kTopSums>(product.add, out.data, out.cols);
   if (has_bottom) BeginSums<kBottomSums>(product.add, RowOf(out, amx::kTileRows), out.cols);
   for (int step = 0; step < product.num_steps; ++step, product.weights += kStepBytes) {
     amx::Stream<kWeights>(product.weights);
     amx::Stream<kWeights + 1>(product.weights + amx::kTileBytes);
-    for (int term = 0; term < kTerms; ++term, product.terms += product.num_rows) {
+    for (int term = 0; term < kTerms; ++term, product.terms += term_bytes) {
       AddTerm<kTopSums, kTopTerms>(product.terms);
-      if (has_bottom) AddTerm<kBottomSums, kBottomTerms>(product.terms + amx::kTileRows);
+      if (has_bottom) AddTerm<kBottomSums, kBottomTerms>(product.terms + amx::kTileBytes);
     }
     if (!product.weights_are_cached) FetchAhead(product.weights);
   }
@@ -173,7 +178,7 @@ void MultiplyNarrowPanel(int width, const Product& product) {
 
 // The group at `row` times all of the slice's panels, over the steps from `input` on.
 void MultiplyGroup(const ProductSlice& slice, const Matrix& weight, int row, int input,
-                   int num_steps, Words* terms) {
+                   int num_steps, std::byte* terms) {
   const int num_rows = std::min(kMaxGroupRows, slice.x.rows - row);
   const int top = std::min(num_rows, amx::kTileRows);
   const int bottom = num_rows - top;
@@ -231,7 +236,7 @@ class Amx final : public MatrixKernel {
       for (int row = 0; row < slice.x.rows; row += kMaxGroupRows) {
         MultiplyGroup(slice, weight, row, step * kAmxStepInputs,
                       std::min(pass_steps, num_steps - step),
-                      reinterpret_cast<Words*>(scratch.data()));
+                      std::as_writable_bytes(scratch).data());
       }
     }
   }

@@ -26,8 +26,8 @@ void AddPositions(Workspace& workspace, Batch batch, const Matrix& table, FloatT
 void MatMul(Workspace& workspace, FloatTensor x, const Matrix& weight, std::span<const float> bias,
             FloatTensor out);
 
-// Computes a slice with MatMul's bits, on the calling thread. Its first output is a multiple of
-// kMatrixRowAlignment, and `scratch` has at least kMinProductScratchBytes.
+// Computes a slice with MatMul's bits, on the calling thread. Any multiple of kMatrixRowAlignment
+// starts a panel. `scratch` has at least kMinProductScratchBytes.
 void MatMulSlice(const ProductSlice& slice, const Matrix& weight, std::span<float> scratch);
 
 }  // namespace cistern::cpu

@@ -12,6 +12,8 @@ from tests.e2e.server import BLOCK_SIZE, Server
 MODEL = TinyModel(
     family="qwen2", vocab_size=5003, hidden_size=198, intermediate_size=523, heads=9, kv_heads=3
 )
+# Widths that AMX takes, where the CPU has it.
+EVEN_MODEL = replace(MODEL, hidden_size=288, intermediate_size=1056)
 PROMPT = random_tokens(150, seed=0)
 SAMPLED = {
     "max_tokens": 100,
@@ -26,9 +28,9 @@ SAMPLED = {
 SCORED = {**SAMPLED, "prompt_logprobs": {"top": 5}}
 
 
-@pytest.fixture(scope="module")
-def model_dir(tmp_path_factory):
-    return MODEL.write(tmp_path_factory.mktemp("ragged"))
+@pytest.fixture(scope="module", params=[MODEL, EVEN_MODEL], ids=["ragged", "even"])
+def model_dir(request, tmp_path_factory):
+    return request.param.write(tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture(scope="module")

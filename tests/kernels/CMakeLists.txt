@@ -6,7 +6,7 @@ target_link_libraries(cistern_op_suite PUBLIC absl::function_ref cistern_common 
 cistern_use_headers(cistern_op_suite cistern_headers)
 
 cistern_test(kernels_test OPTIMIZED
-  SOURCES cpu/test_device.cc cpu/thread_pool_test.cc
+  SOURCES cpu/matrix_kernel_test.cc cpu/test_device.cc cpu/thread_pool_test.cc
   DEPS cistern_cpu_backend cistern_op_suite)
 
 if(CISTERN_HAS_CUDA)

@@ -108,7 +108,6 @@ void SequenceBooks::FindSlots(const StepPlan& plan) {
   }
   for (const Slot* slot : step_slots_.first(plan.chunks.size())) {
     if (slot == nullptr) continue;
-    __builtin_prefetch(&slot->logit_bias);
     __builtin_prefetch(slot->block_table + (slot->num_computed_tokens / kBlockSize));
   }
 }

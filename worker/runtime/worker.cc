@@ -85,6 +85,15 @@ absl::Status Worker::Step(const StepPlan& plan, absl::FunctionRef<void(const Ste
   return absl::OkStatus();
 }
 
+StepResult Worker::RoomForResult() const {
+  const std::scoped_lock books_lock(books_mutex_);
+  StepResult room;
+  if (model_ == nullptr) return room;
+  room.chunks.reserve(model_->capacity.max_num_seqs);
+  room.logprobs.reserve(MaxLogprobsPerStep(model_->capacity));
+  return room;
+}
+
 void Worker::FinishAndRelease(Release release, Acknowledge acknowledge) {
   std::unique_lock books_lock(books_mutex_);
   absl::Status status = CheckEpochIsLive(release.epoch);

@@ -46,6 +46,9 @@ class Worker {
   // that is refused or fails ends the epoch.
   absl::Status Step(const StepPlan& plan, absl::FunctionRef<void(const StepResult&)> reply);
 
+  // An empty result with room for any of this model's, so that copying one to it allocates nothing.
+  StepResult RoomForResult() const;
+
   // Drops the sequences once `after_step` has run, and then calls `acknowledge`, exactly once:
   // now, or on the thread that finishes that step, or with an error if the epoch ends first.
   // `acknowledge` may call only what never waits for a step.

@@ -13,6 +13,8 @@ namespace cistern {
 template <typename T>
 class Handoff {
  public:
+  explicit Handoff(T first_spent = T()) : value_(std::move(first_spent)) {}
+
   // Waits for room. Once closed, it passes nothing.
   void Put(T& value) {
     std::unique_lock lock(mutex_);

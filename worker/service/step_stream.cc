@@ -33,7 +33,7 @@ proto::StepResponse Encode(const Reply& reply) {
   return response;
 }
 
-// Nothing is reused: each chunk would keep room for the longest prompt that it ever carried.
+// No plan is reused: each chunk would keep room for the longest prompt that it ever carried.
 void ReadPlans(StepStream& stream, Handoff<Plan>& plans) {
   for (proto::StepRequest request; stream.Read(&request);) {
     Plan plan = Decode(std::exchange(request, {}));
@@ -58,7 +58,7 @@ void WriteReplies(StepStream& stream, Handoff<Reply>& replies) {
 
 absl::Status Compute(Worker& worker, Handoff<Plan>& plans, Handoff<Reply>& replies) {
   Plan plan;
-  Reply reply;
+  Reply reply = worker.RoomForResult();
   while (plans.Take([&](Plan& next) { std::swap(plan, next); })) {
     RETURN_IF_ERROR(plan.status());
     RETURN_IF_ERROR(worker.Step(*plan, [&](const StepResult& result) { reply = result; }));
@@ -71,7 +71,7 @@ absl::Status Compute(Worker& worker, Handoff<Plan>& plans, Handoff<Reply>& repli
 
 absl::Status RunSteps(Worker& worker, StepStream& stream) {
   Handoff<Plan> plans;
-  Handoff<Reply> replies;
+  Handoff<Reply> replies(worker.RoomForResult());
   const std::jthread reader([&] { ReadPlans(stream, plans); });
   const std::jthread writer([&] { WriteReplies(stream, replies); });
 

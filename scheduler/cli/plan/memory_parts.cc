@@ -33,7 +33,8 @@ constexpr std::string_view kStepMessagesHold = "the largest steps and their repl
 constexpr std::string_view kRuntimeHolds = "code, libraries and stacks of each process";
 
 // At one end of one connection, a step and its reply exist as a struct, as a message and on the
-// wire, and the other step that is under way in one of those forms.
+// wire, and the other step that is under way in one of those forms. A worker keeps a spent step
+// until the next is decoded, by when that one has left the wire.
 int64_t StepMessageBytes(const Capacity& capacity) {
   constexpr int64_t kNumCopies = 3 + (kMaxStepsUnderWay - 1);
   constexpr int64_t kChunkBytes = 512;
