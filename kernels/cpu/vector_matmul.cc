@@ -121,18 +121,24 @@ void MultiplyRowsNarrow(int num_rows, int width, const Product<Stored>& product,
   }
 }
 
-// All rows times one panel. The tiles are of even height, and each fetches its share of the next
-// panel, so that memory is busy for as long as the multipliers are.
+// Full tiles are the fastest, but the last must have sums enough to hide their latency.
+int NextTileHeight(int rows_left) {
+  constexpr int kMinRows = 4;
+  if (rows_left <= kMaxTileRows) return rows_left;
+  return std::min(kMaxTileRows, rows_left - kMinRows);
+}
+
+// All rows times one panel. Each tile fetches its share of the next panel, so that memory is busy
+// for as long as the multipliers are.
 template <typename Stored>
 void MultiplyPanel(int num_rows, int width, Product<Stored> product) {
   const int num_tiles = CeilDiv(num_rows, kMaxTileRows);
   Lookahead ahead = {.next = reinterpret_cast<const std::byte*>(
                          RowOf(product.panel, kPanelWidth, product.x_stride)),
                      .bytes_per_input = CeilDiv<int>(kPanelWidth * sizeof(Stored), num_tiles)};
-  const int min_height = num_rows / num_tiles;
-  const int num_taller = num_rows % num_tiles;
-  for (int tile = 0; tile < num_tiles; ++tile) {
-    const int height = min_height + (tile < num_taller ? 1 : 0);
+  while (num_rows > 0) {
+    const int height = NextTileHeight(num_rows);
+    num_rows -= height;
     if (width >= kPanelWidth) {
       MultiplyRows(height, product, ahead);
     } else {

@@ -198,6 +198,24 @@ TEST(ComputeTest, BatchedResultIsEachChunksOwnInTurn) {
   EXPECT_EQ(together.chunks.at(2).num_logprobs, 6 + 21);
 }
 
+// A step that scores takes all its rows through the last layer. The logits tile holds 160 rows.
+TEST(ComputeTest, LeavingOutUnsampledRowsChangesNoBitHoweverManyAreSampled) {
+  TestWorker worker(
+      MakeCheckpoint(),
+      {.num_blocks = 200, .max_model_len = 16, .max_num_seqs = 200, .max_num_batched_tokens = 600});
+  for (const int num_sequences : {1, 160, 161, 200}) {
+    std::vector<Chunk> chunks;
+    Logprobs expected;
+    for (int i = 0; i < num_sequences; ++i) {
+      chunks.push_back(FirstChunk(i + 1, Prompt(2 + (i % 2), i), {i}));
+      expected.push_back(worker.Step({Scoring(chunks.back())}).value().logprobs.back());
+    }
+    worker.StartNextEpoch();
+    EXPECT_EQ(worker.Step(chunks).value().logprobs, expected) << num_sequences;
+    worker.StartNextEpoch();
+  }
+}
+
 TEST(ComputeTest, StopTokensAreBannedUntilMinTokens) {
   TestWorker worker;
   Chunk first = FirstChunk(1, Prompt(5), {0});

@@ -29,7 +29,6 @@ absl::Status Decoder::Run(const StepViews& step) {
 void Decoder::Forward(const StepViews& step) {
   const int rows = static_cast<int>(step.tokens.size());
   const Tensor hidden = View(buffers_.hidden, DType::kF32, rows, spec_.hidden_size);
-  const Tensor normed = Operand(rows, spec_.hidden_size);
 
   backend_.Embed(weights_.embedding, step.tokens, spec_.embedding_scale, hidden);
   if (spec_.learned_positions) backend_.AddPositions(step.batch, weights_.positions, hidden);
@@ -38,20 +37,43 @@ void Decoder::Forward(const StepViews& step) {
     backend_.RotaryAngles(step.batch, weights_.rope_frequencies[rope], spec_.ropes[rope].magnitude,
                           Angles(rope, rows));
   }
+  const int last = spec_.num_layers - 1;
   Update update;
-  for (int layer = 0; layer < spec_.num_layers; ++layer) {
+  for (int layer = 0; layer < last; ++layer) {
     update = RunAttention(layer, step.batch, update, hidden);
     update = RunMlp(layer, update, hidden);
   }
-  backend_.AddAndNorm(update, hidden, weights_.final_norm, normed);
+  update = RunAttention(last, step.batch, update, hidden);
+  if (CanDropUnsampledRows(step)) {
+    FinishSampledRows(step, update, hidden);
+  } else {
+    FinishAllRows(step, update, hidden);
+  }
+}
 
+// GatherRows can move the residual stream only where that has the operands' type.
+bool Decoder::CanDropUnsampledRows(const StepViews& step) const {
+  return buffers_.operand_dtype == DType::kF32 && step.scored_rows.empty() &&
+         step.sampled_rows.size() < step.tokens.size() &&
+         step.sampled_rows.size() * spec_.hidden_size <= buffers_.logits_tile.size();
+}
+
+// The rows wait in the logits tile, which is idle until they are normed.
+void Decoder::FinishSampledRows(const StepViews& step, Update update, Tensor hidden) {
+  if (step.sampled_rows.empty()) return;
+  hidden = Gather(hidden, step.sampled_rows, std::as_writable_bytes(buffers_.logits_tile));
+  update.values = Gather(update.values, step.sampled_rows, buffers_.hidden);
+  Sample(step, RunLastMlpAndNorm(update, hidden));
+}
+
+void Decoder::FinishAllRows(const StepViews& step, const Update& update, Tensor hidden) {
+  const Tensor normed = RunLastMlpAndNorm(update, hidden);
   if (!step.scored_rows.empty()) {
-    backend_.Score(HeadInput(normed, step.scored_rows), weights_.head, step.score_requests,
-                   buffers_.logits_tile, step.scored);
+    backend_.Score(Gather(normed, step.scored_rows, buffers_.projected), weights_.head,
+                   step.score_requests, buffers_.logits_tile, step.scored);
   }
   if (!step.sampled_rows.empty()) {
-    backend_.Sample(HeadInput(normed, step.sampled_rows), weights_.head, step.sample_requests,
-                    buffers_.pool_tokens, buffers_.logits_tile, step.sampled);
+    Sample(step, Gather(normed, step.sampled_rows, buffers_.projected));
   }
 }
 
@@ -88,10 +110,22 @@ Update Decoder::RunMlp(int index, const Update& update, Tensor hidden) {
   return {out, layer.down_norm};
 }
 
-Tensor Decoder::HeadInput(Tensor normed, std::span<const int> rows) {
-  const Tensor input = Projected(static_cast<int>(rows.size()), spec_.hidden_size);
-  backend_.GatherRows(normed, rows, input);
-  return input;
+Tensor Decoder::RunLastMlpAndNorm(const Update& update, Tensor hidden) {
+  const Tensor normed = Operand(hidden.rows, spec_.hidden_size);
+  backend_.AddAndNorm(RunMlp(spec_.num_layers - 1, update, hidden), hidden, weights_.final_norm,
+                      normed);
+  return normed;
+}
+
+void Decoder::Sample(const StepViews& step, Tensor normed) {
+  backend_.Sample(normed, weights_.head, step.sample_requests, buffers_.pool_tokens,
+                  buffers_.logits_tile, step.sampled);
+}
+
+Tensor Decoder::Gather(Tensor x, std::span<const int> rows, std::span<std::byte> buffer) {
+  const Tensor gathered = View(buffer, x.dtype, static_cast<int>(rows.size()), x.cols);
+  backend_.GatherRows(x, rows, gathered);
+  return gathered;
 }
 
 KvLayer Decoder::KvOfLayer(int layer) const {

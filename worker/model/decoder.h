@@ -39,12 +39,20 @@ class Decoder {
  private:
   void Forward(const StepViews& step);
 
+  // What follows the last attention. No keys or values come of it, so it can leave out the rows
+  // that do not reach the head.
+  bool CanDropUnsampledRows(const StepViews& step) const;
+  void FinishSampledRows(const StepViews& step, Update update, Tensor hidden);
+  void FinishAllRows(const StepViews& step, const Update& update, Tensor hidden);
+
   // The two halves of a layer. Each adds `update` to the residual stream, and returns what the next
   // is to add.
   Update RunAttention(int index, Batch batch, const Update& update, Tensor hidden);
   Update RunMlp(int index, const Update& update, Tensor hidden);
 
-  Tensor HeadInput(Tensor normed, std::span<const int> rows);
+  Tensor RunLastMlpAndNorm(const Update& update, Tensor hidden);
+  void Sample(const StepViews& step, Tensor normed);
+  Tensor Gather(Tensor x, std::span<const int> rows, std::span<std::byte> buffer);
   KvLayer KvOfLayer(int layer) const;
   AttentionRules RulesOfLayer(int layer) const;
   Tensor AnglesOfLayer(int layer, int rows) const;

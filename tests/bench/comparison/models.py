@@ -45,10 +45,13 @@ class Model:
         return (self.folder / "model.safetensors").stat().st_size
 
     def matrix_flops(self) -> int:
-        """For one token, in the layers' matrices."""
+        """For one token, in the layers' matrices but the last MLP, which a prompt can skip."""
+        config = json.loads((self.folder / "config.json").read_text())
+        skipped = f".{config['num_hidden_layers'] - 1}.mlp."
         with safe_open(self.folder / "model.safetensors", "np") as file:
             names = [name for name in list(file.keys()) if name.endswith("_proj.weight")]
-            return 2 * sum(math.prod(file.get_slice(name).get_shape()) for name in names)
+            shapes = [file.get_slice(name).get_shape() for name in names if skipped not in name]
+            return 2 * sum(map(math.prod, shapes))
 
     def attention_flops(self, prompt_tokens: int) -> int:
         """For a prompt's average token, which attends to half of it: scores, then values."""
