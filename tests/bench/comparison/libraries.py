@@ -12,6 +12,7 @@ import sys
 import tempfile
 from abc import abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from tests.bench.comparison.engine import THREADS, Engine, convert, log_tail
@@ -43,15 +44,17 @@ class _Driver:
             "score": work.kind is Kind.SCORE,
         }
         self._process.send_signal(signal.SIGCONT)
-        try:
+        with suppress(BrokenPipeError):
             print(json.dumps(job), file=self._process.stdin, flush=True)
-            timing = Timing(**json.loads(self._process.stdout.readline()))
-        except (BrokenPipeError, json.JSONDecodeError):
-            self._log.seek(0)
-            log = log_tail(self._log.read())
-            raise ComparisonError(f"{self._process.args!r} failed:\n{log}") from None
-        self._process.send_signal(signal.SIGSTOP)
-        return timing
+        for line in self._process.stdout:
+            if line.startswith("{"):
+                self._process.send_signal(signal.SIGSTOP)
+                return Timing(**json.loads(line))
+            print(line, end="", file=sys.stderr)  # The library's own.
+        status = self._process.wait()
+        self._log.seek(0)
+        log = log_tail(self._log.read())
+        raise ComparisonError(f"{self._process.args!r} ended with status {status}:\n{log}")
 
     def close(self) -> None:
         self._process.kill()
