@@ -48,7 +48,12 @@ def test_leaving_its_block_or_dropping_it_cancels_a_stream(client, server):
 
 def test_break_cancels_the_rest_of_a_map(client, server):
     def source():
-        yield ""
+        # Refused at once, the first would be handed over before any other was read.
+        server.process.send_signal(signal.SIGSTOP)
+        try:
+            yield from ("", "a")
+        finally:
+            server.process.send_signal(signal.SIGCONT)
         yield from itertools.repeat("a")
 
     with nothing_finishes(server):
