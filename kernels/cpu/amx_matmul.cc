@@ -202,10 +202,14 @@ void MultiplyGroup(const ProductSlice& slice, const Matrix& weight, int row, int
 
 class Amx final : public MatrixKernel {
  public:
-  void PackRow(const std::byte* from, int row, const Matrix& matrix) const override {
-    ForEachWeight(matrix, row, [&](int input, std::byte* weight) {
-      std::memcpy(weight, RowOf(from, input, sizeof(uint16_t)), sizeof(uint16_t));
-    });
+  void PackRows(const std::byte* from, int first_row, int num_rows,
+                const Matrix& matrix) const override {
+    for (int i = 0; i < num_rows; ++i) {
+      const std::byte* row = RowOf(from, i, matrix.cols * sizeof(uint16_t));
+      ForEachWeight(matrix, first_row + i, [&](int input, std::byte* weight) {
+        std::memcpy(weight, RowOf(row, input, sizeof(uint16_t)), sizeof(uint16_t));
+      });
+    }
   }
 
   void AddRow(const Matrix& matrix, int row, float scale, float* sums) const override {

@@ -25,8 +25,14 @@ void PackRows(Workspace& workspace, std::span<const std::byte> rows, int first_r
               const Matrix& matrix) {
   const MatrixKernel& kernel = KernelFor(matrix);
   const int row_bytes = matrix.cols * BytesOf(matrix.dtype);
-  workspace.ForEachRow(static_cast<int>(rows.size() / row_bytes), matrix.cols, [&](int row) {
-    kernel.PackRow(RowOf(rows.data(), row, row_bytes), first_row + row, matrix);
+  const int end_row = first_row + static_cast<int>(rows.size() / row_bytes);
+  // A panel's rows share cache lines, so each panel is left to one thread.
+  const int width = kernel.BestTask(matrix).panel_width;
+  const int first_panel = first_row / width;
+  workspace.ParallelFor(CeilDiv(end_row, width) - first_panel, [&](int task, int /*thread*/) {
+    const int begin = std::max(first_row, (first_panel + task) * width);
+    const int end = std::min(end_row, (first_panel + task + 1) * width);
+    kernel.PackRows(RowOf(rows.data(), begin - first_row, row_bytes), begin, end - begin, matrix);
   });
 }
 

@@ -27,7 +27,9 @@ struct TaskShape {
 
 class MatrixKernel {
  public:
-  virtual void PackRow(const std::byte* from, int row, const Matrix& matrix) const = 0;
+  // Stores consecutive rows, all of one panel.
+  virtual void PackRows(const std::byte* from, int first_row, int num_rows,
+                        const Matrix& matrix) const = 0;
 
   // Adds the row, times `scale`, to `sums`.
   virtual void AddRow(const Matrix& matrix, int row, float scale, float* sums) const = 0;

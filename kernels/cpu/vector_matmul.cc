@@ -45,6 +45,43 @@ int PlaceInPanel(int output) {
   return std::is_same_v<Stored, Bf16> ? (2 * (i % kLanes)) + (i / kLanes) : i;
 }
 
+// Transposes a whole panel's rows into it, by squares of one short vector a side. Returns how many
+// columns that covers.
+template <typename Stored>
+int PackSquares(const Stored* rows, int cols, Stored* panel) {
+  using Bits = hwy::UnsignedFromSize<sizeof(Stored)>;
+  const hn::Full128<Bits> side;
+  constexpr int kSide = hn::MaxLanes(side);
+  using Square = std::array<hn::Vec<decltype(side)>, kSide>;
+
+  std::array<const Bits*, kPanelWidth> row_at{};
+  for (int row = 0; row < kPanelWidth; ++row) {
+    row_at[PlaceInPanel<Stored>(row)] = reinterpret_cast<const Bits*>(RowOf(rows, row, cols));
+  }
+  int col = 0;
+  for (; col + kSide <= cols; col += kSide) {
+    for (int place = 0; place < kPanelWidth; place += kSide) {
+      Square square;
+      CISTERN_UNROLL for (int i = 0; i < kSide; ++i) {
+        square[i] = hn::LoadU(side, row_at[place + i] + col);
+      }
+      // Each riffle of the two halves moves one bit of the row's index into the column's.
+      CISTERN_UNROLL for (int bit = 1; bit < kSide; bit *= 2) {
+        const Square old = square;
+        CISTERN_UNROLL for (int i = 0; i < kSide; i += 2) {
+          square[i] = hn::InterleaveLower(side, old[i / 2], old[(i + kSide) / 2]);
+          square[i + 1] = hn::InterleaveUpper(side, old[i / 2], old[(i + kSide) / 2]);
+        }
+      }
+      CISTERN_UNROLL for (int i = 0; i < kSide; ++i) {
+        hn::StoreU(square[i], side,
+                   reinterpret_cast<Bits*>(RowOf(panel, col + i, kPanelWidth) + place));
+      }
+    }
+  }
+  return col;
+}
+
 // Vector 0 or 1 of one input's weights in a panel.
 template <typename Stored>
 HWY_INLINE Vec LoadWeights(const Stored* from, int vector) {
@@ -174,11 +211,17 @@ int MultiplyNextPanels(int num_rows, int num_outputs, const Product<Stored>& pro
 template <typename Stored>
 class Vectors final : public MatrixKernel {
  public:
-  void PackRow(const std::byte* from, int row, const Matrix& matrix) const override {
-    Stored* to = PanelOf<Stored>(matrix, row) + PlaceInPanel<Stored>(row);
+  void PackRows(const std::byte* from, int first_row, int num_rows,
+                const Matrix& matrix) const override {
     const int cols = matrix.cols;
-    for (int col = 0; col < cols; ++col) {
-      std::memcpy(RowOf(to, col, kPanelWidth), RowOf(from, col, sizeof(Stored)), sizeof(Stored));
+    const auto* rows = reinterpret_cast<const Stored*>(from);
+    Stored* panel = PanelOf<Stored>(matrix, first_row);
+    const int num_done = num_rows == kPanelWidth ? PackSquares(rows, cols, panel) : 0;
+    for (int i = 0; i < num_rows; ++i) {
+      Stored* to = panel + PlaceInPanel<Stored>(first_row + i);
+      for (int col = num_done; col < cols; ++col) {
+        std::memcpy(RowOf(to, col, kPanelWidth), RowOf(rows, i, cols) + col, sizeof(Stored));
+      }
     }
   }
 

@@ -12,7 +12,7 @@ cistern_use_headers(cistern cistern_headers)
 add_subdirectory(batch)
 add_subdirectory(bench)
 
-# Parsing flags is not worth the half minute that optimising CLI11 takes.
+# Optimising CLI11 is slow, but cannot be skipped: the linker keeps one copy of each inline function,
+# so the whole program would use this file's slow std::string.
 set_source_files_properties(main.cc PROPERTIES
-  COMPILE_DEFINITIONS CISTERN_VERSION="${PROJECT_VERSION}" COMPILE_OPTIONS -O0
-  SKIP_PRECOMPILE_HEADERS ON)
+  COMPILE_DEFINITIONS CISTERN_VERSION="${PROJECT_VERSION}" SKIP_PRECOMPILE_HEADERS ON)

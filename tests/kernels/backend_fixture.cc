@@ -128,7 +128,8 @@ Tensor BackendTest::Upload(const HostTensor& tensor) {
           .cols = tensor.cols};
 }
 
-// As the loader does it: a few rows at a time, through the back end's own buffer.
+// As the loader does it: a few rows at a time, through the back end's own buffer. Some
+// batches have both whole panels and parts of them.
 Matrix BackendTest::Pack(const HostTensor& weights) {
   const std::span<std::byte> memory =
       Allocate(PackedMatrixBytes(weights.rows, weights.cols, weights.dtype));
@@ -138,7 +139,7 @@ Matrix BackendTest::Pack(const HostTensor& weights) {
   const std::vector<std::byte> stored = Encode(weights.values, weights.dtype);
   const std::span<std::byte> buffer = backend().LoadBuffer();
   const size_t row_bytes = stored.size() / weights.rows;
-  const int rows_at_once = std::min(21, static_cast<int>(buffer.size() / row_bytes));
+  const int rows_at_once = std::min(53, static_cast<int>(buffer.size() / row_bytes));
   for (int row = 0; row < weights.rows; row += rows_at_once) {
     const std::span rows = buffer.first(std::min(rows_at_once, weights.rows - row) * row_bytes);
     std::copy_n(&stored[row * row_bytes], rows.size(), rows.begin());

@@ -123,7 +123,6 @@ absl::StatusOr<Bpe> Bpe::Read(const Setting& model, ModelTables tables, Alphabet
   if (!has_every_byte) RETURN_IF_ERROR(bpe.ReadUnknownToken(model));
   ASSIGN_OR_RETURN(bpe.merges_, Merges::FromList(tables.merges, bpe.vocabulary_));
   ASSIGN_OR_RETURN(bpe.ignore_merges_, model["ignore_merges"].AsBool(false));
-  bpe.FindWholeWords();
   return bpe;
 }
 
@@ -137,7 +136,6 @@ absl::StatusOr<Bpe> Bpe::FromScores(Vocabulary vocabulary,
   bpe.unknown_token_ = unknown_token;
   bpe.fuse_unknown_ = true;
   ASSIGN_OR_RETURN(bpe.merges_, Merges::FromScores(scores, bpe.vocabulary_));
-  bpe.FindWholeWords();
   return bpe;
 }
 
@@ -159,23 +157,23 @@ absl::Status Bpe::ReadUnknownToken(const Setting& model) {
   return unknown_token_ ? absl::OkStatus() : Invalid("model.unk_token is not in model.vocab");
 }
 
-void Bpe::FindWholeWords() {
-  is_whole_word_.resize(vocabulary_.size());
-  for (TokenId token = 0; token < vocabulary_.size(); ++token) {
-    const std::string_view bytes = vocabulary_.BytesOf(token);
-    is_whole_word_[token] = !bytes.empty() && (ignore_merges_ || Merge(bytes) == Word{token});
-  }
-}
-
 absl::Status Bpe::Encode(std::string_view word, Visitor visit) const {
   while (!word.empty()) {
     const std::string_view part = word.substr(0, FirstPartSize(word));
     word.remove_prefix(part.size());
     RETURN_IF_ERROR(CheckWordSize(part));
-    const std::optional<TokenId> token = vocabulary_.FindBytes(part);
-    RETURN_IF_ERROR(visit(token && is_whole_word_[*token] ? Word{*token} : Merge(part)));
+    RETURN_IF_ERROR(visit(EncodePart(part)));
   }
   return absl::OkStatus();
+}
+
+Bpe::Word Bpe::EncodePart(std::string_view part) const {
+  const std::optional<TokenId> token = vocabulary_.FindBytes(part);
+  if (!token) return Merge(part);
+  if (ignore_merges_ || is_whole_word_[*token]) return {*token};
+  Word tokens = Merge(part);
+  if (tokens == Word{*token}) is_whole_word_[*token] = true;
+  return tokens;
 }
 
 size_t Bpe::FirstPartSize(std::string_view word) const {
@@ -237,7 +235,7 @@ Bpe::Word Bpe::Merge(std::string_view word) const {
 }
 
 int64_t Bpe::memory_bytes() const {
-  return vocabulary_.memory_bytes() + merges_.memory_bytes() + is_whole_word_.capacity() / 8;
+  return vocabulary_.memory_bytes() + merges_.memory_bytes() + is_whole_word_.capacity();
 }
 
 }  // namespace cistern::pipeline

@@ -4,6 +4,7 @@
 #include <absl/functional/function_ref.h>
 
 #include <array>
+#include <atomic>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -24,8 +25,8 @@ namespace cistern::pipeline {
 absl::Status CheckWordSize(std::string_view word);
 
 // Byte pair encoding: a word starts as a token for each byte or character, and the pair of
-// neighbours with the best rank, the leftmost among equals, is merged until none is left. Immutable
-// and thread-safe.
+// neighbours with the best rank, the leftmost among equals, is merged until none is left.
+// Thread-safe.
 class Bpe {
  public:
   using Visitor = absl::FunctionRef<absl::Status(std::span<const TokenId>)>;
@@ -52,14 +53,15 @@ class Bpe {
   using Word = absl::InlinedVector<TokenId, 32>;
   class Merger;
 
-  explicit Bpe(Vocabulary vocabulary) : vocabulary_(std::move(vocabulary)) {}
+  explicit Bpe(Vocabulary vocabulary) 
+      : vocabulary_(std::move(vocabulary)), is_whole_word_(vocabulary_.size()) {}
 
   // Returns whether every byte has one.
   bool FindByteTokens();
   absl::Status ReadUnknownToken(const Setting& model);
-  void FindWholeWords();
 
   size_t FirstPartSize(std::string_view word) const;
+  Word EncodePart(std::string_view part) const;
   Word Spell(std::string_view word) const;
   Word Merge(std::string_view word) const;
 
@@ -72,9 +74,9 @@ class Bpe {
   std::optional<TokenId> unknown_token_;  // For what has neither. Without it, that is lost.
   bool fuse_unknown_ = false;
 
-  // By id: whether the token's bytes, as a word, encode as that token. Most words of real text are
-  // such tokens and need no merging, which does the work of a cache without its memory or its lock.
-  std::vector<bool> is_whole_word_;
+  // By id: whether the token's bytes, as a word, have been seen to encode as that token. Most words
+  // of real text are such tokens, so this does the work of a cache without its memory or its lock.
+  mutable std::vector<std::atomic<bool>> is_whole_word_;
 };
 
 }  // namespace cistern::pipeline

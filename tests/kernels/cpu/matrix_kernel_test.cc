@@ -53,7 +53,7 @@ class AmxTest : public testing::Test {
     std::vector<uint16_t> row(kInputs);
     for (int output = 0; output < kOutputs; ++output) {
       for (uint16_t& bits : row) bits = std::bit_cast<uint32_t>(normal(random)) >> 16U;
-      AmxKernel()->PackRow(std::as_bytes(std::span(row)).data(), output, weight_);
+      AmxKernel()->PackRows(std::as_bytes(std::span(row)).data(), output, /*num_rows=*/1, weight_);
     }
   }
 
