@@ -19,8 +19,8 @@ namespace cistern {
 namespace cpu {
 namespace {
 
-// Small enough that rows are still in cache when they are packed.
-constexpr size_t kMaxLoadBufferBytes = 512 * kKiB;
+// Room for a whole panel of long rows, but small enough that they are packed from cache.
+constexpr size_t kMaxLoadBufferBytes = 2 * kMiB;
 
 // Highway dispatches to its best target, which has the lowest bit.
 const char* InstructionSet() {

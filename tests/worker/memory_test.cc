@@ -18,6 +18,7 @@
 #include "tests/support/status_matchers.h"
 #include "tests/worker/allocation_guard.h"
 #include "tests/worker/test_worker.h"
+#include "worker/runtime/host_arena.h"
 #include "worker/service/cpu_device.h"
 
 namespace cistern {
@@ -151,6 +152,12 @@ TEST(ArenaTest, WorkerTakesWhatThePlanCountsAndAllOfItIsResident) {
                 result_bytes,
             WorkerMemoryFor(InspectModel(dir.path()).value(), kLargePool).total());
   EXPECT_EQ(reinterpret_cast<uintptr_t>(model->arena->bytes().data()) % (2 * kMiB), 0U);
+}
+
+TEST(ArenaTest, OneThatSeveralThreadsTouchIsAllResident) {
+  const int64_t size = (259 * kMiB) + getpagesize();
+  const auto arena = MakeHostArena({.offset = size}).value();
+  EXPECT_EQ(ResidentBytes(arena->bytes()), size);
 }
 
 TEST(ArenaTest, WorkerThatCannotHaveItsMemorySaysSoAndCanTryAgain) {

@@ -3,9 +3,12 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdint>
+#include <future>
 #include <system_error>
+#include <vector>
 
 #include "common/units.h"
 
@@ -34,6 +37,21 @@ absl::Status Commit(std::span<std::byte> pages) {
     *static_cast<volatile std::byte*>(&pages[offset]) = std::byte{0};
   }
   return absl::OkStatus();
+}
+
+// Touching the pages is most of a start where a virtual machine's host must first supply them.
+absl::Status CommitOnSeveralThreads(std::span<std::byte> pages) {
+  constexpr size_t kNumThreads = 4;
+  constexpr size_t kMinShareBytes = 64 * kMiB;
+  const size_t share =
+      std::max(kMinShareBytes, RoundUp(CeilDiv(pages.size(), kNumThreads), kHugePageBytes));
+  std::vector<std::future<absl::Status>> others;
+  for (; pages.size() > share; pages = pages.subspan(share)) {
+    others.push_back(std::async(Commit, pages.first(share)));
+  }
+  absl::Status status = Commit(pages);
+  for (std::future<absl::Status>& other : others) status.Update(other.get());
+  return status;
 }
 
 class HostArena final : public Arena {
@@ -81,7 +99,7 @@ absl::StatusOr<std::unique_ptr<Arena>> MakeHostArena(Region releasable) {
 
   // Small pages are slower, but no reason to fail.
   madvise(arena->bytes().data(), arena->bytes().size(), MADV_HUGEPAGE);
-  RETURN_IF_ERROR(Commit(arena->bytes()));
+  RETURN_IF_ERROR(CommitOnSeveralThreads(arena->bytes()));
   return arena;
 }
 
