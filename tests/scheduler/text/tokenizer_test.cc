@@ -52,6 +52,14 @@ TEST(Tokenizer, TakesATokenThatMergingMissesOnlyWithIgnoreMerges) {
   EXPECT_THAT(*recipe.Build()->Encode("abc"), ElementsAre(258));
 }
 
+TEST(Tokenizer, WordThatSpellsATokenEncodesTheSameEveryTime) {
+  const auto tokenizer = TokenizerRecipe{.merges = {{"b", "c"}, {"a", "b"}, {"ab", "c"}}}.Build();
+  for (int time = 0; time < 3; ++time) {
+    EXPECT_THAT(*tokenizer->Encode("ab"), ElementsAre(257));
+    EXPECT_THAT(*tokenizer->Encode("abc"), ElementsAre('a', 256));
+  }
+}
+
 TEST(Tokenizer, TextThatHasItsOwnBosGetsNoSecond) {
   const auto tokenizer =
       TokenizerRecipe{.added_tokens = kMarkers, .post_processor = kAddBos}.Build();
