@@ -49,11 +49,8 @@ def test_leaving_its_block_or_dropping_it_cancels_a_stream(client, server):
 def test_break_cancels_the_rest_of_a_map(client, server):
     def source():
         # Refused at once, the first would be handed over before any other was read.
-        server.process.send_signal(signal.SIGSTOP)
-        try:
+        with server.unresponsive():
             yield from ("", "a")
-        finally:
-            server.process.send_signal(signal.SIGCONT)
         yield from itertools.repeat("a")
 
     with nothing_finishes(server):

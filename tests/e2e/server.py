@@ -10,7 +10,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -117,6 +117,22 @@ class Metrics:
         ]
         assert values, f"no series {self._prefix}{name}{labels or ''}"
         return sum(values)
+
+
+@contextmanager
+def _suspended(processes: list[psutil.Process]) -> Iterator[None]:
+    for process in processes:
+        process.suspend()
+    try:
+        wait_for(
+            lambda: all(each.status() == psutil.STATUS_STOPPED for each in processes),
+            "the processes to stop",
+        )
+        yield
+    finally:
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):  # The test has killed it.
+                process.resume()
 
 
 class Server:
@@ -281,22 +297,14 @@ class Server:
 
         wait_for(reached, f"{count} requests")
 
-    @contextmanager
-    def frozen(self) -> Iterator[None]:
+    def frozen(self) -> AbstractContextManager[None]:
         """Suspends the workers, so that requests pile up. The status cannot be read meanwhile."""
         self._workers = self.workers()
-        for worker in self._workers:
-            worker.suspend()
-        try:
-            wait_for(
-                lambda: all(each.status() == psutil.STATUS_STOPPED for each in self._workers),
-                "the workers to stop",
-            )
-            yield
-        finally:
-            for worker in self._workers:
-                with suppress(psutil.NoSuchProcess):  # The test has killed it.
-                    worker.resume()
+        return _suspended(self._workers)
+
+    def unresponsive(self) -> AbstractContextManager[None]:
+        """Suspends the scheduler, so that nothing is answered."""
+        return _suspended([psutil.Process(self.process.pid)])
 
     @contextmanager
     def queued(self, requests: Iterable[tuple[Prompt, Mapping[str, Any]]]) -> Iterator[list[Any]]:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from safetensors import safe_open
 from tokenizers import Tokenizer
@@ -37,6 +38,10 @@ class Model:
     folder: Path  # In Hugging Face's layout, with tied embeddings.
 
     @cached_property
+    def config(self) -> Any:
+        return json.loads((self.folder / "config.json").read_text())
+
+    @cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer.from_file(str(self.folder / "tokenizer.json"))
 
@@ -46,8 +51,7 @@ class Model:
 
     def matrix_flops(self) -> int:
         """For one token, in the layers' matrices but the last MLP, which a prompt can skip."""
-        config = json.loads((self.folder / "config.json").read_text())
-        skipped = f".{config['num_hidden_layers'] - 1}.mlp."
+        skipped = f".{self.config['num_hidden_layers'] - 1}.mlp."
         with safe_open(self.folder / "model.safetensors", "np") as file:
             names = [name for name in list(file.keys()) if name.endswith("_proj.weight")]
             shapes = [file.get_slice(name).get_shape() for name in names if skipped not in name]
@@ -55,8 +59,9 @@ class Model:
 
     def attention_flops(self, prompt_tokens: int) -> int:
         """For a prompt's average token, which attends to half of it: scores, then values."""
-        config = json.loads((self.folder / "config.json").read_text())
-        return int(2 * prompt_tokens * config["hidden_size"] * config["num_hidden_layers"])
+        return int(
+            2 * prompt_tokens * self.config["hidden_size"] * self.config["num_hidden_layers"]
+        )
 
 
 def made_once(path: Path, make: Callable[[Path], object]) -> Path:

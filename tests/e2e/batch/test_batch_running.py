@@ -150,9 +150,8 @@ def test_it_gives_up_on_a_frozen_server(make_job, serve):
     job.write(prompts(1))
     with server.frozen(), job.started() as process:
         server.wait_for_requests(1)
-        psutil.Process(server.process.pid).suspend()
-        assert process.wait(DEADLINE_SECONDS) == 1
-        psutil.Process(server.process.pid).resume()
+        with server.unresponsive():
+            assert process.wait(DEADLINE_SECONDS) == 1
         assert b"the server does not answer" in process.stderr.read()
 
 
