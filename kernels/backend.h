@@ -5,8 +5,8 @@
 
 #include <cstddef>
 #include <span>
-#include <string>
 
+#include "common/backend_report.h"
 #include "common/status.h"
 #include "kernels/communicator.h"
 #include "kernels/views.h"
@@ -33,8 +33,7 @@ class Backend {
 
   virtual ~Backend() = default;
 
-  // The device and how it computes, for the log.
-  virtual std::string Describe() const = 0;
+  virtual BackendReport Describe() const = 0;
 
   // Null if there is one rank. It must be connected before WarmUp, which follows every Connect.
   virtual Communicator* communicator() = 0;

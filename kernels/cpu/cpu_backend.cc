@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <string>
 
 #include "hwy/targets.h"
 #include "kernels/cpu/attention.h"
@@ -24,7 +23,7 @@ constexpr size_t kMaxLoadBufferBytes = 2 * kMiB;
 
 // Highway dispatches to its best target, which has the lowest bit.
 const char* InstructionSet() {
-  if (AmxKernel() != nullptr) return "AVX-512 and AMX";
+  if (AmxKernel() != nullptr) return "AVX-512 with AMX for bf16";
   const int64_t targets = (hwy::SupportedTargets() & HWY_TARGETS) | HWY_STATIC_TARGET;
   const int64_t best = targets & -targets;
   return best == HWY_AVX3 ? "AVX-512" : hwy::TargetName(best);
@@ -45,10 +44,10 @@ class CpuBackend final : public Backend {
         exchange_(peers),
         load_buffer_(scratch.first(std::min(scratch.size(), kMaxLoadBufferBytes))) {}
 
-  std::string Describe() const override {
+  BackendReport Describe() const override {
     const int num_threads = workspace_.num_threads();
-    return fmt::format("CPU, {}, {} thread{}", InstructionSet(), num_threads,
-                       num_threads == 1 ? "" : "s");
+    return {.description = fmt::format("CPU, {}, {} thread{}", InstructionSet(), num_threads,
+                                       num_threads == 1 ? "" : "s")};
   }
 
   Communicator* communicator() override { return exchange_.communicator(); }

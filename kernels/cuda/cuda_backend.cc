@@ -49,17 +49,20 @@ class CudaBackend final : public Backend {
     return absl::OkStatus();
   }
 
-  std::string Describe() const override {
+  BackendReport Describe() const override {
     const Capacity& capacity = parts_.capacity;
-    return fmt::format(
-        "CUDA, {}, {}, {}{}, libraries took {} MiB{}", parts_.gpu.name,
-        capacity.kv_dtype == DType::kF16 ? "f16" : "bf16",
-        capacity.cuda.use_graphs ? "graphs" : "no graphs",
-        capacity.cuda.batch_invariant ? ", batch-invariant" : "", CeilDiv(library_bytes_, kMiB),
-        parts_.use_tensor_cores
-            ? ""
-            : ". WARNING: tensor-core attention gave wrong results on this GPU, so a far slower "
-              "plain kernel runs in its place");
+    BackendReport report = {
+        .description = fmt::format("CUDA, {}, {}, {}{}, libraries took {} MiB", parts_.gpu.name,
+                                   capacity.kv_dtype == DType::kF16 ? "f16" : "bf16",
+                                   capacity.cuda.use_graphs ? "graphs" : "no graphs",
+                                   capacity.cuda.batch_invariant ? ", batch-invariant" : "",
+                                   CeilDiv(library_bytes_, kMiB))};
+    if (!parts_.use_tensor_cores) {
+      report.warning =
+          "tensor-core attention gave wrong results on this GPU, so a far slower plain kernel runs "
+          "in its place";
+    }
+    return report;
   }
 
   Communicator* communicator() override { return communicator_.get(); }

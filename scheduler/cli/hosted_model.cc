@@ -15,22 +15,10 @@ constexpr double kCpuStepTimeoutSeconds = 300;
 constexpr double kGpuStepTimeoutSeconds = 60;
 constexpr milliseconds kStartUpPoll(2);
 
-// The two halves of "BACK END; WARNING: SENTENCE". The second is optional.
-std::pair<std::string_view, std::string_view> SplitOffWarning(std::string_view description) {
-  constexpr std::string_view kMarker = "WARNING:";
-  const size_t start = description.find(kMarker);
-  if (start == std::string_view::npos) return {description, {}};
-  const std::string_view before = description.substr(0, start);
-  std::string_view after = description.substr(start + kMarker.size());
-  if (after.starts_with(' ')) after.remove_prefix(1);
-  return {before.substr(0, before.find_last_not_of(" ;,.") + 1), after};
-}
-
-void LogBackends(const PlannedModel& model, const std::vector<std::string>& by_rank, Log& log) {
-  for (const std::string& description : std::set(by_rank.begin(), by_rank.end())) {
-    const auto [backend, warning] = SplitOffWarning(description);
-    log.Info(model.device_summary, {{"backend", backend}});
-    if (!warning.empty()) log.Warning(warning);
+void LogBackends(const PlannedModel& model, const std::vector<BackendReport>& by_rank, Log& log) {
+  for (const BackendReport& report : std::set(by_rank.begin(), by_rank.end())) {
+    log.Info(model.device_summary, {{"backend", report.description}});
+    if (!report.warning.empty()) log.Warning(report.warning);
   }
 }
 

@@ -289,13 +289,14 @@ void RankConnections::Initialize(Reply<Strings> offers) {
       std::move(offers));
 }
 
-void RankConnections::Connect(const Strings& offers, Reply<Strings> backends) {
+void RankConnections::Connect(const Strings& offers, Reply<BackendReports> backends) {
   pb::ConnectRequest request;
   request.set_epoch(epoch_.value());
   for (const std::string& offer : offers) request.add_offers(offer);
   calls_->ToAll(
       &Stub::AsyncConnect, [&](size_t) { return request; },
-      [](const auto& response) { return response.backend(); }, std::move(backends));
+      [](const auto& response) { return BackendReport{response.backend(), response.warning()}; },
+      std::move(backends));
 }
 
 void RankConnections::Step(const StepPlan& plan) {

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "common/backend_report.h"
 #include "common/capacity.h"
 #include "common/rpc/worker_credentials.h"
 #include "scheduler/engine/worker_group.h"
@@ -35,7 +36,8 @@ class RankConnections {
  public:
   template <typename T>
   using Reply = WorkerGroup::Reply<T>;
-  using Strings = std::vector<std::string>;  // By rank.
+  using Strings = std::vector<std::string>;
+  using BackendReports = std::vector<BackendReport>;  // By rank.
 
   // `settings` must outlive it.
   RankConnections(const std::vector<RankAddress>& addresses, const GroupSettings& settings,
@@ -52,7 +54,7 @@ class RankConnections {
   // has given the same one, and then at most one error.
   void Open(Reply<StepResult> on_result);
   void Initialize(Reply<Strings> offers);
-  void Connect(const Strings& offers, Reply<Strings> backends);
+  void Connect(const Strings& offers, Reply<BackendReports> backends);
 
   // At most kMaxStepsUnderWay may be without their results.
   void Step(const StepPlan& plan);

@@ -11,6 +11,7 @@ namespace {
 
 using std::chrono::milliseconds;
 using std::chrono::seconds;
+using BackendReports = RankConnections::BackendReports;
 using Strings = RankConnections::Strings;
 
 // A recovery gives up after so many failed attempts, not counting waits for a remote worker.
@@ -179,8 +180,9 @@ absl::Status Supervisor::TryToStart() {
   ranks_->Open(std::bind_front(&Supervisor::OnResult, this));
   ASSIGN_OR_RETURN(const Strings offers,
                    Await<Strings>([this](auto reply) { ranks_->Initialize(std::move(reply)); }));
-  ASSIGN_OR_RETURN(const Strings backends,
-                   Await<Strings>([&](auto reply) { ranks_->Connect(offers, std::move(reply)); }));
+  ASSIGN_OR_RETURN(const BackendReports backends, Await<BackendReports>([&](auto reply) {
+                     ranks_->Connect(offers, std::move(reply));
+                   }));
   if (!has_started_) options_.on_first_epoch(backends);
   return absl::OkStatus();
 }

@@ -29,7 +29,7 @@ class Supervisor final : public WorkerGroup {
     std::chrono::milliseconds recovery_timeout{};
 
     // Gets each rank's description of its back end, in the first epoch.
-    std::function<void(const std::vector<std::string>&)> on_first_epoch;
+    std::function<void(const std::vector<BackendReport>&)> on_first_epoch;
   };
 
   Supervisor(Options options, Log& log);

@@ -34,7 +34,7 @@ class PacedBackend final : public Backend {
     return absl::OkStatus();
   }
 
-  std::string Describe() const override { return "paced"; }
+  BackendReport Describe() const override { return {.description = "paced"}; }
   Communicator* communicator() override { return nullptr; }
   std::span<std::byte> LoadBuffer() override { return load_buffer_; }
   absl::Status Store(std::span<const std::byte>, std::byte*) override { return {}; }

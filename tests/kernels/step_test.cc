@@ -154,7 +154,10 @@ class StepTest : public BackendTest {
 CISTERN_TEST_EVERY_BACKEND(StepTest);
 
 TEST_P(StepTest, DescribesHowItComputes) {
-  EXPECT_TRUE(backend().Describe().ends_with(GetParam().description)) << backend().Describe();
+  const BackendReport report = backend().Describe();
+  EXPECT_TRUE(report.description.ends_with(GetParam().description)) << report.description;
+  EXPECT_TRUE(report.warning.ends_with(GetParam().warning)) << report.warning;
+  EXPECT_EQ(report.warning.empty(), GetParam().warning.empty()) << report.warning;
 }
 
 TEST_P(StepTest, StoreCopiesAnyNumberOfBytesAndNoMore) {

@@ -17,7 +17,8 @@ namespace cistern {
 // One way of computing on the device.
 struct BackendKind {
   std::string name;
-  std::string description;  // How Describe() ends, with two threads.
+  std::string description;  // How the report's ends, with two threads.
+  std::string warning;      // Likewise. Empty if there is none.
   DeviceKind device = DeviceKind::kCpu;
   DType operand_dtype = DType::kF32;
   std::vector<DType> weight_dtypes;

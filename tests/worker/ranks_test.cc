@@ -46,7 +46,7 @@ class Ranks {
 
   void Restart(milliseconds timeout = std::chrono::minutes(10)) {
     const std::vector<std::string> offers = Initialize(timeout);
-    std::vector<std::future<absl::StatusOr<std::string>>> joins;
+    std::vector<std::future<absl::StatusOr<BackendReport>>> joins;
     joins.reserve(workers_.size());
     for (Worker& worker : workers_) {
       joins.push_back(std::async(std::launch::async, &Worker::Connect, &worker, epoch_, offers));

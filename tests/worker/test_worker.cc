@@ -22,7 +22,7 @@ class HookedBackend final : public Backend {
     cpu_->Embed(table, tokens, scale, out);
   }
 
-  std::string Describe() const override { return cpu_->Describe(); }
+  BackendReport Describe() const override { return cpu_->Describe(); }
   std::span<std::byte> LoadBuffer() override { return cpu_->LoadBuffer(); }
   absl::Status Store(std::span<const std::byte> bytes, std::byte* to) override {
     return cpu_->Store(bytes, to);

@@ -52,7 +52,7 @@ absl::StatusOr<std::string> Worker::Initialize(Epoch epoch, const std::filesyste
   return offer;
 }
 
-absl::StatusOr<std::string> Worker::Connect(Epoch epoch, std::span<const std::string> offers) {
+absl::StatusOr<BackendReport> Worker::Connect(Epoch epoch, std::span<const std::string> offers) {
   const std::scoped_lock compute_lock(compute_mutex_);
   RETURN_IF_ERROR(CheckEpoch(epoch));
   if (std::ssize(offers) != model_->capacity.num_ranks) {

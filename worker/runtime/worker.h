@@ -11,6 +11,7 @@
 #include <span>
 #include <string>
 
+#include "common/backend_report.h"
 #include "common/capacity.h"
 #include "common/status.h"
 #include "common/step.h"
@@ -38,8 +39,8 @@ class Worker {
   absl::StatusOr<std::string> Initialize(Epoch epoch, const std::filesystem::path& model_dir,
                                          const Capacity& capacity, const Membership& membership);
 
-  // Takes every rank's offer, joins them, warms up and starts the epoch. Describes the back end.
-  absl::StatusOr<std::string> Connect(Epoch epoch, std::span<const std::string> offers);
+  // Takes every rank's offer, joins them, warms up and starts the epoch.
+  absl::StatusOr<BackendReport> Connect(Epoch epoch, std::span<const std::string> offers);
 
   // Runs the next step on this thread and lends the result to `reply`, with no heap allocation
   // before that. Then acknowledges the releases that waited for it. A step of the current epoch

@@ -58,8 +58,10 @@ class Service final
                        proto::ConnectResponse* response) override {
     return Answer(*context, &Tenancy::Enter, [&]() -> absl::Status {
       const std::vector<std::string> offers(request->offers().begin(), request->offers().end());
-      ASSIGN_OR_RETURN(*response->mutable_backend(),
+      ASSIGN_OR_RETURN(const BackendReport report,
                        worker_.Connect(Epoch(request->epoch()), offers));
+      response->set_backend(report.description);
+      response->set_warning(report.warning);
       ReturnFreeHeap();
       return absl::OkStatus();
     });

@@ -53,7 +53,7 @@ class Bpe {
   using Word = absl::InlinedVector<TokenId, 32>;
   class Merger;
 
-  explicit Bpe(Vocabulary vocabulary) 
+  explicit Bpe(Vocabulary vocabulary)
       : vocabulary_(std::move(vocabulary)), is_whole_word_(vocabulary_.size()) {}
 
   // Returns whether every byte has one.

@@ -25,7 +25,8 @@ std::vector<BackendKind> Kinds() {
   for (int64_t rest = targets; rest != 0; rest &= rest - 1) {
     const int64_t target = rest & -rest;
     const std::string name = hwy::TargetName(target);
-    const std::string avx512 = cpu::AmxKernel() == nullptr ? "AVX-512" : "AVX-512 and AMX";
+    const std::string avx512 =
+        cpu::AmxKernel() == nullptr ? "AVX-512" : "AVX-512 with AMX for bf16";
     kinds.push_back({.name = "Cpu" + name,
                      .description = "CPU, " + (name == "AVX3" ? avx512 : name) + ", 2 threads",
                      .weight_dtypes = {DType::kBf16, DType::kF16, DType::kF32},

@@ -27,15 +27,16 @@ void CheckAndWait(cudaError_t error) {
 
 // A back end whose tensor-core attention is wrong falls back to the plain twin, and would pass
 // every other test. So the one in use must be the one that was meant.
-std::string Description() {
+std::string Warning() {
   const char* broken = std::getenv("GPUSIM_BREAK");
   const bool plain = broken != nullptr && std::string_view(broken) == "mma";
-  return plain ? "plain kernel runs in its place" : " MiB";
+  return plain ? "plain kernel runs in its place" : "";
 }
 
 BackendKind KindFor(const char* name, DType dtype) {
   return {.name = name,
-          .description = Description(),
+          .description = " MiB",
+          .warning = Warning(),
           .device = DeviceKind::kCuda,
           .operand_dtype = dtype,
           .weight_dtypes = {dtype},
