@@ -160,6 +160,11 @@ TEST(ArenaTest, OneThatSeveralThreadsTouchIsAllResident) {
   EXPECT_EQ(ResidentBytes(arena->bytes()), size);
 }
 
+TEST(ArenaTest, RefusalGivesTheWholeSize) {
+  const auto shortage = RunShortOfMemory();
+  EXPECT_THAT(MakeHostArena({.offset = 1024 * kMiB}), FailsWith("refused the worker 1024 MiB"));
+}
+
 TEST(ArenaTest, WorkerThatCannotHaveItsMemorySaysSoAndCanTryAgain) {
   const TempDir dir;
   MakeCheckpoint().Write(dir.path());

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cerrno>
 #include <cstdint>
 #include <future>
@@ -17,41 +18,47 @@ namespace {
 
 constexpr size_t kHugePageBytes = 2 * kMiB;
 
-absl::Status OutOfMemory(int64_t bytes) {
-  const std::string reason = std::generic_category().message(errno);
+absl::Status OutOfMemory(int error, int64_t bytes) {
+  const std::string reason = std::generic_category().message(error);
   return absl::ResourceExhaustedError(
       fmt::format("the system refused the worker {} MiB: {}", CeilDiv(bytes, kMiB), reason));
 }
 
-// Makes the pages writable, which is when the system accounts for them, and then resident.
-absl::Status Commit(std::span<std::byte> pages) {
-  if (mprotect(pages.data(), pages.size(), PROT_READ | PROT_WRITE) != 0) {
-    return OutOfMemory(std::ssize(pages));
-  }
-  if (madvise(pages.data(), pages.size(), MADV_POPULATE_WRITE) == 0) return absl::OkStatus();
-  if (errno != EINVAL) return OutOfMemory(std::ssize(pages));
+// Makes writable pages resident. Returns 0, or the number of the error.
+int Touch(std::span<std::byte> pages) {
+  if (madvise(pages.data(), pages.size(), MADV_POPULATE_WRITE) == 0) return 0;
+  if (errno != EINVAL) return errno;
 
   // Linux before 5.14 does not know that advice.
   const size_t page_bytes = getpagesize();
   for (size_t offset = 0; offset < pages.size(); offset += page_bytes) {
     *static_cast<volatile std::byte*>(&pages[offset]) = std::byte{0};
   }
-  return absl::OkStatus();
+  return 0;
 }
 
-// Touching the pages is most of a start where a virtual machine's host must first supply them.
-absl::Status CommitOnSeveralThreads(std::span<std::byte> pages) {
-  constexpr size_t kNumThreads = 4;
-  constexpr size_t kMinShareBytes = 64 * kMiB;
-  const size_t share =
-      std::max(kMinShareBytes, RoundUp(CeilDiv(pages.size(), kNumThreads), kHugePageBytes));
-  std::vector<std::future<absl::Status>> others;
-  for (; pages.size() > share; pages = pages.subspan(share)) {
-    others.push_back(std::async(Commit, pages.first(share)));
+// Makes the pages writable, which is when the system accounts for them, and then resident.
+absl::Status Commit(std::span<std::byte> pages, int num_threads) {
+  if (mprotect(pages.data(), pages.size(), PROT_READ | PROT_WRITE) != 0) {
+    return OutOfMemory(errno, std::ssize(pages));
   }
-  absl::Status status = Commit(pages);
-  for (std::future<absl::Status>& other : others) status.Update(other.get());
-  return status;
+  // Pieces are small because no thread can get a stack while another is touching one.
+  constexpr size_t kPieceBytes = 4 * kHugePageBytes;
+  std::atomic<size_t> next = 0;
+  std::atomic<int> failure = 0;
+  const auto touch_pieces = [&] {
+    while (failure == 0) {
+      const size_t offset = next.fetch_add(kPieceBytes);
+      if (offset >= pages.size()) return;
+      const int error = Touch(pages.subspan(offset, std::min(kPieceBytes, pages.size() - offset)));
+      if (error != 0) failure = error;
+    }
+  };
+  std::vector<std::future<void>> others(num_threads - 1);
+  for (std::future<void>& other : others) other = std::async(touch_pieces);
+  touch_pieces();
+  for (const std::future<void>& other : others) other.wait();
+  return failure == 0 ? absl::OkStatus() : OutOfMemory(failure, std::ssize(pages));
 }
 
 class HostArena final : public Arena {
@@ -76,7 +83,7 @@ class HostArena final : public Arena {
   }
 
   absl::Status Reclaim() override {
-    absl::Status status = Commit(releasable_);
+    absl::Status status = Commit(releasable_, /*num_threads=*/1);
     if (!status.ok()) Release().IgnoreError();
     return status;
   }
@@ -93,13 +100,15 @@ absl::StatusOr<std::unique_ptr<Arena>> MakeHostArena(Region releasable) {
   // Only addresses so far. Those that alignment leaves over are never made writable.
   const size_t size = releasable.end() + kHugePageBytes;
   void* start = mmap(nullptr, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (start == MAP_FAILED) return OutOfMemory(releasable.end());
+  if (start == MAP_FAILED) return OutOfMemory(errno, releasable.end());
   std::unique_ptr<Arena> arena =
       std::make_unique<HostArena>(std::span(static_cast<std::byte*>(start), size), releasable);
 
   // Small pages are slower, but no reason to fail.
   madvise(arena->bytes().data(), arena->bytes().size(), MADV_HUGEPAGE);
-  RETURN_IF_ERROR(CommitOnSeveralThreads(arena->bytes()));
+  // Touching the pages is most of a start where a virtual machine's host must first supply them.
+  const int num_threads = releasable.end() < 64 * kMiB ? 1 : 4;
+  RETURN_IF_ERROR(Commit(arena->bytes(), num_threads));
   return arena;
 }
 
