@@ -10,7 +10,7 @@ target_link_libraries(paced_worker PRIVATE cistern_worker_service)
 # The ceilings are the hardware's, so this one program is compiled for the CPU that builds it.
 add_executable(machine_ceilings machine_ceilings.cc)
 target_compile_options(machine_ceilings PRIVATE -O3 -march=native -ffp-contract=fast)
-target_link_libraries(machine_ceilings PRIVATE cistern_common)
+target_link_libraries(machine_ceilings PRIVATE cistern_worker_runtime)
 
 set_target_properties(machine_ceilings ops_bench paced_worker scheduler_bench
   PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test-bin)

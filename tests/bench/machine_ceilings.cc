@@ -8,10 +8,12 @@
 #include <chrono>
 #include <cstddef>
 #include <limits>
+#include <span>
 #include <thread>
 #include <vector>
 
 #include "common/units.h"
+#include "worker/runtime/host_arena.h"
 
 namespace cistern {
 namespace {
@@ -54,11 +56,16 @@ double FastestSeconds(int num_threads, const Work& work) {
   return fastest;
 }
 
-// Each thread sums far more than the caches hold, as several sequential streams.
+// Each thread sums far more than the caches hold, as several sequential streams. Like a worker's
+// weights, they are on huge pages.
 double ReadBytesPerSecond(int num_threads) {
   constexpr size_t kStreams = 4;
   constexpr size_t kStreamVectors = 64 * kMiB / kVectorBytes;
-  const std::vector<Vector> memory(num_threads * kStreams * kStreamVectors, Vector{} + 1);
+  const size_t num_vectors = num_threads * kStreams * kStreamVectors;
+  const auto arena =
+      MakeHostArena({.offset = static_cast<int64_t>(num_vectors * kVectorBytes)}).value();
+  const std::span memory(reinterpret_cast<Vector*>(arena->bytes().data()), num_vectors);
+  std::ranges::fill(memory, Vector{} + 1);
   const double seconds = FastestSeconds(num_threads, [&](int thread) {
     const Vector* own = &memory[thread * kStreams * kStreamVectors];
     std::array<Vector, kStreams> sums{};

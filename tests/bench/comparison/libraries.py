@@ -113,7 +113,7 @@ class OpenVino(_Library):
         self._work_dir = work_dir
 
     def settings(self, load: Load) -> list[str]:
-        return ["paged"] if load.streams > 1 else ["paged", "stateful"]
+        return ["f16, paged"] if load.streams > 1 else ["f16, paged", "f16, stateful"]
 
     def _folder(self, model: Model) -> Path:
         command = [

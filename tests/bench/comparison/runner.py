@@ -55,7 +55,8 @@ class Runner:
         settings = self._engines[name].settings(measure.load)
         if measure.settings_from and len(settings) > 1:
             chosen = self._fastest_setting(name, MEASURES[measure.settings_from])
-            settings = [setting for setting in settings if setting.startswith(chosen)]
+            weights = chosen.partition(", ")[0]
+            settings = [setting for setting in settings if setting.startswith(weights)]
         if len(settings) == 1:
             return settings[0]
         key = f"{self._model.name} {measure.name} {name}"
