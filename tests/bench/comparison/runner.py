@@ -14,7 +14,7 @@ from tests.bench.comparison.results import Results, Round
 from tests.bench.comparison.workload import ComparisonError, Workload
 
 _TRIAL_SCALE = 1 / 4
-_TRIAL_PASSES = 2
+_TRIAL_PASSES = 6
 _HOPELESS = 2  # A setting so many times slower than another gets no further pass.
 _WARM_UP_SCALE = 1 / 32
 _WARM_UP_SEED = 0  # Rounds count from 1.
