@@ -185,7 +185,10 @@ void NoteChangesToModel(const ModelLayout& model, const Planner& planner, Memory
     return StoredDType(weight, plan.capacity) != weight.dtype;
   };
   if (std::ranges::any_of(model.weights, is_narrowed)) {
-    plan.notices.emplace_back("the checkpoint's weights are narrowed to bf16 on the GPU");
+    plan.notices.push_back(
+        fmt::format("the checkpoint's weights are narrowed to {} on the {}",
+                    plan.capacity.operand_dtype() == DType::kF16 ? "f16" : "bf16",
+                    plan.capacity.device == DeviceKind::kCuda ? "GPU" : "CPU"));
   }
 }
 
