@@ -15,6 +15,13 @@ constexpr int BlocksFor(int num_tokens) { return CeilDiv(num_tokens, kBlockSize)
 
 enum class DeviceKind : uint8_t { kCpu, kCuda };
 
+// The type of the activations that a worker on a CPU multiplies. Sums are always f32.
+enum class CpuArithmetic : uint8_t {
+  kF32,
+  kBf16,          // Matrices are kept in bf16 too.
+  kBf16IfFaster,  // For a bf16 checkpoint. Only the worker knows what its CPU has.
+};
+
 // What only a worker on a GPU reads.
 struct CudaOptions {
   bool use_graphs = true;
@@ -34,6 +41,7 @@ struct Capacity {
   DType kv_dtype = DType::kF16;
   int num_ranks = 1;
   DeviceKind device = DeviceKind::kCpu;
+  CpuArithmetic cpu_arithmetic = CpuArithmetic::kF32;
   CudaOptions cuda;
 
   // Of what matmuls read and write. A GPU has one 16-bit type for those, weights and the pool.

@@ -35,6 +35,10 @@ class Backend {
 
   virtual BackendReport Describe() const = 0;
 
+  // The type to keep keys and values in. It has the size of the plan's, which is made without
+  // knowing the worker's CPU.
+  virtual DType KvDTypeFor(DType planned, int /*head_size*/) const { return planned; }
+
   // Null if there is one rank. It must be connected before WarmUp, which follows every Connect.
   virtual Communicator* communicator() = 0;
 

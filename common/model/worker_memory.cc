@@ -63,8 +63,9 @@ int64_t KvBlockBytes(const ModelSpec& spec, DType kv_dtype) {
 }
 
 DType StoredDType(const Weight& weight, const Capacity& capacity) {
-  const bool converted = capacity.device == DeviceKind::kCuda && weight.kind == WeightKind::kMatrix;
-  return converted ? capacity.operand_dtype() : weight.dtype;
+  if (weight.kind != WeightKind::kMatrix) return weight.dtype;
+  if (capacity.device == DeviceKind::kCuda) return capacity.operand_dtype();
+  return capacity.cpu_arithmetic == CpuArithmetic::kBf16 ? DType::kBf16 : weight.dtype;
 }
 
 // A row is scored or sampled, never both.

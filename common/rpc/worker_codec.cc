@@ -17,6 +17,20 @@ absl::StatusOr<DType> Decode(pb::KvCacheType type) {
   return Invalid("unknown kv_cache_type {}", static_cast<int>(type));
 }
 
+pb::CpuArithmetic Encode(CpuArithmetic arithmetic) {
+  if (arithmetic == CpuArithmetic::kF32) return pb::CPU_ARITHMETIC_F32;
+  return arithmetic == CpuArithmetic::kBf16 ? pb::CPU_ARITHMETIC_BF16
+                                            : pb::CPU_ARITHMETIC_BF16_IF_FASTER;
+}
+
+absl::StatusOr<CpuArithmetic> Decode(pb::CpuArithmetic encoded) {
+  for (const CpuArithmetic arithmetic :
+       {CpuArithmetic::kF32, CpuArithmetic::kBf16, CpuArithmetic::kBf16IfFaster}) {
+    if (Encode(arithmetic) == encoded) return arithmetic;
+  }
+  return Invalid("unknown cpu_arithmetic {}", static_cast<int>(encoded));
+}
+
 void ToProto(const SamplingParams& sampling, pb::Sampling& message) {
   const SamplingRules& rules = sampling.rules;
   message.set_repetition_penalty(rules.repetition_penalty);
@@ -112,6 +126,7 @@ void ToProto(const Capacity& capacity, pb::Capacity& message) {
   message.set_num_threads(capacity.num_threads);
   message.set_num_ranks(capacity.num_ranks);
   message.set_kv_cache_type(Encode(capacity.kv_dtype));
+  message.set_cpu_arithmetic(Encode(capacity.cpu_arithmetic));
   if (capacity.device == DeviceKind::kCuda) {
     pb::CudaOptions& cuda = *message.mutable_cuda();
     cuda.set_use_graphs(capacity.cuda.use_graphs);
@@ -122,13 +137,15 @@ void ToProto(const Capacity& capacity, pb::Capacity& message) {
 
 absl::Status FromProto(const pb::Capacity& message, Capacity& capacity) {
   ASSIGN_OR_RETURN(const DType kv_dtype, Decode(message.kv_cache_type()));
+  ASSIGN_OR_RETURN(const CpuArithmetic cpu_arithmetic, Decode(message.cpu_arithmetic()));
   capacity = {.num_blocks = message.num_blocks(),
               .max_model_len = message.max_model_len(),
               .max_num_seqs = message.max_num_seqs(),
               .max_num_batched_tokens = message.max_num_batched_tokens(),
               .num_threads = message.num_threads(),
               .kv_dtype = kv_dtype,
-              .num_ranks = message.num_ranks()};
+              .num_ranks = message.num_ranks(),
+              .cpu_arithmetic = cpu_arithmetic};
   if (message.has_cuda()) {
     capacity.device = DeviceKind::kCuda;
     capacity.cuda = {.use_graphs = message.cuda().use_graphs(),

@@ -12,7 +12,7 @@
 namespace cistern {
 
 // Raise this with every change to worker.proto or to the meaning of its fields.
-inline constexpr uint32_t kWorkerProtocolVersion = 5;
+inline constexpr uint32_t kWorkerProtocolVersion = 6;
 
 // Each overwrites its second argument, and reuses that one's memory where it can.
 

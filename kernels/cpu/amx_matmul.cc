@@ -1,13 +1,14 @@
-// Products on Intel's matrix unit. It multiplies only bf16 numbers, so each activation is cut into
-// three terms that add up to it exactly, and the result is as accurate as on vectors of f32,
-// except that subnormal numbers count as zero.
+// Products on Intel's matrix unit, which multiplies only bf16 numbers. An activation is rounded to
+// one such term, or cut into three that add up to it exactly. With three, the result is as accurate
+// as on vectors of f32, except that subnormal numbers count as zero.
 //
 // A matrix is packed in panels of 32 outputs, and a panel in steps of 32 inputs. A step is two
 // tiles of 16 outputs. In a tile, word [i, output] pairs the weights of the step's inputs i and i
 // + 16.
+#include "kernels/cpu/amx_tiles.h"
 #include "kernels/cpu/matrix_kernel.h"
 
-#ifdef __x86_64__
+#ifdef CISTERN_AMX_TARGET
 
 #include <algorithm>
 #include <array>
@@ -16,7 +17,6 @@
 #include <cstring>
 
 #include "common/model/buffer_sizes.h"
-#include "kernels/cpu/amx_tiles.h"
 #include "kernels/cpu/indexing.h"
 
 namespace cistern::cpu {
@@ -29,8 +29,8 @@ static_assert(kHalfStep == amx::kTileCols && kMatrixRowAlignment % kPanelWidth =
 
 // Rows are taken in groups of up to two tiles: the top and the bottom.
 constexpr int kMaxGroupRows = 2 * amx::kTileRows;
-constexpr int kTerms = 3;
-static_assert(kMaxGroupRows * kTerms * amx::kTileRowBytes <= kMinProductScratchBytes);
+constexpr int kExactTerms = 3;
+static_assert(kMaxGroupRows * kExactTerms * amx::kTileRowBytes <= kMinProductScratchBytes);
 
 // A pass over some of the inputs keeps its terms and its weights in the L2 cache.
 constexpr size_t kMaxTermBytes = 192 * kKiB;
@@ -68,9 +68,17 @@ void ForEachWeight(const Matrix& matrix, int output, const Visit& visit) {
   }
 }
 
+// Makes the top half of each number its nearest bf16, ties to even. A NaN stays one.
+CISTERN_AMX_TARGET inline void RoundTopHalves(Floats& numbers) {
+  const auto bits = reinterpret_cast<Words>(numbers);
+  const Words rounded = bits + 0x7FFFU + ((bits >> 16U) & 1U);
+  numbers = reinterpret_cast<Floats>((bits << 1U) > 0xFF000000U ? bits | 0x00400000U : rounded);
+}
+
 // Writes [steps, terms, rows]. Each term takes the top 8 bits of what those before it left.
-[[gnu::target("avx512f")]] void CutIntoTerms(FloatTensor x, int first_input, int num_steps,
-                                             std::byte* terms) {
+template <int kTerms>
+CISTERN_AMX_TARGET void CutIntoTerms(FloatTensor x, int first_input, int num_steps,
+                                     std::byte* terms) {
   constexpr uint32_t kTopHalf = 0xFFFF0000;
   for (int row = 0; row < x.rows; ++row) {
     const float* from = RowOf(x, row) + first_input;
@@ -80,6 +88,10 @@ void ForEachWeight(const Matrix& matrix, int output, const Visit& visit) {
       Floats second;
       std::memcpy(&first, from, sizeof(first));
       std::memcpy(&second, from + kHalfStep, sizeof(second));
+      if constexpr (kTerms == 1) {
+        RoundTopHalves(first);
+        RoundTopHalves(second);
+      }
       for (int term = 0; term < kTerms; ++term, to += x.rows * sizeof(Words)) {
         const Words first_term = reinterpret_cast<Words>(first) & kTopHalf;
         const Words second_term = reinterpret_cast<Words>(second) & kTopHalf;
@@ -144,6 +156,7 @@ void StoreSums(float* to, ptrdiff_t stride) {
   amx::Store<kSums + 1>(to + amx::kTileCols, stride * sizeof(float));
 }
 
+template <int kTerms>
 void MultiplyPanel(Product product) {
   const FloatTensor out = product.out;
   const int term_bytes = product.num_rows * amx::kTileRowBytes;
@@ -164,6 +177,7 @@ void MultiplyPanel(Product product) {
 }
 
 // The same for a matrix's last panel, of which `out` has room for only `width` outputs.
+template <int kTerms>
 void MultiplyNarrowPanel(int width, const Product& product) {
   std::array<float, size_t{kMaxGroupRows} * kPanelWidth> sums{};
   Product wide = product;
@@ -172,18 +186,19 @@ void MultiplyNarrowPanel(int width, const Product& product) {
     for (int r = 0; r < product.num_rows; ++r) std::copy_n(RowOf(from, r), width, RowOf(to, r));
   };
   if (product.add) copy(product.out, wide.out);
-  MultiplyPanel(wide);
+  MultiplyPanel<kTerms>(wide);
   copy(wide.out, product.out);
 }
 
 // The group at `row` times all of the slice's panels, over the steps from `input` on.
+template <int kTerms>
 void MultiplyGroup(const ProductSlice& slice, const Matrix& weight, int row, int input,
                    int num_steps, std::byte* terms) {
   const int num_rows = std::min(kMaxGroupRows, slice.x.rows - row);
   const int top = std::min(num_rows, amx::kTileRows);
   const int bottom = num_rows - top;
   const amx::TileHeights heights({top, top, bottom, bottom, top, bottom, kHalfStep, kHalfStep});
-  CutIntoTerms(slice.x.Rows(row, num_rows), input, num_steps, terms);
+  CutIntoTerms<kTerms>(slice.x.Rows(row, num_rows), input, num_steps, terms);
   for (int done = 0; done < slice.num_outputs; done += kPanelWidth) {
     const Product product = {.num_rows = num_rows,
                              .num_steps = num_steps,
@@ -193,15 +208,18 @@ void MultiplyGroup(const ProductSlice& slice, const Matrix& weight, int row, int
                              .out = {RowOf(slice.out, row) + done, num_rows, slice.out.cols},
                              .add = slice.add || input > 0};
     if (const int width = slice.num_outputs - done; width < kPanelWidth) {
-      MultiplyNarrowPanel(width, product);
+      MultiplyNarrowPanel<kTerms>(width, product);
     } else {
-      MultiplyPanel(product);
+      MultiplyPanel<kTerms>(product);
     }
   }
 }
 
+template <int kTerms>
 class Amx final : public MatrixKernel {
  public:
+  const char* Name() const override { return "AMX"; }
+
   void PackRows(const std::byte* from, int first_row, int num_rows,
                 const Matrix& matrix) const override {
     for (int i = 0; i < num_rows; ++i) {
@@ -238,9 +256,9 @@ class Amx final : public MatrixKernel {
     const int pass_steps = CeilDiv(num_steps, num_passes);
     for (int step = 0; step < num_steps; step += pass_steps) {
       for (int row = 0; row < slice.x.rows; row += kMaxGroupRows) {
-        MultiplyGroup(slice, weight, row, step * kAmxStepInputs,
-                      std::min(pass_steps, num_steps - step),
-                      std::as_writable_bytes(scratch).data());
+        MultiplyGroup<kTerms>(slice, weight, row, step * kAmxStepInputs,
+                              std::min(pass_steps, num_steps - step),
+                              std::as_writable_bytes(scratch).data());
       }
     }
   }
@@ -248,17 +266,19 @@ class Amx final : public MatrixKernel {
 
 }  // namespace
 
-const MatrixKernel* AmxKernel() {
-  static constexpr Amx kernel;
-  static const bool has_tiles = amx::AskForTiles();
+const MatrixKernel* AmxKernel(DType activations) {
+  static constexpr Amx<kExactTerms> exact;
+  static constexpr Amx<1> rounding;
   const bool has_avx512 = VectorLanes() == amx::kTileCols;
-  return has_tiles && has_avx512 ? &kernel : nullptr;
+  if (!has_avx512 || !amx::AskForTiles()) return nullptr;
+  if (activations == DType::kF32) return &exact;
+  return &rounding;
 }
 
 }  // namespace cistern::cpu
 
 #else
 
-const cistern::cpu::MatrixKernel* cistern::cpu::AmxKernel() { return nullptr; }
+const cistern::cpu::MatrixKernel* cistern::cpu::AmxKernel(DType /*activations*/) { return nullptr; }
 
 #endif

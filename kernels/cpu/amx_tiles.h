@@ -2,6 +2,8 @@
 // take only literal tile numbers, and GCC's do not tell the optimiser which memory they touch.
 #pragma once
 
+#ifdef __x86_64__
+
 #include <cpuid.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -9,6 +11,10 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+
+// Defined only where the unit may exist. For a function that prepares operands. A CPU with the unit
+// has these instructions too.
+#define CISTERN_AMX_TARGET [[gnu::target("avx512f")]]
 
 namespace cistern::cpu::amx {
 
@@ -89,3 +95,5 @@ void AddProduct() {
 }
 
 }  // namespace cistern::cpu::amx
+
+#endif

@@ -4,13 +4,14 @@
 #include <array>
 #include <cmath>
 #include <limits>
+#include <type_traits>
 
 #include "kernels/cpu/indexing.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/attention_segment.cc"
 #include "hwy/foreach_target.h"
-#include "kernels/cpu/simd-inl.h"
+#include "kernels/cpu/pairs-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace cistern::cpu::HWY_NAMESPACE {
@@ -43,11 +44,15 @@ static_assert(kMaxTileRows * (kSegmentTokens + Partials::FloatsEach(kMaxHeadSize
 template <typename Stored>
 class SegmentReader {
  public:
+  // A row of a block's values is one token's, or a pair of tokens'.
+  static constexpr int kValueRows = kBlockSize / kNumbersIn<Stored>;
+
   SegmentReader(const KvLayer& kv, const Segment& segment, const Segment& next)
       : head_size_(kv.head_size), num_to_fetch_(next.blocks.size()) {
     for (size_t i = 0; i < kSegmentBlocks; ++i) {
       const auto find = [&](const Segment& in) {
-        return ValuesOf<Stored>(kv, in.blocks[std::min(i, in.blocks.size() - 1)], in.kv_head);
+        const BlockId block = in.blocks[std::min(i, in.blocks.size() - 1)];
+        return reinterpret_cast<const Stored*>(ValuesOf<Number>(kv, block, in.kv_head));
       };
       blocks_[i] = find(segment);
       next_blocks_[i] = next.blocks.empty() ? nullptr : find(next);
@@ -58,7 +63,7 @@ class SegmentReader {
 
   // Blocks past the segment's last repeat it.
   const Stored* Values(int block) const { return blocks_[block]; }
-  const Stored* Keys(int block) const { return RowOf(blocks_[block], kBlockSize, head_size_); }
+  const Stored* Keys(int block) const { return RowOf(blocks_[block], kValueRows, head_size_); }
 
   // To be called at each step of a loop that reads kVectors in each.
   template <int kVectors>
@@ -69,13 +74,15 @@ class SegmentReader {
       PrefetchToL2(next_blocks_[num_fetched_ + i] + offset_);
     }
     offset_ += kLine;
-    if (offset_ >= 2 * kBlockSize * head_size_) {
+    if (offset_ >= 2 * kValueRows * head_size_) {
       offset_ = 0;
       num_fetched_ += kStreams;
     }
   }
 
  private:
+  using Number = std::conditional_t<IsPair<Stored>, Bf16, Stored>;
+
   // Memory is fastest when a few pages at a time are each read from start to end.
   static constexpr size_t kStreams = 4;
   static constexpr int kLine = 64 / sizeof(Stored);
@@ -102,7 +109,7 @@ template <int kRows, typename Stored>
 HWY_NOINLINE void ScoreKeys(SegmentReader<Stored>& segment, const float* queries, Tokens tokens,
                             float* scores) {
   constexpr int kVectors = VectorsFor(kRows);
-  const ptrdiff_t size = segment.head_size();
+  const ptrdiff_t size = segment.head_size() / kNumbersIn<Stored>;
   constexpr int kWidth = kVectors * kLanes;
   for (int token = tokens.first / kWidth * kWidth; token < tokens.end; token += kWidth) {
     const Stored* keys[kVectors];
@@ -110,7 +117,7 @@ HWY_NOINLINE void ScoreKeys(SegmentReader<Stored>& segment, const float* queries
       const int first = token + (v * kLanes);
       keys[v] = segment.Keys(first / kBlockSize) + (first % kBlockSize);
     }
-    Tile<kRows, kVectors> tile;
+    Tile<kRows, kVectors, UnitOf<Stored>> tile;
     tile.Clear();
     for (ptrdiff_t i = 0; i < size; ++i) {
       segment.template FetchAhead<kVectors>(i);
@@ -129,7 +136,8 @@ void AddSlope(float slope, int distance, Tokens tokens, float* scores) {
   }
 }
 
-// Turns the scores of `tokens` into weights. The others may hold anything.
+// Turns the scores of `tokens` into weights, or pairs of them. The others may hold anything.
+template <typename Stored>
 void Softmax(float* scores, Tokens tokens, float& max, float& sum) {
   const int end = RoundUp(tokens.end, 2 * kLanes);
   std::fill(scores, scores + tokens.first, -std::numeric_limits<float>::infinity());
@@ -142,10 +150,16 @@ void Softmax(float* scores, Tokens tokens, float& max, float& sum) {
   }
   const Vec largest = hn::MaxOfLanes(Floats(), hn::Max(even, odd));
   Vec total = Splat(0);
-  for (int i = 0; i < end; i += kLanes) {
-    const Vec weights = Exp(Load(scores + i) - largest);
-    Store(weights, scores + i);
-    total += weights;
+  for (int i = 0; i < end; i += 2 * kLanes) {
+    const Vec first = Exp(Load(scores + i) - largest);
+    const Vec second = Exp(Load(scores + i + kLanes) - largest);
+    if constexpr (IsPair<Stored>) {
+      Stored::Store(first, second, scores + (i / 2));
+    } else {
+      Store(first, scores + i);
+      Store(second, scores + i + kLanes);
+    }
+    total = (total + first) + second;
   }
   max = hn::GetLane(largest);
   sum = Sum(total);
@@ -156,19 +170,33 @@ template <int kRows, int kVectors, typename Stored>
 HWY_INLINE void WeighColumns(SegmentReader<Stored>& segment, const float* weights, Tokens tokens,
                              bool resume, int column, Partials out) {
   const ptrdiff_t size = segment.head_size();
-  const int end = tokens.end;
-  Tile<kRows, kVectors> tile;
+  constexpr int kTokens = kNumbersIn<Stored>;  // In a row of values.
+  constexpr int kValueRows = SegmentReader<Stored>::kValueRows;
+  const auto values_in = [&](int row) {
+    return RowOf(segment.Values(row / kValueRows), row % kValueRows, size) + column;
+  };
+  Tile<kRows, kVectors, UnitOf<Stored>> tile;
   resume ? tile.Read(out.values(0) + column, out.stride()) : tile.Clear();
-  for (ptrdiff_t token = tokens.first; token < end;) {
-    const int block = token / kBlockSize;
-    const Stored* value = RowOf(segment.Values(block), token % kBlockSize, size) + column;
-    for (const int stop = std::min(end, (block + 1) * kBlockSize); token < stop; ++token) {
-      segment.template FetchAhead<kVectors>(token);
-      tile.AddProducts(weights + token, kSegmentTokens,
+  // Of a pair that is only half inside `tokens`, the other half may hold anything.
+  const auto add_half = [&](int row, uint32_t mask) HWY_ATTR {
+    const Stored* value = values_in(row);
+    tile.AddProducts(weights + row, kSegmentTokens, [&](int v) HWY_ATTR {
+      return hn::And(Load(value + (v * kLanes)), hn::BitCast(Floats(), hn::Set(Words(), mask)));
+    });
+  };
+  constexpr bool kMayBeHalf = kTokens == 2 && kRows == 1;
+  if (kMayBeHalf && tokens.first % 2 != 0) add_half(tokens.first / 2, 0xFFFF0000U);
+  const int end = tokens.end / kTokens;
+  for (int row = CeilDiv(tokens.first, kTokens); row < end;) {
+    const Stored* value = values_in(row);
+    for (const int stop = std::min(end, (row / kValueRows + 1) * kValueRows); row < stop; ++row) {
+      segment.template FetchAhead<kVectors>(row);
+      tile.AddProducts(weights + row, kSegmentTokens,
                        [&](int v) HWY_ATTR { return Load(value + (v * kLanes)); });
       value += size;
     }
   }
+  if (kMayBeHalf && tokens.end % 2 != 0) add_half(end, 0x0000FFFFU);
   tile.Write(out.values(0) + column, out.stride());
 }
 
@@ -187,20 +215,23 @@ HWY_NOINLINE void WeighValues(SegmentReader<Stored>& segment, const float* weigh
 }
 
 // A weight of zero would not hide a NaN in a token that a query does not see. So the queries share
-// only the tokens that all of them see, and each does its first few and its last few alone.
+// only the tokens that all of them see, and each does its first few and its last few alone. No
+// pair of tokens is cut between the two, as that would change the sum's rounding.
 template <int kRows, typename Stored>
 void WeighSeenValues(SegmentReader<Stored>& segment, const float* weights, const Tokens* seen,
                      Partials out) {
   const auto weigh_alone = [&](int r, Tokens tokens, bool resume) {
     WeighValues<1>(segment, RowOf(weights, r, kSegmentTokens), tokens, resume, out.From(r));
   };
-  const Tokens shared = {seen[kRows - 1].first, std::max(seen[0].end, seen[kRows - 1].first)};
+  constexpr int kTokens = kNumbersIn<Stored>;
+  const int first_shared = RoundUp(seen[kRows - 1].first, kTokens);
+  const Tokens shared = {first_shared, std::max(seen[0].end / kTokens * kTokens, first_shared)};
   const bool staggered = seen[0].first != shared.first;
   for (int r = 0; staggered && r < kRows; ++r) {
     weigh_alone(r, {seen[r].first, std::min(seen[r].end, shared.first)}, /*resume=*/false);
   }
   WeighValues<kRows>(segment, weights, shared, /*resume=*/staggered, out);
-  for (int r = 1; r < kRows; ++r) {
+  for (int r = 0; r < kRows; ++r) {
     if (seen[r].end > shared.end) weigh_alone(r, {shared.end, seen[r].end}, /*resume=*/true);
   }
 }
@@ -221,14 +252,19 @@ void AttendTile(SegmentReader<Stored>& segment, int start, const QueryRun& run, 
     seen[r] = {std::max(0, run.rules.FirstVisible(position) - start),
                std::min(kSegmentTokens, position + 1 - start)};
   }
-  ScoreKeys<kRows>(segment, RowOf(run.queries, query, segment.head_size()),
-                   {seen.front().first, seen.back().end}, scores);
+  const float* queries = RowOf(run.queries, query, segment.head_size());
+  if constexpr (IsPair<Stored>) {
+    // The pairs wait in `out`, which is idle until the scores are made.
+    RoundToPairs<Stored>(queries, kRows * segment.head_size(), out.values(0));
+    queries = out.values(0);
+  }
+  ScoreKeys<kRows>(segment, queries, {seen.front().first, seen.back().end}, scores);
   for (int r = 0; r < kRows; ++r) {
     float* row = RowOf(scores, r, kSegmentTokens);
     if (!run.rules.slopes.empty()) {
       AddSlope(run.Slope(query + r), run.Position(query + r) - start, seen[r], row);
     }
-    Softmax(row, seen[r], out.max(r), out.sum(r));
+    Softmax<Stored>(row, seen[r], out.max(r), out.sum(r));
   }
   WeighSeenValues<kRows>(segment, scores, seen.data(), out);
 }
@@ -252,9 +288,16 @@ void Attend(const KvLayer& kv, const QueryRun& run, const Segment& segment, cons
 
 void AttendSegment(const KvLayer& kv, const QueryRun& run, const Segment& segment,
                    const Segment& next, float* scratch, Partials totals) {
+#if HWY_TARGET == HWY_AVX3
+  if (kv.dtype == DType::kBf16) {
+    Attend<NativePair>(kv, run, segment, next, scratch, totals);
+    return;
+  }
+#endif
   if (kv.dtype == DType::kF32) {
     Attend<float>(kv, run, segment, next, scratch, totals);
   } else {
+    CISTERN_CHECK(kv.dtype == DType::kF16);
     Attend<F16>(kv, run, segment, next, scratch, totals);
   }
 }

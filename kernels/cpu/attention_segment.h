@@ -56,6 +56,10 @@ struct Segment {
   int kv_head = 0;
 };
 
+// A pool in bf16 needs AVX-512 BF16. Queries and weights are then rounded to bf16 too. In a smaller
+// head than this, a load that overhangs the values would leave the block.
+inline constexpr int kMinBf16HeadSize = 4;
+
 // Room that AttendSegment needs: scores and partials for the tallest tile.
 inline constexpr int kSegmentScratchFloats =
     8 * (kSegmentTokens + Partials::FloatsEach(kMaxHeadSize));

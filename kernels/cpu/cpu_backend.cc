@@ -1,10 +1,11 @@
 #include "kernels/cpu/cpu_backend.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
+#include <set>
+#include <string_view>
 
-#include "hwy/targets.h"
 #include "kernels/cpu/attention.h"
 #include "kernels/cpu/elementwise.h"
 #include "kernels/cpu/exchange.h"
@@ -21,13 +22,8 @@ namespace {
 // Room for a whole panel of long rows, but small enough that they are packed from cache.
 constexpr size_t kMaxLoadBufferBytes = 2 * kMiB;
 
-// Highway dispatches to its best target, which has the lowest bit.
-const char* InstructionSet() {
-  if (AmxKernel() != nullptr) return "AVX-512 with AMX for bf16";
-  const int64_t targets = (hwy::SupportedTargets() & HWY_TARGETS) | HWY_STATIC_TARGET;
-  const int64_t best = targets & -targets;
-  return best == HWY_AVX3 ? "AVX-512" : hwy::TargetName(best);
-}
+constexpr const char* kNoBf16Unit =
+    "this CPU has neither AVX-512 BF16 nor AMX, so --dtype bfloat16 is slower than auto";
 
 std::span<float> Row(Tensor tensor, int row) {
   return {RowOf(AsFloats(tensor), row), static_cast<size_t>(tensor.cols)};
@@ -39,15 +35,25 @@ void RmsNormInPlace(float* x, std::span<const float> scale, float epsilon) {
 
 class CpuBackend final : public Backend {
  public:
-  CpuBackend(int num_threads, std::span<std::byte> scratch, const Peers& peers)
-      : workspace_(num_threads, scratch),
+  CpuBackend(const Capacity& capacity, std::span<std::byte> scratch, const Peers& peers)
+      : workspace_(KernelChoice(capacity.cpu_arithmetic), capacity.num_threads, scratch),
         exchange_(peers),
         load_buffer_(scratch.first(std::min(scratch.size(), kMaxLoadBufferBytes))) {}
 
   BackendReport Describe() const override {
     const int num_threads = workspace_.num_threads();
-    return {.description = fmt::format("CPU, {}, {} thread{}", InstructionSet(), num_threads,
-                                       num_threads == 1 ? "" : "s")};
+    const KernelChoice& kernels = workspace_.kernels();
+    std::set<std::string_view> names = kernel_names_;
+    if (names.empty()) names.insert(kernels.For({.cols = kAmxStepInputs}).Name());
+    return {
+        .description = fmt::format("CPU, {}, {}, {} thread{}", fmt::join(names, " and "),
+                                   kernels.activations() == DType::kBf16 ? "bfloat16" : "float32",
+                                   num_threads, num_threads == 1 ? "" : "s"),
+        .warning = kernels.RoundsInVain() ? kNoBf16Unit : ""};
+  }
+
+  DType KvDTypeFor(DType planned, int head_size) const override {
+    return planned == DType::kF16 ? workspace_.kernels().BestKvDType(head_size) : planned;
   }
 
   Communicator* communicator() override { return exchange_.communicator(); }
@@ -61,6 +67,7 @@ class CpuBackend final : public Backend {
 
   absl::Status PackRows(std::span<const std::byte> rows, int first_row,
                         const Matrix& matrix) override {
+    kernel_names_.insert(workspace_.kernels().For(matrix).Name());
     cpu::PackRows(workspace_, rows, first_row, matrix);
     return absl::OkStatus();
   }
@@ -175,15 +182,16 @@ class CpuBackend final : public Backend {
  private:
   Workspace workspace_;
   Exchange exchange_;
-  std::span<std::byte> load_buffer_;  // Part of the scratch, so PackRows must use none.
+  std::span<std::byte> load_buffer_;         // Part of the scratch, so PackRows must use none.
+  std::set<std::string_view> kernel_names_;  // Of those that have packed a matrix.
 };
 
 }  // namespace
 }  // namespace cpu
 
-std::unique_ptr<Backend> MakeCpuBackend(int num_threads, std::span<std::byte> scratch,
+std::unique_ptr<Backend> MakeCpuBackend(const Capacity& capacity, std::span<std::byte> scratch,
                                         const Peers& peers) {
-  return std::make_unique<cpu::CpuBackend>(num_threads, scratch, peers);
+  return std::make_unique<cpu::CpuBackend>(capacity, scratch, peers);
 }
 
 }  // namespace cistern

@@ -4,17 +4,18 @@
 #include <memory>
 #include <span>
 
+#include "common/capacity.h"
 #include "kernels/backend.h"
 #include "kernels/peers.h"
 
 namespace cistern {
 
-// A back end that runs each op on `num_threads` threads, the caller's among them, in the widest
-// instruction set that this CPU has.
+// A back end that runs each op in the capacity's arithmetic and on its number of threads, the
+// caller's among them, with the best instructions that this CPU has.
 //
 // `scratch` is num_threads * ThreadScratchBytes(vocabulary) bytes, aligned to 64, and outlives the
 // back end. Nothing is kept in it between ops, so its owner may discard its contents.
-std::unique_ptr<Backend> MakeCpuBackend(int num_threads, std::span<std::byte> scratch,
+std::unique_ptr<Backend> MakeCpuBackend(const Capacity& capacity, std::span<std::byte> scratch,
                                         const Peers& peers = {});
 
 }  // namespace cistern

@@ -2,7 +2,9 @@
 
 #include <array>
 #include <cmath>
+#include <cstring>
 #include <numbers>
+#include <type_traits>
 
 #include "kernels/cpu/indexing.h"
 
@@ -37,13 +39,22 @@ void Narrow(const float* from, int count, Stored* to) {
 
 template <typename Stored>
 void WriteKv(const float* keys, const float* values, const KvLayer& kv, BlockId block, int slot) {
+  constexpr int kGroup = std::is_same_v<Stored, Bf16> ? 2 : 1;
   const int size = kv.head_size;
   for (int head = 0; head < kv.num_kv_heads; ++head) {
-    Narrow(RowOf(values, head, size), size, RowOf(ValuesOf<Stored>(kv, block, head), slot, size));
-    std::array<Stored, kMaxHeadSize> key;
-    Narrow(RowOf(keys, head, size), size, key.data());
-    Stored* column = KeysOf<Stored>(kv, block, head) + slot;
-    for (int i = 0; i < size; ++i) *RowOf(column, i, kBlockSize) = key[i];
+    std::array<Stored, kMaxHeadSize> narrow;
+    Stored* value = RowOf(ValuesOf<Stored>(kv, block, head), slot / kGroup, kGroup * size);
+    if constexpr (kGroup == 1) {
+      Narrow(RowOf(values, head, size), size, value);
+    } else {
+      Narrow(RowOf(values, head, size), size, narrow.data());
+      for (int i = 0; i < size; ++i) RowOf(value, i, kGroup)[slot % kGroup] = narrow[i];
+    }
+    Narrow(RowOf(keys, head, size), size, narrow.data());
+    Stored* column = RowOf(KeysOf<Stored>(kv, block, head), slot, kGroup);
+    for (int i = 0; i < size; i += kGroup) {
+      std::memcpy(RowOf(column, i, kBlockSize), &narrow[i], kGroup * sizeof(Stored));
+    }
   }
 }
 
@@ -149,6 +160,8 @@ void RopeAndWriteKvRow(std::span<const float> angles, std::span<float> qkv, cons
   for (float* head = qkv.data(); head != values; head += kv.head_size) Rotate(angles, head);
   if (kv.dtype == DType::kF32) {
     WriteKv<float>(values - kv_size, values, kv, block, slot);
+  } else if (kv.dtype == DType::kBf16) {
+    WriteKv<Bf16>(values - kv_size, values, kv, block, slot);
   } else {
     WriteKv<F16>(values - kv_size, values, kv, block, slot);
   }

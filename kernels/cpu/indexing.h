@@ -36,6 +36,9 @@ inline size_t PoolIndexOf(const BlockId* block_table, int position) {
 // One head's part of a block holds values as [kBlockSize, head_size], then keys as
 // [head_size, kBlockSize]: in both, what attention puts across a vector's lanes is contiguous. With
 // the keys last, a load that overhangs a value's end stays inside the block.
+//
+// In bf16 the numbers are in pairs, along what attention sums over: values are
+// [kBlockSize / 2, head_size, 2], and keys [head_size / 2, kBlockSize, 2].
 template <typename Stored>
 Stored* ValuesOf(const KvLayer& kv, BlockId block, int head) {
   const ptrdiff_t part = (ptrdiff_t{block.value()} * kv.num_kv_heads) + head;

@@ -1,19 +1,15 @@
-// Chooses a matrix's kernel, and shares its work among threads.
+// Shares the work of a matrix's kernel among threads.
 #include "kernels/cpu/matmul.h"
 
 #include <algorithm>
 #include <cstdint>
+#include <numeric>
 
 #include "kernels/cpu/indexing.h"
 #include "kernels/cpu/matrix_kernel.h"
 
 namespace cistern::cpu {
 namespace {
-
-const MatrixKernel& KernelFor(const Matrix& matrix) {
-  const bool suits_amx = matrix.dtype == DType::kBf16 && matrix.cols % kAmxStepInputs == 0;
-  return suits_amx && AmxKernel() != nullptr ? *AmxKernel() : VectorKernel(matrix.dtype);
-}
 
 void FillWithBias(std::span<const float> bias, FloatTensor out) {
   for (int row = 0; row < out.rows; ++row) std::ranges::copy(bias, RowOf(out, row));
@@ -23,7 +19,7 @@ void FillWithBias(std::span<const float> bias, FloatTensor out) {
 
 void PackRows(Workspace& workspace, std::span<const std::byte> rows, int first_row,
               const Matrix& matrix) {
-  const MatrixKernel& kernel = KernelFor(matrix);
+  const MatrixKernel& kernel = workspace.kernels().For(matrix);
   const int row_bytes = matrix.cols * BytesOf(matrix.dtype);
   const int end_row = first_row + static_cast<int>(rows.size() / row_bytes);
   // A panel's rows share cache lines, so each panel is left to one thread.
@@ -38,7 +34,7 @@ void PackRows(Workspace& workspace, std::span<const std::byte> rows, int first_r
 
 void Embed(Workspace& workspace, const Matrix& table, TokenRange own,
            std::span<const TokenId> tokens, float scale, FloatTensor out) {
-  const MatrixKernel& kernel = KernelFor(table);
+  const MatrixKernel& kernel = workspace.kernels().For(table);
   workspace.ForEachRow(static_cast<int>(tokens.size()), table.cols, [&](int row) {
     std::fill_n(RowOf(out, row), out.cols, -0.0F);  // Adding to this keeps even a zero's sign.
     if (!own.Contains(tokens[row])) return;
@@ -47,7 +43,7 @@ void Embed(Workspace& workspace, const Matrix& table, TokenRange own,
 }
 
 void AddPositions(Workspace& workspace, Batch batch, const Matrix& table, FloatTensor residual) {
-  const MatrixKernel& kernel = KernelFor(table);
+  const MatrixKernel& kernel = workspace.kernels().For(table);
   workspace.ForEachRow(residual.rows, table.cols, [&](int row) {
     kernel.AddRow(table, PositionOf(SequenceOf(batch, row), row), 1, RowOf(residual, row));
   });
@@ -56,17 +52,19 @@ void AddPositions(Workspace& workspace, Batch batch, const Matrix& table, FloatT
 void MatMul(Workspace& workspace, FloatTensor x, const Matrix& weight, std::span<const float> bias,
             FloatTensor out) {
   if (x.rows == 0) return;
-  const TaskShape best = KernelFor(weight).BestTask(weight);
-  const int num_blocks = CeilDiv(x.rows, best.max_rows);
-  const int block_rows = RoundUp(CeilDiv(x.rows, num_blocks), best.row_multiple);
+  const TaskShape best = workspace.kernels().For(weight).BestTask(weight);
+  const int block_rows =
+      RoundUp(CeilDiv(x.rows, CeilDiv(x.rows, best.max_rows)), best.row_multiple);
+  const int num_blocks = CeilDiv(x.rows, block_rows);
   // A small product has few tasks, so slices are cut to give every thread as many.
   const int64_t num_panels = CeilDiv(weight.rows, best.panel_width);
-  const int num_slices = std::min<int>(
-      num_panels, RoundUp(CeilDiv<int>(num_panels, best.num_panels), workspace.num_threads()));
+  const int multiple = workspace.num_threads() / std::gcd(workspace.num_threads(), num_blocks);
+  const int num_slices =
+      std::min<int>(num_panels, RoundUp(CeilDiv<int>(num_panels, best.num_panels), multiple));
   const auto start_of = [&](int slice) {
     return std::min<int>(weight.rows, slice * num_panels / num_slices * best.panel_width);
   };
-  workspace.ParallelFor(CeilDiv(x.rows, block_rows) * num_slices, [&](int task, int thread) {
+  workspace.ParallelFor(num_blocks * num_slices, [&](int task, int thread) {
     const int first_row = task / num_slices * block_rows;
     const int num_rows = std::min(block_rows, x.rows - first_row);
     const int first = start_of(task % num_slices);
@@ -77,12 +75,13 @@ void MatMul(Workspace& workspace, FloatTensor x, const Matrix& weight, std::span
         .out = {.data = RowOf(out, first_row) + first, .rows = num_rows, .cols = out.cols},
         .add = !bias.empty()};
     if (slice.add) FillWithBias(bias.subspan(first, slice.num_outputs), slice.out);
-    MatMulSlice(slice, weight, workspace.PrivateScratch(thread));
+    MatMulSlice(workspace.kernels(), slice, weight, workspace.PrivateScratch(thread));
   });
 }
 
-void MatMulSlice(const ProductSlice& slice, const Matrix& weight, std::span<float> scratch) {
-  KernelFor(weight).Multiply(slice, weight, scratch);
+void MatMulSlice(const KernelChoice& kernels, const ProductSlice& slice, const Matrix& weight,
+                 std::span<float> scratch) {
+  kernels.For(weight).Multiply(slice, weight, scratch);
   if (weight.row_factors == nullptr) return;
   const float* factors = weight.row_factors + slice.first_output;
   for (int row = 0; row < slice.x.rows; ++row) {

@@ -28,6 +28,7 @@ void MatMul(Workspace& workspace, FloatTensor x, const Matrix& weight, std::span
 
 // Computes a slice with MatMul's bits, on the calling thread. Any multiple of kMatrixRowAlignment
 // starts a panel. `scratch` has at least kMinProductScratchBytes.
-void MatMulSlice(const ProductSlice& slice, const Matrix& weight, std::span<float> scratch);
+void MatMulSlice(const KernelChoice& kernels, const ProductSlice& slice, const Matrix& weight,
+                 std::span<float> scratch);
 
 }  // namespace cistern::cpu

@@ -27,6 +27,9 @@ struct TaskShape {
 
 class MatrixKernel {
  public:
+  // The instructions that it runs on, for the log.
+  virtual const char* Name() const = 0;
+
   // Stores consecutive rows, all of one panel.
   virtual void PackRows(const std::byte* from, int first_row, int num_rows,
                         const Matrix& matrix) const = 0;
@@ -46,13 +49,18 @@ class MatrixKernel {
 
 inline constexpr int kMinProductScratchBytes = 32 * 1024;
 
-// For the widest vectors that this CPU has, which hold VectorLanes() floats.
-const MatrixKernel& VectorKernel(DType dtype);
+// For f32 activations, on the widest vectors that this CPU has, which hold VectorLanes() floats.
+const MatrixKernel& VectorKernel(DType weights);
 int VectorLanes();
 
-// For bf16 matrices whose columns are a multiple of kAmxStepInputs. Null unless the CPU has Intel's
-// matrix unit and Linux lets this process use it.
-const MatrixKernel* AmxKernel();
+// These two round activations to bf16, and take bf16 matrices with an even number of columns. The
+// second is null unless the CPU has those instructions.
+const MatrixKernel& PortablePairKernel();
+const MatrixKernel* Avx512Bf16Kernel();
+
+// For bf16 matrices whose columns are a multiple of kAmxStepInputs, and activations in f32 or
+// rounded to bf16. Null unless the CPU has Intel's matrix unit and Linux lets this process use it.
+const MatrixKernel* AmxKernel(DType activations);
 inline constexpr int kAmxStepInputs = 32;
 
 }  // namespace cistern::cpu

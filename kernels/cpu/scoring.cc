@@ -30,6 +30,7 @@ static_assert(sizeof(SliceResult) <= kMaxPartialScoreBytes);
 struct Scoring {
   int num_slices() const { return CeilDiv(own.count, kSliceTokens); }
 
+  KernelChoice kernels;
   FloatTensor x;
   std::span<const ScoreRow> rows;
   Matrix head;
@@ -44,7 +45,8 @@ void ScoreSlice(const Scoring& scoring, int first_row, int slice, std::span<floa
   const TokenRange tokens = {scoring.own.first + first_output,
                              std::min(kSliceTokens, scoring.own.count - first_output)};
   const FloatTensor out = {.data = scratch.data(), .rows = num_rows, .cols = kLogitsStride};
-  MatMulSlice({.x = scoring.x.Rows(first_row, num_rows),
+  MatMulSlice(scoring.kernels,
+              {.x = scoring.x.Rows(first_row, num_rows),
                .first_output = first_output,
                .num_outputs = tokens.count,
                .out = out},
@@ -113,7 +115,8 @@ void Score(Workspace& workspace, Exchange& exchange, FloatTensor x, const Matrix
   const int max_rows = static_cast<int>(tile.size_bytes() / bytes_per_row);
   for (int first = 0; first < x.rows; first += max_rows) {
     ScoreRows(workspace, exchange,
-              {.x = x.Rows(first, std::min(max_rows, x.rows - first)),
+              {.kernels = workspace.kernels(),
+               .x = x.Rows(first, std::min(max_rows, x.rows - first)),
                .rows = rows.subspan(first),
                .head = head,
                .own = TokensOfRank(head, exchange.peers().rank),

@@ -30,8 +30,13 @@ inline constexpr int kLanes = hn::MaxLanes(Floats());
 // The most rows of a Tile two vectors wide that leave registers for its operands.
 inline constexpr int kMaxTileRows = kLanes == 16 ? 8 : 6;
 
-// The bits of a half-precision number.
+inline const char* TargetName() {
+  return HWY_TARGET == HWY_AVX3 ? "AVX-512" : hwy::TargetName(HWY_TARGET);
+}
+
+// The bits of a 16-bit number.
 enum class F16 : uint16_t {};
+enum class Bf16 : uint16_t {};
 
 HWY_INLINE Vec Splat(float value) { return hn::Set(Floats(), value); }
 HWY_INLINE Vec Load(const float* from) { return hn::LoadU(Floats(), from); }
@@ -90,6 +95,25 @@ HWY_INLINE void Store(Vec v, F16* to) {
   StoreInRange(hn::IfThenElse(hn::IsFinite(v), hn::Clamp(v, hn::Neg(limit), limit), v), to);
 }
 
+// A bf16 is the top half of a float. These widen one half or the other of each lane.
+HWY_INLINE Vec LowBf16(Vec v) {
+  return hn::BitCast(Floats(), hn::ShiftLeft<16>(hn::BitCast(Words(), v)));
+}
+HWY_INLINE Vec HighBf16(Vec v) {
+  return hn::And(v, hn::BitCast(Floats(), hn::Set(Words(), 0xFFFF0000U)));
+}
+
+// Rounds to nearest, ties to even. What is not finite stays so.
+HWY_INLINE void Store(Vec v, Bf16* to) {
+  const Words words;
+  const auto bits = hn::BitCast(words, v);
+  const auto odd = hn::ShiftRight<16>(bits) & hn::Set(words, 1);
+  const auto rounded = hn::IfThenElse(hn::RebindMask(words, hn::IsNaN(v)), hn::Set(words, 0x7FC0),
+                                      hn::ShiftRight<16>(bits + odd + hn::Set(words, 0x7FFF)));
+  const hn::Rebind<uint16_t, Floats> halves;
+  hn::StoreU(hn::TruncateTo(halves, rounded), halves, reinterpret_cast<uint16_t*>(to));
+}
+
 // These two touch no more than `count` numbers, which may be any positive number.
 HWY_INLINE Vec LoadUpTo(int count, const float* from, float padding = 0) {
   if (HWY_LIKELY(count >= kLanes)) return Load(from);
@@ -129,9 +153,13 @@ HWY_INLINE Vec Exp(Vec x) {
   return hn::IfThenZeroElse(x < Splat(-87), series * power);
 }
 
+struct FloatUnit {
+  static HWY_INLINE Vec MulAdd(Vec a, Vec b, Vec sums) { return hn::MulAdd(a, b, sums); }
+};
+
 // A block of a matrix product, held in registers. Each lane is one output and takes its terms in
 // the order given, so an output's bits do not depend on the shape of the tile or its place there.
-template <int kRows, int kVectors>
+template <int kRows, int kVectors, typename Unit>
 struct Tile {
   HWY_INLINE void Clear() {
     CISTERN_UNROLL for (int r = 0; r < kRows; ++r) {
@@ -156,7 +184,7 @@ struct Tile {
       CISTERN_UNROLL for (int r = 0; r < kRows; ++r) {
         const Vec x = Splat(column[r * stride]);
         CISTERN_UNROLL for (int v = 0; v < kVectors; ++v) {
-          sums[r][v] = hn::MulAdd(x, factors[v], sums[r][v]);
+          sums[r][v] = Unit::MulAdd(x, factors[v], sums[r][v]);
         }
       }
     } else {
@@ -165,7 +193,7 @@ struct Tile {
       CISTERN_UNROLL for (int v = 0; v < kVectors; ++v) {
         const Vec y = factor(v);
         CISTERN_UNROLL for (int r = 0; r < kRows; ++r) sums[r][v] =
-            hn::MulAdd(xs[r], y, sums[r][v]);
+            Unit::MulAdd(xs[r], y, sums[r][v]);
       }
     }
   }

@@ -1,228 +1,25 @@
-// A matrix is packed in panels of two vectors' worth of outputs. A panel is [cols, kPanelWidth], so
-// a product reads it from start to end, and each lane sums one output along the inputs.
+// Products of f32 activations and weights of any type, which are widened as they are read.
 #include <algorithm>
-#include <array>
-#include <cstring>
-#include <type_traits>
 
-#include "common/model/buffer_sizes.h"
-#include "kernels/cpu/indexing.h"
 #include "kernels/cpu/matrix_kernel.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/vector_matmul.cc"
 #include "hwy/foreach_target.h"
-#include "kernels/cpu/simd-inl.h"
+#include "kernels/cpu/panels-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace cistern::cpu::HWY_NAMESPACE {
 namespace {
 
-enum class Bf16 : uint16_t {};
-
-constexpr int kPanelWidth = 2 * kLanes;
-static_assert(kMatrixRowAlignment % kPanelWidth == 0);
-
-constexpr int kPanelsPerTask = 4;
-
-// Inputs are summed this many at a time and the sums added up, which keeps a panel's part in cache.
-constexpr int kMaxDepth = 2048;
-
-// The activations that a thread keeps in its L2 cache while panels stream past.
-constexpr int kRowBlockFloats = 56 * 1024;
-
-template <typename Stored>
-Stored* PanelOf(const Matrix& matrix, int output) {
-  return RowOf(reinterpret_cast<Stored*>(matrix.data), output - (output % kPanelWidth),
-               matrix.cols);
-}
-
-// Where an output lies across its panel. A bf16 is the top half of a float, so with lane i of both
-// vectors in one word, a shift widens one vector and a mask the other.
-template <typename Stored>
-int PlaceInPanel(int output) {
-  const int i = output % kPanelWidth;
-  return std::is_same_v<Stored, Bf16> ? (2 * (i % kLanes)) + (i / kLanes) : i;
-}
-
-// Transposes a whole panel's rows into it, by squares of one short vector a side. Returns how many
-// columns that covers.
-template <typename Stored>
-int PackSquares(const Stored* rows, int cols, Stored* panel) {
-  using Bits = hwy::UnsignedFromSize<sizeof(Stored)>;
-  const hn::Full128<Bits> side;
-  constexpr int kSide = hn::MaxLanes(side);
-  using Square = std::array<hn::Vec<decltype(side)>, kSide>;
-
-  std::array<const Bits*, kPanelWidth> row_at{};
-  for (int row = 0; row < kPanelWidth; ++row) {
-    row_at[PlaceInPanel<Stored>(row)] = reinterpret_cast<const Bits*>(RowOf(rows, row, cols));
-  }
-  int col = 0;
-  for (; col + kSide <= cols; col += kSide) {
-    for (int place = 0; place < kPanelWidth; place += kSide) {
-      Square square;
-      CISTERN_UNROLL for (int i = 0; i < kSide; ++i) {
-        square[i] = hn::LoadU(side, row_at[place + i] + col);
-      }
-      // Each riffle of the two halves moves one bit of the row's index into the column's.
-      CISTERN_UNROLL for (int bit = 1; bit < kSide; bit *= 2) {
-        const Square old = square;
-        CISTERN_UNROLL for (int i = 0; i < kSide; i += 2) {
-          square[i] = hn::InterleaveLower(side, old[i / 2], old[(i + kSide) / 2]);
-          square[i + 1] = hn::InterleaveUpper(side, old[i / 2], old[(i + kSide) / 2]);
-        }
-      }
-      CISTERN_UNROLL for (int i = 0; i < kSide; ++i) {
-        hn::StoreU(square[i], side,
-                   reinterpret_cast<Bits*>(RowOf(panel, col + i, kPanelWidth) + place));
-      }
-    }
-  }
-  return col;
-}
-
-// Vector 0 or 1 of one input's weights in a panel.
-template <typename Stored>
-HWY_INLINE Vec LoadWeights(const Stored* from, int vector) {
-  if constexpr (std::is_same_v<Stored, Bf16>) {
-    const auto pairs = hn::LoadU(Words(), reinterpret_cast<const uint32_t*>(from));
-    return hn::BitCast(Floats(), vector == 0 ? hn::ShiftLeft<16>(pairs)
-                                             : hn::And(pairs, hn::Set(Words(), 0xFFFF0000U)));
-  } else {
-    return Load(from + (vector * kLanes));
-  }
-}
-
-// Some rows of activations times some consecutive panels, over `depth` inputs.
-template <typename Stored>
-struct Product {
-  const float* x;
-  ptrdiff_t x_stride;  // Also the length of a panel.
-  const Stored* panel;
-  int depth;
-  float* out;
-  ptrdiff_t out_stride;
-  bool add;
-};
-
-// Weights to fetch into cache during a tile of one panel, a little with each input.
-struct Lookahead {
-  const std::byte* next = nullptr;
-  ptrdiff_t bytes_per_input = 0;
-};
-
-template <int kRows, int kPanels, typename Stored>
-HWY_NOINLINE void MultiplyTile(const Product<Stored>& product, Lookahead ahead = {}) {
-  const ptrdiff_t stride = product.x_stride;
-  const Stored* panel = product.panel;
-  Tile<kRows, 2 * kPanels> tile;
-  tile.Clear();
-  const float* const end = product.x + product.depth;
-#pragma GCC unroll 2
-  for (const float* x = product.x; x != end; ++x, panel += kPanelWidth) {
-    if constexpr (kPanels == 1) {
-      PrefetchToL2(ahead.next);
-      if constexpr (kPanelWidth * sizeof(Stored) > 64) PrefetchToL2(ahead.next + 64);
-      ahead.next += ahead.bytes_per_input;
-    }
-    tile.AddProducts(x, stride, [&](int v) HWY_ATTR {
-      return LoadWeights(RowOf(panel, v / 2 * kPanelWidth, stride), v % 2);
-    });
-  }
-  tile.Write(product.out, product.out_stride, product.add);
-}
-
-template <int kRows = kMaxTileRows, typename Stored>
-HWY_INLINE void MultiplyRows(int num_rows, const Product<Stored>& product, Lookahead ahead) {
-  if (num_rows == kRows) {
-    MultiplyTile<kRows, 1>(product, ahead);
-  } else if constexpr (kRows > 1) {
-    MultiplyRows<kRows - 1>(num_rows, product, ahead);
-  }
-}
-
-// The same for a matrix's last panel, of which `out` has room for only `width` outputs.
-template <typename Stored>
-void MultiplyRowsNarrow(int num_rows, int width, const Product<Stored>& product, Lookahead ahead) {
-  std::array<float, size_t{kMaxTileRows} * kPanelWidth> sums{};
-  Product<Stored> wide = product;
-  wide.out = sums.data();
-  wide.out_stride = kPanelWidth;
-  wide.add = false;
-  MultiplyRows(num_rows, wide, ahead);
-  for (int r = 0; r < num_rows; ++r) {
-    float* out = RowOf(product.out, r, product.out_stride);
-    const float* row = RowOf(sums.data(), r, kPanelWidth);
-    for (int i = 0; i < width; ++i) out[i] = product.add ? out[i] + row[i] : row[i];
-  }
-}
-
-// Full tiles are the fastest, but the last must have sums enough to hide their latency.
-int NextTileHeight(int rows_left) {
-  constexpr int kMinRows = 4;
-  if (rows_left <= kMaxTileRows) return rows_left;
-  return std::min(kMaxTileRows, rows_left - kMinRows);
-}
-
-// All rows times one panel. Each tile fetches its share of the next panel, so that memory is busy
-// for as long as the multipliers are.
-template <typename Stored>
-void MultiplyPanel(int num_rows, int width, Product<Stored> product) {
-  const int num_tiles = CeilDiv(num_rows, kMaxTileRows);
-  Lookahead ahead = {.next = reinterpret_cast<const std::byte*>(
-                         RowOf(product.panel, kPanelWidth, product.x_stride)),
-                     .bytes_per_input = CeilDiv<int>(kPanelWidth * sizeof(Stored), num_tiles)};
-  while (num_rows > 0) {
-    const int height = NextTileHeight(num_rows);
-    num_rows -= height;
-    if (width >= kPanelWidth) {
-      MultiplyRows(height, product, ahead);
-    } else {
-      MultiplyRowsNarrow(height, width, product, ahead);
-    }
-    product.x += height * product.x_stride;
-    product.out += height * product.out_stride;
-    ahead.next += product.depth * ahead.bytes_per_input;
-  }
-}
-
-// Multiplies all rows by the first panels of `num_outputs`, and returns how many it took. One or
-// two rows take several, for more independent sums, and because the hardware fetches several
-// streams from memory faster than one.
-template <typename Stored>
-int MultiplyNextPanels(int num_rows, int num_outputs, const Product<Stored>& product) {
-  const int most = num_rows == 1 ? kPanelsPerTask : num_rows == 2 ? 2 : 1;
-  const int num_panels = std::clamp(num_outputs / kPanelWidth, 1, most);
-  if (num_panels == 1) {
-    MultiplyPanel(num_rows, num_outputs, product);
-  } else if (num_rows == 2) {
-    MultiplyTile<2, 2>(product);
-  } else if (num_panels == 2) {
-    MultiplyTile<1, 2>(product);
-  } else if (num_panels == 3) {
-    MultiplyTile<1, 3>(product);
-  } else {
-    MultiplyTile<1, kPanelsPerTask>(product);
-  }
-  return num_panels;
-}
-
 template <typename Stored>
 class Vectors final : public MatrixKernel {
  public:
+  const char* Name() const override { return TargetName(); }
+
   void PackRows(const std::byte* from, int first_row, int num_rows,
                 const Matrix& matrix) const override {
-    const int cols = matrix.cols;
-    const auto* rows = reinterpret_cast<const Stored*>(from);
-    Stored* panel = PanelOf<Stored>(matrix, first_row);
-    const int num_done = num_rows == kPanelWidth ? PackSquares(rows, cols, panel) : 0;
-    for (int i = 0; i < num_rows; ++i) {
-      Stored* to = panel + PlaceInPanel<Stored>(first_row + i);
-      for (int col = num_done; col < cols; ++col) {
-        std::memcpy(RowOf(to, col, kPanelWidth), RowOf(rows, i, cols) + col, sizeof(Stored));
-      }
-    }
+    PackPanelRows<Stored>(from, first_row, num_rows, matrix);
   }
 
   void AddRow(const Matrix& matrix, int row, float scale, float* sums) const override {
@@ -244,17 +41,8 @@ class Vectors final : public MatrixKernel {
                 std::span<float> /*scratch*/) const override {
     const FloatTensor x = slice.x;
     for (int input = 0; input < x.cols; input += kMaxDepth) {
-      for (int done = 0; done < slice.num_outputs;) {
-        const Product<Stored> product = {
-            .x = x.data + input,
-            .x_stride = x.cols,
-            .panel = RowOf(PanelOf<Stored>(weight, slice.first_output + done), input, kPanelWidth),
-            .depth = std::min(kMaxDepth, x.cols - input),
-            .out = slice.out.data + done,
-            .out_stride = slice.out.cols,
-            .add = slice.add || input > 0};
-        done += kPanelWidth * MultiplyNextPanels(x.rows, slice.num_outputs - done, product);
-      }
+      MultiplyPanels<Stored>(slice, weight, input, {x.data + input, x.rows, x.cols},
+                             std::min(kMaxDepth, x.cols - input));
     }
   }
 };

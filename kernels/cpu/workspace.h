@@ -7,20 +7,23 @@
 #include "common/check.h"
 #include "common/model/buffer_sizes.h"
 #include "common/units.h"
+#include "kernels/cpu/kernel_choice.h"
 #include "kernels/cpu/thread_pool.h"
 
 namespace cistern::cpu {
 
-// The threads and the scratch memory that ops work with. Scratch holds nothing between ops.
+// The kernels, threads and scratch memory that ops work with. Scratch holds nothing between ops.
 class Workspace {
  public:
-  Workspace(int num_threads, std::span<std::byte> scratch)
-      : pool_(num_threads),
+  Workspace(const KernelChoice& kernels, int num_threads, std::span<std::byte> scratch)
+      : kernels_(kernels),
+        pool_(num_threads),
         floats_(reinterpret_cast<float*>(scratch.data()), scratch.size() / sizeof(float)),
         private_floats_((floats_.size() / num_threads) - (kSharedScratchBytes / sizeof(float))) {
     CISTERN_CHECK(std::ssize(scratch) >= num_threads * ThreadScratchBytes(1));
   }
 
+  const KernelChoice& kernels() const { return kernels_; }
   int num_threads() const { return pool_.num_threads(); }
 
   // Room for one thread alone, and room for results that pass between threads.
@@ -45,6 +48,7 @@ class Workspace {
   }
 
  private:
+  KernelChoice kernels_;
   ThreadPool pool_;
   std::span<float> floats_;
   size_t private_floats_;

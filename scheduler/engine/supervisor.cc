@@ -32,6 +32,17 @@ constexpr seconds kKillTimeout(10);
 // The tries of a release that waits for a slow step must outlast that step's own deadline.
 constexpr int kReleaseTimeoutsPerStep = 2;
 
+// A remote worker can be replaced by one on other hardware, which rounds in its own way.
+void WarnOfChanges(const BackendReports& before, const BackendReports& now, Log& log) {
+  for (size_t rank = 0; rank < now.size(); ++rank) {
+    if (now[rank].description == before[rank].description) continue;
+    log.Warning("a worker is back on other hardware, so a request may no longer give the same bits",
+                {{"rank", static_cast<int64_t>(rank)},
+                 {"was", before[rank].description},
+                 {"backend", now[rank].description}});
+  }
+}
+
 absl::Status Closing() { return absl::CancelledError("the server is shutting down"); }
 
 double SecondsIn(std::chrono::duration<double> time) { return time.count(); }
@@ -183,7 +194,12 @@ absl::Status Supervisor::TryToStart() {
   ASSIGN_OR_RETURN(const BackendReports backends, Await<BackendReports>([&](auto reply) {
                      ranks_->Connect(offers, std::move(reply));
                    }));
-  if (!has_started_) options_.on_first_epoch(backends);
+  if (has_started_) {
+    WarnOfChanges(backends_, backends, log_);
+  } else {
+    options_.on_first_epoch(backends);
+  }
+  backends_ = backends;
   return absl::OkStatus();
 }
 

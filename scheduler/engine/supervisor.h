@@ -77,6 +77,7 @@ class Supervisor final : public WorkerGroup {
   Log& log_;
   Epoch epoch_;  // The last that the ranks were told of.
   bool has_started_ = false;
+  std::vector<BackendReport> backends_;  // By rank, in the latest epoch.
   std::vector<std::unique_ptr<WorkerProcess>> processes_;
 
   // Changed only between epochs, when no call uses it.

@@ -1,14 +1,16 @@
 // Times the CPU back end's ops at SmolLM2-135M's shapes, on all cores. Each op goes through all 30
 // layers, so that weights and keys come from memory as they do in a step. Compare the bytes and
-// flops counters with what machine_ceilings prints.
+// flops counters with what machine_ceilings prints. CISTERN_DTYPE=float32 does what --dtype does.
 #include <benchmark/benchmark.h>
 #include <sys/mman.h>
 
 #include <algorithm>
 #include <cstdint>
+#include <cstdlib>
 #include <memory>
 #include <random>
 #include <string>
+#include <string_view>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -30,6 +32,12 @@ constexpr int kMlp = 1536;
 constexpr int kVocab = 49152;
 constexpr int kLargeVocab = 151936;
 
+CpuArithmetic Arithmetic() {
+  const char* dtype = std::getenv("CISTERN_DTYPE");
+  const bool f32 = dtype != nullptr && std::string_view(dtype) == "float32";
+  return f32 ? CpuArithmetic::kF32 : CpuArithmetic::kBf16IfFaster;
+}
+
 // A back end, and random operands on huge pages, as in a worker's arena.
 class Bench {
  public:
@@ -37,8 +45,8 @@ class Bench {
     CISTERN_CHECK(memory_ != MAP_FAILED);
     madvise(memory_, kBytes, MADV_HUGEPAGE);
     const int num_threads = static_cast<int>(std::thread::hardware_concurrency());
-    backend_ =
-        MakeCpuBackend(num_threads, Take<std::byte>(num_threads * ThreadScratchBytes(kLargeVocab)));
+    backend_ = MakeCpuBackend({.num_threads = num_threads, .cpu_arithmetic = Arithmetic()},
+                              Take<std::byte>(num_threads * ThreadScratchBytes(kLargeVocab)));
   }
   ~Bench() { munmap(memory_, kBytes); }
   Bench(const Bench&) = delete;
@@ -69,8 +77,10 @@ class Bench {
 
   KvLayer RandomKv(int num_blocks, int head_size) {
     const int64_t num_bytes = int64_t{num_blocks} * 2 * kKvHeads * head_size * kBlockSize * 2;
-    return {
-        .data = RandomHalves(num_bytes, 0x3800), .num_kv_heads = kKvHeads, .head_size = head_size};
+    return {.data = RandomHalves(num_bytes, 0x3800),
+            .dtype = backend_->KvDTypeFor(DType::kF16, head_size),
+            .num_kv_heads = kKvHeads,
+            .head_size = head_size};
   }
 
   std::mt19937_64& random() { return random_; }

@@ -19,7 +19,7 @@ from tests.e2e.server import GIB, MIB, Server
 THIN = TinyModel(hidden_size=128, intermediate_size=256, context=4096)
 WIDE_VOCABULARY = replace(THIN, family="qwen2", vocab_size=151_936, context=9216, tied=True)
 
-# With keys and values rounded to 16 bits. The logits have a deviation of 2.
+# With --dtype float32, which rounds only keys and values. The logits have a deviation of 2.
 LOGPROB_TOLERANCE = 0.02
 
 # Tokens, and what the server reported of the last of them.
@@ -147,13 +147,15 @@ class Report:
     model: TinyModel = THIN
     pool_tokens: Callable[[float], int] = lambda scale: scaled(65_536, scale)
     max_drift_bytes: int = 16 * MIB
+    dtype: str = "auto"
 
     @property
     def name(self) -> str:
         return self.workload.__name__
 
     def measure(self, build_dir: Path, folder: Path, scale: float) -> Measurement:
-        flags = ("--memory", "1GiB", "--kv-cache-tokens", self.pool_tokens(scale))
+        pool = self.pool_tokens(scale)
+        flags = ("--memory", "1GiB", "--kv-cache-tokens", pool, "--dtype", self.dtype)
         with Server(build_dir, self.model.write(folder), *flags) as server:
             early = None
             for share in self.workload(server, scale):
@@ -179,7 +181,12 @@ REPORTS = [
     Report(conversations_then_flush),
     Report(serial_streams),
     # The pool holds a quarter of the prompts.
-    Report(long_prompt_logprobs, WIDE_VOCABULARY, lambda scale: scaled(112_500, scale**2)),
+    Report(
+        long_prompt_logprobs,
+        WIDE_VOCABULARY,
+        lambda scale: scaled(112_500, scale**2),
+        dtype="float32",
+    ),
     # At scale 1, a leak of one smallest allocation a request would be almost three times this.
     Report(distinct_one_token_requests, max_drift_bytes=MIB),
 ]

@@ -76,20 +76,25 @@ def test_real_model_with_an_f32_cache_matches_fp32(
     assert worst < F32_TOLERANCE
 
 
-def test_real_model_by_default_is_closer_to_fp32_than_bf16_is(
-    real_server, real_model_dir, real_reference, record_property
+# Where the CPU has no bf16 unit, only the flag gives the arithmetic that is the default elsewhere.
+@pytest.mark.parametrize("dtype", ["auto", "bfloat16"])
+def test_real_model_has_at_most_half_the_mean_error_of_transformers_in_bf16(
+    serve, real_server, real_model_dir, real_reference, record_property, dtype
 ):
+    if dtype != "auto" and "bfloat16" in real_server.log():
+        pytest.skip("auto is bfloat16 on this CPU")
+    server = real_server if dtype == "auto" else serve("--dtype", dtype, model=real_model_dir)
     bf16 = Reference(real_model_dir, "bfloat16")
     ours, theirs = [], []
-    for tokens, reported in transcripts(real_server.client, PROMPTS):
+    for tokens, reported in transcripts(server.client, PROMPTS):
         exact = real_reference.logprobs(tokens, reported)
         ours.append(np.abs(table(reported) - exact))
         theirs.append(np.abs(bf16.logprobs(tokens, reported) - exact))
-    for statistic in (np.max, np.mean):
+    for statistic, share in ((np.max, 1), (np.mean, 0.5)):
         error, bar = (float(statistic(np.concatenate(errors))) for errors in (ours, theirs))
         record_property(f"{statistic.__name__}_error", error)
         record_property(f"{statistic.__name__}_error_of_bf16", bar)
-        assert error <= bar
+        assert error <= share * bar
 
 
 LLAMA3_ROPE = {

@@ -35,7 +35,7 @@ def test_report_at_a_tenth_stays_flat_and_under_the_plan(
 
 def test_costliest_sampling_in_every_slot_stays_under_the_plan(serve, record_property):
     num_seqs, model = 64, replace(WIDE_VOCABULARY, hidden_size=32, vocab_size=150_000)
-    server = serve("--max-num-seqs", num_seqs, "--threads", 2, model=model)
+    server = serve("--max-num-seqs", num_seqs, "--threads", 2, "--dtype", "float32", model=model)
     fields = {
         "max_tokens": 4,
         "ignore_eos": True,

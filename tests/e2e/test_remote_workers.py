@@ -1,5 +1,7 @@
 """Workers that someone else started, on TCP."""
 
+import platform
+import re
 import signal
 import socket
 import subprocess
@@ -13,7 +15,8 @@ from tests.e2e.choices import DEADLINE_SECONDS
 from tests.e2e.client import GREEDY, collect
 from tests.e2e.cuda_server import cuda_flags, simulator_reports
 from tests.e2e.live_streams import POOL_TOKENS, live_streams, undisturbed
-from tests.e2e.models import TinyModel
+from tests.e2e.models import TinyModel, random_tokens
+from tests.e2e.reference import table
 from tests.e2e.remote_worker import TOKEN, RemoteWorker, worker_pb, write_token
 from tests.e2e.server import wait_for
 
@@ -72,8 +75,24 @@ def test_late_worker_is_waited_for_and_a_dead_one_attached_again(start_worker, a
         first.wait_until_empty()
         replacement = start_worker(listen=late_address)
     assert choices == expected
+    assert "other hardware" not in server.log()
     pids = [row["pid"] for row in server.wait_until_idle()["workers"]]
     assert pids == [first.process.pid, replacement.process.pid]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it emulates an old x86-64 CPU")
+def test_rank_that_comes_back_on_an_older_cpu_serves_and_is_warned_of(start_worker, attach):
+    workers = [start_worker(), start_worker()]
+    server = attach(workers)
+    request = {"prompt": random_tokens(40, 0), "max_tokens": 0, "prompt_logprobs": {}}
+    before = server.client.generate(**request)
+    workers[1].process.kill()
+    workers[1].process.wait()
+    start_worker(listen=workers[1].address, launcher=["qemu-x86_64", "-cpu", "Nehalem"])
+    wait_for(lambda: "the workers are back" in server.log(), "the new epoch")
+    assert re.findall(r"back on other hardware.* rank=(\d).*EMU128, float32", server.log()) == ["1"]
+    after = server.client.generate(**request)
+    assert table(after.prompt_logprobs) == pytest.approx(table(before.prompt_logprobs), abs=0.1)
 
 
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["kill", "stop"])

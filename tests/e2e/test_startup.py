@@ -138,6 +138,7 @@ def test_port_in_use_is_named(refusal, model, flag):
         ("--no-such-flag",),
         ("--memory", "plenty"),
         ("--kv-cache-dtype", "f8"),
+        ("--dtype", "int8"),
         ("--max-num-seqs", 0),
         ("--threads", -1),
         ("--http-port", 70_000),

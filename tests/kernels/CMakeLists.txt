@@ -5,9 +5,7 @@ add_library(cistern_op_suite OBJECT
 target_link_libraries(cistern_op_suite PUBLIC absl::function_ref cistern_common GTest::gtest)
 cistern_use_headers(cistern_op_suite cistern_headers)
 
-cistern_test(kernels_test OPTIMIZED
-  SOURCES cpu/matrix_kernel_test.cc cpu/test_device.cc cpu/thread_pool_test.cc
-  DEPS cistern_cpu_backend cistern_op_suite)
+add_subdirectory(cpu)
 
 if(CISTERN_HAS_CUDA)
   gpusim_test(cuda_kernels_test

@@ -14,19 +14,19 @@ struct Head {
 };
 
 Head Rotate(std::span<const float> head, int position, std::span<const float> frequencies,
-            DType dtype) {
+            DType dtype, double factor = 1) {
   const size_t half = frequencies.size();
   Head result;
   for (size_t i = 0; i < head.size(); ++i) {
     if (i >= 2 * half) {
-      result.values.push_back(Round(head[i], dtype));
+      result.values.push_back(Round(static_cast<float>(head[i] * factor), dtype));
       result.doubts.push_back(0);
       continue;
     }
     const double angle = static_cast<float>(position) * frequencies[i % half];
     const double partner = i < half ? -head[i + half] : head[i - half];
-    const double exact = (head[i] * std::cos(angle)) + (partner * std::sin(angle));
-    const double f32_error = 0x1p-22 * (std::abs(head[i]) + std::abs(partner));
+    const double exact = factor * ((head[i] * std::cos(angle)) + (partner * std::sin(angle)));
+    const double f32_error = 0x1p-22 * factor * (std::abs(head[i]) + std::abs(partner));
     result.values.push_back(Round(exact, dtype));
     result.doubts.push_back(Round(exact + f32_error, dtype) - Round(exact - f32_error, dtype));
   }
@@ -95,6 +95,10 @@ std::vector<Expected> ReferenceAttention(const Heads& heads, const HostTensor& q
   const std::vector<float> frequencies = heads.Frequencies();
   const std::vector<float> slopes = heads.Slopes();
   const size_t size = heads.size;
+  // With a bf16 pool, the CPU scales a query and then rounds it.
+  const bool rounds_scaled = qkv.dtype == DType::kF32 && heads.dtype == DType::kBf16;
+  const DType dtype = rounds_scaled ? DType::kBf16 : qkv.dtype;
+  const double factor = rounds_scaled ? heads.scale() : 1;
   const auto head_at = [&](int position, int head) {
     return qkv.Row(position).subspan(head * size, size);
   };
@@ -113,9 +117,9 @@ std::vector<Expected> ReferenceAttention(const Heads& heads, const HostTensor& q
       for (int member = 0; member < heads.group_size; ++member) {
         const int head = (kv_head * heads.group_size) + member;
         const size_t offset = size * (((position - first) * heads.num_query()) + head);
-        Attend(Rotate(head_at(position, head), position, frequencies, qkv.dtype),
-               std::span(keys).last(num_seen), seen_values, heads.scale(),
-               heads.sloped ? slopes[head] : 0, qkv.dtype, std::span(out).subspan(offset, size));
+        Attend(Rotate(head_at(position, head), position, frequencies, dtype, factor),
+               std::span(keys).last(num_seen), seen_values, heads.scale() / factor,
+               heads.sloped ? slopes[head] : 0, dtype, std::span(out).subspan(offset, size));
       }
     }
   }

@@ -43,7 +43,15 @@ BackendTest::BackendTest()
                 .num_threads = 2,
                 .kv_dtype = GetParam().kv_dtypes.front(),
                 .device = GetParam().device,
+                .cpu_arithmetic = GetParam().cpu_arithmetic,
                 .cuda = {.library_bytes = 4 * kGiB}} {}
+
+HostTensor BackendTest::AsMultiplied(HostTensor x, DType weights) {
+  const bool rounded = GetParam().cpu_arithmetic != CpuArithmetic::kF32 &&
+                       weights == DType::kBf16 && x.cols % 2 == 0;
+  if (rounded) x.values = HostTensor::Of(x.rows, x.values, DType::kBf16).values;
+  return x;
+}
 
 Backend& BackendTest::backend() {
   if (backend_ == nullptr || spec_ != backend_spec_ || capacity_ != backend_capacity_) {

@@ -31,6 +31,9 @@ class BackendTest : public testing::TestWithParam<BackendKind> {
   static DType operand_dtype() { return GetParam().operand_dtype; }
   static int Width(int cols) { return RoundUp(cols, GetParam().width_multiple); }
 
+  // What a product with a matrix of this type takes `x` for. A CPU's bf16 kernels round it.
+  static HostTensor AsMultiplied(HostTensor x, DType weights);
+
   // Changing either of the first two replaces the back end. Matrices and pools stay valid.
   ModelSpec& spec() { return spec_; }
   Capacity& capacity() { return capacity_; }

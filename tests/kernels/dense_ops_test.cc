@@ -81,14 +81,17 @@ TEST_P(DenseOpsTest, MatMulMatchesTheReferenceOnRaggedShapes) {
         const std::span<const float> biases = UploadList(bias);
         const Tensor out = NewTensor(rows, weight.rows);
         Run([&] { backend().MatMul(input, matrix, biases, out); });
-        EXPECT_TRUE(Near(Download(out), ReferenceMatMul(x, weight, bias), tolerance));
+        EXPECT_TRUE(
+            Near(Download(out), ReferenceMatMul(AsMultiplied(x, dtype), weight, bias), tolerance));
       }
     }
   }
 }
 
-TEST_P(DenseOpsTest, MatMulKeepsEveryBitOfItsInput) {
-  const HostTensor x = RandomTensor(19, 64);
+TEST_P(DenseOpsTest, MatMulKeepsEveryBitOfItsInputOrRoundsItToNearestEven) {
+  HostTensor x = RandomTensor(19, 64);
+  if (on_cpu())
+    std::ranges::copy(std::vector{1 + 0x1p-8F, 1 + 0x3p-8F, 0x1p-9F - 2}, x.Row(0).begin());
   for (const DType dtype : GetParam().weight_dtypes) {
     HostTensor identity = RandomTensor(x.cols, x.cols, 1, dtype);
     std::ranges::fill(identity.values, 0);
@@ -98,7 +101,7 @@ TEST_P(DenseOpsTest, MatMulKeepsEveryBitOfItsInput) {
     const Matrix matrix = Pack(identity);
     const Tensor out = NewTensor(x.rows, x.cols);
     Run([&] { backend().MatMul(input, matrix, /*bias=*/{}, out); });
-    EXPECT_TRUE(SameBits(Download(out), x));
+    EXPECT_TRUE(SameBits(Download(out), AsMultiplied(x, dtype)));
   }
 }
 

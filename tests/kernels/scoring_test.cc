@@ -91,7 +91,8 @@ TEST_P(ScoringTest, MatchesTheReferenceForAnyVocabulary) {
     const std::vector<RowLogprobs> out = Score(Upload(x), Pack(head), rows);
     for (int i = 0; i < x.rows; ++i) {
       EXPECT_EQ(out[i].chosen.token, rows[i].target);
-      ExpectLogprobs(out[i], rows[i].num_top, ReferenceLogprobs(x.Row(i), head), Tolerance());
+      ExpectLogprobs(out[i], rows[i].num_top,
+                     ReferenceLogprobs(AsMultiplied(x, head.dtype).Row(i), head), Tolerance());
     }
   }
 }
@@ -111,7 +112,8 @@ TEST_P(ScoringTest, EachLogitIsMultipliedByItsRowsFactor) {
   const std::vector<RowLogprobs> scored = Score(Upload(x), matrix, score_rows);
   const std::vector<RowLogprobs> sampled = Sample(Upload(x), matrix, sample_rows);
   for (int i = 0; i < x.rows; ++i) {
-    const std::vector<double> expected = ReferenceLogprobs(x.Row(i), scaled);
+    const std::vector<double> expected =
+        ReferenceLogprobs(AsMultiplied(x, head.dtype).Row(i), scaled);
     ExpectLogprobs(scored[i], score_rows[i].num_top, expected, Tolerance());
     ExpectLogprobs(sampled[i], 5, expected, Tolerance());
   }
@@ -130,7 +132,8 @@ TEST_P(ScoringTest, MoreRowsThanTheTileHoldsEachGetTheirOwnLogprobs) {
   const std::vector<RowLogprobs> sampled = Sample(Upload(x), Pack(head), sample_rows);
   for (int i = 0; i < x.rows; ++i) {
     SCOPED_TRACE(i);
-    const std::vector<double> expected = ReferenceLogprobs(x.Row(i), head);
+    const std::vector<double> expected =
+        ReferenceLogprobs(AsMultiplied(x, head.dtype).Row(i), head);
     EXPECT_EQ(scored[i].chosen.token, score_rows[i].target);
     EXPECT_EQ(expected.at(sampled[i].chosen.token), std::ranges::max(expected));
     ExpectLogprobs(scored[i], score_rows[i].num_top, expected, Tolerance());

@@ -23,8 +23,9 @@ struct BackendKind {
   DType operand_dtype = DType::kF32;
   std::vector<DType> weight_dtypes;
   std::vector<DType> kv_dtypes;
-  int width_multiple = 1;       // Of a tensor's columns.
-  int64_t instruction_set = 0;  // On the CPU, one of Highway's targets.
+  int width_multiple = 1;  // Of a tensor's columns.
+  CpuArithmetic cpu_arithmetic = CpuArithmetic::kF32;
+  int64_t cpu_id = 0;  // As in cpu/test_cpus.h.
 };
 
 namespace test_device {

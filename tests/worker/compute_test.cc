@@ -94,7 +94,7 @@ class LoaderTest : public ::testing::Test {
   absl::StatusOr<ModelWeights> Load() {
     const auto scratch = layout_.backend_scratch.In(arena_->bytes());
     return LoadWeights(model_, kTestCapacity, arena_->bytes(),
-                       *MakeCpuBackend(kTestCapacity.num_threads, scratch));
+                       *MakeCpuBackend(kTestCapacity, scratch));
   }
 
   TempDir dir_;
@@ -122,6 +122,18 @@ TEST(ConvertTest, NarrowingToBf16RoundsToNearestEvenAndKeepsNaN) {
   std::memcpy(narrow.data(), room.data(), room.size() / 2);
   EXPECT_THAT(narrow,
               testing::ElementsAre(0x3F80, 0x3F82, 0x3F81, 0xBF80, 0x7F80, 0x7FC0, 0x7FC0, 0x0002));
+}
+
+// The expected bits are numpy's.
+TEST(ConvertTest, NarrowingToF16RoundsToNearestEvenAndOverflowsToInfinity) {
+  std::vector<float> floats = {1 + 0x1p-11F, 1 + 0x3p-11F, 0x1p-12F - 2, 0x1p-25F, 0x3p-25F,
+                               0x1.ffep-15F, 65519,        65520,        -3e38F,   NAN};
+  const std::span<std::byte> room = std::as_writable_bytes(std::span(floats));
+  ConvertInPlace(DType::kF32, DType::kF16, room);
+  std::vector<uint16_t> narrow(floats.size());
+  std::memcpy(narrow.data(), room.data(), room.size() / 2);
+  EXPECT_THAT(narrow, testing::ElementsAre(0x3C00, 0x3C02, 0xC000, 0x0000, 0x0002, 0x0400, 0x7BFF,
+                                           0x7C00, 0xFC00, 0x7E00));
 }
 
 TEST_F(LoaderTest, FileThatShrinksAfterInspectionIsNamed) {

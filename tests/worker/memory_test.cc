@@ -12,6 +12,7 @@
 #include <semaphore>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "common/file.h"
@@ -85,8 +86,11 @@ Chunk WithEveryFeature(Chunk chunk) {
 }
 
 TEST(AllocationTest, NoStepAllocates) {
-  for (const DType kv_dtype : {DType::kF16, DType::kF32}) {
+  for (const auto& [kv_dtype, arithmetic] : {std::pair(DType::kF16, CpuArithmetic::kF32),
+                                             {DType::kF32, CpuArithmetic::kF32},
+                                             {DType::kF16, CpuArithmetic::kBf16}}) {
     Capacity capacity = kTestCapacity;
+    capacity.cpu_arithmetic = arithmetic;
     capacity.kv_dtype = kv_dtype;
     // Wide enough that the back end shares its ops among threads.
     TestWorker worker(MakeCheckpoint({.vocab_size = 5000, .hidden_size = 128, .biases = true}),

@@ -23,6 +23,9 @@ class HookedBackend final : public Backend {
   }
 
   BackendReport Describe() const override { return cpu_->Describe(); }
+  DType KvDTypeFor(DType planned, int head_size) const override {
+    return cpu_->KvDTypeFor(planned, head_size);
+  }
   std::span<std::byte> LoadBuffer() override { return cpu_->LoadBuffer(); }
   absl::Status Store(std::span<const std::byte> bytes, std::byte* to) override {
     return cpu_->Store(bytes, to);
@@ -89,8 +92,7 @@ Device HookedCpu(const std::function<void()>& hook) {
   device.make_backend = [&hook](const ModelSpec&, const Capacity& capacity,
                                 std::span<std::byte> scratch,
                                 const Peers& peers) -> std::unique_ptr<Backend> {
-    return std::make_unique<HookedBackend>(MakeCpuBackend(capacity.num_threads, scratch, peers),
-                                           hook);
+    return std::make_unique<HookedBackend>(MakeCpuBackend(capacity, scratch, peers), hook);
   };
   return device;
 }

@@ -1,11 +1,10 @@
 #include "worker/model/convert.h"
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
-
-#include "common/check.h"
 
 namespace cistern {
 namespace {
@@ -39,12 +38,26 @@ void WidenInPlace(DType stored, std::span<std::byte> numbers) {
   }
 }
 
-void NarrowToBf16InPlace(std::span<std::byte> numbers) {
+uint16_t FloatToBf16(float value) {
+  const auto bits = std::bit_cast<uint32_t>(value);
+  return std::isnan(value) ? 0x7FC0U : (bits + 0x7FFFU + ((bits >> 16U) & 1U)) >> 16U;
+}
+
+uint16_t FloatToF16(float value) {
+  if (std::isnan(value)) return 0x7E00U;
+  const uint32_t sign = std::signbit(value) ? 0x8000U : 0;
+  const float magnitude = std::abs(value);
+  if (magnitude >= 0x1p16F) return sign | 0x7C00U;
+  // Adding 2^13 times a number's leading power of two rounds it to 11 bits, ties to even.
+  const auto leading = std::bit_cast<float>(std::bit_cast<uint32_t>(magnitude) & 0x7F800000U);
+  const float power = std::max(leading, 0x1p-14F) * 0x1p13F;
+  return sign | (std::bit_cast<uint32_t>(((magnitude + power) - power) * 0x1p-112F) >> 13U);
+}
+
+void NarrowInPlace(DType to, std::span<std::byte> numbers) {
   for (size_t i = 0; i < numbers.size() / sizeof(float); ++i) {
-    uint32_t bits = 0;
-    std::memcpy(&bits, &numbers[i * sizeof(bits)], sizeof(bits));
-    const uint32_t rounded = bits + 0x7FFFU + ((bits >> 16U) & 1U);
-    const uint16_t narrow = std::isnan(std::bit_cast<float>(bits)) ? 0x7FC0U : rounded >> 16U;
+    const float value = NumberAt(DType::kF32, numbers, i);
+    const uint16_t narrow = to == DType::kBf16 ? FloatToBf16(value) : FloatToF16(value);
     std::memcpy(&numbers[i * sizeof(narrow)], &narrow, sizeof(narrow));
   }
 }
@@ -52,9 +65,8 @@ void NarrowToBf16InPlace(std::span<std::byte> numbers) {
 }  // namespace
 
 void ConvertInPlace(DType from, DType to, std::span<std::byte> room) {
-  CISTERN_CHECK(to != DType::kF16);
   if (from != DType::kF32) WidenInPlace(from, room);
-  if (to == DType::kBf16) NarrowToBf16InPlace(room);
+  if (to != DType::kF32) NarrowInPlace(to, room);
 }
 
 double SumOfSquares(DType dtype, std::span<const std::byte> numbers) {

@@ -18,14 +18,15 @@ absl::Status CheckDeviceRuns(const Device& device, const ModelLayout& model,
     return Invalid("the plan is not for this worker's device, {}", device.name);
   }
   const bool cuda = device.kind == DeviceKind::kCuda;
-  if (cuda ? capacity.kv_dtype != CudaDType(model) : capacity.kv_dtype == DType::kBf16) {
+  const bool overflows = cuda && capacity.kv_dtype == DType::kF16 && model.spec.overflows_f16;
+  if (overflows || capacity.kv_dtype == (cuda ? DType::kF32 : DType::kBf16)) {
     return Invalid("the plan's KV type is not one that {} keeps for this model", device.name);
   }
   return cuda ? CheckCudaRuns(model.spec) : absl::OkStatus();
 }
 
 DecoderBuffers BuffersIn(std::span<std::byte> arena, const ArenaLayout& layout,
-                         const Capacity& capacity) {
+                         const Capacity& capacity, DType kv_dtype) {
   return {.hidden = layout.hidden.In(arena),
           .operand = layout.operand.In(arena),
           .projected = layout.projected.In(arena),
@@ -34,7 +35,7 @@ DecoderBuffers BuffersIn(std::span<std::byte> arena, const ArenaLayout& layout,
           .pool_tokens = layout.pool_tokens.In<TokenId>(arena),
           .kv_pool = layout.kv_pool.In(arena),
           .operand_dtype = capacity.operand_dtype(),
-          .kv_dtype = capacity.kv_dtype};
+          .kv_dtype = kv_dtype};
 }
 
 }  // namespace
@@ -62,8 +63,9 @@ absl::StatusOr<std::unique_ptr<LoadedModel>> LoadModel(const std::filesystem::pa
                           Peers{rank, capacity.num_ranks, layout.collectives.In(arena->bytes())}));
   ASSIGN_OR_RETURN(ModelWeights weights, LoadWeights(model, capacity, arena->bytes(), *backend));
 
-  Decoder decoder(model.spec, std::move(weights), BuffersIn(arena->bytes(), layout, capacity),
-                  *backend);
+  const DType kv_dtype = backend->KvDTypeFor(capacity.kv_dtype, model.spec.head_size);
+  Decoder decoder(model.spec, std::move(weights),
+                  BuffersIn(arena->bytes(), layout, capacity, kv_dtype), *backend);
   const SequenceBooks books(books_memory->bytes(), books_layout, capacity, model.spec.vocab_size);
   StepRunner runner(books_memory->bytes(), books_layout, capacity, std::move(decoder));
   return std::make_unique<LoadedModel>(dir, capacity, rank, layout.releasable.bytes,

@@ -7,13 +7,12 @@
 namespace cistern {
 
 inline Device CpuDevice() {
-  return {.kind = DeviceKind::kCpu,
-          .name = "cpu",
-          .make_arena = MakeHostArena,
-          .make_backend = [](const ModelSpec&, const Capacity& capacity,
-                             std::span<std::byte> scratch, const Peers& peers) {
-            return MakeCpuBackend(capacity.num_threads, scratch, peers);
-          }};
+  return {
+      .kind = DeviceKind::kCpu,
+      .name = "cpu",
+      .make_arena = MakeHostArena,
+      .make_backend = [](const ModelSpec&, const Capacity& capacity, std::span<std::byte> scratch,
+                         const Peers& peers) { return MakeCpuBackend(capacity, scratch, peers); }};
 }
 
 }  // namespace cistern

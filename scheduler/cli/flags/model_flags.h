@@ -20,6 +20,12 @@ inline void AddDeviceFlags(CLI::App& command, ModelFlags& flags) {
   AddChoice(command, "--device", flags.device,
             {{"auto", Device::kAuto}, {"cpu", Device::kCpu}, {"cuda", Device::kCuda}},
             "Where to compute [auto: a GPU, if there is one that suits]");
+  AddChoice(command, "--dtype", sizing.dtype,
+            {{"auto", std::nullopt},
+             {"bfloat16", DType::kBf16},
+             {"float16", DType::kF16},
+             {"float32", DType::kF32}},
+            "Of the activations in matrix products [auto: the device's fastest for the model]");
   AddCount(command, "--threads", sizing.num_threads, 1024,
            "Threads that compute, for each rank [its share of the CPU quota]");
   AddSize(command, "--gpu-memory", sizing.gpu_memory_bytes, 1, kNoLimit,
@@ -50,6 +56,10 @@ inline void AddRankFlags(CLI::App& command, ModelFlags& flags) {
 inline void SettleModelFlags(const CLI::App& command, ModelFlags& flags) {
   if (flags.device == Device::kCpu && flags.sizing.gpu_memory_bytes) {
     throw CLI::ValidationError("--gpu-memory", "cannot go with --device cpu");
+  }
+  if (flags.sizing.kv_dtype == DType::kF32 &&
+      flags.sizing.dtype.value_or(DType::kF32) != DType::kF32) {
+    throw CLI::ValidationError("--kv-cache-dtype", "f32 goes only with --dtype auto or float32");
   }
   const std::vector<std::string>& workers = flags.remote_workers;
   if (workers.empty()) return;

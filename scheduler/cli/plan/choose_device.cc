@@ -1,6 +1,7 @@
 #include "scheduler/cli/plan/choose_device.h"
 
 #include "common/model/cuda_memory.h"
+#include "scheduler/cli/plan/arithmetic.h"
 #include "scheduler/cli/plan/byte_size.h"
 
 namespace cistern {
@@ -25,7 +26,7 @@ DeviceChoice AssumeGpu(int64_t bytes, std::string_view reason) {
 absl::StatusOr<DeviceChoice> ChooseRemoteDevice(bool is_open, const SizingFlags& flags) {
   if (is_open) return CpuBecause("--workers came without --gpu-memory");
   if (!flags.gpu_memory_bytes) return Invalid("--device cuda with --workers needs --gpu-memory");
-  if (flags.kv_dtype == DType::kF32) return Invalid("--kv-cache-dtype f32 is only for the CPU");
+  RETURN_IF_ERROR(CheckGpuTakesTypes(flags));
   return AssumeGpu(*flags.gpu_memory_bytes, "the workers are remote");
 }
 
@@ -43,8 +44,8 @@ absl::StatusOr<DeviceChoice> ChooseDevice(Device asked, const SizingFlags& flags
     return CpuBecause(fmt::format("CUDA needs more than {} on the host", FormatMiB(*limit)));
   }
 
-  const absl::StatusOr<Gpu> gpu =
-      flags.kv_dtype == DType::kF32 ? Invalid("--kv-cache-dtype f32 is only for the CPU") : probe();
+  const absl::Status types = CheckGpuTakesTypes(flags);
+  const absl::StatusOr<Gpu> gpu = types.ok() ? probe() : types;
   if (is_open) {
     if (!gpu.ok()) return CpuBecause(MessageOf(gpu.status()));
     return DeviceChoice{
@@ -53,7 +54,7 @@ absl::StatusOr<DeviceChoice> ChooseDevice(Device asked, const SizingFlags& flags
         .summary = fmt::format("chose the GPU, as {} can run the model and has room", gpu->name)};
   }
   if (gpu.ok()) return DeviceChoice{.gpu = *gpu, .summary = "using the GPU, " + gpu->name};
-  if (purpose == Purpose::kShow && flags.gpu_memory_bytes && flags.kv_dtype != DType::kF32) {
+  if (purpose == Purpose::kShow && flags.gpu_memory_bytes && types.ok()) {
     return AssumeGpu(*flags.gpu_memory_bytes, MessageOf(gpu.status()));
   }
   return WithContext(gpu.status(), asked == Device::kCuda ? "--device cuda" : "--gpu-memory");
@@ -63,6 +64,9 @@ absl::StatusOr<MemoryPlan> PlanForDevice(const ModelLayout& model, int64_t token
                                          const SizingFlags& flags, const Machine& host,
                                          Purpose purpose, DeviceChoice& choice) {
   const auto plan_for_choice = [&]() -> absl::StatusOr<MemoryPlan> {
+    const absl::Status dtype =
+        CheckDType(model.spec, flags, choice.gpu ? DeviceKind::kCuda : DeviceKind::kCpu);
+    if (!dtype.ok()) return WithContext(dtype, choice.summary);
     Machine machine = host;
     machine.gpu = choice.gpu;
     ASSIGN_OR_RETURN(MemoryPlan plan, PlanMemory(model, tokenizer_bytes, flags, machine));

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/model/cuda_memory.h"
+#include "scheduler/cli/plan/arithmetic.h"
 #include "scheduler/cli/plan/memory_parts.h"
 
 namespace cistern {
@@ -34,7 +35,7 @@ Capacity Planner::CapacityWith(int num_blocks) const {
                     .num_ranks = flags_.num_ranks};
   if (machine_.gpu) {
     capacity.max_num_batched_tokens = flags_.max_num_batched_tokens.value_or(kGpuStepTokens);
-    capacity.kv_dtype = CudaDType(model_);
+    capacity.kv_dtype = flags_.dtype.value_or(CudaDType(model_));
     capacity.device = DeviceKind::kCuda;
     capacity.cuda = {.use_graphs = !flags_.enforce_eager,
                      .batch_invariant = flags_.batch_invariant,
@@ -46,6 +47,7 @@ Capacity Planner::CapacityWith(int num_blocks) const {
     capacity.num_threads =
         flags_.num_threads.value_or(std::max(1, machine_.num_cpus / num_sharing));
     capacity.kv_dtype = flags_.kv_dtype;
+    capacity.cpu_arithmetic = CpuArithmeticFor(model_, flags_);
   }
   return capacity;
 }

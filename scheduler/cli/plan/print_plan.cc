@@ -54,14 +54,20 @@ std::string TablesOf(const MemoryPlan& plan) {
   return tables;
 }
 
+std::string_view InWords(CpuArithmetic arithmetic) {
+  if (arithmetic == CpuArithmetic::kF32) return "f32";
+  return arithmetic == CpuArithmetic::kBf16 ? "bf16" : "bf16 if the CPU has it";
+}
+
 std::string ComputesOn(const Capacity& capacity) {
   const int num_ranks = capacity.num_ranks;
   if (capacity.device == DeviceKind::kCuda) {
     return fmt::format("{} in {}", num_ranks == 1 ? "the GPU" : fmt::format("{} GPUs", num_ranks),
                        capacity.kv_dtype == DType::kF16 ? "f16" : "bf16");
   }
-  return fmt::format("{}{} thread{}", num_ranks == 1 ? "" : fmt::format("{} ranks of ", num_ranks),
-                     capacity.num_threads, capacity.num_threads == 1 ? "" : "s");
+  return fmt::format(
+      "{}{} thread{} in {}", num_ranks == 1 ? "" : fmt::format("{} ranks of ", num_ranks),
+      capacity.num_threads, capacity.num_threads == 1 ? "" : "s", InWords(capacity.cpu_arithmetic));
 }
 
 }  // namespace

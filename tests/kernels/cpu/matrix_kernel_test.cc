@@ -1,5 +1,5 @@
-// What the op suite cannot see of AMX: sanitizers do not follow its loads and stores, and a back
-// end's operands are always aligned.
+// What the op suite cannot see of the kernels that use scratch: sanitizers do not follow AMX's
+// loads and stores, and a back end's operands are always aligned.
 #include "kernels/cpu/matrix_kernel.h"
 
 #include <gtest/gtest.h>
@@ -8,19 +8,20 @@
 #include <bit>
 #include <cmath>
 #include <cstdint>
-#include <limits>
 #include <random>
 #include <vector>
 
 #include "common/model/buffer_sizes.h"
-#include "hwy/targets.h"
+#include "kernels/cpu/kernel_choice.h"
+#include "tests/kernels/backend_fixture.h"
+#include "tests/kernels/cpu/test_cpus.h"
 
 namespace cistern::cpu {
 namespace {
 
 constexpr int kRows = 51;
 constexpr int kOutputs = 45;
-constexpr int kInputs = 1056;
+constexpr int kInputs = 2080;
 constexpr size_t kLeastScratch = kMinProductScratchBytes / sizeof(float);
 
 // Floats at an odd address, between guards that must be as they were at the end.
@@ -42,28 +43,28 @@ class Guarded {
   std::vector<float> all_;
 };
 
-class AmxTest : public testing::Test {
+class MatrixKernelTest : public testing::TestWithParam<BackendKind> {
  protected:
   void SetUp() override {
-    hwy::SetSupportedTargetsForTest(0);
-    if (AmxKernel() == nullptr) GTEST_SKIP() << "this CPU has no AMX, or Linux withholds it";
+    BecomeCpu(GetParam().cpu_id);
+    kernel_ = &KernelChoice(GetParam().cpu_arithmetic).For(weight_);
     std::mt19937 random(1);
     std::normal_distribution<float> normal;
     std::ranges::generate(x_.floats(), [&] { return normal(random); });
     std::vector<uint16_t> row(kInputs);
     for (int output = 0; output < kOutputs; ++output) {
       for (uint16_t& bits : row) bits = std::bit_cast<uint32_t>(normal(random)) >> 16U;
-      AmxKernel()->PackRows(std::as_bytes(std::span(row)).data(), output, /*num_rows=*/1, weight_);
+      kernel_->PackRows(std::as_bytes(std::span(row)).data(), output, /*num_rows=*/1, weight_);
     }
   }
 
   std::vector<float> Multiply(size_t scratch_floats) {
     Guarded scratch(scratch_floats);
     Guarded out(size_t{kRows} * kOutputs);
-    AmxKernel()->Multiply({.x = {x_.floats().data(), kRows, kInputs},
-                           .num_outputs = kOutputs,
-                           .out = {out.floats().data(), kRows, kOutputs}},
-                          weight_, scratch.floats());
+    kernel_->Multiply({.x = {x_.floats().data(), kRows, kInputs},
+                       .num_outputs = kOutputs,
+                       .out = {out.floats().data(), kRows, kOutputs}},
+                      weight_, scratch.floats());
     return {out.floats().begin(), out.floats().end()};
   }
 
@@ -71,22 +72,41 @@ class AmxTest : public testing::Test {
   std::vector<std::byte> packed_{
       static_cast<size_t>(PackedMatrixBytes(kOutputs, kInputs, DType::kBf16))};
   Matrix weight_ = {.data = packed_.data(), .rows = kOutputs, .cols = kInputs};
+  const MatrixKernel* kernel_ = nullptr;
 };
+CISTERN_TEST_EVERY_BACKEND(MatrixKernelTest);
 
-TEST_F(AmxTest, AnyScratchGivesTheSameBitsAndIsNotOverrun) {
+TEST_P(MatrixKernelTest, AnyScratchGivesTheSameBitsAndIsNotOverrun) {
   const std::vector<float> roomy = Multiply(64 * kLeastScratch);
   for (const size_t floats : {kLeastScratch, kLeastScratch + 1, 3 * kLeastScratch}) {
     EXPECT_EQ(Multiply(floats), roomy) << floats;
   }
 }
 
-TEST_F(AmxTest, AnInfiniteInputSpoilsItsRowAlone) {
+// Rounding by addition would carry the last two out of their exponent, and make them zero.
+TEST_P(MatrixKernelTest, AnInputThatIsNotFiniteSpoilsItsRowAlone) {
   constexpr int kBadRow = 17;
   const std::vector<float> before = Multiply(kLeastScratch);
-  x_.floats()[(kBadRow * kInputs) + 40] = std::numeric_limits<float>::infinity();
-  const std::vector<float> after = Multiply(kLeastScratch);
-  for (size_t i = 0; i < after.size(); ++i) {
-    EXPECT_TRUE(i / kOutputs == kBadRow ? !std::isfinite(after[i]) : after[i] == before[i]) << i;
+  for (const uint32_t bits : {0x7F800000U, 0x7FFFFFFFU, 0xFFFFFFFFU}) {
+    x_.floats()[(kBadRow * kInputs) + 40] = std::bit_cast<float>(bits);
+    const std::vector<float> after = Multiply(kLeastScratch);
+    for (size_t i = 0; i < after.size(); ++i) {
+      ASSERT_TRUE(i / kOutputs == kBadRow ? !std::isfinite(after[i]) : after[i] == before[i]) << i;
+    }
+  }
+}
+
+TEST(KernelChoiceTest, RoundsByDefaultExactlyWhereTheCpuHasAUnitForIt) {
+  for (const TestCpu& cpu : TestCpus()) {
+    SCOPED_TRACE(cpu.name);
+    BecomeCpu(cpu.id);
+    const KernelChoice choice(CpuArithmetic::kBf16IfFaster);
+    EXPECT_EQ(choice.activations() == DType::kBf16, cpu.has_amx || cpu.has_avx512_bf16);
+    EXPECT_EQ(choice.BestKvDType(64) == DType::kBf16, cpu.has_avx512_bf16 && !cpu.has_amx);
+    EXPECT_EQ(choice.For({.cols = 34}).Name(), cpu.has_avx512_bf16 ? "AVX-512 BF16" : cpu.vectors);
+    EXPECT_EQ(choice.For({.cols = 33}).Name(), cpu.vectors);
+    EXPECT_EQ(choice.For({.dtype = DType::kF16, .cols = 32}).Name(), cpu.vectors);
+    EXPECT_EQ(KernelChoice(CpuArithmetic::kF32).BestKvDType(64), DType::kF16);
   }
 }
 

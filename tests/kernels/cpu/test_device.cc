@@ -1,4 +1,4 @@
-// The CPU back end, in each instruction set that this CPU has. AMX takes only bf16 matrices whose
+// The CPU back end, on each test CPU and in each arithmetic. AMX takes only bf16 matrices whose
 // columns are a multiple of 32, so tests choose between it and AVX-512 by their shapes.
 #include "tests/kernels/test_device.h"
 
@@ -7,32 +7,38 @@
 
 #include "common/model/buffer_sizes.h"
 #include "common/model/region.h"
-#include "hwy/targets.h"
 #include "kernels/cpu/cpu_backend.h"
-#include "kernels/cpu/matrix_kernel.h"
+#include "tests/kernels/cpu/test_cpus.h"
 
 namespace cistern::test_device {
 namespace {
 
 constexpr std::align_val_t kAlignment{kRegionAlignment};
 
+BackendKind InF32(const TestCpu& cpu) {
+  return {.name = "Cpu" + cpu.name,
+          .description = "CPU, " + (cpu.has_amx ? "AMX" : cpu.vectors) + ", float32, 2 threads",
+          .weight_dtypes = {DType::kBf16, DType::kF16, DType::kF32},
+          .kv_dtypes = {DType::kF16, DType::kF32},
+          .cpu_id = cpu.id};
+}
+
+BackendKind InBf16(const TestCpu& cpu) {
+  const std::string unit = cpu.has_amx ? "AMX" : cpu.has_avx512_bf16 ? "AVX-512 BF16" : "";
+  return {.name = "Cpu" + cpu.name + "InBf16",
+          .description = "CPU, " + (unit.empty() ? cpu.vectors : unit) + ", bfloat16, 2 threads",
+          .warning = unit.empty() ? "is slower than auto" : "",
+          .weight_dtypes = {DType::kBf16},
+          .kv_dtypes = {unit == "AVX-512 BF16" ? DType::kBf16 : DType::kF16},
+          .cpu_arithmetic = unit.empty() ? CpuArithmetic::kBf16 : CpuArithmetic::kBf16IfFaster,
+          .cpu_id = cpu.id};
+}
+
 }  // namespace
 
 std::vector<BackendKind> Kinds() {
-  hwy::SetSupportedTargetsForTest(0);
-  const int64_t targets = (hwy::SupportedTargets() & HWY_TARGETS) | HWY_STATIC_TARGET;
   std::vector<BackendKind> kinds;
-  for (int64_t rest = targets; rest != 0; rest &= rest - 1) {
-    const int64_t target = rest & -rest;
-    const std::string name = hwy::TargetName(target);
-    const std::string avx512 =
-        cpu::AmxKernel() == nullptr ? "AVX-512" : "AVX-512 with AMX for bf16";
-    kinds.push_back({.name = "Cpu" + name,
-                     .description = "CPU, " + (name == "AVX3" ? avx512 : name) + ", 2 threads",
-                     .weight_dtypes = {DType::kBf16, DType::kF16, DType::kF32},
-                     .kv_dtypes = {DType::kF16, DType::kF32},
-                     .instruction_set = target});
-  }
+  for (const TestCpu& cpu : TestCpus()) kinds.insert(kinds.end(), {InF32(cpu), InBf16(cpu)});
   return kinds;
 }
 
@@ -48,8 +54,8 @@ absl::StatusOr<std::unique_ptr<Backend>> MakeBackend(const BackendKind& kind,
                                                      const ModelSpec& /*spec*/,
                                                      const Capacity& capacity,
                                                      std::span<std::byte> scratch) {
-  hwy::SetSupportedTargetsForTest(kind.instruction_set);
-  return MakeCpuBackend(capacity.num_threads, scratch);
+  BecomeCpu(kind.cpu_id);
+  return MakeCpuBackend(capacity, scratch);
 }
 
 std::byte* Allocate(size_t num_bytes) {

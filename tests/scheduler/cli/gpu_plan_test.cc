@@ -214,7 +214,18 @@ TEST_F(GpuPlanTest, OnlyAnF16CheckpointRunsInF16) {
   EXPECT_THAT(Plan({})->notices, ElementsAre(HasSubstr("narrowed to bf16")));
 }
 
+TEST_F(GpuPlanTest, DTypeChoosesThe16BitTypeUnlessTheModelOverflowsIt) {
+  EXPECT_EQ(Plan({.dtype = DType::kF16})->capacity.kv_dtype, DType::kF16);
+  EXPECT_THAT(Plan({.dtype = DType::kF16})->notices, ElementsAre(HasSubstr("narrowed to f16")));
+  model_ = Llama8B("float16");
+  EXPECT_EQ(Plan({.dtype = DType::kBf16})->capacity.kv_dtype, DType::kBf16);
+  model_.spec.overflows_f16 = true;
+  EXPECT_THAT(Plan({.dtype = DType::kF16}), FailsWith("overflow --dtype float16"));
+}
+
 TEST_F(GpuPlanTest, FlagsThatNeedTheCpuSpareTheProbe) {
+  EXPECT_THAT(WhyCpu({.dtype = DType::kF32}), HasSubstr("--dtype float32"));
+  EXPECT_THAT(Plan({.dtype = DType::kF32}), FailsWith("--dtype float32"));
   EXPECT_THAT(Plan({}, Device::kCpu)->devices, IsEmpty());
   EXPECT_THAT(WhyCpu({.kv_dtype = DType::kF32}), HasSubstr("--kv-cache-dtype f32"));
   EXPECT_THAT(Plan({.kv_dtype = DType::kF32}), FailsWith("--kv-cache-dtype f32"));

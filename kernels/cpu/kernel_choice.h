@@ -1,0 +1,33 @@
+// Which kernels a back end computes with, given its arithmetic and this CPU.
+#pragma once
+
+#include "common/capacity.h"
+#include "kernels/cpu/matrix_kernel.h"
+
+namespace cistern::cpu {
+
+class KernelChoice {
+ public:
+  explicit KernelChoice(CpuArithmetic arithmetic);
+
+  // kBf16 or kF32. A matrix that no bf16 kernel takes gets its activations unrounded.
+  DType activations() const { return activations_; }
+
+  // Whether activations are rounded although no instruction of this CPU gains from it.
+  bool RoundsInVain() const { return activations_ == DType::kBf16 && !has_bf16_unit(); }
+
+  // The same kernel must pack a matrix and read it.
+  const MatrixKernel& For(const Matrix& matrix) const;
+
+  // The 16-bit type of keys and values with which attention is fastest.
+  DType BestKvDType(int head_size) const;
+
+ private:
+  bool has_bf16_unit() const { return amx_ != nullptr || avx512_bf16_ != nullptr; }
+
+  const MatrixKernel* avx512_bf16_;  // These two are null if the CPU lacks them.
+  const MatrixKernel* amx_;
+  DType activations_ = DType::kF32;
+};
+
+}  // namespace cistern::cpu

@@ -1,0 +1,4 @@
+// Stands in for the header of this name. There is one target, so no file includes itself again.
+#pragma once
+
+#include "hwy/highway.h"
