@@ -41,8 +41,9 @@ class AttentionTest : public BackendTest {
  protected:
   // A GPU has only the head sizes of real models, and one type of pool.
   static Heads Either(const Heads& cpu_heads, int gpu_head_size) {
-    if (on_cpu()) return cpu_heads;
     Heads heads = cpu_heads;
+    if (heads.dtype == DType::kF16) heads.dtype = GetParam().kv_dtypes.front();
+    if (on_cpu()) return heads;
     heads.size = gpu_head_size;
     heads.dtype = operand_dtype();
     return heads;
@@ -179,6 +180,7 @@ TEST_P(AttentionTest, MatchesTheReferenceForAnyHeadSizeAndGroup) {
                                        {1, 37, 64, 21}, {4, 8, 256, 2}};
   for (const DType dtype : GetParam().kv_dtypes) {
     for (const auto [num_kv, group_size, size, num_tokens] : on_cpu() ? cpu_cases : gpu_cases) {
+      if (dtype == DType::kBf16 && size == 2) continue;  // Such a head never gets a bf16 pool.
       const Heads heads = {
           .num_kv = num_kv, .group_size = group_size, .size = size, .dtype = dtype};
       ExpectChunksMatch(heads, {{num_tokens, num_tokens}}, /*marked=*/false, 1, Tolerance(heads));
@@ -374,7 +376,8 @@ TEST_P(AttentionTest, HalfPrecisionPoolRoundsToNearestEvenAndSaturates) {
     values.push_back(std::ldexp(RandomFloats(1)[0], (i % 46) - 27));
   }
   std::vector<float> expected = values;
-  for (float& value : expected) value = Round(std::clamp(value, -65504.0F, 65504.0F), heads.dtype);
+  const float limit = on_cpu() && heads.dtype == DType::kBf16 ? 3e38F : 65504;
+  for (float& value : expected) value = Round(std::clamp(value, -limit, limit), heads.dtype);
   for (const int num_rows : {1, 2}) {
     HostTensor qkv = RandomTensor(num_rows, heads.qkv_cols());
     std::ranges::copy(on_cpu() ? values : expected, qkv.Row(0).last(heads.size).begin());
