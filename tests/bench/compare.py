@@ -58,8 +58,8 @@ def parse_arguments() -> argparse.Namespace:
         "--work-dir",
         type=Path,
         metavar="DIR",
-        help="keeps MODEL-f16.gguf, MODEL-bf16.gguf, MODEL-openvino and the random model, 5 GB in"
-        " all; by default, compare in the build folder",
+        help="keeps MODEL-f16.gguf, MODEL-bf16.gguf, OpenVINO's exports and the random model,"
+        " 10 GB in all; by default, compare in the build folder",
     )
     add("--results", type=Path, metavar="FILE", help="by default, results.json in the work folder")
     add("--chart", type=Path, metavar="FILE", help="by default, an SVG beside the results")
@@ -92,9 +92,15 @@ def find_engines(args: argparse.Namespace) -> dict[str, Engine]:
     return {CISTERN: Cistern(args.build_dir / "bin" / "cistern"), **chosen}
 
 
+def bf16_unit() -> str | None:
+    flags = Path("/proc/cpuinfo").read_text().split()
+    return "AMX" if "amx_bf16" in flags else "AVX-512 BF16" if "avx512_bf16" in flags else None
+
+
 def describe_machine() -> str:
     name = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M)
-    return f"{name[1] if name else platform.machine()}, {THREADS} threads"
+    unit = f" with {bf16_unit()}" if bf16_unit() else ""
+    return f"{name[1] if name else platform.machine()}{unit}, {THREADS} threads"
 
 
 def measure(args: argparse.Namespace, results: Results) -> None:
@@ -123,7 +129,7 @@ def main() -> int:
     try:
         for folder in args.work_dir, args.results.parent, args.chart.parent:
             folder.mkdir(parents=True, exist_ok=True)
-        results = Results(describe_machine(), args.scale)
+        results = Results(describe_machine(), args.scale, has_bf16=bf16_unit() is not None)
         if args.results.exists():
             results = Results.read(args.results)
         if args.rounds > 0:
@@ -135,6 +141,7 @@ def main() -> int:
     except (ComparisonError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
+    print(*table.verdicts(results), sep="\n", file=sys.stderr)
     print(f"The rounds are in {args.results}, and the chart is {args.chart}.", file=sys.stderr)
     return int(any(cell.meets_bar() is False for cell in results.cells()))
 

@@ -1,4 +1,4 @@
-// Prints this machine's memory read bandwidth and fp32 multiply-add rate, on all cores, as JSON.
+// Prints this machine's memory read bandwidth and multiply-add rates, on all cores, as JSON.
 // Speeds are reported as shares of these, so that they compare across machines.
 #include <fmt/core.h>
 #include <sched.h>
@@ -14,6 +14,10 @@
 
 #include "common/units.h"
 #include "worker/runtime/host_arena.h"
+
+#ifdef __AVX512BF16__
+#include "kernels/cpu/avx512_bf16.h"
+#endif
 
 namespace cistern {
 namespace {
@@ -79,29 +83,42 @@ double ReadBytesPerSecond(int num_threads) {
 }
 
 // Each thread runs enough independent chains to hide a multiply-add's latency.
-double FlopsPerSecond(int num_threads) {
+template <typename MulAdd>
+double FlopsPerSecond(int num_threads, size_t products_per_lane, const MulAdd& mul_add) {
   constexpr size_t kChains = 12;
   constexpr size_t kSteps = 30'000'000;
-  const double seconds = FastestSeconds(num_threads, [](int /*thread*/) {
+  const double seconds = FastestSeconds(num_threads, [&](int /*thread*/) {
     const Vector factor = Opaque(Vector{} + 0.75F);
     const Vector term = Opaque(Vector{} + 1);
     std::array<Vector, kChains> chains{};
     for (Vector& chain : chains) chain = Opaque(term);
     for (size_t step = 0; step < kSteps; ++step) {
-#pragma GCC unroll kChains
-      for (Vector& chain : chains) chain = (chain * factor) + term;
+#pragma GCC unroll 16
+      for (Vector& chain : chains) chain = mul_add(chain, factor, term);
     }
     for (const Vector chain : chains) Opaque(chain);
   });
-  return static_cast<double>(2 * kLanes * kChains * kSteps * num_threads) / seconds;
+  return static_cast<double>(2 * products_per_lane * kLanes * kChains * kSteps * num_threads) /
+         seconds;
+}
+
+void PrintCeilings() {
+  const int num_threads = CountCores();
+  const auto fp32 = [](Vector chain, Vector factor, Vector term) {
+    return (chain * factor) + term;
+  };
+  fmt::print(R"({{"threads": {}, "read_gb_per_s": {:.1f}, "fp32_gflop_per_s": {:.1f})", num_threads,
+             ReadBytesPerSecond(num_threads) / 1e9, FlopsPerSecond(num_threads, 1, fp32) / 1e9);
+#ifdef __AVX512BF16__
+  const auto bf16 = [](Vector chain, Vector factor, Vector term) -> Vector {
+    return cpu::avx512_bf16::AddDots(factor, term, chain);
+  };
+  fmt::print(R"(, "bf16_gflop_per_s": {:.1f})", FlopsPerSecond(num_threads, 2, bf16) / 1e9);
+#endif
+  fmt::print("}}\n");
 }
 
 }  // namespace
 }  // namespace cistern
 
-int main() {
-  const int num_threads = cistern::CountCores();
-  fmt::print("{{\"threads\": {}, \"read_gb_per_s\": {:.1f}, \"fp32_gflop_per_s\": {:.1f}}}\n",
-             num_threads, cistern::ReadBytesPerSecond(num_threads) / 1e9,
-             cistern::FlopsPerSecond(num_threads) / 1e9);
-}
+int main() { cistern::PrintCeilings(); }

@@ -70,10 +70,10 @@ class Paged:
 
 
 def main(folder: str, setting: str, threads: str) -> None:
-    # Its default would quantise the KV cache to 8 bits.
-    properties = {"INFERENCE_NUM_THREADS": int(threads), "KV_CACHE_PRECISION": "f16"}
-    is_paged = setting.endswith("paged")
-    pipeline = Paged(folder, properties) if is_paged else Stateful(folder, properties)
+    _, cache, mode = setting.split(", ")
+    # Its default would quantise the KV cache to 8 bits. It computes in bf16 wherever the CPU can.
+    properties = {"INFERENCE_NUM_THREADS": int(threads), "KV_CACHE_PRECISION": cache.split()[0]}
+    pipeline = Paged(folder, properties) if mode == "paged" else Stateful(folder, properties)
     for job in map(json.loads, sys.stdin):
         print(json.dumps(pipeline.time(job)), flush=True)
 

@@ -4,6 +4,7 @@ A driver, `python -m DRIVER FOLDER SETTING THREADS`, answers each line of JSON w
 fields. Loading is slow, so it is kept, but suspended while anything else is timed.
 """
 
+import itertools
 import json
 import os
 import signal
@@ -70,7 +71,7 @@ class _Library(Engine):
         self._drivers: dict[tuple[str, str], _Driver] = {}
 
     @abstractmethod
-    def _folder(self, model: Model) -> Path: ...
+    def _folder(self, model: Model, setting: str) -> Path: ...
 
     def version(self, model: Model) -> str:
         def of(package: str) -> str:
@@ -85,7 +86,8 @@ class _Library(Engine):
     def time(self, setting: str, warm_up: Workload, work: Workload) -> Timing:
         key = work.model.name, setting
         if key not in self._drivers:
-            command = [self._python, "-m", self._module, self._folder(work.model), setting, THREADS]
+            folder = self._folder(work.model, setting)
+            command = [self._python, "-m", self._module, folder, setting, THREADS]
             self._drivers[key] = _Driver(command)
         self._drivers[key].time(warm_up)
         return self._drivers[key].time(work)
@@ -103,7 +105,7 @@ class Transformers(_Library):
         # Without 16-bit multiply-adds in the CPU, PyTorch is often faster with wider weights.
         return ["float32", "bfloat16"]
 
-    def _folder(self, model: Model) -> Path:
+    def _folder(self, model: Model, setting: str) -> Path:
         return model.folder
 
 
@@ -113,14 +115,19 @@ class OpenVino(_Library):
         self._work_dir = work_dir
 
     def settings(self, load: Load) -> list[str]:
-        return ["f16, paged"] if load.streams > 1 else ["f16, paged", "f16, stateful"]
+        modes = ["paged"] if load.streams > 1 else ["paged", "stateful"]
+        choices = itertools.product(("f16", "bf16"), ("f16 KV", "bf16 KV"), modes)
+        return [", ".join(parts) for parts in choices]
 
-    def _folder(self, model: Model) -> Path:
+    def _folder(self, model: Model, setting: str) -> Path:
+        weights = setting.partition(", ")[0]
         command = [
             *(self._python.with_name("optimum-cli"), "export", "openvino", "--model", model.folder),
-            *("--task", "text-generation-with-past", "--weight-format", "fp16"),
+            *("--task", "text-generation-with-past"),
+            # Without the flag, a model of under a billion weights keeps its checkpoint's type.
+            *(("--weight-format", "fp16") if weights == "f16" else ()),
         ]
         return made_once(
-            self._work_dir / f"{model.name}-openvino",
+            self._work_dir / f"{model.name}-openvino-{weights}",
             lambda partial: convert([*command, partial], _NO_TELEMETRY),
         )

@@ -17,6 +17,7 @@ ENGINE_TITLES = {
 class Kind(Enum):
     DECODE = auto()  # Tokens after the first, a second.
     THROUGHPUT = auto()  # Output tokens a second, over the whole run.
+    CHATS = auto()  # The same, on real questions in the model's chat template.
     PREFILL = auto()  # Prompt tokens a second, until the first output token.
     SCORE = auto()  # Prompt tokens a second, with the logprob of each.
     START = auto()  # Seconds from starting the process to the first token.
@@ -66,6 +67,7 @@ class Measure:
     bar: Bar
     engines: tuple[str, ...] = tuple(ENGINE_TITLES)
     is_slow: bool = False
+    bf16_bar: Bar | None = None  # In place of `bar`, on a CPU with bf16 instructions.
     settings_from: str | None = None  # The measure whose trial picks the type of the weights.
 
     def load_for(self, model: str) -> Load:
@@ -92,7 +94,21 @@ _ALL = [
         Bar(leads={LLAMA_CPP: 2}),
     ),
     Measure(
-        "prefill-512", "Prefill, 512 tokens", Kind.PREFILL, Load((512, 512), (1, 1)), _PREFILL_BAR
+        "chats-16",
+        "16 chats",
+        Kind.CHATS,
+        Load((32, 64), (64, 64), requests=16, streams=16),
+        Bar(leads={LLAMA_CPP: 1, OPENVINO: 1}),
+        engines=(CISTERN, LLAMA_CPP, OPENVINO),  # transformers' batches would need padding.
+        bf16_bar=Bar(leads={LLAMA_CPP: 2, OPENVINO: 1.3}),
+    ),
+    Measure(
+        "prefill-512",
+        "Prefill, 512 tokens",
+        Kind.PREFILL,
+        Load((512, 512), (1, 1)),
+        _PREFILL_BAR,
+        bf16_bar=Bar(leads={LLAMA_CPP: 1.6, OPENVINO: 1}),
     ),
     Measure(
         "prefill-4096",

@@ -9,13 +9,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from jinja2 import Template
 from safetensors import safe_open
 from tokenizers import Tokenizer
 
 from tests.bench._model import default_model
 from tests.e2e.models import TinyModel, write_json
 
-TITLES = {"smollm2": "SmolLM2-135M", "qwen": "Qwen2.5-0.5B's shape"}
+TITLES = {"smollm2": "SmolLM2-135M", "smollm2-360m": "SmolLM2-360M", "qwen": "Qwen2.5-0.5B's shape"}
 
 _QWEN = TinyModel(
     family="qwen2",
@@ -44,6 +45,13 @@ class Model:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer.from_file(str(self.folder / "tokenizer.json"))
+
+    def chat_prompt(self, message: str) -> list[int]:
+        """The tokens of a user's first message, in the model's chat template."""
+        source = json.loads((self.folder / "tokenizer_config.json").read_text())["chat_template"]
+        messages = [{"role": "user", "content": message}]
+        text = Template(source).render(messages=messages, add_generation_prompt=True)
+        return list(self.tokenizer.encode(text).ids)
 
     @property
     def weight_bytes(self) -> int:
@@ -76,6 +84,8 @@ def made_once(path: Path, make: Callable[[Path], object]) -> Path:
 def prepare(name: str, work_dir: Path) -> Model:
     if name == "smollm2":
         return Model(name, default_model())
+    if name == "smollm2-360m":
+        return Model(name, default_model("360M"))
     return Model(name, made_once(work_dir / name, _write_qwen_shape))
 
 

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import median
 
-from tests.bench.comparison.measures import CISTERN, MEASURES, Measure, speed
+from tests.bench.comparison.measures import CISTERN, MEASURES, Bar, Measure, speed
 from tests.bench.comparison.models import TITLES
 from tests.bench.comparison.workload import ComparisonError
 
@@ -33,6 +33,7 @@ class Cell:
     model: str
     measure: Measure
     rounds: Sequence[Round]
+    bar: Bar
 
     def figure(self, engine: str) -> float | None:
         return _median([each.figures[engine] for each in self.rounds if engine in each.figures])
@@ -63,7 +64,7 @@ class Cell:
 
     def meets_bar(self) -> bool | None:
         """None if that depends on a peer that was not run."""
-        bar, share = self.measure.bar, self.share() or 0
+        bar, share = self.bar, self.share() or 0
         if bar.share and share < bar.share:
             return False
         if bar.enough_share and share >= bar.enough_share:
@@ -82,6 +83,7 @@ class Results:
 
     machine: str
     scale: float
+    has_bf16: bool = False  # Whether the machine's CPU has instructions for it.
     peers: dict[str, str] = field(default_factory=dict)  # Their versions.
     # By "MODEL MEASURE ENGINE", each setting's figure.
     trials: dict[str, dict[str, float]] = field(default_factory=dict)
@@ -108,7 +110,8 @@ class Results:
             for name, measure in MEASURES.items():
                 if rounds := [r for r in self.rounds if (r.model, r.measure) == (model, name)]:
                     latest = [each for each in rounds if each.build == rounds[-1].build]
-                    cells.append(Cell(model, measure, latest))
+                    bar = measure.bf16_bar if self.has_bf16 and measure.bf16_bar else measure.bar
+                    cells.append(Cell(model, measure, latest, bar))
         return cells
 
 

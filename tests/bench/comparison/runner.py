@@ -7,15 +7,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from tests.bench.comparison.chats import Chats
 from tests.bench.comparison.engine import Engine
 from tests.bench.comparison.measures import CISTERN, MEASURES, Kind, Load, Measure, speed
 from tests.bench.comparison.models import Model
 from tests.bench.comparison.results import Results, Round
-from tests.bench.comparison.workload import ComparisonError, Workload
+from tests.bench.comparison.workload import ComparisonError, RandomWords, Workload
 
 _TRIAL_SCALE = 1 / 4
 _TRIAL_PASSES = 6
-_HOPELESS = 2  # A setting so many times slower than another gets no further pass.
+_HOPELESS = 1.3  # A setting so many times slower than another gets no further pass.
 _WARM_UP_SCALE = 1 / 32
 _WARM_UP_SEED = 0  # Rounds count from 1.
 
@@ -67,8 +68,9 @@ class Runner:
         return max(figures, key=lambda setting: speed(measure.kind, figures[setting]))
 
     def _trial(self, engine: Engine, measure: Measure, settings: list[str]) -> dict[str, float]:
-        """Each setting's best figure on a smaller load."""
-        load = measure.load.scaled(_TRIAL_SCALE)
+        """Each setting's best figure on a smaller load, or on a whole prefill."""
+        # Which attention is the faster depends on a prompt's length.
+        load = measure.load.scaled(1 if measure.kind is Kind.PREFILL else _TRIAL_SCALE)
         if measure.is_slow:  # What is left to choose is the cache's layout, where length matters.
             load = replace(measure.load, requests=measure.load.streams)
         warm_up, work = self._workloads(measure, load, seed=1)
@@ -85,11 +87,12 @@ class Runner:
         """A warm-up, and the work to time."""
         cistern = self._build_dir / "bin" / "cistern"
         load = load.scaled(self._results.scale)
+        short = load.scaled(_WARM_UP_SCALE)
+        if measure.kind is Kind.CHATS:
+            return Chats(self._model, short), Chats(self._model, load)
         return (
-            Workload(
-                cistern, self._model, measure.kind, load.scaled(_WARM_UP_SCALE), _WARM_UP_SEED
-            ),
-            Workload(cistern, self._model, measure.kind, load, seed),
+            RandomWords(cistern, self._model, measure.kind, short, _WARM_UP_SEED),
+            RandomWords(cistern, self._model, measure.kind, load, seed),
         )
 
     def _measure_ceilings(self, work: Workload, result: Round) -> None:
@@ -100,7 +103,8 @@ class Runner:
         if work.kind is Kind.DECODE:
             result.ceiling = result.machine["read_gb_per_s"] * 1e9 / self._model.weight_bytes
         else:
-            flops, matrices = result.machine["fp32_gflop_per_s"] * 1e9, self._model.matrix_flops()
+            rates = (result.machine.get(f"{each}_gflop_per_s", 0) for each in ("fp32", "bf16"))
+            flops, matrices = max(rates) * 1e9, self._model.matrix_flops()
             result.ceiling = flops / (matrices + self._model.attention_flops(len(work.prompts[0])))
             result.matrix_ceiling = flops / matrices
 

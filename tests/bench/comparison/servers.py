@@ -2,6 +2,7 @@
 
 import hashlib
 import http.client
+import itertools
 import json
 import platform
 import re
@@ -136,7 +137,7 @@ class Cistern(_Server):
         return "build " + hashlib.sha256(b"".join(map(Path.read_bytes, programs))).hexdigest()[:8]
 
     def settings(self, load: Load) -> list[str]:
-        return ["BF16"]
+        return ["auto"]
 
     def _command(
         self, model: Model, setting: str, streams: int, context: int, port: int
@@ -171,17 +172,19 @@ class LlamaCpp(_Server):
 
     def settings(self, load: Load) -> list[str]:
         caches = ["", ", unified KV"] if load.streams > 1 else [""]
-        return [weights + cache for weights in ("F16", "BF16") for cache in caches]
+        choices = itertools.product(("F16", "BF16"), ("", ", flash attention"), caches)
+        return ["".join(parts) for parts in choices]
 
     def _command(
         self, model: Model, setting: str, streams: int, context: int, port: int
     ) -> list[object]:
-        weights, _, unified = setting.partition(", ")
+        weights, *options = setting.split(", ")
         return [
             *(self._binary, "--model", self._gguf(model, weights.lower()), "--alias", MODEL_ALIAS),
-            *("--host", "127.0.0.1", "--port", port, "--threads", THREADS, "--flash-attn", "on"),
+            *("--host", "127.0.0.1", "--port", port, "--threads", THREADS),
+            *("--flash-attn", "on" if "flash attention" in options else "off"),
             *("--parallel", streams, "--ctx-size", streams * context),
-            "--kv-unified" if unified else "--no-kv-unified",
+            "--kv-unified" if "unified KV" in options else "--no-kv-unified",
             # Saving prompts that never come again would only cost it time.
             *("--no-cache-prompt", "--cache-ram", 0),
             # These would only delay its first token. Other measures warm it up themselves.

@@ -7,10 +7,11 @@ from tests.bench.comparison.models import TITLES
 from tests.bench.comparison.results import Cell, Results
 
 _PEERS = [engine for engine in ENGINE_TITLES if engine != CISTERN]
-_VERDICTS = {True: "met", False: "**missed**", None: "not judged"}
+_VERDICTS = {True: "met", False: "MISSED", None: "not judged"}
 _CEILINGS = {
     "read_gb_per_s": ("Read bandwidth", "GB/s"),
     "fp32_gflop_per_s": ("Multiply-add rate in fp32", "GFLOP/s"),
+    "bf16_gflop_per_s": ("Multiply-add rate in AVX-512 BF16", "GFLOP/s"),
 }
 
 
@@ -22,33 +23,38 @@ def format_figure(kind: Kind, figure: float) -> str:
 
 def markdown(results: Results) -> str:
     cells = results.cells()
+    peers = [peer for peer in _PEERS if peer in results.peers]
     lines = []
     for model, title in TITLES.items():
-        if rows := [_row(cell, results) for cell in cells if cell.model == model]:
-            header = [title, *ENGINE_TITLES.values(), "Of the ceiling", "Rounds", "Bar", "Verdict"]
-            alignment = ["---", *["--:"] * (len(header) - 3), "---", "---"]
+        if rows := [_row(cell, peers) for cell in cells if cell.model == model]:
+            names = [ENGINE_TITLES[engine] for engine in (CISTERN, *peers)]
+            header = [title, *names, "Cistern's speed-up", "Of the ceiling", "Rounds"]
+            alignment = ["---", *["--:"] * (len(header) - 1)]
             lines += [f"| {' | '.join(row)} |" for row in [header, alignment, *rows]] + [""]
     return "\n".join([*lines, *_notes(cells, results)])
 
 
-def _row(cell: Cell, results: Results) -> list[str]:
+def verdicts(results: Results) -> Iterator[str]:
+    for cell in results.cells():
+        verdict = _VERDICTS[cell.meets_bar()]
+        yield f"{cell.model} {cell.measure.name}: {verdict} ({_describe(cell.bar)})"
+
+
+def _row(cell: Cell, peers: Sequence[str]) -> list[str]:
     def entry(engine: str) -> str:
         if engine not in cell.measure.engines:
             return "n/a"
-        if (figure := cell.figure(engine)) is None:
-            return "not run" if engine in results.peers else "absent"
-        text = format_figure(cell.measure.kind, figure)
-        return text if engine == CISTERN else f"{text} ({cell.lead(engine):.2f}×)"
+        figure = cell.figure(engine)
+        return "not run" if figure is None else format_figure(cell.measure.kind, figure)
 
+    leads = ", ".join(f"{lead:.2f}×" for lead in map(cell.lead, peers) if lead)
     share = f"{cell.share():.0%}" if cell.share() else ""
     if cell.matrix_share():
         share += f" ({cell.matrix_share():.0%})"
     # Some rounds may have left a peer out.
     counts = {len(cell.rounds), *(len(cell.leads(peer)) for peer in _PEERS)} - {0}
     rounds = str(max(counts)) if len(counts) == 1 else f"{min(counts)} to {max(counts)}"
-    verdict = _VERDICTS[cell.meets_bar()]
-    entries = map(entry, ENGINE_TITLES)
-    return [cell.measure.title, *entries, share, rounds, _describe(cell.measure.bar), verdict]
+    return [cell.measure.title, *map(entry, (CISTERN, *peers)), leads, share, rounds]
 
 
 def _describe(bar: Bar) -> str:
@@ -69,14 +75,14 @@ def _describe(bar: Bar) -> str:
 
 
 def _notes(cells: Sequence[Cell], results: Results) -> Iterator[str]:
-    yield "Figures are tokens a second. After a peer's is how many times as fast Cistern was."
+    yield "Figures are tokens a second. The speed-ups are over each peer, in order."
     yield "Prefill's share in brackets gives no credit for attention.\n"
     if results.scale != 1:
         yield f"- **Lengths were scaled by {results.scale:g}, so these figures do not count.**"
     yield f"- Machine: {results.machine}."
     rounds = [each for cell in cells for each in cell.rounds]
     for key, (title, unit) in _CEILINGS.items():
-        if rates := [each.machine[key] for each in rounds if each.machine]:
+        if rates := [each.machine[key] for each in rounds if key in each.machine]:
             yield f"- {title}: {min(rates):.0f} to {max(rates):.0f} {unit}."
     yield f"- Cistern: {', '.join(sorted({each.build for each in rounds}))}."
     for peer in _PEERS:

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import threading
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -26,30 +27,17 @@ class Timing:
     output_tokens: int
 
 
-class Workload:
-    """The requests that `cistern bench` draws for a load and a seed."""
+class Workload(ABC):
+    """Requests that every engine gets."""
 
-    def __init__(self, cistern: Path, model: Model, kind: Kind, load: Load, seed: int) -> None:
+    def __init__(
+        self, model: Model, kind: Kind, load: Load, prompts: list[list[int]], max_tokens: list[int]
+    ) -> None:
         self.model, self.kind, self.load = model, kind, load
-        self._command = [
-            *(str(cistern), "bench", "--json", "--model", MODEL_ALIAS, "--num-warmups", "0"),
-            *("--seed", str(seed), "--timeout", str(TIMEOUT_SECONDS)),
-            *("--num-prompts", str(load.requests)),
-            *("--input-len", "{}-{}".format(*load.prompt_tokens)),
-            *("--output-len", "{}-{}".format(*load.output_tokens)),
-        ]
-        bodies = self._record()
-        self.prompts: list[list[int]] = [model.tokenizer.encode(b["prompt"]).ids for b in bodies]
-        self.max_tokens: list[int] = [body["max_tokens"] for body in bodies]
+        self.prompts, self.max_tokens = prompts, max_tokens
 
-    def send_to(self, port: int) -> Timing:
-        report = self._bench(port, self.load.streams)
-        expected = sum(map(len, self.prompts))
-        if report["input_tokens"] != expected or report["cached_tokens"] != 0:
-            raise ComparisonError(f"{expected} prompt tokens should have been computed: {report}")
-        return Timing(
-            report["duration_s"], report["ttft_ms"]["mean"] / 1e3, report["output_tokens"]
-        )
+    @abstractmethod
+    def send_to(self, port: int) -> Timing: ...
 
     def figure(self, timing: Timing) -> float:
         """In the unit of the workload's kind."""
@@ -59,12 +47,37 @@ class Workload:
         match self.kind:
             case Kind.DECODE:
                 return (timing.output_tokens - 1) / (timing.seconds - timing.first_token_seconds)
-            case Kind.THROUGHPUT:
+            case Kind.THROUGHPUT | Kind.CHATS:
                 return timing.output_tokens / timing.seconds
             case Kind.PREFILL | Kind.SCORE:
                 return len(self.prompts[0]) / timing.first_token_seconds
             case Kind.START:
                 return timing.seconds
+
+
+class RandomWords(Workload):
+    """The requests that `cistern bench` draws for a load and a seed."""
+
+    def __init__(self, cistern: Path, model: Model, kind: Kind, load: Load, seed: int) -> None:
+        self._command = [
+            *(str(cistern), "bench", "--json", "--model", MODEL_ALIAS, "--num-warmups", "0"),
+            *("--seed", str(seed), "--timeout", str(TIMEOUT_SECONDS)),
+            *("--num-prompts", str(load.requests)),
+            *("--input-len", "{}-{}".format(*load.prompt_tokens)),
+            *("--output-len", "{}-{}".format(*load.output_tokens)),
+        ]
+        bodies = self._record()
+        prompts = [model.tokenizer.encode(body["prompt"]).ids for body in bodies]
+        super().__init__(model, kind, load, prompts, [body["max_tokens"] for body in bodies])
+
+    def send_to(self, port: int) -> Timing:
+        report = self._bench(port, self.load.streams)
+        expected = sum(map(len, self.prompts))
+        if report["input_tokens"] != expected or report["cached_tokens"] != 0:
+            raise ComparisonError(f"{expected} prompt tokens should have been computed: {report}")
+        return Timing(
+            report["duration_s"], report["ttft_ms"]["mean"] / 1e3, report["output_tokens"]
+        )
 
     def _bench(self, port: int, streams: int) -> Any:
         target = ["--base-url", f"http://127.0.0.1:{port}", "--max-concurrency", str(streams)]
