@@ -9,8 +9,8 @@ cd "$root"
 
 case $* in
   '') ;;
-  deploy | package) exec "$root/scripts/test_$1.sh" ;;
-  *) die "test takes deploy, package or nothing; docs/development.md shows how to run single tests" ;;
+  deploy | neon | package) exec "$root/scripts/test_$1.sh" ;;
+  *) die "test takes deploy, neon, package or nothing; docs/development.md shows how to run single tests" ;;
 esac
 
 # For the examples in clients/. Unless 1.5 is named, gRPC-Go comes with a protobuf that is too old.
@@ -28,5 +28,6 @@ build "$build_dir" -DCISTERN_TESTS=ON all
 failed=()
 ctest --test-dir "$build_dir" -j "$(job_count)" --output-on-failure --no-tests=error ||
   failed+=(ctest)
+"$root/scripts/test_neon.sh" || failed+=(neon)
 CISTERN_BUILD_DIR=$build_dir python -m pytest || failed+=(pytest)
 ((${#failed[@]} == 0)) || die "failed: ${failed[*]}"

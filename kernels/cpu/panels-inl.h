@@ -59,7 +59,7 @@ int PackSquares(const Stored* rows, int cols, Stored* panel) {
   using Bits = hwy::UnsignedFromSize<sizeof(Stored)>;
   const hn::Full128<Bits> side;
   constexpr int kSide = hn::MaxLanes(side);
-  using Square = std::array<hn::Vec<decltype(side)>, kSide>;
+  using Square = hn::Vec<decltype(side)>[kSide];
 
   std::array<const Bits*, kPanelWidth> row_at{};
   for (int row = 0; row < kPanelWidth; ++row) {
@@ -74,7 +74,8 @@ int PackSquares(const Stored* rows, int cols, Stored* panel) {
       }
       // Each riffle of the two halves moves one bit of the row's index into the column's.
       CISTERN_UNROLL for (int bit = 1; bit < kSide; bit *= 2) {
-        const Square old = square;
+        Square old;
+        CISTERN_UNROLL for (int i = 0; i < kSide; ++i) old[i] = square[i];
         CISTERN_UNROLL for (int i = 0; i < kSide; i += 2) {
           square[i] = hn::InterleaveLower(side, old[i / 2], old[(i + kSide) / 2]);
           square[i + 1] = hn::InterleaveUpper(side, old[i / 2], old[(i + kSide) / 2]);

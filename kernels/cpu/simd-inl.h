@@ -161,6 +161,9 @@ struct FloatUnit {
 // the order given, so an output's bits do not depend on the shape of the tile or its place there.
 template <int kRows, int kVectors, typename Unit>
 struct Tile {
+  // An implicit constructor would lack the target's attributes, and could not make NEON's vectors.
+  HWY_INLINE Tile() {}  // NOLINT(modernize-use-equals-default)
+
   HWY_INLINE void Clear() {
     CISTERN_UNROLL for (int r = 0; r < kRows; ++r) {
       CISTERN_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = hn::Zero(Floats());

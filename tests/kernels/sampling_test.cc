@@ -170,7 +170,15 @@ class SamplingTest : public BackendTest {
             .generated = RandomTokens(length, 2 * length / 3)};
   }
 };
-CISTERN_TEST_EVERY_BACKEND(SamplingTest);
+
+// On the CPU these heads are f32, so a second arithmetic would run the same code again.
+std::vector<BackendKind> KindsThatDiffer() {
+  std::vector<BackendKind> kinds = test_device::Kinds();
+  std::erase_if(kinds, [](const auto& kind) { return kind.cpu_arithmetic != CpuArithmetic::kF32; });
+  return kinds;
+}
+INSTANTIATE_TEST_SUITE_P(Backends, SamplingTest, testing::ValuesIn(KindsThatDiffer()),
+                         testing::PrintToStringParamName());
 
 // Each row of a step has its own rules, tokens and seed, and there are more rows than a tile holds.
 TEST_P(SamplingTest, DrawsTheReferencesTokenUnderEachRule) {

@@ -12,11 +12,13 @@
 
 #include "hwy/base.h"
 
+// NOLINTBEGIN(modernize-macro-to-enum): the kernels test them in #if.
 #define HWY_AVX3 1
 #define HWY_EMU128 2
 #define HWY_TARGET HWY_AVX3
 #define HWY_NAMESPACE N_IMITATED
 #define HWY_ONCE 1
+// NOLINTEND(modernize-macro-to-enum)
 #define HWY_ATTR
 #define HWY_BEFORE_NAMESPACE() static_assert(true)
 #define HWY_AFTER_NAMESPACE() static_assert(true)
@@ -62,7 +64,7 @@ using Rebind = Tag<T, 16>;
 template <typename D>
 using RebindToUnsigned = Tag<uint32_t, 16>;
 template <typename D>
-using Vec = typename D::Type;
+using Vec = D::Type;
 
 using FloatVector = Vector<float, 16>;
 using WordVector = Vector<uint32_t, 16>;

@@ -1,0 +1,12 @@
+// The op suite has one rank, so it is built for Arm without Gloo and the libraries under that.
+#include "common/check.h"
+#include "kernels/cpu/gloo_communicator.h"
+
+namespace cistern::cpu {
+
+std::unique_ptr<Communicator> MakeGlooCommunicator(int /*rank*/, int num_ranks) {
+  CISTERN_CHECK(num_ranks == 1);
+  return nullptr;
+}
+
+}  // namespace cistern::cpu
