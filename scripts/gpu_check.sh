@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# ./run gpu-check [ARGS...]: builds the CUDA worker and its op suite, and runs tests/gpu_check.
+# ./run gpu-check [ARGS...]: builds what the stages need, and runs tests/gpu_check.
 set -euo pipefail
 
 root=$(dirname "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")")
@@ -15,14 +15,18 @@ usage: ./run gpu-check [STAGE...] [OPTIONS]
 
 Checks Cistern on this machine's GPU and writes a report. docs/gpu-check.md has the details.
 
-Stages: ops, sanitizer, accuracy, same-bits, reports, sleep, two-gpus, benchmark.
-The default is all.
+Stages: ops, op-times, accuracy, benchmark, same-bits, sleep, reports, two-gpus, sanitizer.
+`quick` is the most telling of them, within 8 minutes. The default is all.
 
-  --output DIR       for the report or the archive [build/gpu-report, build]
-  --scratch DIR      for checkpoints, of up to 16 GB [$TMPDIR]
-  --timeout SECONDS  of a stage [540]
-  --simulate         run at toy size on the simulator, without a GPU
-  --pack             only write an archive for an offline machine
+  --output DIR         for the report or the archive [build/gpu-report, build]
+  --scratch DIR        for checkpoints, of up to 2 GB [$TMPDIR]
+  --timeout SECONDS    of a stage [540; less in quick]
+  --budget SECONDS     of the whole run [465 in quick]
+  --filter TEXT        time only the ops and cases with this in their names
+  --serve-flags=FLAGS  give these to every server
+  --simulate           run at toy size on the simulator, without a GPU
+  --pack               only write an archive of these stages, for an offline machine
+  --python 3.N         pack NumPy, psutil and transformers for that Python too
 END
       exit
       ;;
@@ -34,11 +38,16 @@ if $needs_gpu && [[ $(nvidia-smi --list-gpus 2>/dev/null) != GPU* ]]; then
 fi
 
 install_packages "${test_packages[@]}"
-build "$build_dir" -DCISTERN_TESTS=ON cistern 'cistern-worker-cuda?'
+use_venv
+# The working folder stays the caller's, so that relative paths in ARGS mean what they should.
+check=(env "PYTHONPATH=$root" python -P -m tests.gpu_check --build-dir "$build_dir" "$@")
+
+# Only what the chosen stages run is built.
+names=$("${check[@]}" --targets)
+mapfile -t targets <<<"$names"
+build "$build_dir" -DCISTERN_TESTS=ON build.ninja
 locked "$build_dir" has_target "$build_dir" cistern-worker-cuda ||
   die "gpu-check needs the CUDA 13 toolkit, and CMake found none or CISTERN_CUDA is off"
-build "$build_dir" cuda_kernels_test ptx_semantics_test gpusim
-use_venv
+build "$build_dir" "${targets[@]}" gpusim
 
-# The working folder stays the caller's, so that relative paths in ARGS mean what they should.
-PYTHONPATH=$root exec python -P -m tests.gpu_check --build-dir "$build_dir" "$@"
+exec "${check[@]}"

@@ -45,14 +45,17 @@ class TinyModel:
 
     def write(self, folder: Path, weights: Mapping[str, Tensor] | None = None) -> Path:
         """Writes the checkpoint, with `weights` in place of the random ones if given."""
+        self.write_without_weights(folder)
+        _write_safetensors(folder / "model.safetensors", weights or self.weights(), self.dtype)
+        return folder
+
+    def write_without_weights(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         write_json(folder / "config.json", self._config())
         write_json(
             folder / "generation_config.json", {"eos_token_id": IM_END, **self.generation_config}
         )
         write_tokenizer(folder, self.vocab_size)
-        _write_safetensors(folder / "model.safetensors", weights or self.weights(), self.dtype)
-        return folder
 
     def weights(self) -> dict[str, Tensor]:
         """Scaled so that every layer matters and the logits have a deviation of about 2."""

@@ -1,14 +1,17 @@
 """Logprobs on random weights, for every head size that the kernels take."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Literal
 
 from tests.e2e.models import TinyModel, random_tokens
 from tests.e2e.reports import Scored
-from tests.gpu_check.baseline import compare
 from tests.gpu_check.machine import Machine
-from tests.gpu_check.results import Check
+from tests.gpu_check.reference import compare
+from tests.gpu_check.results import Check, attempt
 from tests.gpu_check.serving import GpuServer
 
 # The odd vocabulary leaves a ragged edge in the logits.
@@ -25,18 +28,25 @@ _SHAPES = {
 
 
 def run_accuracy(dtype: Literal["bfloat16", "float16"], machine: Machine) -> Iterator[Check]:
+    models = {}
     for head_size, (full, toy, variant) in _SHAPES.items():
-        model = replace(
-            with_heads(machine, *machine.pick(full, toy), head_size),
-            dtype=dtype,
-            family=variant.family,
-            tied=variant.tied,
-        )
-        folder = model.write(machine.scratch / f"heads-of-{head_size}")
-        with GpuServer(machine, folder, "--kv-cache-tokens", 2 * model.context) as server:
-            scored = score_ragged_prompts(machine, server, model)
-        name = f"{model.family}, {model.heads}/{model.kv_heads} heads of {head_size}"
-        yield compare(name, machine, folder, dtype, scored)
+        sizes = with_heads(machine, *machine.pick(full, toy), head_size)
+        name = f"{variant.family}, {sizes.heads}/{sizes.kv_heads} heads of {head_size}"
+        models[name] = replace(sizes, dtype=dtype, family=variant.family, tied=variant.tied)
+    # Drawing a model takes seconds, so the later ones are drawn while the first is checked.
+    with ThreadPoolExecutor(len(models)) as writers:
+        folders = [
+            writers.submit(model.write, machine.scratch / f"model-{index}")
+            for index, model in enumerate(models.values())
+        ]
+        for (name, model), folder in zip(models.items(), folders):
+            yield attempt(name, partial(_check_model, name, machine, model, folder.result()))
+
+
+def _check_model(name: str, machine: Machine, model: TinyModel, folder: Path) -> Check:
+    with GpuServer(machine, folder, "--kv-cache-tokens", 2 * model.context) as server:
+        scored = score_ragged_prompts(machine, server, model)
+    return compare(name, machine, folder, model.dtype, scored)
 
 
 def with_heads(machine: Machine, heads: int, kv_heads: int, head_size: int) -> TinyModel:

@@ -1,235 +1,164 @@
-"""Speed on Llama-3.1-8B's shape, as shares of what PyTorch gets from the same GPU."""
+"""Cistern's side of the benchmark: a large model's start-up, speed and memory."""
 
-import shutil
+import itertools
 import statistics
-import subprocess
+import sys
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
-from tests.e2e.models import TinyModel, random_tokens, write_json
-from tests.e2e.server import GIB, MIB
-from tests.gpu_check.baseline import (
-    Baseline,
-    baseline_name,
-    baseline_note,
-    import_torch,
-    load_baseline,
+import numpy as np
+
+from tests.e2e.models import TinyModel, random_tokens
+from tests.e2e.server import BLOCK_SIZE, MIB
+from tests.gpu_check.cases import Case, Decode, Meter, Mixed, Prefill, model_and_cases
+from tests.gpu_check.large_model import write_checkpoint
+from tests.gpu_check.load import Load, Request, run_load
+from tests.gpu_check.machine import Machine
+from tests.gpu_check.memory import check_device_memory, planned_host_bytes
+from tests.gpu_check.op_times import LEFT_OUT
+from tests.gpu_check.results import (
+    Check,
+    Figures,
+    Outcome,
+    Unavailable,
+    attempt,
+    check_for,
+    passed_if,
 )
-from tests.gpu_check.load import run_load
-from tests.gpu_check.machine import Machine, Unavailable
-from tests.gpu_check.results import Check, Outcome, passed_if
 from tests.gpu_check.serving import GpuServer
 
-LLAMA_8B = TinyModel(
-    vocab_size=128_256,
-    context=4096,
-    layers=32,
-    hidden_size=4096,
-    intermediate_size=14_336,
-    heads=32,
-    kv_heads=8,
-    config={"rope_theta": 500_000.0},
-)
-_TOY = TinyModel(vocab_size=304, context=128, intermediate_size=64, heads=1, kv_heads=1)
-
-_ROUNDS = 3
 _MAX_CLIENT_CPU_SHARE = 0.8
-_BYTES_PER_NUMBER = 2
-
-
-@dataclass(frozen=True)
-class Case:
-    """So many requests at once. With an answer of one token, it measures prefill."""
-
-    streams: int
-    prompt_tokens: int
-    answer_tokens: int
-
-    @property
-    def is_prefill(self) -> bool:
-        return self.answer_tokens == 1
-
-    @property
-    def pool_tokens(self) -> int:
-        return self.streams * (self.prompt_tokens + self.answer_tokens + 16)
-
-    @property
-    def name(self) -> str:
-        if self.is_prefill:
-            return f"prefill, {self.streams} x {self.prompt_tokens} tokens"
-        return f"decode, {self.streams} stream{'s' * (self.streams > 1)}"
-
-
-_CASES = [Case(1, 128, 256), Case(32, 128, 256), Case(256, 128, 256), Case(8, 2048, 1)]
-_TOY_CASES = [Case(1, 4, 8), Case(3, 4, 100), Case(2, 20, 1)]
-
-
-@dataclass(frozen=True)
-class Ceilings:
-    bytes_per_second: float
-    flops_per_second: float
 
 
 def run_benchmark(machine: Machine) -> Iterator[Check]:
-    model, cases = machine.pick((LLAMA_8B, _CASES), toy=(_TOY, _TOY_CASES))
-    ceilings = _measure_ceilings(machine)
-    rates = {"GB/s": ceilings.bytes_per_second / 1e9, "TFLOP/s": ceilings.flops_per_second / 1e12}
-    yield Check("ceilings, with PyTorch", Outcome.PASSED, {**rates})
-
-    folder = _write_checkpoint(machine, model)
-    with _serve(machine, folder, cases) as server:
-        for case in cases:
-            yield _measure_cistern(server, model, case, ceilings)
-
-    baseline = load_baseline(machine, folder, model.dtype)
-    for case in cases:
-        name = f"{baseline_name()}: {case.name}"
+    model, cases = model_and_cases(machine)
+    meter = Meter(model)
+    yield meter.measure_ceilings(machine)
+    folder = write_checkpoint(model, machine.scratch / "model")
+    others_bytes = machine.used_bytes(None)
+    flags = machine.pick(("--max-num-batched-tokens", 8192), toy=("--kv-cache-tokens", 512))
+    with ExitStack() as stack:
         try:
-            rate, context = _time_baseline(machine, baseline, model, case)
-        except import_torch(machine).OutOfMemoryError:
-            yield Check(name, Outcome.NOT_RUN, note="it ran out of GPU memory")
-        else:
-            figures = _figures(model, case, rate, context, ceilings)
-            yield Check(name, Outcome.PASSED, figures, baseline_note() * (case is cases[0]))
+            server, start_up = _start(stack, machine, folder, *flags)
+        except Exception as error:
+            # The stage has failed, but the speeds are still worth having if memory was the cause.
+            yield check_for("start-up with the default memory", error)
+            roomier = ("--gpu-library-memory", "4GiB")
+            server, start_up = _start(stack, machine, folder, *flags, *roomier)
+        yield start_up
+
+        def held_bytes() -> int:
+            return machine.used_bytes(server.workers()[0].pid) - others_bytes
+
+        samples = [held_bytes()]
+        yield _check_host_memory("host memory when ready", machine, server, samples)
+        timer = _Timer(server, model, meter, num_rounds=machine.pick(3, toy=1))
+        for case in cases:
+            check = attempt(case.name, partial(timer.time, case))
+            if check.outcome == Outcome.FAILED:
+                print(server.log_tail(), file=sys.stderr)
+            yield check
+        samples.append(held_bytes())
+        yield check_device_memory("GPU memory", machine, server.plan["devices"][0], samples)
+        yield _check_host_memory("host memory at the end", machine, server, samples)
+    if machine.filters:
+        yield LEFT_OUT
 
 
-def _measure_ceilings(machine: Machine) -> Ceilings:
-    torch = import_torch(machine)
-
-    def noise(*shape: int) -> object:
-        return torch.randn(shape, dtype=torch.bfloat16, device=machine.torch_device)
-
-    def best_seconds(work: Callable[[], object], repeats: int = 10) -> float:
-        def burst() -> None:
-            for _ in range(repeats):
-                work()
-
-        return min(_timed(machine, burst) for _ in range(5)) / repeats
-
-    size, side = machine.pick((2 * GIB, 8192), toy=(MIB, 64))
-    source = noise(size // _BYTES_PER_NUMBER)
-    target, left, right = torch.empty_like(source), noise(side, side), noise(side, side)
-    copying = 2 * size / best_seconds(lambda: target.copy_(source))
-    reading = size / best_seconds(lambda: torch.sum(source))
-    multiplying = 2 * side**3 / best_seconds(lambda: torch.nn.functional.linear(left, right))
-    return Ceilings(max(copying, reading), multiplying)
+def _start(
+    stack: ExitStack, machine: Machine, folder: Path, *flags: object
+) -> tuple[GpuServer, Check]:
+    server = GpuServer(machine, folder, *flags).planned()
+    began = time.monotonic()
+    stack.enter_context(server)
+    figures: Figures = {
+        "seconds to ready": time.monotonic() - began,
+        "pool tokens": server.plan["kv_cache_tokens"],
+        "flags": " ".join(server.flags),
+    }
+    printed = server.output().partition("\nTry\n")[0] + server.log()
+    return server, Check("start-up", Outcome.PASSED, figures, printed.strip())
 
 
-def _timed(machine: Machine, work: Callable[[], object]) -> float:
-    wait = getattr(import_torch(machine), machine.torch_device).synchronize
-    wait()
-    began = time.perf_counter()
-    work()
-    wait()
-    return time.perf_counter() - began
+def _check_host_memory(
+    name: str, machine: Machine, server: GpuServer, device_samples: Sequence[int]
+) -> Check:
+    planned = planned_host_bytes(machine, server.plan, device_samples)
+    scheduler, worker = server.memory_by_process("VmRSS")
+    peak = server.peak_rss_bytes()
+    sizes = {"plan": planned, "peak": peak, "worker's RSS": worker, "scheduler's RSS": scheduler}
+    figures: Figures = {f"{key} MiB": size / MIB for key, size in sizes.items()}
+    return Check(name, passed_if(peak <= planned), figures)
 
 
-def _layer_weights(model: TinyModel) -> int:
-    """In the matrices of all the layers."""
-    rows = 2 * model.hidden_size + 2 * _kv_size(model) + 3 * model.intermediate_size
-    return model.layers * rows * model.hidden_size
+class _Timer:
+    """Times cases from the client's side."""
 
+    def __init__(self, server: GpuServer, model: TinyModel, meter: Meter, num_rounds: int) -> None:
+        self._server, self._model, self._meter = server, model, meter
+        self._num_rounds = num_rounds
+        self._seeds = itertools.count()
 
-def _kv_size(model: TinyModel) -> int:
-    return model.hidden_size // model.heads * model.kv_heads
+    def time(self, case: Case) -> Check:
+        if case.pool_tokens + case.streams * BLOCK_SIZE > self._server.plan["kv_cache_tokens"]:
+            raise Unavailable("its keys and values do not fit on this GPU")
+        match case:
+            case Decode():
+                figures, loads = self._decode(case)
+            case Prefill():
+                figures, loads = self._prefill(case)
+            case Mixed():
+                figures, loads = self._mixed(case)
+        client_share = max(load.client_cpu_share for load in loads)
+        figures["client CPU %"] = 100 * client_share
+        keeps_up = client_share <= _MAX_CLIENT_CPU_SHARE
+        return Check(
+            case.name, passed_if(keeps_up), figures, "the client was the limit" * (not keeps_up)
+        )
 
-
-def _write_checkpoint(machine: Machine, model: TinyModel) -> Path:
-    """A shard at a time. The layers are copies of one: quicker to draw, and no quicker to run."""
-    size = _BYTES_PER_NUMBER * (_layer_weights(model) + 2 * model.vocab_size * model.hidden_size)
-    if shutil.disk_usage(machine.scratch).free < 1.05 * size:
-        raise Unavailable(f"the checkpoint needs {size / 1e9:.1f} GB: name a folder with --scratch")
-    weights = replace(model, layers=1).weights()
-    layer = {name: weights.pop(name) for name in list(weights) if ".layers.0." in name}
-    shards = [weights] + [
-        {name.replace(".0.", f".{index}."): tensor for name, tensor in layer.items()}
-        for index in range(model.layers)
-    ]
-    folder = machine.scratch / "model"
-    places: dict[str, str] = {}
-    for number, shard in enumerate(shards):
-        file_name = f"model-{number}.safetensors"
-        (model.write(folder, shard) / "model.safetensors").rename(folder / file_name)
-        places |= dict.fromkeys(shard, file_name)
-    write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": places})
-    return folder
-
-
-def _serve(machine: Machine, folder: Path, cases: list[Case]) -> GpuServer:
-    """With the pool that the largest case needs, or what fits."""
-    import_torch(machine).cuda.empty_cache()
-    flags = ("--no-prefix-cache", "--max-num-batched-tokens", machine.pick(2048, toy=32))
-    try:
-        room = GpuServer(machine, folder, *flags).plan["kv_cache_tokens"]
-    except subprocess.CalledProcessError as error:
-        raise Unavailable(
-            "`cistern plan` refuses the model here; the stage's log says why"
-        ) from error
-    needed = max(case.pool_tokens for case in cases)
-    return GpuServer(machine, folder, *flags, "--kv-cache-tokens", min(needed, int(0.95 * room)))
-
-
-def _measure_cistern(server: GpuServer, model: TinyModel, case: Case, ceilings: Ceilings) -> Check:
-    name = f"Cistern: {case.name}"
-    if case.pool_tokens > server.plan["kv_cache_tokens"]:
-        return Check(name, Outcome.NOT_RUN, note="its keys and values do not fit on this GPU")
-    prompts = [
-        random_tokens(case.prompt_tokens, seed, model.vocab_size) for seed in range(case.streams)
-    ]
-    loads = [run_load(server.http_address, prompts, case.answer_tokens) for _ in range(_ROUNDS)]
-    if case.is_prefill:
-        seconds = statistics.median(load.seconds for load in loads)
-        rate, answered = case.streams * case.prompt_tokens / seconds, 0.0
-    else:
+    def _decode(self, case: Decode) -> tuple[Figures, list[Load]]:
+        """Rounds have the same prompts, so only the first waits for their prefill."""
+        requests = [
+            Request(self._new_tokens(case.prompt_tokens), case.answer_tokens, case.top_p)
+            for _ in range(case.streams)
+        ]
+        loads = [self._run(requests, case.streams) for _ in range(self._num_rounds)]
         rate, answered = statistics.median_low(load.decode() for load in loads)
-    figures = _figures(model, case, rate, case.prompt_tokens + answered, ceilings)
-    client_share = max(load.client_cpu_share for load in loads)
-    figures["client CPU %"] = 100 * client_share
-    keeps_up = client_share <= _MAX_CLIENT_CPU_SHARE
-    return Check(name, passed_if(keeps_up), figures, "" if keeps_up else "the client was the limit")
+        return self._meter.decode(case, case.streams / rate, case.prompt_tokens + answered), loads
 
+    def _prefill(self, case: Prefill) -> tuple[Figures, list[Load]]:
+        prefixes = [self._new_tokens(case.cached_tokens) for _ in range(case.streams)]
 
-def _time_baseline(
-    machine: Machine, baseline: Baseline, model: TinyModel, case: Case
-) -> tuple[float, float]:
-    """Tokens a second and the mean context, in a bare greedy loop over one fixed batch."""
-    torch = import_torch(machine)
-    shape = (case.streams, case.prompt_tokens)
-    prompts = torch.randint(model.vocab_size, shape, device=machine.torch_device)
-    tokens = cache = None
+        def run_round() -> Load:
+            prompts = (prefix + self._new_tokens(case.new_tokens) for prefix in prefixes)
+            return self._run([Request(prompt, 1) for prompt in prompts], case.streams)
 
-    def run(num_steps: int) -> None:
-        nonlocal tokens, cache
-        for _ in range(num_steps):
-            hidden, cache = baseline.hidden(tokens, cache)
-            tokens = baseline.logits(hidden[:, -1:]).argmax(-1)
+        num_rounds = self._num_rounds
+        if case.cached_tokens:
+            run_round()  # It fills the cache.
+            num_rounds *= 3  # These are short, and so more easily disturbed.
+        loads = [run_round() for _ in range(num_rounds)]
+        cached = {stream.cached_tokens for load in loads for stream in load.streams}
+        assert cached == {case.cached_tokens}, f"{cached} tokens came from the cache"
+        return self._meter.prefill(case, statistics.median(load.seconds for load in loads)), loads
 
-    def once() -> float:
-        nonlocal tokens, cache
-        tokens, cache = prompts, None
-        prefill_seconds = _timed(machine, lambda: run(1))
-        if case.is_prefill:
-            return float(prompts.numel() / prefill_seconds)
-        num_steps = case.answer_tokens - 1
-        return case.streams * num_steps / _timed(machine, lambda: run(num_steps))
+    def _mixed(self, case: Mixed) -> tuple[Figures, list[Load]]:
+        requests = [Request(self._new_tokens(prompt), answer) for prompt, answer in case.requests()]
+        load = self._run(requests, case.streams)
+        # The first requests all arrive together, so they show the queue and not the steady state.
+        later = load.streams[case.streams :]
+        waits = [stream.arrivals[0][0] - stream.sent_at for stream in later]
+        gaps = [b[0] - a[0] for stream in later for a, b in itertools.pairwise(stream.arrivals)]
+        figures = self._meter.mixed(case, load.seconds)
+        figures["median ms to a first token"] = 1000 * statistics.median(waits)
+        figures["p99 ms between tokens"] = 1000 * float(np.percentile(gaps or [0], 99))
+        return figures, [load]
 
-    # The first round meets every shape for the first time.
-    with torch.inference_mode():
-        return max(once(), once()), case.prompt_tokens + case.answer_tokens / 2
+    def _new_tokens(self, count: int) -> list[int]:
+        return random_tokens(count, next(self._seeds), self._model.vocab_size)
 
-
-def _figures(
-    model: TinyModel, case: Case, rate: float, context: float, ceilings: Ceilings
-) -> dict[str, float | str]:
-    """Counts the least that must be read and multiplied, and none of attention's arithmetic."""
-    figures: dict[str, float | str] = {"tokens/s": rate}
-    weights = _layer_weights(model)
-    if not case.is_prefill:
-        weights += model.vocab_size * model.hidden_size
-        numbers_per_token = weights / case.streams + 2 * model.layers * _kv_size(model) * context
-        bytes_per_second = rate * numbers_per_token * _BYTES_PER_NUMBER
-        figures["% of bandwidth"] = 100 * bytes_per_second / ceilings.bytes_per_second
-    figures["% of matmul rate"] = 100 * rate * 2 * weights / ceilings.flops_per_second
-    return figures
+    def _run(self, requests: Sequence[Request], concurrency: int) -> Load:
+        return run_load(self._server.http_address, requests, concurrency)

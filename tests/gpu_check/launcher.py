@@ -1,7 +1,9 @@
-#!/usr/bin/env python3
-"""The archive's `gpu-check`. It starts on an old Python too, to say that it is too old."""
+"""The archive's `__main__`. It starts on an old Python too, to say that it is too old."""
 
+import shutil
 import sys
+import tempfile
+import zipfile
 from pathlib import Path
 
 OLDEST_TRANSFORMERS = 5
@@ -16,28 +18,36 @@ def has_transformers() -> bool:
         return False
 
 
-def main() -> None:
+def unpack(root: Path) -> None:
+    with zipfile.ZipFile(Path(__file__).parent) as archive:
+        for entry in archive.infolist():
+            Path(archive.extract(entry, root)).chmod(entry.external_attr >> 16 & 0o777)
+
+
+def add_packages(root: Path) -> None:
+    """If the archive has any for this Python."""
+    packed = root / "python" / f"{sys.version_info.major}.{sys.version_info.minor}.tar.xz"
+    if packed.exists():
+        shutil.unpack_archive(packed, root / "packages")
+        # The machine's own transformers suits its PyTorch, and ours suits the packages beside it.
+        sys.path.insert(len(sys.path) if has_transformers() else 1, str(root / "packages"))
+
+
+def main() -> int:
     if sys.version_info < (3, 11):  # noqa: UP036
-        sys.exit(
-            "gpu-check: run this with the Python that has PyTorch, which must be 3.11 or later"
-        )
-    from importlib.util import find_spec
+        sys.exit("gpu-check: this needs Python 3.11 or later")
+    with tempfile.TemporaryDirectory(prefix="cistern-gpu-check-") as folder:
+        root = Path(folder)
+        unpack(root)
+        # The archive was first on this path, which child processes inherit.
+        sys.path[0] = folder
+        add_packages(root)
 
-    root = Path(__file__).resolve().parent
-    packages = root / "python" / ".".join(map(str, sys.version_info[:2]))
-    # The machine's own transformers suits its PyTorch, and ours suits the packages beside it.
-    # Child processes inherit this path.
-    sys.path.insert(len(sys.path) if has_transformers() else 0, str(packages))
-    sys.path.insert(0, str(root))
-    for name in ("numpy", "psutil"):
-        if not find_spec(name):
-            sys.exit("gpu-check: the archive has no " + name + " for this Python, so install it")
+        from tests.gpu_check.__main__ import main as check
 
-    from tests.gpu_check.__main__ import main as check
-
-    sys.argv[1:1] = ["--build-dir", str(root)]
-    sys.exit(check())
+        sys.argv[1:1] = ["--build-dir", folder]
+        return check(packed_names=(root / "stages.txt").read_text().split())
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

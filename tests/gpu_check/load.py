@@ -4,45 +4,68 @@ import json
 import selectors
 import socket
 import time
+from collections import deque
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
 from tests.e2e.choices import DEADLINE_SECONDS
 
-# When, and how many tokens or which bytes.
+# When, in seconds from the first request, and how many tokens or which bytes.
 Arrival = tuple[float, int]
 Piece = tuple[float, bytes]
 
 
 @dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    answer_tokens: int
+    top_p: float | None = None  # At a temperature of 1. None is greedy.
+
+
+@dataclass(frozen=True)
+class Stream:
+    sent_at: float
+    arrivals: list[Arrival]
+    cached_tokens: int = 0
+
+
+@dataclass(frozen=True)
 class Load:
-    streams: list[list[Arrival]]  # In seconds from the first request.
-    seconds: float
+    streams: list[Stream]
     client_cpu_share: float  # Of one core. Near 1, the client is what was measured.
+
+    @property
+    def seconds(self) -> float:
+        """From the first request to the last token."""
+        return max(stream.arrivals[-1][0] for stream in self.streams)
 
     def decode(self) -> tuple[float, float]:
         """Tokens a second while every stream is decoding, and their mean place in their answers."""
-        begin = max(stream[0][0] for stream in self.streams)
-        end = min(stream[-1][0] for stream in self.streams)
+        begin = max(stream.arrivals[0][0] for stream in self.streams)
+        end = min(stream.arrivals[-1][0] for stream in self.streams)
         assert begin < end, "the streams never all ran at once"
 
         def received_by(moment: float) -> int:
-            return sum(count for stream in self.streams for at, count in stream if at <= moment)
+            return sum(n for stream in self.streams for at, n in stream.arrivals if at <= moment)
 
         first, last = received_by(begin), received_by(end)
         return (last - first) / (end - begin), (first + last) / 2 / len(self.streams)
 
 
-def run_load(address: tuple[str, int], prompts: list[list[int]], max_tokens: int) -> Load:
-    requests = [_request(prompt, max_tokens) for prompt in prompts]
-    replies: list[list[Piece]] = [[] for _ in prompts]
+def run_load(address: tuple[str, int], requests: Sequence[Request], concurrency: int) -> Load:
+    """Sends the requests in order, keeping `concurrency` of them open."""
+    replies: list[list[Piece]] = [[] for _ in requests]
+    waiting, sent_at = deque(zip(map(_encode, requests), replies)), []
     with ExitStack() as stack, selectors.DefaultSelector() as selector:
-        sockets = [stack.enter_context(socket.create_connection(address)) for _ in prompts]
         began, cpu_began = time.perf_counter(), time.thread_time()
-        for connection, request, pieces in zip(sockets, requests, replies):
-            connection.sendall(request)
-            selector.register(connection, selectors.EVENT_READ, (connection, pieces))
-        while selector.get_map():
+        while waiting or selector.get_map():
+            while waiting and len(selector.get_map()) < concurrency:
+                message, pieces = waiting.popleft()
+                sent_at.append(time.perf_counter() - began)
+                connection = stack.enter_context(socket.create_connection(address))
+                connection.sendall(message)
+                selector.register(connection, selectors.EVENT_READ, (connection, pieces))
             ready = selector.select(DEADLINE_SECONDS)
             assert ready, "the server went silent"
             for key, _ in ready:
@@ -51,27 +74,35 @@ def run_load(address: tuple[str, int], prompts: list[list[int]], max_tokens: int
                     pieces.append((time.perf_counter() - began, data))
                 else:
                     selector.unregister(connection)
-        seconds, cpu_seconds = time.perf_counter() - began, time.thread_time() - cpu_began
-    streams = [_arrivals(pieces) for pieces in replies]
-    assert all(sum(count for _, count in stream) == max_tokens for stream in streams)
-    return Load(streams, seconds, cpu_seconds / seconds)
+        cpu_share = (time.thread_time() - cpu_began) / (time.perf_counter() - began)
+    return Load(list(map(_parse, requests, sent_at, replies)), cpu_share)
 
 
-def _request(prompt: list[int], max_tokens: int) -> bytes:
-    fields = {"temperature": 0, "ignore_eos": True, "stream": True, "return_token_ids": True}
-    body = json.dumps({"prompt": prompt, "max_tokens": max_tokens, **fields})
+def _encode(request: Request) -> bytes:
+    fields = {
+        "prompt": request.prompt,
+        "max_tokens": request.answer_tokens,
+        **({"temperature": 1, "top_p": request.top_p} if request.top_p else {"temperature": 0}),
+        "ignore_eos": True,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        "return_token_ids": True,
+    }
+    body = json.dumps(fields, separators=(",", ":"))
     # A reply in HTTP/1.0 is not chunked, and ends with its connection.
     return f"POST /v1/completions HTTP/1.0\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
 
 
-def _arrivals(pieces: list[Piece]) -> list[Arrival]:
+def _parse(request: Request, sent_at: float, pieces: list[Piece]) -> Stream:
     reply = b"".join(data for _, data in pieces)
-    assert reply.split()[1:2] == [b"200"], reply[:1000]
-    arrivals, rest = [], b""
+    assert reply.split(maxsplit=2)[1:2] == [b"200"], reply[:1000]
+    arrivals, usage, rest = [], None, b""
     for at, data in pieces:
         *lines, rest = (rest + data).split(b"\n")
         for event in (json.loads(line[6:]) for line in lines if line.startswith(b"data: {")):
             assert "error" not in event, event
-            if count := len(event["choices"][0]["token_ids"]):
+            usage = event.get("usage")
+            if count := sum(len(choice["token_ids"]) for choice in event["choices"]):
                 arrivals.append((at, count))
-    return arrivals
+    assert usage and sum(count for _, count in arrivals) == request.answer_tokens, reply[-1000:]
+    return Stream(sent_at, arrivals, usage["prompt_tokens_details"]["cached_tokens"])

@@ -2,28 +2,29 @@
 
 import ctypes
 import hashlib
+import importlib.metadata
 import importlib.util
 import json
 import os
 import platform
+import shlex
 import shutil
 import subprocess
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self, TypeVar
 
-from tests.e2e.server import MIB
+from tests.gpu_check.results import Unavailable
+
+MIB = 1 << 20
 
 PRODUCT = ("bin/cistern", "bin/cistern-worker-cuda")
 OP_SUITE = ("test-bin/cuda_kernels_test", "test-bin/ptx_semantics_test")
+OP_BENCH = "test-bin/cuda_ops_bench"
 
 _RUNTIME, _CUBLAS = "libcudart.so.13", "libcublasLt.so.13"
 
 T = TypeVar("T")
-
-
-class Unavailable(Exception):
-    """The machine lacks something, which says nothing about Cistern."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Machine:
     scratch: Path  # Emptied after each stage.
     gpu_uuid: str | None  # None in simulation.
     second_gpu_uuid: str | None = None  # Only for tensor parallelism.
+    serve_flags: tuple[str, ...] = ()  # The user's, for every server.
+    filters: tuple[str, ...] = ()  # If any, only ops and cases whose names have one are timed.
     complaints: list[str] = field(default_factory=list)  # Of the stage's servers. They fail it.
 
     @classmethod
@@ -52,10 +55,6 @@ class Machine:
     @property
     def simulated(self) -> bool:
         return self.gpu_uuid is None
-
-    @property
-    def torch_device(self) -> str:
-        return "cpu" if self.simulated else "cuda"
 
     def pick(self, full: T, toy: T) -> T:
         return toy if self.simulated else full
@@ -90,25 +89,52 @@ class Machine:
         counters = json.loads((self.scratch / f"gpusim-{worker_pid}.json").read_text())
         return int(counters["device_bytes"])
 
+    def probe(self) -> str:
+        """The GPU's name as the worker sees it. Raises Unavailable if the worker cannot start."""
+        worker = self.build_dir / PRODUCT[1]
+        return str(json.loads(output_of(worker, "--probe", env=self.env()))["name"])
+
     def describe(self) -> dict[str, str]:
-        """Raises Unavailable unless the CUDA worker starts here."""
-        cistern, worker = (self.build_dir / name for name in PRODUCT)
-        probe = json.loads(output_of(worker, "--probe", env=self.env()))
-        if ("gpusim" in probe["name"]) != self.simulated:
-            raise Unavailable(f"the worker finds {probe['name']}; is LD_LIBRARY_PATH right?")
-        digest = hashlib.sha256(cistern.read_bytes() + worker.read_bytes()).hexdigest()[:12]
-        libraries = shared_libraries(worker, self.env())
+        """The hardware and the software around Cistern."""
+        libraries = {
+            name: path
+            for program in self._programs()
+            for name, path in shared_libraries(program, self.env()).items()
+            if name in (_RUNTIME, _CUBLAS)
+        }
+        for path in libraries.values():
+            if (path.parent.name == "gpusim") != self.simulated:
+                raise Unavailable(f"the programs would load {path}; is LD_LIBRARY_PATH right?")
         return {
             **self._describe_gpu(),
-            "Seen by the worker": probe["name"],
-            **{name: self._describe_library(libraries[name]) for name in (_RUNTIME, _CUBLAS)},
-            "Cistern": f"{output_of(cistern, '--version', env=self.env())}, build {digest}",
+            **{name: self._describe_library(libraries.get(name)) for name in (_RUNTIME, _CUBLAS)},
             "Host": f"{platform.platform()}, {len(os.sched_getaffinity(0))} cores",
+            "Python": platform.python_version(),
+            "PyTorch": _installed_version("torch"),
+            "transformers": _installed_version("transformers"),
         }
 
-    def _describe_library(self, path: Path) -> str:
+    def describe_build(self) -> str:
+        programs, digest = self._programs(), hashlib.sha256()
+        for program in programs:
+            digest.update(program.read_bytes())
+        parts = [f"build {digest.hexdigest()[:12]}"]
+        if (cistern := self.build_dir / PRODUCT[0]) in programs:
+            parts.insert(0, output_of(cistern, "--version", env=self.env()))
+        if self.serve_flags:
+            parts.append(f"served with {shlex.join(self.serve_flags)}")
+        return ", ".join(parts)
+
+    def _programs(self) -> list[Path]:
+        """Those that are here. An archive has only what its stages need."""
+        paths = (self.build_dir / name for name in (*PRODUCT, *OP_SUITE, OP_BENCH))
+        return [path for path in paths if path.exists()]
+
+    def _describe_library(self, path: Path | None) -> str:
+        if path is None:
+            return "not found"
         if self.simulated:
-            return str(path)
+            return "the simulator's"
         library, version = ctypes.CDLL(str(path)), ctypes.c_int()
         if path.name == _CUBLAS:
             return f"version {library.cublasLtGetVersion()}, {path}"
@@ -118,10 +144,8 @@ class Machine:
     def _describe_gpu(self) -> dict[str, str]:
         if not self.gpu_uuid:
             return {"GPU": "none (simulated)", "Driver": "none (simulated)"}
-        name, mib, capability, driver = (
-            _ask_driver(self.gpu_uuid, query)
-            for query in ("name", "memory.total", "compute_cap", "driver_version")
-        )
+        answer = _ask_driver(self.gpu_uuid, "name,memory.total,compute_cap,driver_version")
+        name, mib, capability, driver = map(str.strip, answer.rsplit(",", 3))
         return {"GPU": f"{name}, {mib} MiB, compute capability {capability}", "Driver": driver}
 
 
@@ -164,6 +188,13 @@ def _cuda_library_folders() -> list[Path]:
             roots += [Path(place, "cu13"), Path(place, "nccl")]
     folders = dict.fromkeys(root / name for root in roots for name in ("lib64", "lib"))
     return [folder for folder in folders if any(is_cuda(path.name) for path in folder.glob("*"))]
+
+
+def _installed_version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
 
 
 def _ask_driver(gpu: str, query: str) -> str:

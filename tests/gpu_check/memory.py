@@ -11,9 +11,8 @@ from tests.e2e import reports
 from tests.e2e.models import TinyModel, random_tokens
 from tests.e2e.reports import Scored
 from tests.e2e.server import MIB, Server
-from tests.gpu_check.baseline import compare
 from tests.gpu_check.machine import Machine
-from tests.gpu_check.results import Check, passed_if
+from tests.gpu_check.results import Check, Figures, passed_if
 from tests.gpu_check.serving import GpuServer
 
 Workload = Callable[[Server, float], Iterator[float]]
@@ -24,12 +23,14 @@ _DEVICE_PAGE_BYTES = 2 * MIB
 _SECONDS_BETWEEN_SAMPLES = 0.1
 
 
-def run_report(workload: Workload, machine: Machine) -> Iterator[Check]:
-    model = _for_cuda(machine, reports.THIN)
+def run_report(workload_name: str, machine: Machine) -> Iterator[Check]:
+    model, workload = _for_cuda(machine, reports.THIN), getattr(reports, workload_name)
     yield from _measure(machine, model, machine.pick(65_536, toy=256), workload)
 
 
 def run_long_prompts(machine: Machine) -> Iterator[Check]:
+    from tests.gpu_check.reference import compare  # The other stages here need no PyTorch.
+
     model = _for_cuda(machine, reports.WIDE_VOCABULARY)
     scored: list[Scored] = []
 
@@ -45,7 +46,7 @@ def run_long_prompts(machine: Machine) -> Iterator[Check]:
 def run_sleep(machine: Machine) -> Iterator[Check]:
     folder = _for_cuda(machine, reports.THIN).write(machine.scratch / "model")
     flags = ("--kv-cache-tokens", machine.pick(1 << 20, toy=1 << 15))
-    with GpuServer(machine, folder, *flags) as server:
+    with GpuServer(machine, folder, *flags).planned() as server:
         pool_bytes = server.plan["devices"][0]["parts"]["kv_cache"]
         (worker,) = server.workers()
 
@@ -60,7 +61,7 @@ def run_sleep(machine: Machine) -> Iterator[Check]:
             server.client.wake()
             same = answer() == expected
             growth = machine.used_bytes(worker.pid) - awake
-            figures: dict[str, float | str] = {
+            figures: Figures = {
                 "pool MiB": pool_bytes / MIB,
                 "said to be freed MiB": claimed / MIB,
                 "freed MiB": freed / MIB,
@@ -91,7 +92,7 @@ def _measure(
 ) -> Iterator[Check]:
     folder = model.write(machine.scratch / "model")
     others_bytes = machine.used_bytes(None)
-    with GpuServer(machine, folder, "--kv-cache-tokens", pool_tokens) as server:
+    with GpuServer(machine, folder, "--kv-cache-tokens", pool_tokens).planned() as server:
         (worker,) = server.workers()
         early = None
         with _sampling(lambda: machine.used_bytes(worker.pid) - others_bytes) as samples:
@@ -104,10 +105,15 @@ def _measure(
         plan = server.plan
 
     yield check_device_memory("device", machine, plan["devices"][0], samples)
-    # A simulated device's memory is the worker's.
-    planned = plan["host"]["total"] + machine.pick(0, toy=max(samples))
     flat = abs(host_drift) <= _MAX_HOST_DRIFT_BYTES
-    yield _memory_check("host", planned, host_peak, host_drift, flat)
+    yield _memory_check(
+        "host", planned_host_bytes(machine, plan, samples), host_peak, host_drift, flat
+    )
+
+
+def planned_host_bytes(machine: Machine, plan: Any, device_samples: Sequence[int]) -> int:
+    """A simulated device's memory is the worker's, so it is allowed on top of the plan."""
+    return int(plan["host"]["total"]) + machine.pick(0, toy=max(device_samples))
 
 
 def check_device_memory(name: str, machine: Machine, plan: Any, samples: Sequence[int]) -> Check:
@@ -121,7 +127,7 @@ def check_device_memory(name: str, machine: Machine, plan: Any, samples: Sequenc
 
 def _memory_check(name: str, planned: int, peak: int, growth: int, flat: bool) -> Check:
     sizes = {"plan": planned, "peak": peak, "growth": growth}
-    figures: dict[str, float | str] = {f"{key} MiB": size / MIB for key, size in sizes.items()}
+    figures: Figures = {f"{key} MiB": size / MIB for key, size in sizes.items()}
     return Check(name, passed_if(peak <= planned and flat), figures)
 
 

@@ -8,8 +8,8 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from tests.gpu_check.machine import OP_SUITE, Machine, Unavailable, output_of, toolkit_folders
-from tests.gpu_check.results import Check, Outcome
+from tests.gpu_check.machine import OP_SUITE, Machine, output_of, toolkit_folders
+from tests.gpu_check.results import Check, Figures, Outcome, Unavailable
 
 _SANITIZER_FLAGS = {
     # Some tests make a call fail on purpose.
@@ -41,31 +41,28 @@ def run_sanitizer(tool: str, machine: Machine) -> Iterator[Check]:
 
 def _run(machine: Machine, program: str, wrapper: Sequence[str]) -> Check:
     path = machine.build_dir / program
-    if not path.exists():
-        return Check(path.name, Outcome.NOT_RUN, note="it has not been built")
     results = machine.scratch / f"{path.name}.json"
-    done = subprocess.run(
-        [*wrapper, path, "--gtest_brief=1", f"--gtest_output=json:{results}"],
-        env=machine.env(),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-    )
-    if wrapper and "Device not supported" in done.stdout:
+    # A `.log` in the scratch folder reaches the report if the stage is stopped, and names the test.
+    log = machine.scratch / f"{path.name}.log"
+    with log.open("wb") as file:
+        command = [*wrapper, path, f"--gtest_output=json:{results}"]
+        done = subprocess.run(command, env=machine.env(), stdout=file, stderr=subprocess.STDOUT)
+    output = log.read_text(errors="replace")
+    log.unlink()
+    if wrapper and "Device not supported" in output:
         raise Unavailable("compute-sanitizer does not support this device or sandbox")
     counts, skipped = _read_results(results)
-    figures: dict[str, float | str] = {**counts}
+    figures: Figures = {**counts}
     clean = done.returncode == 0 and results.exists()
     if wrapper:
-        summaries = re.findall(r"^=+ \w+ SUMMARY: (.*)", done.stdout, re.M)
+        summaries = re.findall(r"^=+ \w+ SUMMARY: (.*)", output, re.M)
         figures["summary"] = "; ".join(summaries) or "none"
         clean &= bool(summaries) and all(summary.startswith("0 ") for summary in summaries)
     if clean and counts["passed"] == 0:
         return Check(path.name, Outcome.NOT_RUN, figures, "every test was skipped")
     if clean:
         return Check(path.name, Outcome.PASSED, figures, "\n".join(skipped))
-    return Check(path.name, Outcome.FAILED, figures, _excerpt(done.stdout, done.returncode))
+    return Check(path.name, Outcome.FAILED, figures, _excerpt(output, done.returncode))
 
 
 def _read_results(path: Path) -> tuple[dict[str, int], list[str]]:
@@ -84,7 +81,8 @@ def _read_results(path: Path) -> tuple[dict[str, int], list[str]]:
 
 def _excerpt(output: str, status: int) -> str:
     """The first fault is the cause, and the last lines list the tests."""
-    lines = output.splitlines()
-    if len(lines) > 80:
-        lines[50:-30] = ["..."]
+    passes = r"^\[ RUN      \] .*\n\[       OK \] .*|^\[-{10}\].*"
+    lines = [line[:400] for line in re.sub(passes, "", output, flags=re.M).splitlines() if line]
+    if len(lines) > 160:
+        lines[120:-40] = ["..."]
     return "\n".join([*lines, f"exit status {status}"])

@@ -3,14 +3,10 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-
-# For each layer, its keys and values: [batch, KV heads, positions, head size].
-Cache = list[tuple[Tensor, Tensor]]
 
 
 class PlainLlama:
@@ -23,27 +19,22 @@ class PlainLlama:
             for name, tensor in _read_safetensors(path)
         }
 
-    def hidden(self, tokens: Tensor, cache: Any = None) -> tuple[Tensor, Any]:
-        """Takes whole prompts, or with a cache one more token each."""
+    def hidden(self, tokens: Tensor) -> Tensor:
         x = self._weights["model.embed_tokens.weight"][tokens]
-        rotation = self._rotation(cache[0][0].shape[2] if cache else 0, x)
-        grown: Cache = []
+        rotation = self._rotation(x)
         for index in range(self._config["num_hidden_layers"]):
             layer = f"model.layers.{index}"
             normed = self._norm(x, f"{layer}.input_layernorm")
             q, k, v = (self._heads(normed, f"{layer}.self_attn.{name}_proj") for name in "qkv")
             q, k = _rotate(q, *rotation), _rotate(k, *rotation)
-            if cache:
-                k, v = (torch.cat(pair, dim=2) for pair in zip(cache.pop(0), (k, v)))
-            grown.append((k, v))
             mixed = functional.scaled_dot_product_attention(
-                q, k, v, is_causal=tokens.shape[1] > 1, enable_gqa=True
+                q, k, v, is_causal=True, enable_gqa=True
             )
             x = x + self._linear(mixed.transpose(1, 2).flatten(2), f"{layer}.self_attn.o_proj")
             normed = self._norm(x, f"{layer}.post_attention_layernorm")
             gate, up = (self._linear(normed, f"{layer}.mlp.{name}_proj") for name in ("gate", "up"))
             x = x + self._linear(functional.silu(gate) * up, f"{layer}.mlp.down_proj")
-        return self._norm(x, "model.norm"), grown
+        return self._norm(x, "model.norm")
 
     def logits(self, hidden: Tensor) -> Tensor:
         tied = self._config["tie_word_embeddings"]
@@ -61,9 +52,9 @@ class PlainLlama:
         wide = wide * (wide.square().mean(-1, keepdim=True) + self._config["rms_norm_eps"]).rsqrt()
         return wide.to(x.dtype) * self._weights[f"{name}.weight"]
 
-    def _rotation(self, start: int, x: Tensor) -> tuple[Tensor, Tensor]:
+    def _rotation(self, x: Tensor) -> tuple[Tensor, Tensor]:
         exponents = torch.arange(0, self._head_size, 2, device=x.device) / self._head_size
-        positions = torch.arange(start, start + x.shape[1], device=x.device)
+        positions = torch.arange(x.shape[1], device=x.device)
         angles = positions[:, None] * (1 / self._config["rope_theta"] ** exponents)
         return angles.cos().to(x.dtype), angles.sin().to(x.dtype)
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from tests.e2e.choices import Choice
 from tests.e2e.models import TinyModel, random_tokens
-from tests.gpu_check.benchmark import LLAMA_8B
+from tests.gpu_check.large_model import LLAMA_8B, write_checkpoint
 from tests.gpu_check.machine import Machine
-from tests.gpu_check.results import Check, passed_if
+from tests.gpu_check.results import Check, Figures, passed_if
 from tests.gpu_check.serving import GpuServer, Request
 
 # cuBLAS chooses by shape, so the layers are as wide as a real model's.
@@ -73,7 +73,7 @@ def _prepare(machine: Machine) -> tuple[Path, list[Request]]:
         fields = {"max_tokens": answer, "seed": index, "logprobs": 5}
         sampling = {**fields, **_SAMPLING[index % len(_SAMPLING)], "ignore_eos": True}
         requests.append((random_tokens(length, index, model.vocab_size), sampling))
-    return model.write(machine.scratch / "model"), requests
+    return write_checkpoint(model, machine.scratch / "model"), requests
 
 
 def _roomy_pool(machine: Machine) -> int:
@@ -98,7 +98,7 @@ def compare_bits(name: str, expected: list[Choice], found: list[Choice]) -> Chec
         if before != after
     ]
     num_positions = sum(len(choice.logprobs) for choice in expected)
-    figures: dict[str, float | str] = {
+    figures: Figures = {
         "requests": len(expected),
         "positions": num_positions,
         "requests that differ": len(differences),

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from http.client import HTTPConnection
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,7 +13,7 @@ from tests.e2e.server import HttpReply, Server
 from tests.gpu_check.machine import Machine
 
 # Warm-up runs every shape up to these, which the simulator takes long over.
-_TOY_CAPACITY = {"--max-num-seqs": 4, "--max-num-batched-tokens": 32, "--threads": 1}
+_TOY_CAPACITY = ("--max-num-seqs", 4, "--max-num-batched-tokens", 32, "--threads", 1)
 
 Request = tuple[Prompt, Mapping[str, Any]]
 Call = tuple[HTTPConnection, Mapping[str, Any]]
@@ -96,6 +96,17 @@ def _position(name: str, logprob: float, top: dict[str, float], num_top: int) ->
     return Position(token(name), logprob, [(token(key), top[key]) for key in top][:num_top])
 
 
+def _overridden(flags: Sequence[object], by: Sequence[object]) -> tuple[object, ...]:
+    """Both lists of flags, less those of the first that the second also has."""
+    kept, keep = [], True
+    for word in flags:
+        if str(word).startswith("--"):
+            keep = word not in by
+        if keep:
+            kept.append(word)
+    return (*kept, *by)
+
+
 class GpuServer(Server):
     """When it stops, adds its warnings and any restart of its worker to `machine.complaints`.
 
@@ -103,18 +114,18 @@ class GpuServer(Server):
     """
 
     def __init__(self, machine: Machine, model: Path, *flags: object) -> None:
+        flags = _overridden(flags, by=machine.serve_flags)
         if machine.simulated:
-            unset = (pair for pair in _TOY_CAPACITY.items() if pair[0] not in flags)
-            flags += tuple(word for pair in unset for word in pair)
+            flags = _overridden(_TOY_CAPACITY, by=flags)
         env = machine.env(both_gpus="--tensor-parallel-size" in flags)
         super().__init__(machine.build_dir, model, "--device", "cuda", *flags, env=env)
         self._complaints = machine.complaints
         self._num_kills = 0
 
-    def __enter__(self) -> Self:
-        # Planning opens the GPU for a moment, which must not count as the server's memory.
+    def planned(self) -> Self:
+        """For those who will read `plan`: it must be made before the server takes the GPU."""
         assert self.plan["devices"], "the plan has no GPU"
-        return super().__enter__()
+        return self
 
     def generate_together(self, requests: Iterable[Request]) -> list[Choice]:
         """Queues all of them, in order, before any step completes."""

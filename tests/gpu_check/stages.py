@@ -1,123 +1,123 @@
-"""The stages, and how one is run: in a process of its own, against a deadline."""
+"""The stages, most telling first. Their code is named, not imported: most of it needs packages."""
 
-import multiprocessing
-import os
-import resource
-import signal
-import time
-import traceback
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from multiprocessing.connection import Connection
-from pathlib import Path
 
-from tests.e2e import reports
-from tests.gpu_check import accuracy, benchmark, memory, op_suite, same_bits, two_gpus
-from tests.gpu_check.machine import Machine, Unavailable
-from tests.gpu_check.results import Check, Outcome
+from tests.gpu_check.machine import OP_BENCH, OP_SUITE, PRODUCT
+
+QUICK = "quick"
 
 
 @dataclass(frozen=True)
 class Stage:
     name: str
-    run: Callable[[Machine], Iterator[Check]]
     description: str
+    entry: str  # "module:function" here. It takes `arguments` and a Machine, and yields Checks.
+    arguments: tuple[str, ...] = ()
+    programs: tuple[str, ...] = PRODUCT  # What it runs, in the build folder.
+    quick_seconds: float = 0  # Its deadline in `quick`, so that a hang leaves time for the rest.
+    baseline_of: str = ""  # The stage whose rates are divided by this one's.
+
+
+def _accuracy(short_name: str, dtype: str, quick_seconds: float = 0) -> Stage:
+    description = (
+        f"Logprobs on random {short_name} weights, against transformers in fp32. The largest and "
+        f"the mean error must each be within twice transformers' own in {short_name}."
+    )
+    name, entry = f"accuracy/{short_name}", "accuracy:run_accuracy"
+    return Stage(name, description, entry, (dtype,), quick_seconds=quick_seconds)
 
 
 def _sanitizer(tool: str, finds: str) -> Stage:
     description = f"The op suite under compute-sanitizer, which looks for {finds}."
-    return Stage(f"sanitizer/{tool}", partial(op_suite.run_sanitizer, tool), description)
+    return Stage(f"sanitizer/{tool}", description, "op_suite:run_sanitizer", (tool,), OP_SUITE)
 
 
-def _report(name: str, workload: memory.Workload) -> Stage:
-    return Stage(f"reports/{name}", partial(memory.run_report, workload), workload.__doc__ or "")
+def _report(name: str, workload: str, load: str, quick_seconds: float = 0) -> Stage:
+    description, entry = f"Memory against the plan, under {load}.", "memory:run_report"
+    return Stage(f"reports/{name}", description, entry, (workload,), quick_seconds=quick_seconds)
 
-
-_ACCURACY = (
-    "Logprobs on random {0} weights, against transformers in fp32. The largest and the mean error "
-    "must each be within twice transformers' own in {0}."
-)
 
 STAGES = [
-    Stage("ops", op_suite.run_ops, "Every op against float64, and the PTX that the kernels use."),
-    _sanitizer("memcheck", "accesses out of bounds or misaligned"),
-    _sanitizer("racecheck", "races in shared memory"),
-    Stage("accuracy/bf16", partial(accuracy.run_accuracy, "bfloat16"), _ACCURACY.format("bf16")),
-    Stage("accuracy/f16", partial(accuracy.run_accuracy, "float16"), _ACCURACY.format("f16")),
-    Stage("same-bits/graphs", same_bits.run_graphs, "CUDA graphs against `--enforce-eager`."),
+    Stage(
+        "ops",
+        "Every op against float64, and the PTX that the kernels use.",
+        "op_suite:run_ops",
+        programs=OP_SUITE,
+        quick_seconds=120,
+    ),
+    Stage(
+        "op-times",
+        "Each op's time, and its ceiling's as a share of that. Passed means measured.",
+        "op_times:run_op_times",
+        programs=(OP_BENCH,),
+        quick_seconds=60,
+    ),
+    _accuracy("bf16", "bfloat16", quick_seconds=150),
+    Stage(
+        "benchmark/cistern",
+        "Llama-3.1-8B's shape with random bf16 weights, served over HTTP. Its memory must stay "
+        "within the plan. Speed has no bar: passed means measured.",
+        "benchmark:run_benchmark",
+        programs=(*PRODUCT, OP_BENCH),
+        quick_seconds=200,
+    ),
+    Stage(
+        "benchmark/pytorch",
+        "The same weights and cases in PyTorch alone, as CUDA graphs with no server.",
+        "baseline:run_baseline",
+        programs=(OP_BENCH,),
+        quick_seconds=200,
+        baseline_of="benchmark/cistern",
+    ),
+    Stage(
+        "same-bits/graphs",
+        "CUDA graphs against `--enforce-eager`.",
+        "same_bits:run_graphs",
+        quick_seconds=90,
+    ),
+    Stage(
+        "sleep",
+        "Sleep gives the KV pool back, and Wake changes no answer.",
+        "memory:run_sleep",
+        quick_seconds=60,
+    ),
+    _report("batches", "growing_batches", "ten batches, each longer", quick_seconds=90),
     Stage(
         "same-bits/batch-invariant",
-        same_bits.run_batch_invariant,
         "With `--batch-invariant`, against each request alone without graphs.",
+        "same_bits:run_batch_invariant",
+        quick_seconds=90,
     ),
-    _report("batches", reports.growing_batches),
-    _report("silence", reports.one_request_then_silence),
-    _report("conversations", reports.conversations_then_flush),
-    _report("streams", reports.serial_streams),
+    _accuracy("f16", "float16"),
+    _report("silence", "one_request_then_silence", "one request and then silence"),
+    _report("conversations", "conversations_then_flush", "many conversations and then a flush"),
+    _report("streams", "serial_streams", "many streams, one after another"),
     Stage(
-        "reports/long-prompts", memory.run_long_prompts, reports.score_long_prompts.__doc__ or ""
+        "reports/long-prompts",
+        "Memory against the plan while long prompts are scored, and their logprobs.",
+        "memory:run_long_prompts",
     ),
-    Stage("sleep", memory.run_sleep, "Sleep gives the KV pool back, and Wake changes no answer."),
     Stage(
         "two-gpus",
-        two_gpus.run_two_gpus,
         "A model split over two GPUs: its logprobs and memory, and what must not change its bits.",
+        "two_gpus:run_two_gpus",
     ),
-    Stage(
-        "benchmark",
-        benchmark.run_benchmark,
-        "Llama-3.1-8B's shape with random bf16 weights. There is no bar: passed means measured.",
-    ),
+    _sanitizer("memcheck", "accesses out of bounds or misaligned"),
+    _sanitizer("racecheck", "races in shared memory"),
 ]
 
 
-def run_stage(stage: Stage, machine: Machine, log: Path, seconds: float) -> Iterator[Check]:
-    """Its checks as they come. A crash or the deadline adds a failed one. No process is left."""
-    context = multiprocessing.get_context("spawn")
-    receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_stage_main, args=(stage, machine, log, sender))
-    deadline = time.monotonic() + seconds
-    process.start()
-    sender.close()
-    try:
-        while receiver.poll(max(0, deadline - time.monotonic())):
-            if (check := receiver.recv()) is None:
-                return
-            yield check
-        yield Check("deadline", Outcome.FAILED, note=f"stopped after {seconds:g} seconds")
-    except EOFError:
-        process.join()
-        yield Check("error", Outcome.FAILED, note=f"the stage died with status {process.exitcode}")
-    finally:
-        assert process.pid
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.kill()
-        process.join()
-        receiver.close()
+def select(names: Sequence[str]) -> list[Stage]:
+    """The stages with these names, in these groups or in `quick`, in the order asked for."""
+
+    def matches(stage: Stage, name: str) -> bool:
+        in_quick = name == QUICK and stage.quick_seconds > 0
+        return in_quick or name in (stage.name, stage.name.split("/")[0])
+
+    chosen = (stage for name in names for stage in STAGES if matches(stage, name))
+    return list(dict.fromkeys(chosen if names else STAGES))
 
 
-def _stage_main(stage: Stage, machine: Machine, log: Path, checks: Connection) -> None:
-    os.setsid()
-    with log.open("wb") as file:
-        os.dup2(file.fileno(), 1)
-        os.dup2(file.fileno(), 2)
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    # Some containers make PyTorch's fp32 products in TF32, which would spoil the reference.
-    os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)
-    os.environ["HF_HUB_OFFLINE"] = "1"
-    try:
-        for check in stage.run(machine):
-            checks.send(check)
-    except Unavailable as reason:
-        checks.send(Check("start", Outcome.NOT_RUN, note=str(reason)))
-    except Exception:
-        traceback.print_exc()
-        tail = log.read_text(errors="replace").splitlines()[-60:]
-        checks.send(Check("error", Outcome.FAILED, note="\n".join(line[:400] for line in tail)))
-    if machine.complaints:
-        checks.send(Check("warnings", Outcome.FAILED, note="\n".join(machine.complaints[:20])))
-    checks.send(None)
+def programs_of(stages: Sequence[Stage]) -> list[str]:
+    return list(dict.fromkeys(program for stage in stages for program in stage.programs))

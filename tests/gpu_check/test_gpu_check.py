@@ -2,23 +2,27 @@
 
 import json
 import os
+import pkgutil
 import subprocess
 import sys
 import time
+import zipfile
 from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from tests.e2e.models import TinyModel, random_tokens
 from tests.e2e.server import is_alive, wait_for
-from tests.gpu_check import op_suite, pack, stages
-from tests.gpu_check.baseline import Transformers
-from tests.gpu_check.load import Load
-from tests.gpu_check.machine import OP_SUITE, Machine, Unavailable
-from tests.gpu_check.results import Check, Outcome, Report, StageResult
-from tests.gpu_check.stages import Stage, run_stage
+from tests.gpu_check import op_suite, op_times, pack, stage_process
+from tests.gpu_check.cases import Decode, Meter, Prefill
+from tests.gpu_check.large_model import LLAMA_8B
+from tests.gpu_check.load import Load, Stream
+from tests.gpu_check.machine import OP_BENCH, OP_SUITE, Machine
+from tests.gpu_check.report import Report, read_data
+from tests.gpu_check.results import Check, Outcome, StageResult, Unavailable
+from tests.gpu_check.stage_process import StageProcess
+from tests.gpu_check.stages import STAGES, Stage
 
 
 def script(path, text):
@@ -27,53 +31,75 @@ def script(path, text):
     path.chmod(0o755)
 
 
-def test_archive_runs_stages_on_the_simulator_with_only_pytorch(build_dir, tmp_path):
+def run_archive(build_dir, folder, names, without):
+    """Packs the stages, and runs them where the packages `without` cannot be imported."""
     if not (build_dir / "bin" / "cistern-worker-cuda").exists():
         pytest.skip("this build has no CUDA worker")
-    pack.add_programs(build_dir, tmp_path)
-    pack.add_sources(tmp_path)
-    for package in ("grpc", "safetensors", "transformers"):
-        (tmp_path / f"{package}.py").write_text("raise ImportError")
-    command = [sys.executable, tmp_path / "gpu-check", "--simulate", "sanitizer/memcheck"]
-    subprocess.run([*command, "reports/silence", "benchmark"], cwd=tmp_path, check=True)
-
-    folder = tmp_path / "gpu-report-simulated"
-    results = json.loads((folder / "report.json").read_text())["stages"]
-    passed = [name for name, stage in results.items() if stage["outcome"] == "passed"]
-    assert passed == ["reports/silence", "benchmark"]
-    markdown = (folder / "report.md").read_text()
-    assert "**Simulated.**" in markdown and "transformers cannot be imported" in markdown
+    archive = pack.pack(build_dir, names, [], folder)
+    for package in without:
+        (folder / f"{package}.py").write_text("raise ImportError")
+    env = os.environ | {"PYTHONPATH": str(folder)}
+    subprocess.run([sys.executable, archive, "--simulate"], cwd=folder, env=env, check=True)
+    (report,) = (folder / "gpu-report-simulated").iterdir()
+    return archive, report
 
 
-@pytest.mark.parametrize("model", [TinyModel(), TinyModel(family="qwen2", tied=True)])
-def test_baselines_with_a_cache_agree_with_one_pass_of_transformers(tmp_path, model):
-    import torch
-    from transformers import AutoModelForCausalLM
+def outcomes(report):
+    return {name: stage["outcome"] for name, stage in read_data(report)["stages"].items()}
 
-    from tests.gpu_check.plain_llama import PlainLlama
 
-    tokens = torch.tensor([random_tokens(20, seed) for seed in range(2)])
-    expected = AutoModelForCausalLM.from_pretrained(model.write(tmp_path), dtype="float32")(tokens)
-    for kind in (PlainLlama, Transformers):
-        baseline = kind(tmp_path, "float32", "cpu")
-        prompt, cache = baseline.hidden(tokens[:, :-1])
-        last, _ = baseline.hidden(tokens[:, -1:], cache)
-        logits = baseline.logits(torch.cat([prompt, last], dim=1))
-        assert (logits - expected.logits).abs().max() < 1e-4, kind
+def test_archive_runs_stages_on_the_simulator_without_transformers(build_dir, tmp_path):
+    names = ["sanitizer/memcheck", "reports/silence", "accuracy/bf16", "benchmark"]
+    _, report = run_archive(build_dir, tmp_path, names, ("grpc", "safetensors", "transformers"))
+
+    passing = ["reports/silence", "accuracy/bf16", "benchmark/cistern", "benchmark/pytorch"]
+    assert outcomes(report) == {"sanitizer/memcheck": "not run", **dict.fromkeys(passing, "passed")}
+    for words in ("**Simulated.**", "transformers cannot be imported", "Cistern's speed-up"):
+        assert words in report.read_text()
+
+
+def test_archive_of_op_times_has_no_server_and_needs_no_package(build_dir, tmp_path):
+    archive, report = run_archive(build_dir, tmp_path, ["op-times"], ("numpy", "psutil", "torch"))
+    assert outcomes(report) == {"op-times": "passed"}
+    with zipfile.ZipFile(archive) as contents:
+        assert [name for name in contents.namelist() if "bin/" in name] == [OP_BENCH]
+
+
+def test_every_stage_names_a_function():
+    for stage in STAGES:
+        assert callable(pkgutil.resolve_name(f"tests.gpu_check.{stage.entry}"))
+
+
+OURS, THEIRS = Stage("ours", "", ""), Stage("theirs", "", "", baseline_of="ours")
+
+
+def report_after(folder, stage, checks, gpu="A100", build="1"):
+    report = Report(folder, {"GPU": gpu}, build, False, [OURS, THEIRS])
+    report.add(stage, StageResult(1, checks))
+    return report
 
 
 def test_report_adds_up_only_the_runs_of_one_setup(tmp_path):
     def verdict_after(gpu, stage, *outcomes):
-        report = Report(tmp_path, {"GPU": gpu}, False, {"a": "", "b": ""})
-        report.add(stage, StageResult(1, [Check("check", outcome) for outcome in outcomes]))
-        return report.verdict().split(":")[0]
+        checks = [Check("check", outcome, note="a --> b\nc") for outcome in outcomes]
+        return report_after(tmp_path, stage, checks, gpu).verdict([OURS, THEIRS]).split(":")[0]
 
-    assert verdict_after("A100", "a", Outcome.PASSED) == "incomplete"
-    assert verdict_after("A100", "b", Outcome.PASSED, Outcome.NOT_RUN) == "incomplete"
-    assert verdict_after("A100", "b", Outcome.FAILED, Outcome.NOT_RUN) == "failed"
-    assert verdict_after("A100", "b", Outcome.PASSED) == "passed"
-    assert verdict_after("H100", "b", Outcome.PASSED) == "incomplete"
+    assert verdict_after("A100", THEIRS, Outcome.PASSED) == "incomplete"
+    assert verdict_after("A100", OURS, Outcome.PASSED, Outcome.NOT_RUN) == "incomplete"
+    assert verdict_after("A100", OURS, Outcome.FAILED, Outcome.NOT_RUN) == "failed"
+    assert verdict_after("A100", OURS, Outcome.PASSED) == "passed"
+    assert verdict_after("H100", OURS, Outcome.PASSED) == "incomplete"
     assert "A100" in (tmp_path / "previous.md").read_text()
+
+
+def test_new_build_keeps_the_baseline_and_nothing_else(tmp_path):
+    def comparison_after(build, stage, rate):
+        checks = [Check("decode", Outcome.PASSED, {"tokens/s": rate})]
+        return report_after(tmp_path, stage, checks, build=build).comparison()
+
+    assert comparison_after("1", THEIRS, 40.0) == ""
+    assert comparison_after("2", OURS, 50.0).endswith("| decode | 50 | 40 | 1.25 |")
+    assert comparison_after("3", THEIRS, 40.0) == ""
 
 
 def hang(machine):
@@ -81,13 +107,48 @@ def hang(machine):
     time.sleep(600)
 
 
-def test_stage_that_hangs_fails_and_leaves_no_process(tmp_path, monkeypatch):
-    machine = Machine(tmp_path, tmp_path, None)
-    checks = run_stage(Stage("hang", hang, ""), machine, tmp_path / "log", seconds=300)
+def test_stage_that_hangs_fails_says_where_and_leaves_no_process(tmp_path, monkeypatch):
+    process = StageProcess(Stage("hang", "", "test_gpu_check:hang", programs=()), tmp_path / "log")
+    checks = process.run(Machine(tmp_path, tmp_path, None), seconds=300)
     child = psutil.Process(int(next(checks).name))
-    monkeypatch.setattr(stages, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 300))
-    assert [check.outcome for check in checks] == [Outcome.FAILED]
+    later = SimpleNamespace(monotonic=lambda: time.monotonic() + 300)
+    monkeypatch.setattr(stage_process, "time", later)
+    deadline, logs = checks
+    assert deadline.outcome == Outcome.FAILED and "in _stage_main" in logs.note
     wait_for(lambda: not is_alive(child), "the stage's child to end", seconds=10)
+
+
+def fake_bench(folder, ops, status=0):
+    """On a GPU of 1 TB/s and 100 TFLOP/s."""
+    rows = [("ceiling: bandwidth", 1000, 1e9, 0), ("ceiling: matmul", 1000, 0, 1e11), *ops]
+    lines = (json.dumps(dict(zip(("op", "microseconds", "bytes", "flops"), row))) for row in rows)
+    script(folder / OP_BENCH, "".join(f"echo '{line}'\n" for line in lines) + f"exit {status}")
+    return Machine(folder, folder, None)
+
+
+def test_op_is_held_to_its_slower_ceiling_and_outlives_a_later_crash(tmp_path):
+    machine = fake_bench(
+        tmp_path, [("reads", 10, 5e6, 1e8), ("multiplies", 10, 1e6, 8e8)], status=1
+    )
+    checks = op_times.run_op_times(machine)
+    assert next(checks).figures == pytest.approx({"GB/s": 1000, "TFLOP/s": 100})
+    for share, ceiling in ((50, "bandwidth"), (80, "matmul")):
+        expected = {"microseconds": 10, "% of ceiling": share, "ceiling": ceiling}
+        assert next(checks).figures == pytest.approx(expected)
+    with pytest.raises(AssertionError, match="exited with 1"):
+        next(checks)
+
+
+def test_shares_of_the_ceilings_count_attention(tmp_path):
+    meter = Meter(LLAMA_8B)
+    meter.measure_ceilings(fake_bench(tmp_path, []))
+    # The layers have 6.98 G weights and the head 0.525 G. A token has 128 KiB of KV.
+    decode = meter.decode(Decode(64, 4000, 2), step_seconds=1, context=4000)
+    assert decode["% of bandwidth"] == pytest.approx((15.01e9 + 64 * 4000 * 2**17) / 1e10, rel=1e-3)
+    attention_flops = 32 * 4 * 4096 * 32_000**2 / 2
+    prefill = meter.prefill(Prefill(1, 32_000), seconds=1)
+    expected = (2 * 6.98e9 * 32_000 + attention_flops) / 1e12
+    assert prefill["% of matmul rate"] == pytest.approx(expected, rel=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -142,4 +203,4 @@ def test_decode_rate_counts_only_while_every_stream_runs():
     early = [(1.0, 1), (2.0, 1), (3.0, 1), (4.0, 1)]
     late = [(2.0, 1), (4.0, 2), (9.0, 1)]
     # From 2 to 4 seconds come 4 tokens, and the streams go from 1.5 tokens each to 3.5.
-    assert Load([early, late], seconds=9, client_cpu_share=0).decode() == (2, 2.5)
+    assert Load([Stream(0, early), Stream(0, late)], client_cpu_share=0).decode() == (2, 2.5)

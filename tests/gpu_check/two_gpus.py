@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from tests.e2e.models import random_tokens
 from tests.gpu_check.accuracy import score_ragged_prompts, with_heads
-from tests.gpu_check.baseline import compare
 from tests.gpu_check.machine import Machine, output_of
 from tests.gpu_check.memory import check_device_memory
+from tests.gpu_check.reference import compare
 from tests.gpu_check.results import Check
 from tests.gpu_check.same_bits import compare_bits
 from tests.gpu_check.serving import GpuServer
@@ -25,7 +25,7 @@ def run_two_gpus(machine: Machine) -> Iterator[Check]:
     fields = {"max_tokens": machine.pick(100, toy=3), "seed": 0, "ignore_eos": True, "logprobs": 5}
 
     others_bytes = [machine.used_bytes(None, rank) for rank in range(2)]
-    with GpuServer(machine, folder, *flags, "--no-prefix-cache") as server:
+    with GpuServer(machine, folder, *flags, "--no-prefix-cache").planned() as server:
 
         def held_bytes() -> list[int]:
             pids = [row["pid"] for row in server.wait_until_idle()["workers"]]
