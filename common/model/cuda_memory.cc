@@ -14,19 +14,19 @@ constexpr std::array kHeadSizes = {64, 96, 128, 256};
 constexpr int kNumbersPerLoad = 8;
 constexpr int kMaxVocabSize = 1 << 23;  // Sampling packs an id into this many bits.
 
-constexpr int64_t kGemmWorkspaceBytes = 32 * kMiB;  // What cuBLAS asks for on Hopper.
+constexpr int64_t kWorkspaceBytes = 32 * kMiB;  // What cuBLAS asks for on Hopper.
 constexpr int64_t kMinPinnedBytes = 8 * kMiB;
 
 int64_t StepInputBytes(const Capacity& capacity) {
   constexpr int64_t kMaxAlignmentGaps = 256;
-  constexpr int64_t kRowBytes = sizeof(TokenId) + kRowPlaceBytes + (2 * kAttentionItemBytes) +
-                                (2 * sizeof(int)) + kScoreRowBytes + kSampleRowBytes;
+  constexpr int64_t kRowBytes = sizeof(TokenId) + kRowPlaceBytes + kAttentionItemBytes +
+                                kCutRowBytes + (2 * sizeof(int)) + kScoreRowBytes + kSampleRowBytes;
   // Its block table goes with its rows, and again with its draw if that has penalties.
   const int64_t sequence_bytes =
       (2 * int64_t{sizeof(BlockId)} * BlocksFor(capacity.max_model_len)) +
       int64_t{(kMaxLogitBiases * sizeof(LogitBias)) + (kMaxStopTokens * sizeof(TokenId))};
   return (capacity.max_num_batched_tokens * kRowBytes) + (capacity.max_num_seqs * sequence_bytes) +
-         (int64_t{kMaxExtraSplits} * kAttentionItemBytes) + kMaxAlignmentGaps;
+         (int64_t{2} * kMaxExtraItems * kAttentionItemBytes) + kMaxAlignmentGaps;
 }
 
 }  // namespace
@@ -70,14 +70,11 @@ int CudaLogitsTileRows(const Capacity& capacity) {
 
 CudaScratchLayout LayOutCudaScratch(const ModelSpec& spec, const Capacity& capacity) {
   const int64_t tile_floats = LogitsTileFloats(spec.vocab_size, CudaLogitsTileRows(capacity));
-  // Only a context that is cut has partial results, so at most half of them are first pieces.
-  const int64_t num_partials = int64_t{2} * kMaxExtraSplits * spec.num_heads;
   RegionCursor cursor;
   return {
-      .gemm_workspace = cursor.Take(kGemmWorkspaceBytes),
+      .workspace = cursor.Take(kWorkspaceBytes),
       .step_inputs = cursor.Take(StepInputBytes(capacity)),
       .step_outputs = cursor.Take(int64_t{2} * capacity.max_num_batched_tokens, kRowLogprobsBytes),
-      .attention_partials = cursor.Take(num_partials * (spec.head_size + 4), sizeof(float)),
       .scores = cursor.Take(tile_floats, sizeof(float)),
       .token_counts = cursor.Take(tile_floats, sizeof(int))};
 }

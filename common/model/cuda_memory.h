@@ -22,15 +22,15 @@ inline constexpr int64_t kCudaPageBytes = 2 * kMiB;
 // Logits pass through their tile this many rows at a time: one row for each multiprocessor, or so.
 int CudaLogitsTileRows(const Capacity& capacity);
 
-// A step cuts its decoding sequences' contexts into at most this many pieces more than one each.
-inline constexpr int kMaxExtraSplits = 256;
+// A step cuts the contexts of its single rows into at most this many pieces more than one each, and
+// likewise those of its longer chunks.
+inline constexpr int kMaxExtraItems = 1024;
 
 // The back end's scratch on the device. Nothing in it outlives a step.
 struct CudaScratchLayout {
-  Region gemm_workspace;
+  Region workspace;  // cuBLAS's, and between its calls the partial results of attention.
   Region step_inputs;
   Region step_outputs;
-  Region attention_partials;
   Region scores;  // These two have the logits tile's shape.
   Region token_counts;
 
@@ -43,7 +43,8 @@ CudaScratchLayout LayOutCudaScratch(const ModelSpec& spec, const Capacity& capac
 int64_t CudaPinnedBytes(const CudaScratchLayout& scratch);
 
 // The sizes of the back end's own types, which this folder cannot see. It asserts each of them.
-inline constexpr int kRowPlaceBytes = 24;
+inline constexpr int kRowPlaceBytes = 16;
+inline constexpr int kCutRowBytes = 16;
 inline constexpr int kAttentionItemBytes = 32;
 
 }  // namespace cistern

@@ -1,15 +1,25 @@
-add_library(cistern_cuda_kernels OBJECT
-  attention.cu norms.cu plain_attention.cu positions.cu ranks.cu rows.cu sampling.cu)
-target_include_directories(cistern_cuda_kernels PRIVATE ${PROJECT_SOURCE_DIR})
-
+# cuda_kernels(name files...)
 # As on the CPU, only the fusing that the kernels spell out is allowed. A kernel with a stack would
 # make the driver allocate at its launch, so that fails the build, and so does a spill.
-target_compile_options(cistern_cuda_kernels PRIVATE
-  -fmad=false -Xptxas=--warn-on-local-memory-usage,--warn-on-spills,--warning-as-error)
+function(cuda_kernels name)
+  add_library(${name} OBJECT ${ARGN})
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR})
+  target_compile_options(${name} PRIVATE
+    -fmad=false -Xptxas=--warn-on-local-memory-usage,--warn-on-spills,--warning-as-error)
+endfunction()
+
+cuda_kernels(cistern_cuda_kernels merge_pieces.cu norms.cu plain_attention.cu
+  portable_attention.cu positions.cu ranks.cu rows.cu sampling.cu)
+
+# CMake 3.25 has no name for this architecture.
+cuda_kernels(cistern_hopper_kernels hopper_attention.cu)
+set_target_properties(cistern_hopper_kernels PROPERTIES CUDA_ARCHITECTURES OFF)
+target_compile_options(cistern_hopper_kernels PRIVATE -gencode=arch=compute_90a,code=sm_90a)
 
 cistern_library(cistern_cuda_backend
-  SOURCES attention_check.cc calls.cc cuda_arena.cc cuda_backend.cc gpu.cc matmul.cc staging.cc
-          step_queue.cc $<TARGET_OBJECTS:cistern_cuda_kernels>
+  SOURCES attention.cc attention_check.cc calls.cc context_cuts.cc cuda_arena.cc cuda_backend.cc
+          gpu.cc matmul.cc staging.cc step_queue.cc $<TARGET_OBJECTS:cistern_cuda_kernels>
+          $<TARGET_OBJECTS:cistern_hopper_kernels>
   DEPS absl::function_ref cistern_model_spec CUDA::cublasLt CUDA::cudart)
 
 cistern_library(cistern_without_nccl SOURCES without_nccl.cc DEPS cistern_common CUDA::toolkit)

@@ -6,11 +6,11 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <functional>
 #include <random>
 
 #include "common/model/region.h"
 #include "kernels/cuda/calls.h"
-#include "kernels/cuda/launch.h"
 
 namespace cistern::cuda {
 namespace {
@@ -19,21 +19,27 @@ constexpr int kNumHeads = 3;  // Over one KV head.
 constexpr std::array<float, kNumHeads> kSlopes = {0.5F, 0.125F, 0};
 constexpr int kWindow = 33;  // Longer than a tile, and cuts into the first of two pieces.
 constexpr int kNumBlocks = 17;
-constexpr Capacity kCapacity = {.max_model_len = kNumBlocks * kBlockSize,
-                                .max_num_batched_tokens = 16};
+constexpr int kMaxPartials = 6;
+
+// These cut both long contexts in two, on any GPU.
+constexpr KernelFit kFit = {
+    .tile_tokens = 32, .min_piece_tokens = 128, .resident_blocks = 1000, .max_waves = 1};
+constexpr CutRules kCutRules = {.max_partials = kMaxPartials, .decode = kFit, .prefill = kFit};
 
 // Values are under 1, where bf16 rounds by up to 2^-9: in the weights, and in each result.
 constexpr float kTolerance = 0x1p-7F;
 
 template <typename T>
-absl::StatusOr<bool> Agree(cudaStream_t stream, DType dtype, int head_size, bool by_distance,
-                           const Mirror& room) {
+absl::StatusOr<bool> Agree(cudaStream_t stream, AttentionKernels kernels, DType dtype,
+                           int head_size, bool by_distance, const Mirror& room) {
   std::array<BlockId, kNumBlocks> blocks;
   for (int i = 0; i < kNumBlocks; ++i) blocks[i] = BlockId(((i * 4) + 2) % kNumBlocks);
-  // A chunk across two tiles and two warps, a context in two pieces, and a whole one.
-  const std::array<BatchSequence, 3> batch = {
-      {{0, 7, 29, blocks.data()}, {7, 1, 261, blocks.data()}, {8, 1, 5, blocks.data()}}};
-  constexpr int kRows = 10;  // The last is padding.
+  // A chunk across five warps, a chunk and a single row in pieces, and a row that is not cut.
+  const std::array<BatchSequence, 4> batch = {{{0, 22, 15, blocks.data()},
+                                               {22, 2, 260, blocks.data()},
+                                               {24, 1, 261, blocks.data()},
+                                               {25, 1, 5, blocks.data()}}};
+  constexpr int kRows = 27;  // The last is padding.
 
   const int qkv_cols = (kNumHeads + 2) * head_size;
   const int out_cols = kNumHeads * head_size;
@@ -42,12 +48,13 @@ absl::StatusOr<bool> Agree(cudaStream_t stream, DType dtype, int head_size, bool
   const Region qkv = cursor.Take(int64_t{kRows} * qkv_cols, sizeof(T));
   const Region slopes = cursor.Take(kNumHeads, sizeof(float));
   const Region pool = cursor.Take(int64_t{kNumBlocks} * 2 * kBlockSize * head_size, sizeof(T));
-  const Region partials = cursor.Take(int64_t{2} * kNumHeads * (head_size + 4), sizeof(float));
+  const Region partials =
+      cursor.Take(int64_t{kMaxPartials} * kNumHeads * PartialFloats(head_size), sizeof(float));
   const Region fast = cursor.Take(int64_t{kRows} * out_cols, sizeof(T));
   const Region plain = cursor.Take(fast.bytes);
 
   const StagedStep staged =
-      Stage({.batch = batch}, {.rows = kRows}, kCapacity, {step.In(room.host), room.device}, {});
+      Stage({.batch = batch}, {.rows = kRows}, kCutRules, {step.In(room.host), room.device}, {});
   std::minstd_rand random(1);
   std::uniform_real_distribution<float> uniform(-1, 1);
   for (const Region& region : {qkv, pool}) {
@@ -67,9 +74,9 @@ absl::StatusOr<bool> Agree(cudaStream_t stream, DType dtype, int head_size, bool
     args.rules.window = kWindow;
     args.rules.slopes = {reinterpret_cast<float*>(room.device + slopes.offset), kNumHeads};
   }
-  Attention(stream, args);
+  Attention(stream, kernels, args);
   args.out.data = room.device + plain.offset;
-  PlainAttention(stream, args);
+  Attention(stream, AttentionKernels::kPlain, args);
   RETURN_IF_ERROR(Check(cudaGetLastError(), "launching attention"));
   for (const Region& out : {fast, plain}) {
     RETURN_IF_ERROR(Download(stream, room.device + out.offset, &room.host[out.offset], out.bytes));
@@ -81,13 +88,26 @@ absl::StatusOr<bool> Agree(cudaStream_t stream, DType dtype, int head_size, bool
 
 }  // namespace
 
-absl::StatusOr<bool> AttentionKernelsAgree(cudaStream_t stream, DType dtype, const ModelSpec& spec,
-                                           const Mirror& room) {
+AttentionKernels BestAttentionFor(const Gpu& gpu) {
+  return gpu.compute_capability == 90 ? AttentionKernels::kHopper : AttentionKernels::kPortable;
+}
+
+absl::StatusOr<AttentionKernels> ChooseAttention(cudaStream_t stream, AttentionKernels best,
+                                                 DType dtype, const ModelSpec& spec,
+                                                 const Mirror& room) {
   const auto agree = dtype == DType::kF16 ? Agree<__half> : Agree<__nv_bfloat16>;
-  ASSIGN_OR_RETURN(const bool agreed,
-                   agree(stream, dtype, spec.head_size, /*by_distance=*/false, room));
-  if (!agreed || (spec.windows.empty() && spec.alibi_slopes.empty())) return agreed;
-  return agree(stream, dtype, spec.head_size, /*by_distance=*/true, room);
+  for (const AttentionKernels kernels : {AttentionKernels::kHopper, AttentionKernels::kPortable}) {
+    if (kernels < best) continue;
+    RETURN_IF_ERROR(Check(PrepareAttention(kernels, dtype), "preparing the attention kernels"));
+    const auto check = std::bind_front(agree, stream, kernels, dtype, spec.head_size);
+    absl::StatusOr<bool> agreed = check(/*by_distance=*/false, room);
+    if (agreed.value_or(false) && !(spec.windows.empty() && spec.alibi_slopes.empty())) {
+      agreed = check(/*by_distance=*/true, room);
+    }
+    RETURN_IF_ERROR(agreed.status());
+    if (*agreed) return kernels;
+  }
+  return AttentionKernels::kPlain;
 }
 
 }  // namespace cistern::cuda

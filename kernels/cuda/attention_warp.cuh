@@ -1,155 +1,225 @@
-// One warp's share of attention: 16 queries against a tile of keys and values at a time, with the
-// softmax kept up to date as it goes.
+// One warp's share of attention, but for the two products: which queries it has, their softmax so
+// far, and where their results go.
 //
-// Prefill and decode both come through here, and a query's result depends on no other query and on
-// no tile that it cannot see. So a context that is not cut gives the same bits in either.
+// A query's result depends on no other query and on no tile that it cannot see.
 #pragma once
 
 #include <array>
 #include <limits>
+#include <numbers>
 
-#include "kernels/cuda/batch_plan.h"
+#include "kernels/cuda/attention_parts.h"
 #include "kernels/cuda/tensor_cores.cuh"
 #include "kernels/cuda/threads.cuh"
 
 namespace cistern::cuda {
 
-inline constexpr int kQueriesPerWarp = 16;
-
-// In shared memory. The padding puts the eight rows that are read together in different banks.
-template <typename T, int kHeadSize>
-struct alignas(16) KvTile {
-  T keys[kKvTileTokens][kHeadSize + kVectorSize];
-  T values[kKvTileTokens][kHeadSize + kVectorSize];
-};
-
-// Each lane has a part in two queries, Lane() / 4 and the one eight further on: its sides 0 and 1.
-// Of every eight columns, of scores or of output, it holds the two from FirstColumn().
-__device__ inline int QueryOnSide(int side) { return (Lane() / 4) + (8 * side); }
+// Each lane has a part in two of its warp's queries, Lane() / 4 and the one eight further on: its
+// sides 0 and 1. Of every eight columns, of scores or of output, it holds the two from this one.
 __device__ inline int FirstColumn() { return 2 * (Lane() % 4); }
 
-// What makes a product of a query and a key into a score, which is a power of two.
-struct Scoring {
-  float scale = 1;
-  int window = 0;
-  const float* slopes = nullptr;  // One for each of the warp's queries.
+__device__ inline float* PartialOf(const AttentionArgs& args, ptrdiff_t partial, int head) {
+  return args.partials + (((partial * args.num_heads()) + head) * PartialFloats(args.kv.head_size));
+}
+
+// 2^x in one instruction, which gives zero in place of a subnormal number.
+__device__ inline float Exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// What one side of a lane works on.
+struct Query {
+  bool exists = false;
+  int row_in_item = 0;
+  int head = 0;
 };
 
-// It has a window and slopes only if `kByDistance`.
-template <typename T, int kHeadSize, bool kByDistance>
+// A block's share of an item: some of the queries for one KV head, and the positions that they see.
+// Tiles before a window are left out.
+struct BlockShare {
+  __device__ BlockShare(const AttentionArgs& args, const AttentionItem& of_item, int most_queries,
+                        int tile_tokens)
+      : item(of_item),
+        group_size(args.group_size()),
+        kv_head(BlockX() % args.kv.num_kv_heads),
+        first_query(BlockX() / args.kv.num_kv_heads * most_queries),
+        end_query(min(first_query + most_queries,
+                      min(item.num_rows, args.out.rows - item.first_row) * group_size)),
+        kv_begin(
+            max(item.kv_begin, args.rules.FirstVisible(item.position + (first_query / group_size)) /
+                                   tile_tokens * tile_tokens)),
+        kv_end(min(item.kv_end, item.position + CeilDiv(end_query, group_size))) {}
+
+  __device__ int num_queries() const { return end_query - first_query; }
+
+  // The block's first warps have its queries.
+  __device__ Query QueryOn(int side) const {
+    const int index = first_query + (Warp() * kQueriesPerWarp) + (Lane() / 4) + (8 * side);
+    return {index < end_query, index / group_size, (kv_head * group_size) + (index % group_size)};
+  }
+
+  AttentionItem item;
+  int group_size;
+  int kv_head;
+  int first_query;
+  int end_query;
+  int kv_begin;
+  int kv_end;
+};
+
+template <typename T, int kHeadSize, int kTileTokens>
 class AttentionWarp {
  public:
-  static constexpr int kOutputTiles = kHeadSize / 8;
+  // As the tensor cores take and give them: 16 columns to an operand, and 8 to a tile of sums.
+  using Queries = std::array<FourTiles, kHeadSize / 16>;
+  using Scores = std::array<Sums, kTileTokens / 8>;
+  using Weights = std::array<FourTiles, kTileTokens / 16>;
+  using Output = std::array<Sums, kHeadSize / 8>;
 
-  // A null query is zeros.
-  __device__ void SetQuery(int side, const T* query, int position) {
-    last_position_[side] = position;
-    const auto pair_at = [query](int col) {
-      return query == nullptr ? 0 : *reinterpret_cast<const uint32_t*>(query + col + FirstColumn());
-    };
+  // What the output so far must be multiplied by, on each side.
+  using Shrink = std::array<float, 2>;
+
+  // A query that does not exist is zeros.
+  __device__ AttentionWarp(const AttentionArgs& args, const BlockShare& share)
+      : args_(args), share_(share) {
 #pragma unroll
-    for (int i = 0; i < kHeadSize / 16; ++i) {
-      queries_[i][side] = pair_at(16 * i);
-      queries_[i][side + 2] = pair_at((16 * i) + 8);
+    for (int side = 0; side < 2; ++side) {
+      const Query query = share.QueryOn(side);
+      position_[side] = share.item.position + query.row_in_item;
+      const T* own = RowOf<T>(args.qkv, share.item.first_row + query.row_in_item) +
+                     (query.head * kHeadSize) + FirstColumn();
+#pragma unroll
+      for (int i = 0; i < kHeadSize / 8; ++i) {
+        queries[i / 2][side + (2 * (i % 2))] =
+            query.exists ? *reinterpret_cast<const uint32_t*>(own + (8 * i)) : 0;
+      }
     }
   }
 
-  __device__ void Add(const KvTile<T, kHeadSize>& tile, int first_position,
-                      const Scoring& scoring) {
-    Scores scores = MultiplyByKeys(tile);
-    Weigh(0, first_position, scoring, scores);
-    Weigh(1, first_position, scoring, scores);
-    AddValues(scores, tile);
+  // Turns the products with the tile of keys from position `first` into weights, in place.
+  __device__ Shrink Weigh(Scores& scores, int first) {
+    const AttentionRules& rules = args_.rules;
+    const int first_col = first + FirstColumn();
+    if (!rules.slopes.empty()) {
+      AddSlope(0, scores, position_[0] - first_col);
+      AddSlope(1, scores, position_[1] - first_col);
+    }
+    // Most tiles need neither mask. Side 1 is never at an earlier position than side 0.
+    const int last = share_.kv_end - 1;
+    if (first + kTileTokens - 1 > min(position_[0], last)) {
+      Hide(scores, [&](int side, int col) { return col > min(position_[side], last) - first_col; });
+    }
+    if (first <= position_[1] - rules.window) {
+      Hide(scores,
+           [&](int side, int col) { return col <= position_[side] - rules.window - first_col; });
+    }
+    return {Exponentiate(0, scores), Exponentiate(1, scores)};
   }
 
-  // The results so far. The output has yet to be divided by the sum of the weights, for which the
-  // whole warp must ask.
-  __device__ float max_score(int side) const { return max_score_[side]; }
-  __device__ float WeightSum(int side) const { return WarpReduce<4>(weight_sum_[side], Plus()); }
-  __device__ float2 output(int side, int tile) const {
-    return {output_[tile][2 * side], output_[tile][(2 * side) + 1]};
+  // The sums of one product are already where the next wants its left operand.
+  __device__ static Weights Narrow(const Scores& scores) {
+    Weights weights;
+#pragma unroll
+    for (int i = 0; i < kTileTokens / 4; ++i) {
+      weights[i / 4][i % 4] = Pack<T>(scores[i / 2][2 * (i % 2)], scores[i / 2][(2 * (i % 2)) + 1]);
+    }
+    return weights;
   }
+
+  __device__ void ShrinkOutput(const Shrink& shrink) {
+#pragma unroll
+    for (int i = 0; i < kHeadSize / 2; ++i) output[i / 4][i % 4] *= shrink[i % 4 / 2];
+  }
+
+  __device__ void StoreResults() const {
+    Store(0);
+    Store(1);
+  }
+
+  Queries queries;
+  Output output{};  // Not yet divided by the sum of the weights.
 
  private:
-  using Scores = std::array<Sums, kKvTileTokens / 8>;
+  static constexpr int kScoresPerSide = kTileTokens / 4;
 
   // Finite, so that a tile before a query's window leaves it with no weight rather than with NaN.
   static constexpr float kNoScore = std::numeric_limits<float>::lowest();
 
-  __device__ Scores MultiplyByKeys(const KvTile<T, kHeadSize>& tile) const {
-    const int row = (Lane() % 8) + (Lane() / 16 * 8);
-    const int col = Lane() / 8 % 2 * 8;
-    Scores scores{};
-#pragma unroll
-    for (int i = 0; i < kHeadSize / 16; ++i) {
-#pragma unroll
-      for (int token = 0; token < kKvTileTokens; token += 16) {
-        const FourTiles keys = LoadTiles(&tile.keys[token + row][(16 * i) + col]);
-        MultiplyAdd<T>(queries_[i], keys[0], keys[1], scores[token / 8]);
-        MultiplyAdd<T>(queries_[i], keys[2], keys[3], scores[(token / 8) + 1]);
-      }
-    }
-    return scores;
+  __device__ static float& At(Scores& scores, int side, int i) {
+    return scores[i / 2][(2 * side) + (i % 2)];
   }
 
-  // Turns one side's scores into weights, and rescales what came before to the new maximum.
-  __device__ void Weigh(int side, int first_position, const Scoring& scoring, Scores& scores) {
-    const auto score_at = [&](int i) -> float& { return scores[i / 2][(2 * side) + (i % 2)]; };
-    const int last_visible = last_position_[side] - first_position - FirstColumn();
-    const float slope = kByDistance ? scoring.slopes[QueryOnSide(side)] : 0;
-    float max_score = max_score_[side];
-#pragma unroll
-    for (int i = 0; i < kKvTileTokens / 4; ++i) {
-      const int col = (i / 2 * 8) + (i % 2);
-      float score = score_at(i) * scoring.scale;
-      if constexpr (kByDistance) {
-        score += fmaf(static_cast<float>(col), slope, static_cast<float>(-last_visible) * slope);
-        if (col <= last_visible - scoring.window) score = -kInfinity;
-      }
-      score_at(i) = col <= last_visible ? score : -kInfinity;
-      max_score = fmaxf(max_score, score_at(i));
-    }
-    max_score = WarpReduce<4>(max_score, Larger());
+  // Counted from FirstColumn().
+  __device__ static int ColumnOf(int i) { return (i / 2 * 8) + (i % 2); }
 
-    const float shrink = exp2f(max_score_[side] - max_score);
+  __device__ void AddSlope(int side, Scores& scores, int query_col) const {
+    const AttentionRules& rules = args_.rules;
+    const float slope = __fdividef(rules.slopes[share_.QueryOn(side).head], rules.scale);
+    const float at_first = static_cast<float>(-query_col) * slope;
+#pragma unroll
+    for (int i = 0; i < kScoresPerSide; ++i) {
+      At(scores, side, i) += fmaf(static_cast<float>(ColumnOf(i)), slope, at_first);
+    }
+  }
+
+  template <typename IsHidden>
+  __device__ static void Hide(Scores& scores, const IsHidden& is_hidden) {
+#pragma unroll
+    for (int i = 0; i < 2 * kScoresPerSide; ++i) {
+      if (is_hidden(i % 2, ColumnOf(i / 2))) At(scores, i % 2, i / 2) = -kInfinity;
+    }
+  }
+
+  // Scores are powers of two.
+  __device__ float Exponentiate(int side, Scores& scores) {
+    const float scale = args_.rules.scale * std::numbers::log2e_v<float>;
+    float largest = At(scores, side, 0);
+#pragma unroll
+    for (int i = 1; i < kScoresPerSide; ++i) largest = fmaxf(largest, At(scores, side, i));
+    const float max_score = fmaxf(max_score_[side], WarpReduce<4>(largest, Larger()) * scale);
+    const float shrink = Exp2(max_score_[side] - max_score);
     max_score_[side] = max_score;
     weight_sum_[side] *= shrink;
 #pragma unroll
-    for (int i = 0; i < kOutputTiles; ++i) {
-      output_[i][2 * side] *= shrink;
-      output_[i][(2 * side) + 1] *= shrink;
+    for (int i = 0; i < kScoresPerSide; ++i) {
+      At(scores, side, i) = Exp2(fmaf(At(scores, side, i), scale, -max_score));
+      weight_sum_[side] += At(scores, side, i);
     }
-#pragma unroll
-    for (int i = 0; i < kKvTileTokens / 4; ++i) {
-      score_at(i) = exp2f(score_at(i) - max_score);
-      weight_sum_[side] += score_at(i);
-    }
+    return shrink;
   }
 
-  // The sums of one product are already where the next wants its left operand.
-  __device__ void AddValues(const Scores& weights, const KvTile<T, kHeadSize>& tile) {
-    const int row = Lane() % 16;
-    const int col = Lane() / 16 * 8;
+  __device__ void Store(int side) const {
+    const float weight_sum = WarpReduce<4>(weight_sum_[side], Plus());
+    const Query query = share_.QueryOn(side);
+    const AttentionItem& item = share_.item;
+    if (!query.exists) return;
+    if (item.first_partial >= 0) {
+      float* partial = PartialOf(args_, item.first_partial + query.row_in_item, query.head);
 #pragma unroll
-    for (int token = 0; token < kKvTileTokens; token += 16) {
-      const Sums& left = weights[token / 8];
-      const Sums& right = weights[(token / 8) + 1];
-      const FourTiles packed = {Pack<T>(left[0], left[1]), Pack<T>(left[2], left[3]),
-                                Pack<T>(right[0], right[1]), Pack<T>(right[2], right[3])};
-#pragma unroll
-      for (int i = 0; i < kOutputTiles; i += 2) {
-        const FourTiles values = LoadTransposedTiles(&tile.values[token + row][(8 * i) + col]);
-        MultiplyAdd<T>(packed, values[0], values[1], output_[i]);
-        MultiplyAdd<T>(packed, values[2], values[3], output_[i + 1]);
+      for (int i = 0; i < kHeadSize / 8; ++i) {
+        *reinterpret_cast<float2*>(partial + (8 * i) + FirstColumn()) = {output[i][2 * side],
+                                                                         output[i][(2 * side) + 1]};
       }
+      if (FirstColumn() == 0) {
+        *reinterpret_cast<float2*>(partial + kHeadSize) = {max_score_[side], weight_sum};
+      }
+      return;
+    }
+    T* out = RowOf<T>(args_.out, item.first_row + query.row_in_item) + (query.head * kHeadSize);
+    const float factor = item.kv_end == 0 ? 0 : __fdividef(1, weight_sum);
+#pragma unroll
+    for (int i = 0; i < kHeadSize / 8; ++i) {
+      *reinterpret_cast<uint32_t*>(out + (8 * i) + FirstColumn()) =
+          Pack<T>(output[i][2 * side] * factor, output[i][(2 * side) + 1] * factor);
     }
   }
 
-  std::array<FourTiles, kHeadSize / 16> queries_{};
-  std::array<int, 2> last_position_{};
+  const AttentionArgs& args_;
+  const BlockShare& share_;
+  std::array<int, 2> position_{};
   std::array<float, 2> max_score_ = {kNoScore, kNoScore};
   std::array<float, 2> weight_sum_{};  // Of this lane's columns.
-  std::array<Sums, kOutputTiles> output_{};
 };
 
 }  // namespace cistern::cuda

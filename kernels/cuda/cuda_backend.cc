@@ -22,7 +22,7 @@ struct Parts {
   Peers peers;
   StepQueue queue;
   MatMuls matmuls;
-  bool use_tensor_cores = true;
+  AttentionKernels attention = AttentionKernels::kPlain;
   float* attention_partials = nullptr;
   SamplingScratch sampling_scratch;
 };
@@ -57,10 +57,14 @@ class CudaBackend final : public Backend {
                                    capacity.cuda.use_graphs ? "graphs" : "no graphs",
                                    capacity.cuda.batch_invariant ? ", batch-invariant" : "",
                                    CeilDiv(library_bytes_, kMiB))};
-    if (!parts_.use_tensor_cores) {
+    if (parts_.attention == AttentionKernels::kPlain) {
       report.warning =
           "tensor-core attention gave wrong results on this GPU, so a far slower plain kernel runs "
           "in its place";
+    } else if (parts_.attention != BestAttentionFor(parts_.gpu)) {
+      report.warning =
+          "Hopper's attention kernel gave wrong results on this GPU, so the slower portable one "
+          "runs in its place";
     }
     return report;
   }
@@ -172,8 +176,9 @@ class CudaBackend final : public Backend {
 
   void Attention(Batch /*batch*/, Tensor qkv, const KvLayer& kv, const AttentionRules& rules,
                  Tensor out) override {
-    const auto attend = parts_.use_tensor_cores ? cuda::Attention : PlainAttention;
-    attend(stream(), {plan_, qkv, kv, rules, parts_.attention_partials, out});
+    cuda::Attention(stream(), parts_.attention,
+                    {plan_, qkv, kv, rules, parts_.capacity.cuda.batch_invariant,
+                     parts_.attention_partials, out});
     CheckLaunch("launching Attention");
   }
 
@@ -308,21 +313,24 @@ absl::StatusOr<std::unique_ptr<Backend>> Open(int ordinal, const ModelSpec& spec
                                               const Capacity& capacity,
                                               std::span<std::byte> scratch, const Peers& peers) {
   const CudaScratchLayout layout = LayOutCudaScratch(spec, capacity);
-  const std::span<std::byte> workspace = layout.gemm_workspace.In(scratch);
+  const std::span<std::byte> workspace = layout.workspace.In(scratch);
   Parts parts = {.ordinal = ordinal,
                  .capacity = capacity,
                  .peers = peers,
-                 .attention_partials = layout.attention_partials.In<float>(scratch).data(),
+                 .attention_partials = layout.workspace.In<float>(scratch).data(),
                  .sampling_scratch = {layout.scores.In<float>(scratch).data(),
                                       layout.token_counts.In<int>(scratch).data()}};
   ASSIGN_OR_RETURN(parts.gpu, OpenGpu(ordinal));
   ASSIGN_OR_RETURN(parts.queue, StepQueue::Open(capacity, layout, scratch));
   ASSIGN_OR_RETURN(parts.matmuls, MatMuls::Open(workspace, capacity.cuda.batch_invariant));
-  RETURN_IF_ERROR(
-      Check(ReserveAttentionSharedMemory(capacity.kv_dtype), "preparing the attention kernels"));
-  ASSIGN_OR_RETURN(parts.use_tensor_cores,
-                   AttentionKernelsAgree(parts.queue.stream(), capacity.kv_dtype, spec,
-                                         {parts.queue.pinned(), workspace.data()}));
+  ASSIGN_OR_RETURN(
+      parts.attention,
+      ChooseAttention(parts.queue.stream(), BestAttentionFor(parts.gpu), capacity.kv_dtype, spec,
+                      {parts.queue.pinned(), workspace.data()}));
+  // Where a cut falls changes the bits.
+  const int64_t partials_bytes = capacity.cuda.batch_invariant ? 0 : layout.workspace.bytes;
+  parts.queue.CutContextsBy(
+      CutRulesFor(parts.attention, spec, parts.gpu.num_multiprocessors, partials_bytes));
   auto backend = std::make_unique<CudaBackend>(std::move(parts));
   if (!peers.alone()) RETURN_IF_ERROR(backend->OpenCommunicator());
   return backend;

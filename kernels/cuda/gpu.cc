@@ -35,7 +35,10 @@ absl::StatusOr<Gpu> OpenGpu(int ordinal) {
 
   cudaDeviceProp properties{};
   RETURN_IF_ERROR(Check(cudaGetDeviceProperties(&properties, ordinal), "describing the GPU"));
-  Gpu gpu{.name = properties.name, .total_bytes = static_cast<int64_t>(properties.totalGlobalMem)};
+  Gpu gpu{.name = properties.name,
+          .compute_capability = (10 * properties.major) + properties.minor,
+          .num_multiprocessors = properties.multiProcessorCount,
+          .total_bytes = static_cast<int64_t>(properties.totalGlobalMem)};
   if (properties.major < kMinComputeMajor) {
     return absl::FailedPreconditionError(
         fmt::format("the {} has compute capability {}.{}, and the kernels need {}.0", gpu.name,

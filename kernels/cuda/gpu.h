@@ -9,6 +9,8 @@ namespace cistern::cuda {
 
 struct Gpu {
   std::string name;
+  int compute_capability = 0;  // 90 for 9.0.
+  int num_multiprocessors = 0;
   int64_t free_bytes = 0;  // With this process's context already on it.
   int64_t total_bytes = 0;
 };

@@ -35,25 +35,6 @@ void RotaryAngles(cudaStream_t stream, const RowPlace* places, const float* freq
 void RopeAndWriteKv(cudaStream_t stream, const RowPlace* places, Tensor angles, Tensor qkv,
                     const KvLayer& kv);
 
-struct AttentionArgs {
-  constexpr int num_heads() const { return out.cols / kv.head_size; }
-  constexpr int group_size() const { return num_heads() / kv.num_kv_heads; }
-
-  BatchPlan plan;
-  Tensor qkv;
-  KvLayer kv;
-  AttentionRules rules;
-  float* partials = nullptr;
-  Tensor out;  // Rows that are padding get zeros.
-};
-
-// attention.cu. Its kernels need more shared memory than they get unasked, once on each device.
-cudaError_t ReserveAttentionSharedMemory(DType dtype);
-void Attention(cudaStream_t stream, const AttentionArgs& args);
-
-// plain_attention.cu: the same, slowly, with no tensor cores and no shared memory.
-void PlainAttention(cudaStream_t stream, const AttentionArgs& args);
-
 // A tile of f32 logits. Its rows are padded to a multiple of kMatrixRowAlignment.
 struct Logits {
   Tensor tile;

@@ -1,7 +1,7 @@
 // Attention with nothing that could go wrong on a new GPU or compiler: the twin that the
 // tensor-core kernels are checked against at start-up, and that runs if they disagree.
+#include "kernels/cuda/attention_parts.h"
 #include "kernels/cuda/kv_pool.cuh"
-#include "kernels/cuda/launch.h"
 #include "kernels/cuda/numbers.cuh"
 #include "kernels/cuda/threads.cuh"
 

@@ -11,10 +11,8 @@
 namespace cistern::cuda {
 namespace {
 
-static_assert(sizeof(RowPlace) == kRowPlaceBytes && sizeof(AttentionItem) == kAttentionItemBytes);
-
-// A shorter piece of a context would spend too much on its queries and its partial result.
-constexpr int kMinPieceTokens = 256;
+static_assert(sizeof(RowPlace) == kRowPlaceBytes && sizeof(CutRow) == kCutRowBytes);
+static_assert(sizeof(AttentionItem) == kAttentionItemBytes);
 
 // A list that the host fills in and the device reads.
 template <typename T>
@@ -53,93 +51,19 @@ class Writer {
   size_t size_ = 0;
 };
 
-// Cuts a batch into the items that attention works on.
-class Cutter {
- public:
-  Cutter(Batch batch, const Capacity& capacity) {
-    int64_t num_context_tokens = 0;
-    for (const BatchSequence& sequence : batch) {
-      if (sequence.num_rows == 1) num_context_tokens += sequence.position + 1;
-    }
-    // Where a cut falls changes the bits, and prefill makes none.
-    const int64_t tokens = capacity.cuda.batch_invariant
-                               ? capacity.max_model_len
-                               : CeilDiv<int64_t>(num_context_tokens, kMaxExtraSplits);
-    piece_tokens_ = RoundUp(std::max(static_cast<int>(tokens), kMinPieceTokens), kKvTileTokens);
-    for (const BatchSequence& sequence : batch) {
-      (sequence.num_rows == 1 ? num_decode_items_ : num_prefill_items_) += NumItems(sequence);
-    }
-  }
-
-  static int MaxDecodeItems(int rows, const Capacity& capacity) {
-    if (capacity.cuda.batch_invariant) return rows;
-    const int64_t each = CeilDiv(capacity.max_model_len, kMinPieceTokens);
-    return static_cast<int>(std::min<int64_t>(rows + kMaxExtraSplits, rows * each));
-  }
-
-  int num_decode_items() const { return num_decode_items_; }
-  int num_prefill_items() const { return num_prefill_items_; }
-
-  // These write a sequence's items, and return the room that is left.
-  std::span<AttentionItem> CutContext(const BatchSequence& sequence, RowPlace& place,
-                                      std::span<AttentionItem> room) {
-    const int count = NumItems(sequence);
-    CISTERN_CHECK(count <= std::ssize(room));
-    place.first_partial = num_partials_;
-    place.num_partials = count > 1 ? count : 0;
-    for (int i = 0; i < count; ++i) {
-      room[i] = {.block_table = place.block_table,
-                 .first_row = sequence.first_row,
-                 .num_rows = 1,
-                 .position = sequence.position,
-                 .kv_begin = i * piece_tokens_,
-                 .kv_end = std::min((i + 1) * piece_tokens_, sequence.position + 1),
-                 .partial = count > 1 ? num_partials_++ : -1};
-    }
-    return room.subspan(count);
-  }
-
-  std::span<AttentionItem> CutRows(const BatchSequence& sequence, const BlockId* block_table,
-                                   std::span<AttentionItem> room) const {
-    const int count = NumItems(sequence);
-    for (int i = 0; i < count; ++i) {
-      const int first = i * kItemRows;
-      room[i] = {.block_table = block_table,
-                 .first_row = sequence.first_row + first,
-                 .num_rows = std::min(kItemRows, sequence.num_rows - first),
-                 .position = sequence.position + first,
-                 .kv_end = sequence.position + sequence.num_rows};
-    }
-    return room.subspan(count);
-  }
-
- private:
-  int NumItems(const BatchSequence& sequence) const {
-    return sequence.num_rows == 1 ? CeilDiv(sequence.position + 1, piece_tokens_)
-                                  : CeilDiv(sequence.num_rows, kItemRows);
-  }
-
-  int piece_tokens_ = 0;
-  int num_decode_items_ = 0;
-  int num_prefill_items_ = 0;
-  int num_partials_ = 0;
-};
-
 const BlockId* StageBlockTable(const BlockId* block_table, int num_tokens, Writer& writer) {
   return writer.Copy(std::span(block_table, BlocksFor(num_tokens))).device;
 }
 
 // The lists of fixed length come before the block tables.
-BatchPlan StageBatch(Batch batch, const StepShape& shape, const Capacity& capacity,
-                     Writer& writer) {
-  Cutter cutter(batch, capacity);
+BatchPlan StageBatch(Batch batch, const StepShape& shape, const CutRules& rules, Writer& writer) {
+  const ContextCuts cuts(batch, shape.rows, shape.decodes, rules);
+  const ContextCuts::Sizes sizes = cuts.sizes();
   const auto places = writer.Take<RowPlace>(shape.rows);
-  const auto decode = writer.Take<AttentionItem>(
-      shape.decodes ? Cutter::MaxDecodeItems(shape.rows, capacity) : cutter.num_decode_items());
-  const auto prefill = writer.Take<AttentionItem>(cutter.num_prefill_items());
+  const auto decode = writer.Take<AttentionItem>(sizes.decode_items);
+  const auto prefill = writer.Take<AttentionItem>(sizes.prefill_items);
+  const auto cut_rows = writer.Take<CutRow>(sizes.cut_rows);
 
-  std::span<AttentionItem> decode_room = decode.host;
-  std::span<AttentionItem> prefill_room = prefill.host;
   for (const BatchSequence& sequence : batch) {
     const BlockId* block_table =
         StageBlockTable(sequence.block_table, sequence.position + sequence.num_rows, writer);
@@ -147,13 +71,13 @@ BatchPlan StageBatch(Batch batch, const StepShape& shape, const Capacity& capaci
       places.host[sequence.first_row + i] = {.block_table = block_table,
                                              .position = sequence.position + i};
     }
-    if (sequence.num_rows == 1) {
-      decode_room = cutter.CutContext(sequence, places.host[sequence.first_row], decode_room);
-    } else {
-      prefill_room = cutter.CutRows(sequence, block_table, prefill_room);
-    }
   }
-  return {.places = places.device, .decode = decode.on_device(), .prefill = prefill.on_device()};
+  const int most_rows = cuts.Write(places.host, {decode.host, prefill.host, cut_rows.host});
+  return {.places = places.device,
+          .decode = decode.on_device(),
+          .prefill = prefill.on_device(),
+          .most_prefill_rows = most_rows,
+          .cut_rows = cut_rows.on_device()};
 }
 
 void StageListsOf(SampleRow& request, Writer& writer) {
@@ -184,7 +108,7 @@ StepShape ShapeOf(const StepViews& step, const Capacity& capacity) {
       .decodes = step.batch.size() == rows && step.sampled.size() == rows && step.scored.empty()};
 }
 
-StagedStep Stage(const StepViews& step, const StepShape& shape, const Capacity& capacity,
+StagedStep Stage(const StepViews& step, const StepShape& shape, const CutRules& cut_rules,
                  const Mirror& inputs, const Mirror& outputs) {
   Writer writer(inputs);
   StagedStep staged;
@@ -198,7 +122,7 @@ StagedStep Stage(const StepViews& step, const StepShape& shape, const Capacity& 
   const List<SampleRow> draws =
       writer.Copy(step.sample_requests, shape.sampled, {.num_top = kPaddingRequest});
   views.sample_requests = draws.on_device();
-  staged.plan = StageBatch(step.batch, shape, capacity, writer);
+  staged.plan = StageBatch(step.batch, shape, cut_rules, writer);
   for (SampleRow& draw : draws.host.first(step.sample_requests.size())) StageListsOf(draw, writer);
   staged.input_bytes = writer.size();
 

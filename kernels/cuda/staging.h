@@ -5,7 +5,7 @@
 #include <span>
 
 #include "common/capacity.h"
-#include "kernels/cuda/batch_plan.h"
+#include "kernels/cuda/context_cuts.h"
 #include "kernels/views.h"
 
 namespace cistern::cuda {
@@ -41,7 +41,7 @@ struct StagedStep {
 };
 
 // Writes the step to the start of `inputs.host`, with pointers that are right once that is copied.
-StagedStep Stage(const StepViews& step, const StepShape& shape, const Capacity& capacity,
+StagedStep Stage(const StepViews& step, const StepShape& shape, const CutRules& cut_rules,
                  const Mirror& inputs, const Mirror& outputs);
 
 // Moves the results to where `step` wants them, once the outputs have been copied back.

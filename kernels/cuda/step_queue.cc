@@ -44,7 +44,7 @@ absl::Status StepQueue::Run(const StepViews& step, Launch launch) {
 }
 
 absl::Status StepQueue::Run(const StepViews& step, const StepShape& shape, Launch launch) {
-  const StagedStep staged = Stage(step, shape, capacity_, inputs_, outputs_);
+  const StagedStep staged = Stage(step, shape, cut_rules_, inputs_, outputs_);
   RETURN_IF_ERROR(Upload(stream(), inputs_.host.data(), inputs_.device, staged.input_bytes));
   const auto graph = shape.decodes ? decode_graphs_.find(shape.rows) : decode_graphs_.end();
   RETURN_IF_ERROR(graph == decode_graphs_.end()
@@ -59,7 +59,7 @@ absl::Status StepQueue::Run(const StepViews& step, const StepShape& shape, Launc
 absl::StatusOr<StepQueue::Graph> StepQueue::Record(const StepShape& shape, Launch launch) {
   constexpr std::string_view kWhat = "recording a graph (--enforce-eager needs none)";
   RETURN_IF_ERROR(Check(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeThreadLocal), kWhat));
-  absl::Status status = launch(Stage({}, shape, capacity_, inputs_, outputs_));
+  absl::Status status = launch(Stage({}, shape, cut_rules_, inputs_, outputs_));
   cudaGraph_t handle = nullptr;
   status.Update(Check(cudaStreamEndCapture(stream(), &handle), kWhat));
   const Owned<cudaGraph_t, cudaGraphDestroy> recording(handle);

@@ -31,6 +31,9 @@ class StepQueue {
   // With other ranks, only the communicator can wait safely. It must outlive the queue's use.
   void WaitThrough(StreamCommunicator* communicator) { communicator_ = communicator; }
 
+  // Before the first step.
+  void CutContextsBy(const CutRules& rules) { cut_rules_ = rules; }
+
   void DestroyGraphs() { decode_graphs_.clear(); }
 
   // Runs a step of nothing but padding in every shape, and records the graphs.
@@ -47,6 +50,7 @@ class StepQueue {
   absl::StatusOr<Graph> Record(const StepShape& shape, Launch launch);
 
   Capacity capacity_;
+  CutRules cut_rules_;
   Stream stream_;
   StreamCommunicator* communicator_ = nullptr;
   Pinned pinned_;

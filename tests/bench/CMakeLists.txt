@@ -14,3 +14,10 @@ target_link_libraries(machine_ceilings PRIVATE cistern_worker_runtime)
 
 set_target_properties(machine_ceilings ops_bench paced_worker scheduler_bench
   PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test-bin)
+
+if(CISTERN_HAS_CUDA)
+  add_executable(cuda_ops_bench cuda_ops_bench.cc)
+  target_link_libraries(cuda_ops_bench PRIVATE cistern_cuda_backend)
+  set_target_properties(cuda_ops_bench
+    PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test-bin)
+endif()

@@ -1,0 +1,145 @@
+// The instructions that only compute capability 9.0 has, or that only its kernels use.
+//
+// A warpgroup is four warps. They multiply together, in the background, each holding 16 rows of the
+// left operand and of the sums just as in tensor_cores.cuh. The right operand is in shared memory.
+#pragma once
+
+#include "kernels/cuda/tensor_cores.cuh"
+#include "kernels/cuda/threads.cuh"
+
+namespace cistern::cuda {
+
+inline constexpr int kWarpsPerGroup = 4;
+inline constexpr int kGroupThreads = kWarpsPerGroup * kWarpSize;
+
+// Rows of 64 16-bit numbers in shared memory. Each row's vectors are permuted, so that those of
+// eight rows fall in different banks, in the pattern that the tensor cores call a 128-byte swizzle.
+template <int kRows>
+struct alignas(1024) Panel {
+  static constexpr int kCols = 64;
+  static constexpr int kVectors = kCols / kVectorSize;
+
+  __device__ uint4* VectorAt(unsigned row, unsigned vector) {
+    return &vectors[row][vector ^ (row % 8)];
+  }
+
+  // Tells the tensor cores where the panel is, and that each eight rows are 1,024 bytes on.
+  __device__ uint64_t Descriptor() const {
+    constexpr uint64_t kStride = 1024 / sizeof(uint4);
+    constexpr uint64_t kSwizzle = 1;
+    return (SharedAddress(vectors) / sizeof(uint4)) | (kStride << 16U) | (kStride << 32U) |
+           (kSwizzle << 62U);
+  }
+
+  // What to add to the descriptor for the operand that starts here. `row` is a multiple of 8.
+  static constexpr int Offset(int row, int col) { return (row * kVectors) + (col / kVectorSize); }
+
+  uint4 vectors[kRows][kVectors];
+};
+
+// Whether a product adds along the right operand's rows, 64 x 16, or down its columns, 16 x 64.
+enum class Inner : uint8_t { kAlongRows = 0, kDownColumns = 1 };
+
+// NOLINTBEGIN(cppcoreguidelines-macro-usage): an instruction's text must be one literal.
+#define CISTERN_SUMS(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
+#define CISTERN_WGMMA(types)                                                                    \
+  asm volatile(                                                                                 \
+      "{\n.reg .pred add;\nsetp.ne.b32 add, %37, 0;\n"                                          \
+      "wgmma.mma_async.sync.aligned.m64n64k16.f32." types                                       \
+      " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, " \
+      "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "                      \
+      "{%32, %33, %34, %35}, %36, add, 1, 1, %38;\n}"                                           \
+      : CISTERN_SUMS(0), CISTERN_SUMS(1), CISTERN_SUMS(2), CISTERN_SUMS(3), CISTERN_SUMS(4),    \
+        CISTERN_SUMS(5), CISTERN_SUMS(6), CISTERN_SUMS(7)                                       \
+      : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right), "r"(add ? 1 : 0),   \
+        "n"(static_cast<int>(kInner)))
+// NOLINTEND(cppcoreguidelines-macro-usage)
+
+// Starts sums = left * right, or sums += that, for the eight tiles from `sums`.
+template <typename T, Inner kInner>
+__device__ void StartProduct(const FourTiles& left, uint64_t right, bool add, Sums* sums) {
+  if constexpr (std::is_same_v<T, F16>) {  // NOLINT(bugprone-branch-clone): the types differ.
+    CISTERN_WGMMA("f16.f16");
+  } else {
+    CISTERN_WGMMA("bf16.bf16");
+  }
+}
+
+#undef CISTERN_WGMMA
+#undef CISTERN_SUMS
+
+// Keeps the compiler from moving a use of these registers past this point.
+template <size_t kCount>
+__device__ void Pin(std::array<Sums, kCount>& tiles) {
+#pragma unroll
+  for (size_t i = 0; i < 4 * kCount; ++i) asm volatile("" : "+f"(tiles[i / 4][i % 4])::"memory");
+}
+
+template <size_t kCount>
+__device__ void Pin(std::array<FourTiles, kCount>& tiles) {
+#pragma unroll
+  for (size_t i = 0; i < 4 * kCount; ++i) asm volatile("" : "+r"(tiles[i / 4][i % 4])::"memory");
+}
+
+// Products are started in batches. A batch sees all that was written to its registers before it.
+__device__ inline void OpenBatch() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void CloseBatch() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Waits until no more than the last `kUnfinished` batches are under way.
+template <int kUnfinished>
+__device__ void AwaitBatches() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kUnfinished) : "memory");
+}
+
+// Lets the tensor cores read what this thread has seen written to shared memory.
+__device__ inline void ShowToTensorCores() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// Move registers between the warpgroups of a block. The count is for each thread.
+template <int kCount>
+__device__ void KeepOnlyRegisters() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+template <int kCount>
+__device__ void TakeRegisters() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+// In shared memory. A round ends when so many threads have arrived, and the next then begins.
+class Barrier {
+ public:
+  __device__ void Init(int num_threads) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(SharedAddress(this)),
+                 "r"(num_threads)
+                 : "memory");
+  }
+
+  __device__ void Arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(SharedAddress(this)) : "memory");
+  }
+
+  // Arrives once the copies that this thread has started are done, and does not wait for that.
+  __device__ void ArriveAfterCopies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(SharedAddress(this))
+                 : "memory");
+  }
+
+  // `round` is the current one or the one before.
+  __device__ void AwaitEndOf(unsigned round) const {
+    asm volatile(
+        "{\n.reg .pred done;\nagain:\n"
+        "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra again;\n}" ::"r"(SharedAddress(this)),
+        "r"(round % 2)
+        : "memory");
+  }
+
+ private:
+  [[maybe_unused]] uint64_t state_;
+};
+
+}  // namespace cistern::cuda
