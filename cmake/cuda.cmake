@@ -15,8 +15,9 @@ if(NOT nvcc_version MATCHES "release 13\\.")
   return()
 endif()
 
-# Machine code for A100, Ada and Hopper, and PTX for later GPUs and for the simulator.
-set(CMAKE_CUDA_ARCHITECTURES 80 89-real 90-real CACHE STRING "GPUs to compile for")
+# Machine code for A100, Ada, Hopper and both kinds of Blackwell, and PTX for later GPUs and for the
+# simulator. A driver refuses the PTX of a toolkit that is newer than itself.
+set(CMAKE_CUDA_ARCHITECTURES 80 89-real 90-real 100-real 120-real CACHE STRING "GPUs to compile for")
 set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)
 set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
 set(CMAKE_CUDA_STANDARD 17)

@@ -26,7 +26,8 @@ enum class CpuArithmetic : uint8_t {
 struct CudaOptions {
   bool use_graphs = true;
   bool batch_invariant = false;
-  int64_t library_bytes = 0;  // The most that cuBLAS, kernels' code and graphs may take on it.
+  int64_t library_bytes = 0;       // The most that cuBLAS, kernels' code and graphs may take on it.
+  int64_t host_library_bytes = 0;  // The most that they may take on the host as they warm up.
 
   friend bool operator==(const CudaOptions&, const CudaOptions&) = default;
 };

@@ -51,6 +51,10 @@ class Backend {
   virtual absl::Status PackRows(std::span<const std::byte> rows, int first_row,
                                 const Matrix& matrix) = 0;
 
+  // Does the part of WarmUp that needs no other rank, once the weights are loaded. It is for before
+  // the first Connect.
+  virtual absl::Status Prepare(Ops /*ops*/) { return absl::OkStatus(); }
+
   // Does all that the first step of any size would otherwise do, and writes no KV. Every later Run
   // must be given the same ops.
   virtual absl::Status WarmUp(Ops ops) = 0;

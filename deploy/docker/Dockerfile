@@ -2,6 +2,7 @@
 #
 #   docker build -f deploy/docker/Dockerfile --target cpu -t cistern:cpu .
 #   docker build -f deploy/docker/Dockerfile --target cuda -t cistern:cuda .
+# It needs BuildKit: where that is off, as in Debian's Docker, set DOCKER_BUILDKIT=1.
 #
 # `./run test package` reads this file and takes its steps in bare Debian roots, so keep to the
 # instructions that tests/package/dockerfile.py knows.
@@ -11,11 +12,11 @@ WORKDIR /src
 COPY . /src
 RUN --mount=type=cache,target=/root/.cache/ccache scripts/package.sh
 
-# NVIDIA's wheels have the compiler and the three libraries that the worker needs, and little else.
+# NVIDIA's wheels have the compiler and the libraries that the worker needs, and little else.
 FROM debian:12-slim AS toolkit
 RUN apt-get update && apt-get install --yes --no-install-recommends python3-pip \
  && pip install --no-cache-dir --target /wheels \
-      'cuda-toolkit[cccl,crt,cublas,cudart,nvcc,nvvm]==13.0.2' nvidia-nccl-cu13==2.28.9 \
+      'cuda-toolkit[cccl,crt,cublas,cudart,nvcc,nvrtc,nvvm]==13.0.2' nvidia-nccl-cu13==2.28.9 \
  && cp --archive --link /wheels/nvidia/cu13 /usr/local/cuda \
  && cp --archive --link /wheels/nvidia/nccl/. /usr/local/cuda \
  && cd /usr/local/cuda && ln --symbolic lib lib64 \
@@ -41,9 +42,11 @@ CMD ["serve", "--host", "0.0.0.0"]
 
 FROM runtime AS cuda
 COPY --from=toolkit /usr/local/cuda/lib/libcudart.so.13 /usr/local/cuda/lib/libcublasLt.so.13 \
+     /usr/local/cuda/lib/libnvrtc.so.13 /usr/local/cuda/lib/libnvrtc-builtins.so.13.0 \
      /usr/local/cuda/lib/libnccl.so.2 /usr/local/cuda/lib/
 COPY --from=build-cuda /staged/bin/cistern-worker-cuda /usr/bin/
-# Some device plugins put the driver's libraries in this folder.
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+# Some device plugins put the driver's libraries in the first folder. cuBLASLt opens libnvrtc by name.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/cuda/lib
 
 FROM runtime AS cpu

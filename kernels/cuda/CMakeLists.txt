@@ -18,15 +18,14 @@ target_compile_options(cistern_hopper_kernels PRIVATE -gencode=arch=compute_90a,
 
 cistern_library(cistern_cuda_backend
   SOURCES attention.cc attention_check.cc calls.cc context_cuts.cc cuda_arena.cc cuda_backend.cc
-          gpu.cc matmul.cc staging.cc step_queue.cc $<TARGET_OBJECTS:cistern_cuda_kernels>
-          $<TARGET_OBJECTS:cistern_hopper_kernels>
-  DEPS absl::function_ref cistern_model_spec CUDA::cublasLt CUDA::cudart)
+          gpu.cc library_memory.cc matmul.cc probe.cc staging.cc step_queue.cc
+          $<TARGET_OBJECTS:cistern_cuda_kernels> $<TARGET_OBJECTS:cistern_hopper_kernels>
+  DEPS absl::function_ref cistern_model_spec CUDA::cublasLt CUDA::cudart ${CMAKE_DL_LIBS})
 
 cistern_library(cistern_without_nccl SOURCES without_nccl.cc DEPS cistern_common CUDA::toolkit)
 if(NCCL_INCLUDE_DIR)
   target_sources(cistern_cuda_backend PRIVATE nccl_communicator.cc)
   target_include_directories(cistern_cuda_backend SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
-  target_link_libraries(cistern_cuda_backend PRIVATE ${CMAKE_DL_LIBS})
 else()
   target_link_libraries(cistern_cuda_backend PRIVATE cistern_without_nccl)
 endif()

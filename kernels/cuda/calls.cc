@@ -41,8 +41,28 @@ absl::Status Download(cudaStream_t stream, const void* device, void* host, size_
                "copying from the GPU");
 }
 
+absl::Status CopyOnDevice(cudaStream_t stream, const void* from, void* to, size_t bytes) {
+  return Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream),
+               "copying on the GPU");
+}
+
 absl::Status Wait(cudaStream_t stream) {
   return Check(cudaStreamSynchronize(stream), "waiting for the GPU");
+}
+
+absl::StatusOr<Graph> Record(cudaStream_t stream, absl::FunctionRef<absl::Status()> queue) {
+  constexpr std::string_view kWhat = "recording a graph (--enforce-eager needs none)";
+  RETURN_IF_ERROR(Check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), kWhat));
+  absl::Status status = queue();
+  cudaGraph_t handle = nullptr;
+  status.Update(Check(cudaStreamEndCapture(stream, &handle), kWhat));
+  const Owned<cudaGraph_t, cudaGraphDestroy> recording(handle);
+  RETURN_IF_ERROR(status);
+  return Create<Graph>(kWhat, cudaGraphInstantiateWithFlags, recording.get(), 0);
+}
+
+absl::Status Replay(cudaStream_t stream, const Graph& graph) {
+  return Check(cudaGraphLaunch(graph.get(), stream), "launching a graph");
 }
 
 }  // namespace cistern::cuda

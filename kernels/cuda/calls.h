@@ -1,6 +1,7 @@
 // Calling CUDA and cuBLAS: their errors as statuses, and their handles as owners.
 #pragma once
 
+#include <absl/functional/function_ref.h>
 #include <cublasLt.h>
 #include <cuda_runtime_api.h>
 
@@ -41,7 +42,14 @@ absl::StatusOr<Owner> Create(std::string_view what, Function create, Args... arg
 // Queue a copy.
 absl::Status Upload(cudaStream_t stream, const void* host, void* device, size_t bytes);
 absl::Status Download(cudaStream_t stream, const void* device, void* host, size_t bytes);
+absl::Status CopyOnDevice(cudaStream_t stream, const void* from, void* to, size_t bytes);
 
 absl::Status Wait(cudaStream_t stream);
+
+using Graph = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
+
+// A graph of the work that `queue` puts on the stream, none of which is run.
+absl::StatusOr<Graph> Record(cudaStream_t stream, absl::FunctionRef<absl::Status()> queue);
+absl::Status Replay(cudaStream_t stream, const Graph& graph);
 
 }  // namespace cistern::cuda

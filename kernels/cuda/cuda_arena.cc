@@ -118,6 +118,7 @@ class CudaArena final : public Arena {
   absl::Status Map(Part& part) {
     RETURN_IF_ERROR(Check(cudaSetDevice(ordinal_), "opening the GPU"));
     const auto [offset, bytes] = part.region;
+    if (bytes == 0) return absl::OkStatus();
     const std::string what = fmt::format("the GPU refused the worker {} MiB", bytes / kMiB);
     CUmemGenericAllocationHandle memory = 0;
     RETURN_IF_ERROR(driver_.Check(driver_.create(&memory, bytes, &properties_, 0), what));

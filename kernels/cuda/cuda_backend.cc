@@ -8,7 +8,9 @@
 #include "kernels/cuda/attention_check.h"
 #include "kernels/cuda/gpu.h"
 #include "kernels/cuda/launch.h"
+#include "kernels/cuda/library_memory.h"
 #include "kernels/cuda/matmul.h"
+#include "kernels/cuda/rehearsal_collectives.h"
 #include "kernels/cuda/step_queue.h"
 
 namespace cistern {
@@ -17,7 +19,8 @@ namespace {
 
 struct Parts {
   int ordinal = 0;
-  Gpu gpu;  // As it was before the libraries took anything.
+  Gpu gpu;
+  MemoryUse use_before;  // With cuBLAS started, as in the probe, and nothing run.
   Capacity capacity;
   Peers peers;
   StepQueue queue;
@@ -44,19 +47,21 @@ class CudaBackend final : public Backend {
                               .rank = peers().rank,
                               .num_ranks = peers().num_ranks,
                               .stream = stream(),
+                              .use_graphs = parts_.capacity.cuda.use_graphs,
                               .destroy_graphs = [this] { parts_.queue.DestroyGraphs(); }}));
-    parts_.queue.WaitThrough(communicator_.get());
     return absl::OkStatus();
   }
 
   BackendReport Describe() const override {
     const Capacity& capacity = parts_.capacity;
     BackendReport report = {
-        .description = fmt::format("CUDA, {}, {}, {}{}, libraries took {} MiB", parts_.gpu.name,
-                                   capacity.kv_dtype == DType::kF16 ? "f16" : "bf16",
-                                   capacity.cuda.use_graphs ? "graphs" : "no graphs",
-                                   capacity.cuda.batch_invariant ? ", batch-invariant" : "",
-                                   CeilDiv(library_bytes_, kMiB))};
+        .description =
+            fmt::format("CUDA, {}, {}, {}{}, libraries took {} MiB there and {} MiB on the host",
+                        parts_.gpu.name, capacity.kv_dtype == DType::kF16 ? "f16" : "bf16",
+                        capacity.cuda.use_graphs ? "graphs" : "no graphs",
+                        capacity.cuda.batch_invariant ? ", batch-invariant" : "",
+                        CeilDiv(libraries_.gpu_bytes, kMiB), CeilDiv(libraries_.host_bytes, kMiB)),
+        .warning = libraries_.warning};
     if (parts_.attention == AttentionKernels::kPlain) {
       report.warning =
           "tensor-core attention gave wrong results on this GPU, so a far slower plain kernel runs "
@@ -84,24 +89,32 @@ class CudaBackend final : public Backend {
     return Store(rows, matrix.data + (ptrdiff_t{first_row} * matrix.cols * BytesOf(matrix.dtype)));
   }
 
+  // A kernel's first launch may wait for the stream. Behind a collective whose peer is lost, that
+  // would be for ever, so every kernel is first run without the peers.
+  absl::Status Prepare(Ops ops) override {
+    if (std::exchange(is_prepared_, true)) return status_;
+    RehearsalCollectives stand_in(stream(), peers().rank, peers().num_ranks);
+    UseCollectives(&stand_in);
+    const absl::Status status = OnDevice([&] {
+      RETURN_IF_ERROR(parts_.queue.Rehearse(LauncherOf(ops)));
+      return parts_.matmuls.Freeze(stream());
+    });
+    UseCollectives(communicator_.get());
+    return status;
+  }
+
   absl::Status WarmUp(Ops ops) override {
-    RETURN_IF_ERROR(OnDevice([&] {
-      return parts_.queue.WarmUp([&](const StagedStep& step) { return Launch(step, ops); });
-    }));
-    // Later, the GPU's free memory says more about other programs than about this one.
-    if (std::exchange(is_warm_, true)) return absl::OkStatus();
-    parts_.matmuls.Freeze();
-    if (parts_.capacity.cuda.batch_invariant) {
-      status_ = parts_.matmuls.CheckBatchInvariance(stream());
-    }
-    if (status_.ok()) status_ = MeasureLibraries();
-    return status_;
+    return OnDevice([&] {
+      RETURN_IF_ERROR(Prepare(ops));
+      if (!peers().alone()) RETURN_IF_ERROR(parts_.queue.Rehearse(LauncherOf(ops)));
+      RETURN_IF_ERROR(parts_.queue.RecordGraphs(LauncherOf(ops)));
+      // Later, the process's growth has other causes too.
+      return std::exchange(is_warm_, true) ? absl::OkStatus() : MeasureLibraries();
+    });
   }
 
   absl::Status Run(const StepViews& step, Ops ops) override {
-    return OnDevice([&] {
-      return parts_.queue.Run(step, [&](const StagedStep& staged) { return Launch(staged, ops); });
-    });
+    return OnDevice([&] { return parts_.queue.Run(step, LauncherOf(ops)); });
   }
 
   void Embed(const Matrix& table, std::span<const TokenId> tokens, float scale,
@@ -109,7 +122,7 @@ class CudaBackend final : public Backend {
     cuda::Embed(stream(), table, TokensOfRank(table, peers().rank), tokens.data(), scale, out);
     CheckLaunch("launching Embed");
     // All terms but one are zero, so their order is no matter.
-    if (!peers().alone() && status_.ok()) status_ = communicator_->AllReduce(out);
+    if (!peers().alone() && status_.ok()) status_ = collectives_->AllReduce(out);
   }
 
   void AddPositions(Batch /*batch*/, const Matrix& table, Tensor residual) override {
@@ -144,7 +157,7 @@ class CudaBackend final : public Backend {
     if (peers().alone() || !status_.ok()) return;
     // Two terms have only one sum.
     if (!parts_.capacity.cuda.batch_invariant || peers().num_ranks == 2) {
-      status_ = communicator_->AllReduce(x);
+      status_ = collectives_->AllReduce(x);
       return;
     }
     const size_t bytes = CopyToOwnPart(x);
@@ -187,7 +200,7 @@ class CudaBackend final : public Backend {
     const TokenRange own = TokensOfRank(head, peers().rank);
     // The launches of many tiles could fill the stream behind a collective that never ends.
     if (!peers().alone() && status_.ok() && x.rows > CudaLogitsTileRows(parts_.capacity)) {
-      status_ = communicator_->Wait();
+      status_ = collectives_->Wait();
     }
     ForEachTile(x, [&](Tensor some, int first) {
       const Logits logits = {LogitsIn(tile, some.rows, head.rows), own.count};
@@ -235,10 +248,23 @@ class CudaBackend final : public Backend {
     return status_;
   }
 
-  absl::Status Launch(const StagedStep& step, Ops ops) {
-    plan_ = step.plan;
-    ops(step.views);
-    return status_;
+  // Queues the ops for a staged step.
+  struct Launcher {
+    absl::Status operator()(const StagedStep& step) const {
+      backend->plan_ = step.plan;
+      ops(step.views);
+      return backend->status_;
+    }
+
+    CudaBackend* backend;
+    Ops ops;
+  };
+
+  Launcher LauncherOf(Ops ops) { return {this, ops}; }
+
+  void UseCollectives(Collectives* collectives) {
+    collectives_ = collectives;
+    parts_.queue.WaitThrough(collectives);
   }
 
   void CheckLaunch(std::string_view what) { status_.Update(Check(cudaGetLastError(), what)); }
@@ -247,7 +273,7 @@ class CudaBackend final : public Backend {
   template <typename T>
   const T* Gather(size_t count) {
     const std::span<T> parts = peers().Parts<T>(count);
-    if (status_.ok()) status_ = communicator_->AllGather(std::as_writable_bytes(parts));
+    if (status_.ok()) status_ = collectives_->AllGather(std::as_writable_bytes(parts));
     return parts.data();
   }
 
@@ -285,26 +311,24 @@ class CudaBackend final : public Backend {
   // Returns its size in bytes.
   size_t CopyToOwnPart(Tensor x) {
     const size_t bytes = static_cast<size_t>(x.rows) * x.cols * BytesOf(x.dtype);
-    status_.Update(Check(cudaMemcpyAsync(peers().OwnPart<std::byte>(bytes).data(), x.data, bytes,
-                                         cudaMemcpyDeviceToDevice, stream()),
-                         "copying a rank's part"));
+    status_.Update(CopyOnDevice(stream(), x.data, peers().OwnPart<std::byte>(bytes).data(), bytes));
     return bytes;
   }
 
   absl::Status MeasureLibraries() {
-    ASSIGN_OR_RETURN(const int64_t free_bytes, FreeBytes());
-    library_bytes_ = std::max<int64_t>(0, parts_.gpu.free_bytes - free_bytes);
-    if (library_bytes_ <= parts_.capacity.cuda.library_bytes) return absl::OkStatus();
-    return absl::ResourceExhaustedError(fmt::format(
-        "the GPU lost {} MiB while cuBLAS, the kernels and their graphs warmed up, and the plan "
-        "allows {}. Unless another program took it, raise --gpu-library-memory",
-        CeilDiv(library_bytes_, kMiB), parts_.capacity.cuda.library_bytes / kMiB));
+    ASSIGN_OR_RETURN(const MemoryUse use, MeasureMemoryUse(parts_.gpu));
+    ASSIGN_OR_RETURN(libraries_,
+                     CheckGrowth(parts_.use_before, use, std::ssize(parts_.queue.pinned()),
+                                 parts_.capacity.cuda));
+    return absl::OkStatus();
   }
 
   Parts parts_;
   std::unique_ptr<StreamCommunicator> communicator_;
+  Collectives* collectives_ = nullptr;  // The communicator's, except in Prepare.
+  bool is_prepared_ = false;
   bool is_warm_ = false;
-  int64_t library_bytes_ = 0;
+  LibraryMemory libraries_;
   BatchPlan plan_;       // Of the step being launched.
   absl::Status status_;  // The first failure.
 };
@@ -321,8 +345,9 @@ absl::StatusOr<std::unique_ptr<Backend>> Open(int ordinal, const ModelSpec& spec
                  .sampling_scratch = {layout.scores.In<float>(scratch).data(),
                                       layout.token_counts.In<int>(scratch).data()}};
   ASSIGN_OR_RETURN(parts.gpu, OpenGpu(ordinal));
-  ASSIGN_OR_RETURN(parts.queue, StepQueue::Open(capacity, layout, scratch));
   ASSIGN_OR_RETURN(parts.matmuls, MatMuls::Open(workspace, capacity.cuda.batch_invariant));
+  ASSIGN_OR_RETURN(parts.use_before, MeasureMemoryUse(parts.gpu));
+  ASSIGN_OR_RETURN(parts.queue, StepQueue::Open(capacity, layout, scratch));
   ASSIGN_OR_RETURN(
       parts.attention,
       ChooseAttention(parts.queue.stream(), BestAttentionFor(parts.gpu), capacity.kv_dtype, spec,

@@ -35,9 +35,18 @@ absl::StatusOr<Gpu> OpenGpu(int ordinal) {
 
   cudaDeviceProp properties{};
   RETURN_IF_ERROR(Check(cudaGetDeviceProperties(&properties, ordinal), "describing the GPU"));
+  // The driver limits how long a kernel may run only where a display waits for the GPU.
+  int has_time_limit = 0;
+  RETURN_IF_ERROR(
+      Check(cudaDeviceGetAttribute(&has_time_limit, cudaDevAttrKernelExecTimeout, ordinal),
+            "describing the GPU"));
   Gpu gpu{.name = properties.name,
+          .pci_bus_id = fmt::format("{:08x}:{:02x}:{:02x}.0", properties.pciDomainID,
+                                    properties.pciBusID, properties.pciDeviceID),
           .compute_capability = (10 * properties.major) + properties.minor,
           .num_multiprocessors = properties.multiProcessorCount,
+          .shares_host_memory = properties.integrated != 0,
+          .drives_display = has_time_limit != 0,
           .total_bytes = static_cast<int64_t>(properties.totalGlobalMem)};
   if (properties.major < kMinComputeMajor) {
     return absl::FailedPreconditionError(

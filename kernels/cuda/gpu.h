@@ -9,8 +9,11 @@ namespace cistern::cuda {
 
 struct Gpu {
   std::string name;
+  std::string pci_bus_id;
   int compute_capability = 0;  // 90 for 9.0.
   int num_multiprocessors = 0;
+  bool shares_host_memory = false;
+  bool drives_display = false;
   int64_t free_bytes = 0;  // With this process's context already on it.
   int64_t total_bytes = 0;
 };

@@ -5,7 +5,9 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <limits>
 #include <random>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -67,9 +69,9 @@ absl::Status MatMuls::Run(cudaStream_t stream, Tensor x, const Matrix& weight, T
       return absl::InternalError(
           fmt::format("a matmul of {} x {} x {} was not warmed up", x.rows, x.cols, out.cols));
     }
-    ASSIGN_OR_RETURN(Layouts layouts, LayOut(shape));
-    ASSIGN_OR_RETURN(const cublasLtMatmulAlgo_t algorithm, ChooseAlgorithm(shape));
-    found = plans_.emplace(shape, Plan{std::move(layouts), algorithm, x, weight, out}).first;
+    ASSIGN_OR_RETURN(Plan plan, PlanFor(shape));
+    std::tie(plan.first_x, plan.first_weight, plan.first_out) = std::tie(x, weight, out);
+    found = plans_.emplace(shape, std::move(plan)).first;
   }
   const Layouts& layouts = found->second.layouts;
   const float one = 1;
@@ -81,10 +83,37 @@ absl::Status MatMuls::Run(cudaStream_t stream, Tensor x, const Matrix& weight, T
                "running a matmul");
 }
 
-absl::Status MatMuls::CheckBatchInvariance(cudaStream_t stream) {
+absl::Status MatMuls::Freeze(cudaStream_t stream) {
+  frozen_ = true;
+  for (auto first = plans_.begin(); batch_invariant_ && first != plans_.end();) {
+    const auto end = plans_.upper_bound(first->first.WithRows(std::numeric_limits<int>::max()));
+    RETURN_IF_ERROR(ChooseInvariantAlgorithm(stream, {std::exchange(first, end), end}));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status MatMuls::ChooseInvariantAlgorithm(cudaStream_t stream, Plans plans) {
+  const Shape shape = plans.front().first;
+  ASSIGN_OR_RETURN(const auto candidates, Candidates(shape));
+  for (const cublasLtMatmulAlgo_t& algorithm : candidates) {
+    const auto supports = [&](const auto& each) {
+      return Supports(algorithm, each.second.layouts);
+    };
+    if (!std::ranges::all_of(plans, supports)) continue;
+    for (auto& each : plans) each.second.algorithm = algorithm;
+    ASSIGN_OR_RETURN(const bool same, GiveSameBits(stream, plans));
+    if (same) return absl::OkStatus();
+  }
+  return absl::FailedPreconditionError(fmt::format(
+      "--batch-invariant cannot be kept on this GPU: with weights of {} x {}, none of cuBLAS's {} "
+      "algorithms gives a row the same bits in every batch",
+      shape.outputs, shape.inputs, candidates.size()));
+}
+
+absl::StatusOr<bool> MatMuls::GiveSameBits(cudaStream_t stream, Plans plans) {
   // The probes go in the last rows, so in each shape they have another place.
-  std::map<std::pair<Shape, int>, std::vector<std::byte>> first_results;
-  for (const auto& [shape, plan] : plans_) {
+  std::map<int, std::vector<std::byte>> first_results;
+  for (const auto& [shape, plan] : plans) {
     const int num_probes = std::min(kNumProbeRows, shape.rows);
     for (int i = 0; i < num_probes; ++i) {
       const std::vector<uint16_t> row = ProbeRow(i, shape.inputs);
@@ -99,15 +128,10 @@ absl::Status MatMuls::CheckBatchInvariance(cudaStream_t stream) {
       RETURN_IF_ERROR(Download(stream, plan.first_out.Rows(shape.rows - 1 - i, 1).data,
                                result.data(), result.size()));
       RETURN_IF_ERROR(Wait(stream));
-      if (first_results.try_emplace({shape.WithRows(0), i}, result).first->second != result) {
-        return absl::FailedPreconditionError(fmt::format(
-            "--batch-invariant cannot be kept on this GPU: with weights of {} x {}, cuBLAS gives a "
-            "row other bits in a batch of {}",
-            shape.outputs, shape.inputs, shape.rows));
-      }
+      if (first_results.try_emplace(i, result).first->second != result) return false;
     }
   }
-  return absl::OkStatus();
+  return true;
 }
 
 absl::StatusOr<MatMuls::Layouts> MatMuls::LayOut(const Shape& shape) {
@@ -122,7 +146,7 @@ absl::StatusOr<MatMuls::Layouts> MatMuls::LayOut(const Shape& shape) {
   return layouts;
 }
 
-absl::StatusOr<cublasLtMatmulAlgo_t> MatMuls::ChooseAlgorithm(const Shape& shape) const {
+absl::StatusOr<std::vector<cublasLtMatmulAlgo_t>> MatMuls::Candidates(const Shape& shape) const {
   constexpr std::string_view kWhat = "choosing a matmul";
   using Preference = Owned<cublasLtMatmulPreference_t, cublasLtMatmulPreferenceDestroy>;
   ASSIGN_OR_RETURN(const auto preference,
@@ -147,27 +171,32 @@ absl::StatusOr<cublasLtMatmulAlgo_t> MatMuls::ChooseAlgorithm(const Shape& shape
                                      layouts.x.get(), layouts.out.get(), layouts.out.get(),
                                      preference.get(), kNumCandidates, candidates.data(), &count),
       kWhat));
+  std::vector<cublasLtMatmulAlgo_t> algorithms;
   for (const cublasLtMatmulHeuristicResult_t& candidate : std::span(candidates).first(count)) {
     if (candidate.state != CUBLAS_STATUS_SUCCESS) continue;
-    if (!batch_invariant_) return candidate.algo;
     ASSIGN_OR_RETURN(const bool splits, SplitsSums(candidate.algo));
-    if (splits || !CheckSupports(candidate.algo, shape.WithRows(1)).ok()) continue;
-    RETURN_IF_ERROR(CheckSupports(candidate.algo, shape));
-    return candidate.algo;
+    if (!batch_invariant_ || !splits) algorithms.push_back(candidate.algo);
+  }
+  return algorithms;
+}
+
+bool MatMuls::Supports(const cublasLtMatmulAlgo_t& algorithm, const Layouts& layouts) const {
+  cublasLtMatmulHeuristicResult_t result{};
+  return cublasLtMatmulAlgoCheck(handle_.get(), operation_.get(), layouts.weight.get(),
+                                 layouts.x.get(), layouts.out.get(), layouts.out.get(), &algorithm,
+                                 &result) == CUBLAS_STATUS_SUCCESS &&
+         result.workspaceSize <= workspace_.size();
+}
+
+absl::StatusOr<MatMuls::Plan> MatMuls::PlanFor(const Shape& shape) const {
+  ASSIGN_OR_RETURN(Layouts layouts, LayOut(shape));
+  ASSIGN_OR_RETURN(const auto candidates, Candidates(shape));
+  for (const cublasLtMatmulAlgo_t& algorithm : candidates) {
+    if (Supports(algorithm, layouts)) return Plan{std::move(layouts), algorithm};
   }
   return absl::InternalError(fmt::format("cuBLAS has no {}matmul of {} x {} x {}",
                                          batch_invariant_ ? "batch-invariant " : "", shape.rows,
                                          shape.inputs, shape.outputs));
-}
-
-absl::Status MatMuls::CheckSupports(const cublasLtMatmulAlgo_t& algorithm,
-                                    const Shape& shape) const {
-  ASSIGN_OR_RETURN(const Layouts layouts, LayOut(shape));
-  cublasLtMatmulHeuristicResult_t result{};
-  return Check(cublasLtMatmulAlgoCheck(handle_.get(), operation_.get(), layouts.weight.get(),
-                                       layouts.x.get(), layouts.out.get(), layouts.out.get(),
-                                       &algorithm, &result),
-               "keeping one matmul for --batch-invariant");
 }
 
 }  // namespace cistern::cuda

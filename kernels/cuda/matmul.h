@@ -2,7 +2,9 @@
 
 #include <cstddef>
 #include <map>
+#include <ranges>
 #include <span>
+#include <vector>
 
 #include "kernels/cuda/calls.h"
 #include "kernels/views.h"
@@ -21,11 +23,11 @@ class MatMuls {
   absl::Status Run(cudaStream_t stream, Tensor x, const Matrix& weight, Tensor out);
 
   // From here on, a new shape is an error: cuBLAS might take memory for it.
-  void Freeze() { frozen_ = true; }
-
-  // cuBLAS promises nothing of the kind, so this tries every shape so far, on the operands that it
-  // first had, and fails if the same row gives other bits in one. Overwrites their `x` and `out`.
-  absl::Status CheckBatchInvariance(cudaStream_t stream);
+  //
+  // If batch-invariant, each shape of weights first gets the best algorithm that runs every count
+  // of rows so far, and gives a row the same bits in each. cuBLAS promises nothing of the kind, so
+  // that is tried on the operands that each shape first had, whose `x` and `out` are overwritten.
+  absl::Status Freeze(cudaStream_t stream);
 
  private:
   using Handle = Owned<cublasLtHandle_t, cublasLtDestroy>;
@@ -58,8 +60,16 @@ class MatMuls {
   };
 
   static absl::StatusOr<Layouts> LayOut(const Shape& shape);
-  absl::StatusOr<cublasLtMatmulAlgo_t> ChooseAlgorithm(const Shape& shape) const;
-  absl::Status CheckSupports(const cublasLtMatmulAlgo_t& algorithm, const Shape& shape) const;
+
+  // Best first.
+  absl::StatusOr<std::vector<cublasLtMatmulAlgo_t>> Candidates(const Shape& shape) const;
+  bool Supports(const cublasLtMatmulAlgo_t& algorithm, const Layouts& layouts) const;
+  absl::StatusOr<Plan> PlanFor(const Shape& shape) const;
+
+  // These take the plans of one shape of weights.
+  using Plans = std::ranges::subrange<std::map<Shape, Plan>::iterator>;
+  absl::Status ChooseInvariantAlgorithm(cudaStream_t stream, Plans plans);
+  absl::StatusOr<bool> GiveSameBits(cudaStream_t stream, Plans plans);
 
   Handle handle_;
   Operation operation_;

@@ -1,17 +1,23 @@
 // The communicator is non-blocking: every wait is a poll here, which a deadline or an interruption
 // can end, and so none of our threads is inside NCCL when it is aborted.
+//
+// In that mode NCCL starts a thread for each call. So each collective is recorded, as a graph of
+// its own, when warm-up first makes it, and after that NCCL is only polled.
 #include "kernels/cuda/nccl_communicator.h"
 
-#include <dlfcn.h>
 #include <nccl.h>
 
 #include <atomic>
 #include <chrono>
 #include <cstring>
+#include <map>
+#include <optional>
 #include <thread>
+#include <tuple>
 #include <utility>
 
 #include "kernels/cuda/calls.h"
+#include "kernels/cuda/shared_library.h"
 
 namespace cistern::cuda {
 namespace {
@@ -22,30 +28,27 @@ using Clock = std::chrono::steady_clock;
 // whose peer is lost, that would be for ever. Each comes with a dozen or so other launches.
 constexpr int kMaxQueuedCollectives = 32;
 
+// Earlier ones have been seen to hang in the non-blocking mode.
+constexpr int kOldestVersion = NCCL_VERSION(2, 28, 0);
+
 struct Nccl {
   absl::Status Load() {
-    library = dlopen("libnccl.so.2", RTLD_NOW);
-    if (library == nullptr) {
+    ASSIGN_OR_RETURN(const SharedLibrary library, SharedLibrary::Open("libnccl.so.2"));
+    decltype(&ncclGetVersion) get_version = nullptr;
+    RETURN_IF_ERROR(library.Find("ncclGetVersion", get_version));
+    if (int version = 0; get_version(&version) != ncclSuccess || version < kOldestVersion) {
       return absl::FailedPreconditionError(
-          fmt::format("more than one GPU needs NCCL: {}", dlerror()));
+          fmt::format("this one is {}.{}", version / 10000, version / 100 % 100));
     }
-    RETURN_IF_ERROR(Find("ncclGetErrorString", get_error_string));
-    RETURN_IF_ERROR(Find("ncclGetUniqueId", get_unique_id));
-    RETURN_IF_ERROR(Find("ncclCommInitRankConfig", init_rank));
-    RETURN_IF_ERROR(Find("ncclCommGetAsyncError", get_async_error));
-    RETURN_IF_ERROR(Find("ncclCommAbort", abort));
-    RETURN_IF_ERROR(Find("ncclAllGather", all_gather));
-    return Find("ncclAllReduce", all_reduce);
+    RETURN_IF_ERROR(library.Find("ncclGetErrorString", get_error_string));
+    RETURN_IF_ERROR(library.Find("ncclGetUniqueId", get_unique_id));
+    RETURN_IF_ERROR(library.Find("ncclCommInitRankConfig", init_rank));
+    RETURN_IF_ERROR(library.Find("ncclCommGetAsyncError", get_async_error));
+    RETURN_IF_ERROR(library.Find("ncclCommAbort", abort));
+    RETURN_IF_ERROR(library.Find("ncclAllGather", all_gather));
+    return library.Find("ncclAllReduce", all_reduce);
   }
 
-  template <typename Function>
-  absl::Status Find(const char* name, Function*& function) const {
-    function = reinterpret_cast<Function*>(dlsym(library, name));
-    if (function != nullptr) return absl::OkStatus();
-    return absl::FailedPreconditionError(fmt::format("this NCCL is too old: it has no {}", name));
-  }
-
-  void* library = nullptr;  // Never closed, as NCCL's threads may outlive a communicator.
   decltype(&ncclGetErrorString) get_error_string = nullptr;
   decltype(&ncclGetUniqueId) get_unique_id = nullptr;
   decltype(&ncclCommInitRankConfig) init_rank = nullptr;
@@ -90,16 +93,17 @@ class NcclCommunicator final : public StreamCommunicator {
 
   absl::Status AllGather(std::span<std::byte> parts) override {
     const size_t size = parts.size() / setup_.num_ranks;
-    return Queue([&] {
+    return Queue({parts.data(), size, std::nullopt}, [&] {
       return nccl_.all_gather(parts.data() + (setup_.rank * size), parts.data(), size, ncclUint8,
                               communicator_, setup_.stream);
     });
   }
 
   absl::Status AllReduce(Tensor x) override {
-    return Queue([&] {
-      return nccl_.all_reduce(x.data, x.data, static_cast<size_t>(x.rows) * x.cols, TypeOf(x.dtype),
-                              ncclSum, communicator_, setup_.stream);
+    const size_t count = static_cast<size_t>(x.rows) * x.cols;
+    return Queue({x.data, count, x.dtype}, [&] {
+      return nccl_.all_reduce(x.data, x.data, count, TypeOf(x.dtype), ncclSum, communicator_,
+                              setup_.stream);
     });
   }
 
@@ -118,6 +122,10 @@ class NcclCommunicator final : public StreamCommunicator {
 
  private:
   enum class Interruptible : bool { kNo, kYes };
+  using Call = absl::FunctionRef<ncclResult_t()>;
+
+  // A collective's memory, its count, and the type that it adds up, if it adds.
+  using Key = std::tuple<const std::byte*, size_t, std::optional<DType>>;
 
   absl::Status Check(ncclResult_t result) const {
     if (result == ncclSuccess || result == ncclInProgress) return absl::OkStatus();
@@ -146,21 +154,31 @@ class NcclCommunicator final : public StreamCommunicator {
     return Poll(interruptible, [](ncclResult_t state) { return state == ncclSuccess; });
   }
 
+  // A thread of NCCL's adds to the recording, which must not end under it. That needs no peer.
+  absl::Status AddToRecording(Call call) { return Finish(call(), Interruptible::kNo); }
+
   // After a failure, no collective is left to hold up the stream.
-  template <typename Collective>
-  absl::Status Queue(const Collective& collective) {
+  absl::Status Queue(const Key& key, Call call) {
     if (communicator_ == nullptr) return PeerLost("the epoch ended");
     cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
     RETURN_IF_ERROR(
         cuda::Check(cudaStreamIsCapturing(setup_.stream, &capture), "queueing a collective"));
-    // A thread of NCCL's adds to the recording, which must not end under it. That needs no peer.
-    if (capture != cudaStreamCaptureStatusNone) return Finish(collective(), Interruptible::kNo);
+    if (capture != cudaStreamCaptureStatusNone) return AddToRecording(call);
 
-    if (num_queued_ == kMaxQueuedCollectives) RETURN_IF_ERROR(Wait());
+    // The driver may wait for the stream when it first sees a graph or one of NCCL's kernels.
+    const auto [found, is_new] = graphs_.try_emplace(key);
+    if (is_new || num_queued_ == kMaxQueuedCollectives) RETURN_IF_ERROR(Wait());
     ++num_queued_;
-    absl::Status status = Finish(collective());
+    absl::Status status = setup_.use_graphs ? ReplayOrRecord(call, found->second) : Finish(call());
     if (!status.ok()) RETURN_IF_ERROR(Disconnect());
     return status;
+  }
+
+  absl::Status ReplayOrRecord(Call call, Graph& graph) {
+    if (graph == nullptr) {
+      ASSIGN_OR_RETURN(graph, Record(setup_.stream, [&] { return AddToRecording(call); }));
+    }
+    return Replay(setup_.stream, graph);
   }
 
   // Aborting makes NCCL's kernels return, so the stream drains.
@@ -168,6 +186,7 @@ class NcclCommunicator final : public StreamCommunicator {
     RETURN_IF_ERROR(cuda::Check(cudaSetDevice(setup_.ordinal), "opening the GPU"));
     if (communicator_ == nullptr) return absl::OkStatus();
     setup_.destroy_graphs();
+    graphs_.clear();
     if (const ncclResult_t result = nccl_.abort(std::exchange(communicator_, nullptr));
         result != ncclSuccess) {
       return absl::InternalError(fmt::format("aborting NCCL: {}", nccl_.get_error_string(result)));
@@ -178,7 +197,8 @@ class NcclCommunicator final : public StreamCommunicator {
   Nccl nccl_;
   NcclSetup setup_;
   ncclComm_t communicator_ = nullptr;
-  int num_queued_ = 0;  // Since the last Wait.
+  std::map<Key, Graph> graphs_;  // Every collective since Connect. Null without `use_graphs`.
+  int num_queued_ = 0;           // Since the last Wait.
   std::chrono::milliseconds timeout_{};
   std::atomic<bool> interrupted_ = false;
 };
@@ -187,7 +207,7 @@ class NcclCommunicator final : public StreamCommunicator {
 
 absl::StatusOr<std::unique_ptr<StreamCommunicator>> MakeNcclCommunicator(NcclSetup setup) {
   Nccl nccl;
-  RETURN_IF_ERROR(nccl.Load());
+  RETURN_IF_ERROR(WithContext(nccl.Load(), "more than one GPU needs NCCL 2.28 or later"));
   return std::make_unique<NcclCommunicator>(nccl, std::move(setup));
 }
 

@@ -12,13 +12,23 @@ namespace cistern::cuda {
 
 // Collectives that are queued on a stream like any kernel, and so can be part of a graph. Outside
 // one, a long run of them waits for the stream now and then.
-class StreamCommunicator : public Communicator {
+class Collectives {
  public:
+  virtual ~Collectives() = default;
+
   // In place, in an order that depends on the size of `x`.
   virtual absl::Status AllReduce(Tensor x) = 0;
 
+  // As Communicator describes it.
+  virtual absl::Status AllGather(std::span<std::byte> parts) = 0;
+
   // For the stream, which a lost peer would hold up for ever.
   virtual absl::Status Wait() = 0;
+};
+
+class StreamCommunicator : public Communicator, public Collectives {
+ public:
+  absl::Status AllGather(std::span<std::byte> parts) override = 0;
 };
 
 struct NcclSetup {
@@ -26,6 +36,7 @@ struct NcclSetup {
   int rank = 0;
   int num_ranks = 1;
   cudaStream_t stream = nullptr;
+  bool use_graphs = true;
 
   // NCCL cannot drop its connections while a graph refers to them.
   std::function<void()> destroy_graphs;

@@ -22,19 +22,29 @@ absl::StatusOr<StepQueue> StepQueue::Open(const Capacity& capacity, const CudaSc
   return queue;
 }
 
-absl::Status StepQueue::WarmUp(Launch launch) {
+// Between them, these have every matmul and collective that any step can.
+std::vector<StepShape> StepQueue::AllShapes() const {
   const int max_sequences = PaddedRows(capacity_.max_num_seqs, capacity_);
+  std::vector<StepShape> shapes;
   for (int rows = 0; rows < capacity_.max_num_batched_tokens;) {
     rows = PaddedRows(rows + 1, capacity_);
-    RETURN_IF_ERROR(Run({}, {.rows = rows, .scored = rows}, launch));
-    if (rows > max_sequences) continue;
+    shapes.push_back({.rows = rows, .scored = rows});
+    if (rows <= max_sequences) shapes.push_back({.rows = rows, .sampled = rows, .decodes = true});
+  }
+  return shapes;
+}
 
-    // Whatever loads at its first launch must do so before the recording.
-    const StepShape decoding = {.rows = rows, .sampled = rows, .decodes = true};
-    RETURN_IF_ERROR(Run({}, decoding, launch));
-    if (!capacity_.cuda.use_graphs) continue;
-    ASSIGN_OR_RETURN(decode_graphs_[rows], Record(decoding, launch));
-    RETURN_IF_ERROR(Run({}, decoding, launch));
+absl::Status StepQueue::Rehearse(Launch launch) {
+  for (const StepShape& shape : AllShapes()) RETURN_IF_ERROR(Run({}, shape, launch));
+  return absl::OkStatus();
+}
+
+absl::Status StepQueue::RecordGraphs(Launch launch) {
+  for (const StepShape& shape : AllShapes()) {
+    if (!shape.decodes || !capacity_.cuda.use_graphs) continue;
+    const StagedStep staged = Stage({}, shape, cut_rules_, inputs_, outputs_);
+    ASSIGN_OR_RETURN(decode_graphs_[shape.rows], Record(stream(), [&] { return launch(staged); }));
+    RETURN_IF_ERROR(Run({}, shape, launch));  // A graph takes memory at its first launch too.
   }
   return absl::OkStatus();
 }
@@ -47,24 +57,11 @@ absl::Status StepQueue::Run(const StepViews& step, const StepShape& shape, Launc
   const StagedStep staged = Stage(step, shape, cut_rules_, inputs_, outputs_);
   RETURN_IF_ERROR(Upload(stream(), inputs_.host.data(), inputs_.device, staged.input_bytes));
   const auto graph = shape.decodes ? decode_graphs_.find(shape.rows) : decode_graphs_.end();
-  RETURN_IF_ERROR(graph == decode_graphs_.end()
-                      ? launch(staged)
-                      : Check(cudaGraphLaunch(graph->second.get(), stream()), "launching a graph"));
+  RETURN_IF_ERROR(graph == decode_graphs_.end() ? launch(staged) : Replay(stream(), graph->second));
   RETURN_IF_ERROR(Download(stream(), outputs_.device, outputs_.host.data(), staged.output_bytes));
-  RETURN_IF_ERROR(communicator_ == nullptr ? Wait(stream()) : communicator_->Wait());
+  RETURN_IF_ERROR(collectives_ == nullptr ? Wait(stream()) : collectives_->Wait());
   Unstage(staged, outputs_, step);
   return absl::OkStatus();
-}
-
-absl::StatusOr<StepQueue::Graph> StepQueue::Record(const StepShape& shape, Launch launch) {
-  constexpr std::string_view kWhat = "recording a graph (--enforce-eager needs none)";
-  RETURN_IF_ERROR(Check(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeThreadLocal), kWhat));
-  absl::Status status = launch(Stage({}, shape, cut_rules_, inputs_, outputs_));
-  cudaGraph_t handle = nullptr;
-  status.Update(Check(cudaStreamEndCapture(stream(), &handle), kWhat));
-  const Owned<cudaGraph_t, cudaGraphDestroy> recording(handle);
-  RETURN_IF_ERROR(status);
-  return Create<Graph>(kWhat, cudaGraphInstantiateWithFlags, recording.get(), 0);
 }
 
 }  // namespace cistern::cuda

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <map>
 #include <span>
+#include <vector>
 
 #include "common/model/cuda_memory.h"
 #include "kernels/cuda/calls.h"
@@ -28,31 +29,33 @@ class StepQueue {
   // Free for other uses between steps.
   std::span<std::byte> pinned() const { return pinned_bytes_; }
 
-  // With other ranks, only the communicator can wait safely. It must outlive the queue's use.
-  void WaitThrough(StreamCommunicator* communicator) { communicator_ = communicator; }
+  // With other ranks, only the collectives can wait safely. They must outlive the queue's use.
+  void WaitThrough(Collectives* collectives) { collectives_ = collectives; }
 
   // Before the first step.
   void CutContextsBy(const CutRules& rules) { cut_rules_ = rules; }
 
   void DestroyGraphs() { decode_graphs_.clear(); }
 
-  // Runs a step of nothing but padding in every shape, and records the graphs.
-  absl::Status WarmUp(Launch launch);
+  // Runs a step of nothing but padding in every shape.
+  absl::Status Rehearse(Launch launch);
+
+  // Of the steps that decode, if the plan has graphs. They must have been rehearsed.
+  absl::Status RecordGraphs(Launch launch);
 
   absl::Status Run(const StepViews& step, Launch launch);
 
  private:
   using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
   using Pinned = Owned<void*, cudaFreeHost>;
-  using Graph = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
 
   absl::Status Run(const StepViews& step, const StepShape& shape, Launch launch);
-  absl::StatusOr<Graph> Record(const StepShape& shape, Launch launch);
+  std::vector<StepShape> AllShapes() const;
 
   Capacity capacity_;
   CutRules cut_rules_;
   Stream stream_;
-  StreamCommunicator* communicator_ = nullptr;
+  Collectives* collectives_ = nullptr;
   Pinned pinned_;
   std::span<std::byte> pinned_bytes_;
   Mirror inputs_;

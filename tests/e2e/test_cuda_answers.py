@@ -101,6 +101,21 @@ def test_draws_vary_with_the_seed_and_stay_in_the_top_k(cuda_server):
     assert ranks == {0, 1, 2}
 
 
+def test_few_tokens_on_a_long_cached_prefix_are_spread_over_the_gpu(serve_cuda, tmp_path):
+    multiprocessors, cached = 16, 4096
+    model = replace(CUDA_MODEL, layers=1, context=cached + 32).write(tmp_path)
+    server = serve_cuda("--kv-cache-tokens", cached + 32, model=model)
+    prompt = cuda_prompt(cached + 16, seed=5)
+    server.client.generate(prompt[:cached], max_tokens=1)
+    with server.counting() as counted:
+        choice = server.client.generate(prompt, **{**SAMPLED, "max_tokens": 1})
+    assert (choice.usage.cached_tokens, counted["steps"]) == (cached, 1)
+    blocks = sum(n for name, n in counted.items() if re.match("busy_blocks .*AttendPrefill", name))
+    print(f"{blocks} blocks, where each of the {CUDA_MODEL.kv_heads} KV heads would take one")
+    assert blocks >= 2 * multiprocessors
+    assert_near_fp32(model, [(prompt, server.client.generate(prompt, **SAMPLED))])
+
+
 def test_answers_from_the_prefix_cache_are_near_fp32(cuda_server):
     cuda_server.client.generate(PROMPT, max_tokens=1, cache_salt="hits")
     choice = cuda_server.client.generate(PROMPT, cache_salt="hits", **SAMPLED)

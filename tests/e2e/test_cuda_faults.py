@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.e2e.client import GREEDY
-from tests.e2e.cuda_server import cuda_flags, simulator_env
+from tests.e2e.cuda_server import cuda_flags, cuda_prompt, simulator_env
 from tests.e2e.server import MIB, wait_for
 
 
@@ -62,6 +62,48 @@ def test_libraries_that_take_more_than_was_planned(refused):
     assert "raise --gpu-library-memory" in refused("--gpu-library-memory", "1KiB")
 
 
+def test_libraries_that_take_more_of_the_host_than_was_planned(refused):
+    assert "raise --host-library-memory" in refused("--host-library-memory", "1KiB")
+
+
+@pytest.mark.parametrize("driver_says_whose", [True, False])
+def test_neighbour_that_takes_memory_during_start_up(serve_cuda, driver_says_whose):
+    controls = {} if driver_says_whose else {"fail": "nvmlInit_v2:1+"}
+    server = serve_cuda("--gpu-library-memory", "64MiB", neighbour=500 * MIB, **controls)
+    assert len(server.client.generate("a", max_tokens=2, **GREEDY).tokens) == 2
+    taken = wait_for(lambda: re.search(r"libraries took (\d+) MiB there", server.log()), "the log")
+    assert (int(taken[1]) < 64) == driver_says_whose
+    if not driver_says_whose:
+        wait_for(lambda: "unless it was another process" in server.log(), "the warning")
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        ("cuMemAddressReserve:1", "reserving the arena"),
+        ("cudaLaunchKernel:1", "launching a kernel"),
+    ],
+    ids=["no virtual memory", "no kernel"],
+)
+def test_gpu_that_opens_but_does_not_work_is_not_chosen(serve_cuda, call, cause):
+    server = serve_cuda("--device", "auto", fail=call)
+    wait_for(lambda: f"chose the CPU, as {cause}" in server.log(), "the reason")
+    assert server.status()["workers"][0]["device"] == "cpu"
+
+
+def test_nccl_that_is_too_old(refused):
+    line = refused("--tensor-parallel-size", 2, devices=2, nccl_version=22605)
+    assert "needs NCCL 2.28 or later: this one is 2.26" in line
+
+
+@pytest.mark.parametrize("fault", ["first-gemm", "first-gemm-columns"])
+def test_batch_invariance_takes_the_next_matmul_if_the_first_will_not_do(serve_cuda, fault):
+    server = serve_cuda("--batch-invariant", "--no-prefix-cache", **{"break": fault})
+    request = (cuda_prompt(12, seed=1), {"max_tokens": 3, "logprobs": 2, **GREEDY})
+    alone = server.client.generate(request[0], **request[1])
+    assert server.run_together([request, request]) == [[alone], [alone]]
+
+
 def test_matmuls_that_depend_on_the_batch(refused):
     assert "--batch-invariant cannot be kept" in refused("--batch-invariant", **{"break": "gemm"})
 
@@ -73,6 +115,7 @@ def test_matmuls_that_depend_on_the_batch(refused):
         ("cublasLtCreate:1", "starting cuBLAS"),
         ("cuMemCreate:2", "the GPU refused the worker"),
         ("cuMemMap:1", "the GPU refused the worker"),
+        ("cuMemMap:2", "the GPU refused the worker"),
         ("cudaHostAlloc:1", "pinning host memory"),
         ("cudaMemcpyAsync:12", "copying to the GPU"),
         ("cudaLaunchKernel:20", "launching"),

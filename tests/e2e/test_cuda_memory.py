@@ -73,7 +73,7 @@ def test_decode_step_is_one_graph_launch_and_reads_the_kv_once(
     read = sum(
         count
         for name, count in decode.items()
-        if name.startswith("bytes_read") and ("AttendDecode" in name or "MergeSplits" in name)
+        if name.startswith("bytes_read") and ("AttendDecode" in name or "MergeRowPieces" in name)
     )
     print(f"{heads}/{kv_heads} heads of {head_size} read {read / attended:.3f} times their KV")
     assert attended <= read <= 1.15 * attended
@@ -96,6 +96,17 @@ def test_pool_takes_all_that_the_gpu_has_and_the_metrics_say_so(serve_cuda, buil
     without_budget = [server.binary, "plan", server.model, "--json", *server.flags[2:]]
     plan = subprocess.check_output(without_budget, env=simulator_env(build_dir, memory=size))
     assert json.loads(plan)["devices"] == [planned]
+
+
+def test_probe_tells_the_plan_of_a_display_and_of_shared_memory(build_dir, cuda_model_dir):
+    def plan(kind):
+        command = [build_dir / "bin" / "cistern", "plan", cuda_model_dir, "--json", "--device=cuda"]
+        return json.loads(subprocess.check_output(command, env=simulator_env(build_dir, kind=kind)))
+
+    server, desktop, integrated = map(plan, ("server", "desktop", "integrated"))
+    assert server["devices"][0]["total"] - desktop["devices"][0]["total"] == 1536 * MIB
+    assert "gpu" not in server["host"]["parts"]
+    assert integrated["host"]["parts"]["gpu"] == integrated["devices"][0]["total"]
 
 
 def test_cancelled_request_is_released_without_another_step(cuda_server):

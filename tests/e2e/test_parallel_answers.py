@@ -86,6 +86,8 @@ def test_two_gpus_are_near_fp32_with_one_graph_a_step_and_no_allocation(serve_cu
     with server.counting() as rises:
         on_cuda.assert_near_fp32(model, on_cuda.ragged_answers(server))
     assert rises["device_allocations"] == 0
+    # NCCL would start a thread for each call, so prefill too replays what warm-up recorded.
+    assert rises["nccl_calls"] == 0 < server.counters()["nccl_calls"]
     with server.counting() as rises:
         server.client.generate([7], max_tokens=5, ignore_eos=True)
     assert (rises["steps"], rises["graph_launches"], rises["kernel_launches"]) == (5, 5, 0)

@@ -1,5 +1,6 @@
 """How the programs are built."""
 
+import struct
 import subprocess
 
 import pytest
@@ -17,3 +18,22 @@ def test_no_unoptimised_file_is_linked_in(build_dir, name):
     assert any("cistern::" in symbol for symbol in symbols)
     # Any level of optimisation inlines this.
     assert [symbol for symbol in symbols if "&& std::forward<" in symbol][:3] == []
+
+
+def test_cuda_worker_has_machine_code_for_every_listed_gpu(build_dir, cuda_model_dir, tmp_path):
+    """A driver that is older than the toolkit cannot compile its PTX."""
+    section = tmp_path / "fatbin"
+    worker = build_dir / "bin" / "cistern-worker-cuda"
+    subprocess.check_call(["objcopy", "-O", "binary", "-j", ".nv_fatbin", worker, section])
+    data, cubin = section.read_bytes(), 2
+    found = []
+    for module in data.split(struct.pack("<I", 0xBA55ED50))[1:]:
+        (size,) = struct.unpack_from("<Q", module, 4)
+        entries, capabilities = module[12 : 12 + size], set()
+        while entries:
+            kind, header_size, payload_size, capability = struct.unpack_from("<HxxIQ12xI", entries)
+            capabilities |= {capability} if kind == cubin else set()
+            entries = entries[header_size + payload_size :]
+        found.append(capabilities)
+    found.remove({90})  # Hopper's attention.
+    assert found and all(each == {80, 89, 90, 100, 120} for each in found)

@@ -35,7 +35,9 @@ gpusim_library(cudart runtime
 gpusim_library(cublasLt cublaslt
   SOURCES cublaslt/algorithms.cc cublaslt/api.cc cublaslt/gemm.cc
   DEPS gpusim_cudart)
-add_custom_target(gpusim DEPENDS gpusim_cudart gpusim_cublasLt)
+gpusim_library(nvidia-ml nvml SOURCES nvml/api.cc DEPS gpusim_cudart)
+set_target_properties(gpusim_nvidia-ml PROPERTIES SOVERSION 1)
+add_custom_target(gpusim DEPENDS gpusim_cudart gpusim_cublasLt gpusim_nvidia-ml)
 
 if(NCCL_INCLUDE_DIR)
   gpusim_library(nccl nccl SOURCES nccl/api.cc nccl/mesh.cc DEPS gpusim_cudart)

@@ -111,9 +111,10 @@ def test_cuda_image_has_the_real_libraries_and_serves_on_the_simulator(
     dockerfile, build_dir, folder
 ):
     image = dockerfile.build("cuda")
-    libraries = image.root.run("ldd /usr/bin/cistern-worker-cuda /usr/local/cuda/lib/libnccl.so.2")
+    libraries = image.root.run("ldd /usr/bin/cistern-worker-cuda /usr/local/cuda/lib/*")
     assert "not found" not in libraries
     assert "/usr/local/cuda/lib/libcublasLt.so.13" in libraries
+    assert "/usr/local/cuda/lib/libnvrtc.so.13" in libraries
 
     if not (build_dir / "gpusim" / "libnccl.so.2").exists():
         pytest.skip("the simulator was not built, as CMake found no CUDA 13 toolkit with NCCL")

@@ -18,6 +18,10 @@ Decoder::Decoder(ModelSpec spec, ModelWeights weights, const DecoderBuffers& buf
                  Backend& backend)
     : spec_(std::move(spec)), weights_(std::move(weights)), buffers_(buffers), backend_(backend) {}
 
+absl::Status Decoder::Prepare() {
+  return backend_.Prepare([this](const StepViews& views) { Forward(views); });
+}
+
 absl::Status Decoder::WarmUp() {
   return backend_.WarmUp([this](const StepViews& views) { Forward(views); });
 }

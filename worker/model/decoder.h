@@ -30,6 +30,7 @@ class Decoder {
   Decoder(ModelSpec spec, ModelWeights weights, const DecoderBuffers& buffers, Backend& backend);
 
   // Before the first step, and again whenever the ranks have connected anew.
+  absl::Status Prepare();
   absl::Status WarmUp();
 
   // Runs a step's tokens through every layer, leaves their keys and values in the pool, and puts

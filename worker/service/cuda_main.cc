@@ -8,8 +8,7 @@
 #include "common/rpc/worker_address.h"
 #include "kernels/cuda/cuda_arena.h"
 #include "kernels/cuda/cuda_backend.h"
-#include "kernels/cuda/gpu.h"
-#include "kernels/cuda/matmul.h"
+#include "kernels/cuda/probe.h"
 #include "worker/service/worker_main.h"
 
 namespace cistern {
@@ -17,13 +16,14 @@ namespace {
 
 // Prints what the scheduler needs to plan for this GPU, which it cannot see itself.
 absl::Status Probe(int ordinal) {
-  ASSIGN_OR_RETURN(const cuda::Gpu gpu, cuda::OpenGpu(ordinal));
-  RETURN_IF_ERROR(cuda::MatMuls::Open({}, /*batch_invariant=*/false).status());
+  ASSIGN_OR_RETURN(const cuda::Gpu gpu, cuda::TryGpu(ordinal));
   rusage usage{};
   getrusage(RUSAGE_SELF, &usage);
   const nlohmann::json report = {{"name", gpu.name},
                                  {"free_bytes", gpu.free_bytes},
                                  {"total_bytes", gpu.total_bytes},
+                                 {"shares_host_memory", gpu.shares_host_memory},
+                                 {"drives_display", gpu.drives_display},
                                  {"resident_bytes", usage.ru_maxrss * kKiB}};
   fmt::print("{}\n", report.dump());
   return absl::OkStatus();

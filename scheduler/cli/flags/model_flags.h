@@ -32,6 +32,8 @@ inline void AddDeviceFlags(CLI::App& command, ModelFlags& flags) {
           "For all that a worker has on its GPU [what is free on it]");
   AddSize(command, "--gpu-library-memory", sizing.gpu_library_bytes, 1, 1024 * kGiB,
           "The part of that for cuBLAS, kernels' code and graphs [1GiB, or 2GiB with NCCL]");
+  AddSize(command, "--host-library-memory", sizing.host_library_bytes, 1, 1024 * kGiB,
+          "What those may take of --memory, for each GPU [512MiB, or 1GiB with NCCL]");
   command.add_flag("--enforce-eager", sizing.enforce_eager, "Use no CUDA graphs");
   command.add_flag("--batch-invariant", sizing.batch_invariant,
                    "The same bits in any batch, as always on the CPU");

@@ -44,6 +44,7 @@ std::optional<Gpu> ParseReport(const std::string& line) {
     return report.contains(key) && report[key].is_number_unsigned() ? report[key].get<int64_t>()
                                                                     : -1;
   };
+  const auto flag = [&](const char* key) { return report.contains(key) && report[key] == true; };
   const int64_t free = bytes("free_bytes");
   const int64_t total = bytes("total_bytes");
   const int64_t resident = bytes("resident_bytes");
@@ -53,7 +54,9 @@ std::optional<Gpu> ParseReport(const std::string& line) {
   return Gpu{.name = report["name"].get<std::string>(),
              .available_bytes = free + context,
              .context_bytes = context,
-             .resident_bytes = resident};
+             .resident_bytes = resident,
+             .shares_host_memory = flag("shares_host_memory"),
+             .drives_display = flag("drives_display")};
 }
 
 // The worker starts its complaint with its name, and the dynamic loader with its path.
@@ -104,6 +107,8 @@ absl::StatusOr<Gpu> ProbeGpus(const std::filesystem::path& program,
     worst.available_bytes = std::min(worst.available_bytes, gpu->available_bytes);
     worst.context_bytes = std::max(worst.context_bytes, gpu->context_bytes);
     worst.resident_bytes = std::max(worst.resident_bytes, gpu->resident_bytes);
+    worst.shares_host_memory |= gpu->shares_host_memory;
+    worst.drives_display |= gpu->drives_display;
   }
   return worst;
 }

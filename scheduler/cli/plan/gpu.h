@@ -13,7 +13,7 @@ namespace cistern {
 // The driver says only how much of a GPU is in use. More than this is taken to be others'.
 inline constexpr int64_t kMaxContextBytes = kGiB;
 
-// On the host, for the code that cuBLAS maps in during warm-up, which the probe has not seen.
+// On the host, by default, for what CUDA's libraries take in warm-up, which the probe has not seen.
 inline constexpr int64_t kCudaWarmUpBytes = 512 * kMiB;
 
 // The part of a rank's allowance for NCCL that may be in /dev/shm. NCCL's manual asks for 1 GiB
@@ -26,6 +26,8 @@ struct Gpu {
   int64_t available_bytes = 0;  // For a worker, its context included.
   int64_t context_bytes = 0;
   int64_t resident_bytes = 0;  // On the host, of a worker that has set up CUDA and cuBLAS.
+  bool shares_host_memory = false;
+  bool drives_display = false;
 };
 
 // Asks the CUDA worker at `program`, so that the scheduler needs no CUDA library and survives a

@@ -24,9 +24,8 @@ constexpr int64_t kWorkerRuntimeBytes = 22 * kMiB;
 constexpr int64_t kTlsRuntimeBytes = 4 * kMiB;
 constexpr int64_t kBytesPerComputeThread = 128 * kKiB;
 
-// For each rank of several, on the host: Gloo's code and thread, or NCCL's code and buffers.
+// For each rank of several on CPUs: Gloo's code and thread.
 constexpr int64_t kGlooBytes = 2 * kMiB;
-constexpr int64_t kNcclBytes = 512 * kMiB;
 
 constexpr std::string_view kBooksHold = "slots, block tables and the prefix cache's index";
 constexpr std::string_view kStepMessagesHold = "the largest steps and their replies";
@@ -85,12 +84,12 @@ MemoryAccount WorkerAccount(const WorkerMemory& worker, const Capacity& capacity
   int64_t runtime_bytes = 0;
   if (gpu) {
     account.parts = {{"pinned", worker.pinned, "what the GPU copies from and to"}};
-    runtime_bytes = gpu->resident_bytes + kCudaWarmUpBytes;
+    runtime_bytes = gpu->resident_bytes + capacity.cuda.host_library_bytes;
   } else {
     account.parts = ArenaParts(worker, capacity);
     runtime_bytes = kWorkerRuntimeBytes + capacity.num_threads * kBytesPerComputeThread;
+    if (capacity.num_ranks > 1) runtime_bytes += kGlooBytes;
   }
-  if (capacity.num_ranks > 1) runtime_bytes += gpu ? kNcclBytes : kGlooBytes;
   account.parts.push_back({"books", worker.sequence_books, kBooksHold});
   account.parts.push_back({"step_messages", StepMessageBytes(capacity), kStepMessagesHold});
   account.parts.push_back({"runtime", runtime_bytes, kRuntimeHolds});
@@ -142,7 +141,11 @@ void CountMemory(std::span<const ModelLayout> shards, bool ranks_are_remote,
   for (const ModelLayout& shard : shards) {
     const WorkerMemory worker = WorkerMemoryFor(shard, plan.capacity);
     if (gpu) plan.devices.push_back(GpuAccount(worker, plan.capacity, *gpu));
-    const MemoryAccount on_host = WorkerAccount(worker, plan.capacity, gpu);
+    MemoryAccount on_host = WorkerAccount(worker, plan.capacity, gpu);
+    if (gpu && gpu->shares_host_memory) {
+      on_host.parts.push_back({"gpu", plan.devices.back().total_bytes(),
+                               "the GPU's sum, as it has no memory of its own"});
+    }
     ranks_are_remote ? plan.remote_hosts.push_back(on_host) : Merge(on_host, plan.host);
   }
 }

@@ -18,6 +18,9 @@ namespace {
 constexpr int kModestPoolTokens = 32768;
 constexpr int64_t kModestPoolBytes = kGiB;
 
+// What a GPU that drives a display keeps free by default, for the windows that open later.
+constexpr int64_t kDisplayBytes = 1536 * kMiB;
+
 constexpr int kMinContextTokens = 256;
 constexpr int kMaxPoolTokens = 1 << 30;
 
@@ -85,9 +88,14 @@ std::optional<Budget> HostBudget(const SizingFlags& flags, const Machine& machin
   return Budget{BudgetWithin(*machine.cgroup_bytes), "the cgroup's budget"};
 }
 
-Budget GpuBudget(const SizingFlags& flags, const Gpu& gpu) {
+// The display's share gives way to a model that would not start without it.
+Budget GpuBudget(const SizingFlags& flags, const Gpu& gpu, const Planner& planner) {
   if (flags.gpu_memory_bytes) return {*flags.gpu_memory_bytes, "--gpu-memory", "--gpu-memory"};
-  return {gpu.available_bytes, "the GPU's free memory", "--gpu-memory"};
+  const MemoryPlan least = planner.WithBlocks(planner.LeastBlocks(kUsefulContextTokens));
+  const int64_t spare_bytes = gpu.available_bytes - FullestGpu(least).total_bytes();
+  const int64_t kept_bytes =
+      gpu.drives_display ? std::clamp<int64_t>(spare_bytes, 0, kDisplayBytes) : 0;
+  return {gpu.available_bytes - kept_bytes, "the GPU's free memory", "--gpu-memory"};
 }
 
 // `smallest` is from the plan with the fewest blocks.
@@ -118,7 +126,7 @@ absl::StatusOr<int> MostBlocksOnGpu(const Budget& budget, int most, const Planne
 
 // The plan with the largest pool, up to `most` blocks, that the host's budget allows.
 absl::StatusOr<MemoryPlan> PlanWithin(const Budget& budget, int most, const Planner& planner,
-                                      const SizingFlags& flags) {
+                                      const SizingFlags& flags, bool gpu_has_own_memory) {
   const int least = planner.LeastBlocks(kMinContextTokens);
   RETURN_IF_ERROR(
       CheckBudget(budget, planner.WithBlocks(least, kLeanestPercent).host, least, flags));
@@ -138,7 +146,7 @@ absl::StatusOr<MemoryPlan> PlanWithin(const Budget& budget, int most, const Plan
         "calls are cut to {}%",
         percent));
   }
-  if (!plan.devices.empty() && plan.capacity.num_blocks < most) {
+  if (gpu_has_own_memory && plan.capacity.num_blocks < most) {
     plan.notices.push_back(fmt::format(
         "the GPU has room for {} tokens, but {} leaves the host room to keep track of only {}",
         most * kBlockSize, budget.source, plan.num_kv_cache_tokens()));
@@ -203,15 +211,24 @@ absl::StatusOr<MemoryPlan> PlanMemory(const ModelLayout& model, int64_t tokenize
 
   // The flags, the GPU and the host each bound the pool in turn.
   int most = BlocksFor(flags.kv_cache_tokens.value_or(kMaxPoolTokens));
-  if (machine.gpu) {
-    ASSIGN_OR_RETURN(most, MostBlocksOnGpu(GpuBudget(flags, *machine.gpu), most, planner, flags));
-  } else if ((!host_budget || flags.ranks_are_remote) && !flags.kv_cache_tokens) {
+  const bool gpu_has_own_memory = machine.gpu && !machine.gpu->shares_host_memory;
+  const bool has_budget = flags.gpu_memory_bytes || (host_budget && !flags.ranks_are_remote);
+  if (!gpu_has_own_memory && !has_budget && !flags.kv_cache_tokens) {
     most = std::max(planner.LeastBlocks(kMinContextTokens), ModestBlocks(model.spec, flags));
   }
-  ASSIGN_OR_RETURN(MemoryPlan plan, host_budget ? PlanWithin(*host_budget, most, planner, flags)
-                                                : planner.WithBlocks(most));
-  for (MemoryAccount& device : plan.devices)
-    device.budget_bytes = GpuBudget(flags, *machine.gpu).bytes;
+  const Budget gpu_budget = machine.gpu ? GpuBudget(flags, *machine.gpu, planner) : Budget();
+  if (machine.gpu) {
+    ASSIGN_OR_RETURN(most, MostBlocksOnGpu(gpu_budget, most, planner, flags));
+  }
+  ASSIGN_OR_RETURN(MemoryPlan plan,
+                   host_budget ? PlanWithin(*host_budget, most, planner, flags, gpu_has_own_memory)
+                               : planner.WithBlocks(most));
+  for (MemoryAccount& device : plan.devices) device.budget_bytes = gpu_budget.bytes;
+  if (machine.gpu && machine.gpu->drives_display && !flags.gpu_memory_bytes) {
+    plan.notices.push_back(
+        fmt::format("the GPU drives a display, so {} of it stays free unless --gpu-memory is given",
+                    FormatMiB(machine.gpu->available_bytes - gpu_budget.bytes)));
+  }
   NoteChangesToModel(model, planner, plan);
   return plan;
 }

@@ -13,6 +13,7 @@ constexpr int kCpuStepTokens = 512;
 constexpr int kGpuStepTokens = 2048;
 constexpr int64_t kGpuLibraryBytes = kGiB;
 constexpr int64_t kNcclLibraryBytes = kGiB;
+constexpr int64_t kNcclHostBytes = 512 * kMiB;
 
 }  // namespace
 
@@ -40,7 +41,9 @@ Capacity Planner::CapacityWith(int num_blocks) const {
     capacity.cuda = {.use_graphs = !flags_.enforce_eager,
                      .batch_invariant = flags_.batch_invariant,
                      .library_bytes = flags_.gpu_library_bytes.value_or(
-                         kGpuLibraryBytes + (flags_.num_ranks > 1 ? kNcclLibraryBytes : 0))};
+                         kGpuLibraryBytes + (flags_.num_ranks > 1 ? kNcclLibraryBytes : 0)),
+                     .host_library_bytes = flags_.host_library_bytes.value_or(
+                         kCudaWarmUpBytes + (flags_.num_ranks > 1 ? kNcclHostBytes : 0))};
   } else {
     capacity.max_num_batched_tokens = flags_.max_num_batched_tokens.value_or(kCpuStepTokens);
     const int num_sharing = flags_.ranks_are_remote ? 1 : flags_.num_ranks;

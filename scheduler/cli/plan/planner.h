@@ -25,6 +25,7 @@ struct SizingFlags {
   bool ranks_are_remote = false;
 
   std::optional<int64_t> gpu_library_bytes;
+  std::optional<int64_t> host_library_bytes;
   bool enforce_eager = false;
   bool batch_invariant = false;
 

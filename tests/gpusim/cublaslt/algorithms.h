@@ -39,6 +39,7 @@ struct Algorithm {
   uint64_t WorkspaceBytes(const Problem& problem) const;
   // The same for algorithms that would share their code on a GPU.
   int id() const;
+  bool IsFirstForManyColumns() const { return summation.splits == 1 && !summation.backwards; }
 
   Summation summation;
   cudaDataType input_type;

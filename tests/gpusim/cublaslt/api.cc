@@ -119,7 +119,9 @@ struct Product {
   void Run(Device& device) const {
     // It grows with the logarithm of the column count, in steps that a bf16 can show.
     const int steps = std::bit_width(static_cast<uint64_t>(problem.d.columns - 1));
-    const float error = device.settings.break_gemm ? steps * 0x1p-9f : 0;
+    const bool broken = device.settings.break_gemm ||
+                        (device.settings.break_first_gemm && algorithm.IsFirstForManyColumns());
+    const float error = broken ? steps * 0x1p-9f : 0;
     try {
       if (workspace_bytes > 0) {
         device.memory.Clobber(workspace + workspace_bytes - 1, 1);
@@ -276,10 +278,12 @@ cublasStatus_t cublasLtMatmulAlgoCheck(cublasLtHandle_t handle, cublasLtMatmulDe
                                        cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
                                        const cublasLtMatmulAlgo_t* opaque,
                                        cublasLtMatmulHeuristicResult_t* result) {
-  return LibraryCall(__func__, [&](Device&) {
+  return LibraryCall(__func__, [&](Device& device) {
     const Problem problem = ReadProblem(handle, operation, a, b, c, d);
     const Algorithm algorithm = ReadAlgorithm(*opaque);
-    if (!algorithm.Serves(problem)) throw Refusal(cudaErrorNotSupported);
+    const bool has_gap = device.settings.narrow_first_gemm && algorithm.IsFirstForManyColumns();
+    if (!algorithm.Serves(problem) || (has_gap && problem.d.columns == 16))
+      throw Refusal(cudaErrorNotSupported);
     Describe(algorithm, problem, *result);
   });
 }
@@ -321,7 +325,9 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
                           AddressOf(workspace),
                           workspace_bytes};
     product.CheckArguments();
-    device.LoadOnce(Cat("GEMM ", product.algorithm.id()), kAlgorithmCodeBytes);
+    const std::string name = Cat("GEMM ", product.algorithm.id());
+    if (!device.loaded.contains(name)) device.streams.CheckMayLoad(name);
+    device.LoadOnce(name, kAlgorithmCodeBytes);
     device.streams.Enqueue(stream, {[product, &device] { product.Run(device); }});
   });
 }

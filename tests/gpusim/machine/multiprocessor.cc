@@ -28,7 +28,11 @@ Traffic Multiprocessor::Run(const Program& program, Launch launch) {
   try {
     for (uint32_t z = 0; z < launch.grid[2]; ++z) {
       for (uint32_t y = 0; y < launch.grid[1]; ++y) {
-        for (uint32_t x = 0; x < launch.grid[0]; ++x) RunBlock({x, y, z}, num_threads);
+        for (uint32_t x = 0; x < launch.grid[0]; ++x) {
+          const uint64_t written = environment.traffic.bytes_written;
+          RunBlock({x, y, z}, num_threads);
+          if (environment.traffic.bytes_written > written) ++environment.traffic.busy_blocks;
+        }
       }
     }
   } catch (const Fault& fault) {

@@ -16,6 +16,7 @@ namespace cistern::gpusim {
 struct Traffic {
   uint64_t bytes_read = 0;
   uint64_t bytes_written = 0;
+  uint64_t busy_blocks = 0;  // Those that wrote something.
 };
 
 // What the warps of a launch have in common.

@@ -5,10 +5,12 @@
 #include <nccl.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 #include <memory>
 #include <optional>
 #include <random>
+#include <string>
 #include <string_view>
 
 #include "tests/gpusim/fault.h"
@@ -147,6 +149,7 @@ void Enqueue(Device& device, ncclComm_t communicator, Signature signature, const
   if (!group->joined || std::exchange(group->call_in_progress, true)) {
     Fail(cudaErrorIllegalState, "the communicator's last call is still in progress");
   }
+  ++device.counters.nccl_calls;
   device.LoadOnce(Cat("NCCL kernel ", signature.reduces, " ", static_cast<int>(signature.type)),
                   256 << 10);
   const auto collective =
@@ -176,6 +179,12 @@ extern "C" {
 const char* ncclGetErrorString(ncclResult_t result) {
   return result == ncclRemoteError ? "remote process exited or there was a network error"
                                    : "unhandled cuda error";
+}
+
+ncclResult_t ncclGetVersion(int* version) {
+  const char* chosen = std::getenv("GPUSIM_NCCL_VERSION");
+  *version = chosen == nullptr ? NCCL_VERSION_CODE : std::stoi(chosen);
+  return ncclSuccess;
 }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -18,7 +19,12 @@ class Allocator {
  public:
   Allocator(const Settings& settings, GlobalMemory& memory, Counters& counters);
 
-  uint64_t free_bytes() const { return settings_.memory_bytes - counters_.device_bytes; }
+  // The neighbour takes its share once this process has run a product.
+  uint64_t free_bytes() const {
+    const uint64_t used =
+        counters_.device_bytes + (counters_.gemms > 0 ? settings_.neighbour_bytes : 0);
+    return settings_.memory_bytes - std::min(used, settings_.memory_bytes);
+  }
 
   // Device memory that has no address, such as a kernel's code.
   void Take(uint64_t bytes);

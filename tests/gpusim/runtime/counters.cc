@@ -24,13 +24,14 @@ std::string ToJson(const Counters& counters) {
   add("graph_launches", counters.graph_launches);
   add("kernel_launches", counters.kernel_launches);
   add("gemms", counters.gemms);
+  add("nccl_calls", counters.nccl_calls);
   json += R"(  "kernels": {)";
   const char* separator = "\n";
   // A demangled name has nothing that JSON escapes.
   for (const auto& [name, kernel] : counters.kernels) {
     json += Cat(separator, "    \"", name, R"(": {"launches": )", kernel.launches,
-                R"(, "bytes_read": )", kernel.bytes_read, R"(, "bytes_written": )",
-                kernel.bytes_written, "}");
+                R"(, "busy_blocks": )", kernel.busy_blocks, R"(, "bytes_read": )",
+                kernel.bytes_read, R"(, "bytes_written": )", kernel.bytes_written, "}");
     separator = ",\n";
   }
   return json + "\n  }\n}\n";

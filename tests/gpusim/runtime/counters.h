@@ -10,6 +10,7 @@ namespace cistern::gpusim {
 struct Counters {
   struct Kernel {
     uint64_t launches = 0;
+    uint64_t busy_blocks = 0;
     uint64_t bytes_read = 0;
     uint64_t bytes_written = 0;
   };
@@ -27,6 +28,7 @@ struct Counters {
   uint64_t graph_launches = 0;
   uint64_t kernel_launches = 0;
   uint64_t gemms = 0;
+  uint64_t nccl_calls = 0;
   std::map<std::string, Kernel> kernels;
 };
 

@@ -87,6 +87,7 @@ cudaDeviceProp Properties(const Device& device, int ordinal) {
   properties.memoryBusWidth = 256;
   properties.unifiedAddressing = 1;
   properties.pciBusID = ordinal;
+  properties.integrated = device.settings.integrated ? 1 : 0;
   return properties;
 }
 
@@ -157,7 +158,9 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int ordinal) {
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int ordinal) {
   return RuntimeCall(__func__, [&](Device& device) {
-    *value = Attribute(Properties(device, ordinal), attribute);
+    const cudaDeviceProp properties = Properties(device, ordinal);
+    *value = attribute == cudaDevAttrKernelExecTimeout ? (device.settings.drives_display ? 1 : 0)
+                                                       : Attribute(properties, attribute);
   });
 }
 

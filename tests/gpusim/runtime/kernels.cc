@@ -106,6 +106,7 @@ void Kernels::Run(const Kernel& kernel, const Launch& launch) {
     const Traffic traffic = multiprocessor_.Run(kernel.program, launch);
     Counters::Kernel& totals = counters_.kernels[kernel.name];
     ++totals.launches;
+    totals.busy_blocks += traffic.busy_blocks;
     totals.bytes_read += traffic.bytes_read;
     totals.bytes_written += traffic.bytes_written;
   } catch (const Fault& fault) {

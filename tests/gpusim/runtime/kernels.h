@@ -34,6 +34,7 @@ class Kernels {
         counters_(counters),
         multiprocessor_(memory, break_mma) {}
 
+  bool IsFirstLaunch(const void* host_function) { return !Find(host_function).resident; }
   void SetMaxDynamicSharedBytes(const void* host_function, int bytes);
 
   // Checks the launch and copies its arguments.

@@ -56,8 +56,17 @@ Settings Settings::FromEnvironment() {
   const std::string_view broken = Variable("GPUSIM_BREAK");
   settings.break_mma = broken == "mma";
   settings.break_gemm = broken == "gemm";
-  if (!broken.empty() && !settings.break_mma && !settings.break_gemm) {
-    Fail(cudaErrorInitializationError, "GPUSIM_BREAK is neither mma nor gemm");
+  settings.break_first_gemm = broken == "first-gemm";
+  settings.narrow_first_gemm = broken == "first-gemm-columns";
+  if (!broken.empty() && !settings.break_mma && !settings.break_gemm &&
+      !settings.break_first_gemm && !settings.narrow_first_gemm) {
+    Fail(cudaErrorInitializationError, "GPUSIM_BREAK names nothing that can be broken");
+  }
+
+  settings.integrated = Variable("GPUSIM_KIND") == "integrated";
+  settings.drives_display = Variable("GPUSIM_KIND") == "desktop";
+  if (const std::string_view bytes = Variable("GPUSIM_NEIGHBOUR"); !bytes.empty()) {
+    settings.neighbour_bytes = ParseCount(bytes, "GPUSIM_NEIGHBOUR");
   }
 
   settings.stats_path = Variable("GPUSIM_STATS");

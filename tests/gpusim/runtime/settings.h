@@ -27,6 +27,11 @@ struct Settings {
   std::vector<Failure> failures;
   bool break_mma = false;
   bool break_gemm = false;
+  bool break_first_gemm = false;
+  bool narrow_first_gemm = false;
+  bool integrated = false;
+  bool drives_display = false;
+  uint64_t neighbour_bytes = 0;
   std::string stats_path;
 };
 

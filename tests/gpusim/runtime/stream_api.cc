@@ -35,6 +35,7 @@ uint64_t DeviceBytesOf(const Graph& graph) { return (64 << 10) + graph.size() * 
 cudaGraphExec_t Instantiate(Device& device, cudaGraph_t handle, uint64_t flags) {
   if (flags != 0) Unsupported("flags for a graph");
   const Graph& graph = FindGraph(device.graphs, handle);
+  device.streams.CheckMayLoad("a graph");
   device.allocator.Take(DeviceBytesOf(graph));
   device.executable_graphs[device.next_graph_handle] = graph;
   return std::bit_cast<cudaGraphExec_t>(device.next_graph_handle++);
@@ -130,6 +131,7 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
     for (const Work& work : FindGraph(device.executable_graphs, executable)) {
       device.streams.Enqueue(stream, work);
     }
+    device.streams.CheckBacklog(stream);
     ++device.counters.graph_launches;
   });
 }
@@ -161,6 +163,7 @@ cudaError_t cudaFuncSetAttribute(const void* function, cudaFuncAttribute attribu
 cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void** arguments,
                              size_t shared_bytes, cudaStream_t stream) {
   return RuntimeCall(__func__, [&](Device& device) {
+    if (device.kernels.IsFirstLaunch(function)) device.streams.CheckMayLoad("a kernel");
     device.streams.Enqueue(
         stream, device.kernels.Prepare(function, {grid.x, grid.y, grid.z},
                                        {block.x, block.y, block.z}, shared_bytes, arguments));

@@ -63,6 +63,15 @@ void Streams::CheckBacklog(cudaStream_t handle) {
   }
 }
 
+void Streams::CheckMayLoad(std::string_view what) const {
+  for (const auto& [id, stream] : streams_) {
+    if (std::ranges::any_of(stream.queue,
+                            [](const Queued& each) { return each.work.ready != nullptr; })) {
+      Fail(cudaErrorIllegalState, what, " is first used behind a collective");
+    }
+  }
+}
+
 void Streams::Wait(cudaStream_t handle) {
   Stream& stream = FindUncaptured(handle);
   RunUntil(stream, next_order_);

@@ -9,6 +9,7 @@
 #include <map>
 #include <optional>
 #include <span>
+#include <string_view>
 #include <thread>
 #include <vector>
 
@@ -39,6 +40,8 @@ class Streams {
   void Enqueue(cudaStream_t handle, Work work);
   // Throws if a real launch would have blocked for as long as another process takes.
   void CheckBacklog(cudaStream_t handle);
+  // Throws if loading something, which may wait for the whole device, would do so.
+  void CheckMayLoad(std::string_view what) const;
   void Wait(cudaStream_t handle);
   void WaitForAll();
   bool IsIdle(cudaStream_t handle);

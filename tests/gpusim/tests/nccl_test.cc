@@ -112,6 +112,19 @@ TEST_F(NcclTest, FullQueueBehindACollectiveIsReported) {
   });
 }
 
+TEST_F(NcclTest, GraphThatIsLoadedBehindACollectiveIsReported) {
+  ExpectCaught("a graph is first used behind a collective", [](bool bug) {
+    TwoRanks ranks;
+    for (const int rank : {0, 1}) ranks.Reduce(rank, 2);
+    if (!bug) ranks.Poll();
+    cudaGraph_t graph = nullptr;
+    cudaGraphExec_t loaded = nullptr;
+    cudaStreamBeginCapture(ranks.streams[0], cudaStreamCaptureModeThreadLocal);
+    cudaStreamEndCapture(ranks.streams[0], &graph);
+    cudaGraphInstantiate(&loaded, graph, 0);
+  });
+}
+
 TEST_F(NcclTest, LostPeerHoldsUpTheStreamUntilTheAbort) {
   TwoRanks ranks;
   ranks.Reduce(0, 2);

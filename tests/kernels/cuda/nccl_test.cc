@@ -19,7 +19,6 @@ Stream NewStream() {
 
 TEST(NcclTest, OneRankConnectsReplaysAGraphAndConnectsAgain) {
   const Stream stream = NewStream();
-  using Graph = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
   Graph graph;
   const auto made =
       MakeNcclCommunicator({.stream = stream.get(), .destroy_graphs = [&] { graph.reset(); }});
@@ -33,16 +32,16 @@ TEST(NcclTest, OneRankConnectsReplaysAGraphAndConnectsAgain) {
     EXPECT_EQ(graph, nullptr);
     ASSERT_EQ(communicator.Connect({&offer, 1}), absl::OkStatus());
 
-    ASSERT_EQ(cudaStreamBeginCapture(stream.get(), cudaStreamCaptureModeThreadLocal), cudaSuccess);
-    EXPECT_EQ(communicator.AllReduce({memory.get(), DType::kF32, 1, 4}), absl::OkStatus());
-    EXPECT_EQ(communicator.AllGather({memory.get(), sizeof(numbers)}), absl::OkStatus());
-    cudaGraph_t recording = nullptr;
-    ASSERT_EQ(cudaStreamEndCapture(stream.get(), &recording), cudaSuccess);
-    graph = Create<Graph>("", cudaGraphInstantiateWithFlags, recording, 0).value();
-    ASSERT_EQ(cudaGraphDestroy(recording), cudaSuccess);
+    const auto queue = [&] {
+      RETURN_IF_ERROR(communicator.AllReduce({memory.get(), DType::kF32, 1, 4}));
+      return communicator.AllGather({memory.get(), sizeof(numbers)});
+    };
+    graph = Record(stream.get(), queue).value();
 
     test_device::Upload(std::as_bytes(std::span(numbers)), memory.get());
-    ASSERT_EQ(cudaGraphLaunch(graph.get(), stream.get()), cudaSuccess);
+    ASSERT_EQ(Replay(stream.get(), graph), absl::OkStatus());
+    // Outside a recording, the first time makes graphs of its own and the second replays them.
+    for (int i = 0; i < 2; ++i) ASSERT_EQ(queue(), absl::OkStatus());
     ASSERT_EQ(communicator.Wait(), absl::OkStatus());
     std::array<float, 4> result = {};
     ASSERT_EQ(cudaMemcpy(result.data(), memory.get(), sizeof(result), cudaMemcpyDeviceToHost),

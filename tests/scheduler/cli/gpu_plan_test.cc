@@ -115,7 +115,9 @@ TEST_F(GpuPlanTest, TheArenaIsOnTheGpuAndTheRestOnTheHost) {
   EXPECT_THAT(choice_.summary, HasSubstr("chose the GPU, as H100"));
   EXPECT_THAT(plan.notices, IsEmpty());
   EXPECT_EQ(plan.capacity.max_num_batched_tokens, 2048);
-  EXPECT_EQ(plan.capacity.cuda, (CudaOptions{.use_graphs = true, .library_bytes = kGiB}));
+  EXPECT_EQ(
+      plan.capacity.cuda,
+      (CudaOptions{.use_graphs = true, .library_bytes = kGiB, .host_library_bytes = 512 * kMiB}));
 
   ASSERT_EQ(plan.devices.size(), 1);
   const MemoryAccount& device = plan.devices.front();
@@ -155,12 +157,16 @@ TEST_F(GpuPlanTest, RemoteGpusAreNotProbedButDescribedByTheFlags) {
 TEST_F(GpuPlanTest, FlagsReachTheWorker) {
   const MemoryPlan plan = Plan({.kv_cache_tokens = 9000,
                                 .gpu_library_bytes = 2 * kGiB,
+                                .host_library_bytes = 3 * kGiB,
                                 .enforce_eager = true,
                                 .batch_invariant = true})
                               .value();
   EXPECT_EQ(plan.num_kv_cache_tokens(), 9008);
-  EXPECT_EQ(plan.capacity.cuda,
-            (CudaOptions{.use_graphs = false, .batch_invariant = true, .library_bytes = 2 * kGiB}));
+  EXPECT_EQ(plan.capacity.cuda, (CudaOptions{.use_graphs = false,
+                                             .batch_invariant = true,
+                                             .library_bytes = 2 * kGiB,
+                                             .host_library_bytes = 3 * kGiB}));
+  EXPECT_GT(Part(plan.host, "runtime"), 3 * kGiB);
   EXPECT_EQ(Part(plan.devices.front(), "libraries"), 2 * kGiB);
 }
 
@@ -170,6 +176,35 @@ TEST_F(GpuPlanTest, ThePoolTakesAllThatTheBudgetLeaves) {
     EXPECT_LE(total, budget);
     EXPECT_LT(budget - total, kBlockBytes + 2 * kMiB);  // The driver maps pages of 2 MiB.
   }
+}
+
+TEST_F(GpuPlanTest, ADisplayIsLeftRoomUnlessTheModelOrAFlagWantsIt) {
+  gpu_->drives_display = true;
+  gpu_->available_bytes = 24 * kGiB;
+  const auto left = [&](const SizingFlags& flags) {
+    return gpu_->available_bytes - Plan(flags)->devices.front().total_bytes();
+  };
+  EXPECT_NEAR(left({}), 1536 * kMiB, 2 * kBlockBytes);
+  EXPECT_THAT(Plan({})->notices, ElementsAre(HasSubstr("drives a display, so 1536.0 MiB")));
+  EXPECT_NEAR(left({.gpu_memory_bytes = 24 * kGiB}), 0, 2 * kBlockBytes);
+
+  gpu_->available_bytes = 18 * kGiB;
+  EXPECT_EQ(Plan({})->capacity.max_model_len, 8192);
+  EXPECT_LT(left({}), 512 * kMiB);
+}
+
+TEST_F(GpuPlanTest, AGpuThatSharesTheHostsMemoryIsInTheHostsSum) {
+  gpu_->shares_host_memory = true;
+  const MemoryPlan modest = Plan({}).value();
+  EXPECT_EQ(Part(modest.devices.front(), "kv_cache"), kGiB);
+  EXPECT_EQ(Part(modest.host, "gpu"), modest.devices.front().total_bytes());
+
+  const MemoryPlan bounded = Plan({.memory_bytes = 32 * kGiB}).value();
+  EXPECT_LE(bounded.host.total_bytes(), 32 * kGiB);
+  EXPECT_GT(Part(bounded.devices.front(), "kv_cache"), 13 * kGiB);
+  EXPECT_THAT(bounded.notices, IsEmpty());
+  EXPECT_THAT(Plan({.memory_bytes = 8 * kGiB}), FailsWith("works is --memory"));
+  EXPECT_THAT(Plan({.gpu_memory_bytes = 70 * kGiB}), FailsWith("over this machine's memory"));
 }
 
 TEST_F(GpuPlanTest, TheSmallestBudgetThatARefusalNamesIsExact) {

@@ -1,0 +1,35 @@
+// What cuBLAS, NCCL, the kernels' code and graphs take for themselves, which no layout can tell.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "common/capacity.h"
+#include "common/status.h"
+#include "kernels/cuda/gpu.h"
+
+namespace cistern::cuda {
+
+// Of this process, at one moment.
+struct MemoryUse {
+  // Unset where the driver does not say, as under MIG or where it has another id for the process.
+  std::optional<int64_t> own_gpu_bytes;
+  int64_t whole_gpu_bytes = 0;  // Other processes' too.
+  int64_t host_bytes = 0;       // Resident.
+};
+
+// `gpu` is the calling thread's device.
+absl::StatusOr<MemoryUse> MeasureMemoryUse(const Gpu& gpu);
+
+struct LibraryMemory {
+  int64_t gpu_bytes = 0;
+  int64_t host_bytes = 0;
+  std::string warning;  // If the GPU lost more than was planned, but perhaps to another process.
+};
+
+// Fails if the process grew by more than the plan allows. `pinned_bytes` of that were the caller's.
+absl::StatusOr<LibraryMemory> CheckGrowth(const MemoryUse& before, const MemoryUse& after,
+                                          int64_t pinned_bytes, const CudaOptions& plan);
+
+}  // namespace cistern::cuda
