@@ -197,6 +197,10 @@ void MultiplyPanel(int num_rows, int width, Product<Stored> product) {
   Lookahead ahead = {
       .next = reinterpret_cast<const std::byte*>(product.panel + product.panel_stride),
       .bytes_per_input = CeilDiv<int>(kPanelWidth * sizeof(Stored), num_tiles)};
+  if (IsPair<Stored> && num_tiles == 1) {
+    // One tile of pairs outruns memory, so it would wait for its own panel and the next at once.
+    ahead.next = reinterpret_cast<const std::byte*>(product.panel) + kKiB;
+  }
   while (num_rows > 0) {
     const int height = NextTileHeight(num_rows);
     num_rows -= height;
