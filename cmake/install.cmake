@@ -6,7 +6,7 @@ include(GNUInstallDirs)
 install(TARGETS cistern cistern-worker COMPONENT base)
 install(DIRECTORY proto/cistern/v1 DESTINATION ${CMAKE_INSTALL_DATADIR}/cistern/proto/cistern
         COMPONENT base)
-install(FILES README.md LICENSE TYPE DOC COMPONENT base)
+install(FILES README.md CHANGELOG.md LICENSE TYPE DOC COMPONENT base)
 install(DIRECTORY docs TYPE DOC COMPONENT base)
 
 if(CISTERN_HAS_CUDA)
