@@ -197,7 +197,7 @@ void MultiplyGroup(const ProductSlice& slice, const Matrix& weight, int row, int
   const int num_rows = std::min(kMaxGroupRows, slice.x.rows - row);
   const int top = std::min(num_rows, amx::kTileRows);
   const int bottom = num_rows - top;
-  const amx::TileHeights heights({top, top, bottom, bottom, top, bottom, kHalfStep, kHalfStep});
+  const amx::TileShapes shapes({top, top, bottom, bottom, top, bottom, kHalfStep, kHalfStep});
   CutIntoTerms<kTerms>(slice.x.Rows(row, num_rows), input, num_steps, terms);
   for (int done = 0; done < slice.num_outputs; done += kPanelWidth) {
     const Product product = {.num_rows = num_rows,

@@ -35,11 +35,15 @@ inline bool AskForTiles() {
          syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 
-// Gives the calling thread's tiles these heights while it lives. A height of 0 leaves a tile
+// In words, for each tile.
+using TileWidths = std::array<int, 8>;
+inline constexpr TileWidths kFullWidths = {16, 16, 16, 16, 16, 16, 16, 16};
+
+// Gives the calling thread's tiles these shapes while it lives. A height of 0 leaves a tile
 // unused.
-class TileHeights {
+class TileShapes {
  public:
-  explicit TileHeights(const std::array<int, 8>& heights) {
+  explicit TileShapes(const std::array<int, 8>& heights, const TileWidths& widths = kFullWidths) {
     struct alignas(64) {
       uint8_t palette = 1;
       std::array<uint8_t, 15> reserved{};
@@ -48,14 +52,14 @@ class TileHeights {
     } config;
     for (size_t tile = 0; tile < heights.size(); ++tile) {
       config.rows[tile] = static_cast<uint8_t>(heights[tile]);
-      config.row_bytes[tile] = heights[tile] == 0 ? 0 : kTileRowBytes;
+      config.row_bytes[tile] = heights[tile] == 0 ? 0 : widths[tile] * sizeof(uint32_t);
     }
     asm volatile("ldtilecfg %0" : : "m"(config));
   }
   // Tiles in use add 8 KiB to each context switch, and keep an idle core from deep sleep.
-  ~TileHeights() { asm volatile("tilerelease"); }
-  TileHeights(const TileHeights&) = delete;
-  TileHeights& operator=(const TileHeights&) = delete;
+  ~TileShapes() { asm volatile("tilerelease"); }
+  TileShapes(const TileShapes&) = delete;
+  TileShapes& operator=(const TileShapes&) = delete;
 };
 
 template <int kTile>

@@ -187,7 +187,8 @@ class AttentionJob {
             .first = first,
             .count = count,
             .group_size = group_size_,
-            .rules = rules};
+            .rules = rules,
+            .on_amx = workspace_.kernels().AttendsOnAmx(kv_.head_size)};
   }
 
   void StoreResults(const BatchSequence& sequence, int kv_head, int first, int count,

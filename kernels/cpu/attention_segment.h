@@ -47,6 +47,7 @@ struct QueryRun {
   int count = 0;
   int group_size = 0;
   AttentionRules rules;  // With the slopes of this group alone.
+  bool on_amx = false;   // For a bf16 pool, as KernelChoice::AttendsOnAmx says.
 };
 
 // One KV head's part of a segment of a sequence.
@@ -60,9 +61,12 @@ struct Segment {
 // head than this, a load that overhangs the values would leave the block.
 inline constexpr int kMinBf16HeadSize = 4;
 
+// AMX takes heads that are a multiple of kAmxStepInputs, up to this.
+inline constexpr int kMaxAmxHeadSize = 256;
+
 // Room that AttendSegment needs: scores and partials for the tallest tile.
 inline constexpr int kSegmentScratchFloats =
-    8 * (kSegmentTokens + Partials::FloatsEach(kMaxHeadSize));
+    16 * (kSegmentTokens + Partials::FloatsEach(kMaxAmxHeadSize));
 
 // Merges into `totals` what each query gets from those of the segment's positions that it sees.
 // Meanwhile fetches `next`, which may have no blocks, into this thread's cache.

@@ -20,11 +20,15 @@ const MatrixKernel& KernelChoice::For(const Matrix& matrix) const {
   return avx512_bf16_ != nullptr ? *avx512_bf16_ : PortablePairKernel();
 }
 
-// A Xeon with AMX has twice the vector units for f32 that it has for bf16, so it would gain
-// nothing.
+// On a Xeon, AVX-512 BF16 is no faster than f32, so a head that AMX cannot take gains nothing.
 DType KernelChoice::BestKvDType(int head_size) const {
-  const bool gains = activations_ == DType::kBf16 && avx512_bf16_ != nullptr && amx_ == nullptr;
-  return gains && head_size >= kMinBf16HeadSize ? DType::kBf16 : DType::kF16;
+  if (activations_ != DType::kBf16 || avx512_bf16_ == nullptr) return DType::kF16;
+  const bool gains = amx_ == nullptr ? head_size >= kMinBf16HeadSize : AttendsOnAmx(head_size);
+  return gains ? DType::kBf16 : DType::kF16;
+}
+
+bool KernelChoice::AttendsOnAmx(int head_size) const {
+  return amx_ != nullptr && head_size % kAmxStepInputs == 0 && head_size <= kMaxAmxHeadSize;
 }
 
 }  // namespace cistern::cpu

@@ -22,6 +22,9 @@ class KernelChoice {
   // The 16-bit type of keys and values with which attention is fastest.
   DType BestKvDType(int head_size) const;
 
+  // Whether attention over a bf16 pool uses AMX, beside AVX-512 BF16.
+  bool AttendsOnAmx(int head_size) const;
+
  private:
   bool has_bf16_unit() const { return amx_ != nullptr || avx512_bf16_ != nullptr; }
 

@@ -25,7 +25,8 @@ struct BackendKind {
   std::vector<DType> kv_dtypes;
   int width_multiple = 1;  // Of a tensor's columns.
   CpuArithmetic cpu_arithmetic = CpuArithmetic::kF32;
-  int64_t cpu_id = 0;  // As in cpu/test_cpus.h.
+  int bf16_head_multiple = 1;  // Of the heads that its own attention kernel takes, on the CPU.
+  int64_t cpu_id = 0;          // As in cpu/test_cpus.h.
 };
 
 namespace test_device {

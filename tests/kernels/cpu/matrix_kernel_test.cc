@@ -102,7 +102,10 @@ TEST(KernelChoiceTest, RoundsByDefaultExactlyWhereTheCpuHasAUnitForIt) {
     BecomeCpu(cpu.id);
     const KernelChoice choice(CpuArithmetic::kBf16IfFaster);
     EXPECT_EQ(choice.activations() == DType::kBf16, cpu.has_amx || cpu.has_avx512_bf16);
-    EXPECT_EQ(choice.BestKvDType(64) == DType::kBf16, cpu.has_avx512_bf16 && !cpu.has_amx);
+    EXPECT_EQ(choice.BestKvDType(64) == DType::kBf16, cpu.has_avx512_bf16);
+    EXPECT_EQ(choice.BestKvDType(80) == DType::kBf16, cpu.has_avx512_bf16 && !cpu.has_amx);
+    EXPECT_EQ(choice.BestKvDType(2), DType::kF16);
+    EXPECT_EQ(choice.AttendsOnAmx(64), cpu.has_amx);
     EXPECT_EQ(choice.For({.cols = 34}).Name(), cpu.has_avx512_bf16 ? "AVX-512 BF16" : cpu.vectors);
     EXPECT_EQ(choice.For({.cols = 33}).Name(), cpu.vectors);
     EXPECT_EQ(choice.For({.dtype = DType::kF16, .cols = 32}).Name(), cpu.vectors);

@@ -29,8 +29,9 @@ BackendKind InBf16(const TestCpu& cpu) {
           .description = "CPU, " + (unit.empty() ? cpu.vectors : unit) + ", bfloat16, 2 threads",
           .warning = unit.empty() ? "is slower than auto" : "",
           .weight_dtypes = {DType::kBf16},
-          .kv_dtypes = {unit == "AVX-512 BF16" ? DType::kBf16 : DType::kF16},
+          .kv_dtypes = {cpu.has_avx512_bf16 ? DType::kBf16 : DType::kF16},
           .cpu_arithmetic = unit.empty() ? CpuArithmetic::kBf16 : CpuArithmetic::kBf16IfFaster,
+          .bf16_head_multiple = cpu.has_amx ? 32 : 1,
           .cpu_id = cpu.id};
 }
 

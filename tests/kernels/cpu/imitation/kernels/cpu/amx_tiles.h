@@ -22,6 +22,7 @@ inline constexpr int kTileBytes = 1024;
 
 struct Tile {
   int height = 0;
+  int width = 0;
   uint32_t words[kTileRows][kTileCols] = {};
 };
 
@@ -38,17 +39,22 @@ inline Tile& Configured(int number) {
 
 inline bool AskForTiles() { return imitation::HasAmx(); }
 
-class TileHeights {
+// In words, for each tile.
+using TileWidths = std::array<int, 8>;
+inline constexpr TileWidths kFullWidths = {16, 16, 16, 16, 16, 16, 16, 16};
+
+class TileShapes {
  public:
-  explicit TileHeights(const std::array<int, 8>& heights) {
+  explicit TileShapes(const std::array<int, 8>& heights, const TileWidths& widths = kFullWidths) {
     for (size_t tile = 0; tile < heights.size(); ++tile) {
       CISTERN_CHECK(heights[tile] >= 0 && heights[tile] <= kTileRows);
-      TilesOfThread()[tile] = {.height = heights[tile]};
+      CISTERN_CHECK(widths[tile] > 0 && widths[tile] <= kTileCols);
+      TilesOfThread()[tile] = {.height = heights[tile], .width = widths[tile]};
     }
   }
-  ~TileHeights() { TilesOfThread() = {}; }
-  TileHeights(const TileHeights&) = delete;
-  TileHeights& operator=(const TileHeights&) = delete;
+  ~TileShapes() { TilesOfThread() = {}; }
+  TileShapes(const TileShapes&) = delete;
+  TileShapes& operator=(const TileShapes&) = delete;
 };
 
 template <int kTile>
@@ -61,7 +67,7 @@ void Load(const void* from, ptrdiff_t stride_bytes = kTileRowBytes) {
   Tile& tile = Configured(kTile);
   for (int row = 0; row < tile.height; ++row) {
     std::memcpy(tile.words[row], static_cast<const char*>(from) + (row * stride_bytes),
-                kTileRowBytes);
+                tile.width * sizeof(uint32_t));
   }
 }
 
@@ -74,16 +80,18 @@ template <int kTile>
 void Store(void* to, ptrdiff_t stride_bytes) {
   const Tile& tile = Configured(kTile);
   for (int row = 0; row < tile.height; ++row) {
-    std::memcpy(static_cast<char*>(to) + (row * stride_bytes), tile.words[row], kTileRowBytes);
+    std::memcpy(static_cast<char*>(to) + (row * stride_bytes), tile.words[row],
+                tile.width * sizeof(uint32_t));
   }
 }
 
 // The pairs' first and second halves have a sum each, and both then join the tile's.
 inline void AddProduct(Tile& sums, const Tile& left, const Tile& right) {
-  CISTERN_CHECK(sums.height == left.height && right.height == kTileCols);
+  CISTERN_CHECK(sums.height == left.height && right.height == left.width &&
+                sums.width == right.width);
   for (int row = 0; row < sums.height; ++row) {
     float parts[2][kTileCols] = {};
-    for (int k = 0; k < kTileCols; ++k) {
+    for (int k = 0; k < left.width; ++k) {
       for (int half = 0; half < 2; ++half) {
         for (int col = 0; col < kTileCols; ++col) {
           parts[half][col] = imitation::AddProductOfHalves(left.words[row][k], right.words[k][col],
