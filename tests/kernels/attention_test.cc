@@ -43,6 +43,8 @@ class AttentionTest : public BackendTest {
   static Heads Either(const Heads& cpu_heads, int gpu_head_size) {
     Heads heads = cpu_heads;
     if (heads.dtype == DType::kF16) heads.dtype = GetParam().kv_dtypes.front();
+    if (heads.dtype == DType::kBf16)
+      heads.size = RoundUp(heads.size, GetParam().bf16_head_multiple);
     if (on_cpu()) return heads;
     heads.size = gpu_head_size;
     heads.dtype = operand_dtype();
