@@ -256,7 +256,7 @@ TEST_P(AttentionTest, EachHeadsScoresFallByItsSlope) {
 }
 
 TEST_P(AttentionTest, TokenThatIsNotFiniteSpoilsOnlyTheRowsWhoseWindowItIsIn) {
-  constexpr int kBad = 21;
+  constexpr int kBad = 22;  // The first of a pair, which a window's start can cut off.
   const Heads heads = Either({.num_kv = 1, .group_size = 1, .size = 8, .window = 10}, 64);
   HostTensor qkv = RandomTensor(50, heads.qkv_cols());
   const HostTensor clean = Prefill(heads, qkv);
