@@ -19,6 +19,8 @@ constexpr size_t kMaxNamedKeyBytes = 64;
 
 bool IsSpace(char byte) { return byte == ' ' || byte == '\n' || byte == '\r' || byte == '\t'; }
 
+bool IsDigit(char byte) { return byte >= '0' && byte <= '9'; }
+
 void SkipSpace(std::string_view& text) {
   while (!text.empty() && IsSpace(text.front())) text.remove_prefix(1);
 }
@@ -27,6 +29,13 @@ void SkipSpace(std::string_view& text) {
 void SkipPlainBytes(std::string_view& text) {
   const auto is_plain = [](uint8_t byte) { return byte >= 0x20 && byte != '"' && byte != '\\'; };
   text = {std::ranges::find_if_not(text, is_plain), text.end()};
+}
+
+// A prompt of token ids has several of these calls for each, and a string would cost a memcmp.
+bool Skip(std::string_view& text, char byte) {
+  if (!text.starts_with(byte)) return false;
+  text.remove_prefix(1);
+  return true;
 }
 
 bool Skip(std::string_view& text, std::string_view prefix) {
@@ -92,21 +101,22 @@ class SyntaxChecker {
   }
 
   bool CheckBareValue(int depth) {
+    if (!rest_.empty() && IsDigit(rest_.front())) return CheckNumber();
     if (rest_.starts_with('"')) return CheckString();
-    if (Skip(rest_, "[")) return CheckItems("]", depth + 1);
-    if (Skip(rest_, "{")) return CheckItems("}", depth + 1);
+    if (Skip(rest_, '[')) return CheckItems(']', depth + 1);
+    if (Skip(rest_, '{')) return CheckItems('}', depth + 1);
     return Skip(rest_, "null") || Skip(rest_, "true") || Skip(rest_, "false") || CheckNumber();
   }
 
-  bool CheckItems(std::string_view closer, int depth) {
+  bool CheckItems(char closer, int depth) {
     if (depth > kMaxJsonDepth) return Fail(fmt::format("nested more than {} deep", kMaxJsonDepth));
     SkipSpace(rest_);
     if (Skip(rest_, closer)) return true;
     do {
-      if (closer == "}" && !CheckKey(depth)) return false;
+      if (closer == '}' && !CheckKey(depth)) return false;
       if (!CheckValue(depth)) return false;
       if (depth == 1) field_ = {};
-    } while (Skip(rest_, ","));
+    } while (Skip(rest_, ','));
     return Skip(rest_, closer);
   }
 
@@ -117,7 +127,7 @@ class SyntaxChecker {
     const std::string_view key = start.substr(1, start.size() - rest_.size() - 2);
     if (depth == 1 && key.size() <= kMaxNamedKeyBytes) field_ = key;
     SkipSpace(rest_);
-    return Skip(rest_, ":");
+    return Skip(rest_, ':');
   }
 
   bool CheckString() {
@@ -126,23 +136,23 @@ class SyntaxChecker {
     for (SkipPlainBytes(rest_); rest_.starts_with('\\'); SkipPlainBytes(rest_)) {
       if (!TakeEscape(rest_)) return Fail("an escape that is not valid Unicode");
     }
-    if (!Skip(rest_, "\"")) return false;
+    if (!Skip(rest_, '"')) return false;
     return IsValidUtf8(start.substr(0, start.size() - rest_.size())) ||
            Fail("invalid UTF-8 in the string that ends");
   }
 
   bool CheckNumber() {
-    Skip(rest_, "-");
-    if (!Skip(rest_, "0") && !CheckDigits()) return false;
-    if (Skip(rest_, ".") && !CheckDigits()) return false;
-    if (!Skip(rest_, "e") && !Skip(rest_, "E")) return true;
-    if (!Skip(rest_, "+")) Skip(rest_, "-");
+    Skip(rest_, '-');
+    if (!Skip(rest_, '0') && !CheckDigits()) return false;
+    if (Skip(rest_, '.') && !CheckDigits()) return false;
+    if (!Skip(rest_, 'e') && !Skip(rest_, 'E')) return true;
+    if (!Skip(rest_, '+')) Skip(rest_, '-');
     return CheckDigits();
   }
 
   bool CheckDigits() {
     const size_t size = rest_.size();
-    while (!rest_.empty() && rest_.front() >= '0' && rest_.front() <= '9') rest_.remove_prefix(1);
+    while (!rest_.empty() && IsDigit(rest_.front())) rest_.remove_prefix(1);
     return rest_.size() < size;
   }
 
@@ -165,6 +175,7 @@ size_t ItemSize(std::string_view text) {
   int depth = 0;
   for (size_t size = 0;; ++size) {
     const char byte = text[size];
+    if (IsDigit(byte)) continue;
     if (byte == '"') {
       size = FindClosingQuote(text, size);
     } else if (byte == '[' || byte == '{') {
