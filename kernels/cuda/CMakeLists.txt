@@ -8,7 +8,7 @@ function(cuda_kernels name)
     -fmad=false -Xptxas=--warn-on-local-memory-usage,--warn-on-spills,--warning-as-error)
 endfunction()
 
-cuda_kernels(cistern_cuda_kernels merge_pieces.cu norms.cu plain_attention.cu
+cuda_kernels(cistern_cuda_kernels few_rows.cu merge_pieces.cu norms.cu overlap.cu plain_attention.cu
   portable_attention.cu positions.cu ranks.cu rows.cu sampling.cu)
 
 # CMake 3.25 has no name for this architecture.

@@ -1,5 +1,6 @@
 #include "kernels/cuda/attention.h"
 
+#include "common/capacity.h"
 #include "kernels/cuda/attention_parts.h"
 
 namespace cistern::cuda {
@@ -9,21 +10,22 @@ bool RunsOnHopper(AttentionKernels kernels, int head_size) {
   return kernels == AttentionKernels::kHopper && HopperTakes(head_size);
 }
 
-// Decode waits for memory, so a last wave that is not full costs nothing.
+// Decode waits for memory. Two blocks on a multiprocessor keep that busy, though three may fit, and
+// a last wave that is not full costs nothing.
 KernelFit DecodeFit(int num_multiprocessors) {
   return {.queries_per_block = kQueriesPerWarp,
-          .tile_tokens = kPortableTileTokens,
-          .min_piece_tokens = 192,
-          .resident_blocks = 6 * num_multiprocessors,
+          .tile_tokens = kPortableWarps * kBlockSize,
+          .min_piece_tokens = 256,
+          .resident_blocks = 2 * num_multiprocessors,
           .max_waves = 1};
 }
 
 KernelFit PrefillFit(AttentionKernels kernels, int head_size, int num_multiprocessors) {
   const bool hopper = RunsOnHopper(kernels, head_size);
-  return {.queries_per_block = hopper ? kHopperQueries : kPortablePrefillWarps * kQueriesPerWarp,
+  return {.queries_per_block = hopper ? kHopperQueries : kPortableWarps * kQueriesPerWarp,
           .tile_tokens = hopper ? kHopperTileTokens : kPortableTileTokens,
           .min_piece_tokens = hopper ? 512 : 256,
-          .resident_blocks = (hopper ? 1 : 2) * num_multiprocessors,
+          .resident_blocks = (hopper ? 1 : 3) * num_multiprocessors,
           .max_waves = 4};
 }
 
@@ -43,8 +45,8 @@ void Attention(cudaStream_t stream, AttentionKernels kernels, const AttentionArg
   const BatchPlan& plan = args.plan;
   const bool hopper = RunsOnHopper(kernels, args.kv.head_size);
   const auto prefill = hopper ? HopperAttention : PortablePrefill;
-  // Hopper's kernel adds in an order of its own, which decode must then follow to keep the bits.
-  const auto decode = hopper && args.batch_invariant ? HopperAttention : PortableDecode;
+  // Each kernel adds in an order of its own, so only one of them can keep a row's bits.
+  const auto decode = args.batch_invariant ? prefill : PortableDecode;
   if (!plan.prefill.empty()) prefill(stream, args, {plan.prefill, plan.most_prefill_rows});
   if (!plan.decode.empty()) decode(stream, args, {plan.decode});
   if (!plan.cut_rows.empty()) MergePieces(stream, args);

@@ -1,10 +1,6 @@
 // The kernels that attention.cc chooses among.
-//
-// A kernel's grid has a row for each item. An item's queries for one KV head are its rows times the
-// heads of that group, and BlockX() counts KV heads and then shares of their queries.
 #pragma once
 
-#include "common/units.h"
 #include "kernels/cuda/attention.h"
 
 namespace cistern::cuda {
@@ -13,19 +9,13 @@ inline constexpr int kQueriesPerWarp = 16;
 
 // Items for one launch.
 struct ItemList {
-  dim3 Grid(const AttentionArgs& args, int queries_per_block) const {
-    const int shares = CeilDiv(most_rows * args.group_size(), queries_per_block);
-    return {static_cast<unsigned>(args.kv.num_kv_heads * shares),
-            static_cast<unsigned>(items.size())};
-  }
-
   std::span<const AttentionItem> items;
   int most_rows = 1;  // In one of them.
 };
 
-// portable_attention.cu. A context that is not cut gives the same bits in both kernels.
+// portable_attention.cu.
 inline constexpr int kPortableTileTokens = 32;
-inline constexpr int kPortablePrefillWarps = 4;
+inline constexpr int kPortableWarps = 4;
 cudaError_t PreparePortableAttention(DType dtype);
 void PortableDecode(cudaStream_t stream, const AttentionArgs& args, const ItemList& list);
 void PortablePrefill(cudaStream_t stream, const AttentionArgs& args, const ItemList& list);

@@ -9,6 +9,7 @@
 #include <numbers>
 
 #include "kernels/cuda/attention_parts.h"
+#include "kernels/cuda/overlap.cuh"
 #include "kernels/cuda/tensor_cores.cuh"
 #include "kernels/cuda/threads.cuh"
 
@@ -41,6 +42,7 @@ struct BlockShare {
   __device__ BlockShare(const AttentionArgs& args, const AttentionItem& of_item, int most_queries,
                         int tile_tokens)
       : item(of_item),
+        queries_between_warps(most_queries > kQueriesPerWarp ? kQueriesPerWarp : 0),
         group_size(args.group_size()),
         kv_head(BlockX() % args.kv.num_kv_heads),
         first_query(BlockX() / args.kv.num_kv_heads * most_queries),
@@ -53,13 +55,14 @@ struct BlockShare {
 
   __device__ int num_queries() const { return end_query - first_query; }
 
-  // The block's first warps have its queries.
+  // The block's first warps have its queries. If one warp could hold them all, every warp has them.
   __device__ Query QueryOn(int side) const {
-    const int index = first_query + (Warp() * kQueriesPerWarp) + (Lane() / 4) + (8 * side);
+    const int index = first_query + (Warp() * queries_between_warps) + (Lane() / 4) + (8 * side);
     return {index < end_query, index / group_size, (kv_head * group_size) + (index % group_size)};
   }
 
   AttentionItem item;
+  int queries_between_warps;
   int group_size;
   int kv_head;
   int first_query;
@@ -79,6 +82,12 @@ class AttentionWarp {
 
   // What the output so far must be multiplied by, on each side.
   using Shrink = std::array<float, 2>;
+
+  // All that one warp must know of another that has the same queries.
+  struct State {
+    float4 output[kHeadSize / 8][kWarpSize];
+    float4 softmax[kWarpSize];
+  };
 
   // A query that does not exist is zeros.
   __device__ AttentionWarp(const AttentionArgs& args, const BlockShare& share)
@@ -132,6 +141,30 @@ class AttentionWarp {
     for (int i = 0; i < kHeadSize / 2; ++i) output[i / 4][i % 4] *= shrink[i % 4 / 2];
   }
 
+  __device__ void Save(State& state) const {
+#pragma unroll
+    for (int i = 0; i < kHeadSize / 8; ++i) {
+      state.output[i][Lane()] = {output[i][0], output[i][1], output[i][2], output[i][3]};
+    }
+    state.softmax[Lane()] = {max_score_[0], max_score_[1], weight_sum_[0], weight_sum_[1]};
+  }
+
+  // Adds what another warp found at other positions.
+  __device__ void Absorb(const State& other) {
+    const float4 softmax = other.softmax[Lane()];
+    const Shrink own = {RaiseMax(0, softmax.x), RaiseMax(1, softmax.y)};
+    const Shrink theirs = {Exp2(softmax.x - max_score_[0]), Exp2(softmax.y - max_score_[1])};
+    weight_sum_[0] = fmaf(softmax.z, theirs[0], weight_sum_[0]);
+    weight_sum_[1] = fmaf(softmax.w, theirs[1], weight_sum_[1]);
+    ShrinkOutput(own);
+#pragma unroll
+    for (int i = 0; i < kHeadSize / 8; ++i) {
+      const float4 term = other.output[i][Lane()];
+      output[i] = {fmaf(term.x, theirs[0], output[i][0]), fmaf(term.y, theirs[0], output[i][1]),
+                   fmaf(term.z, theirs[1], output[i][2]), fmaf(term.w, theirs[1], output[i][3])};
+    }
+  }
+
   __device__ void StoreResults() const {
     Store(0);
     Store(1);
@@ -171,19 +204,25 @@ class AttentionWarp {
     }
   }
 
+  // Shrinks the sum of the weights to suit, and returns by how much.
+  __device__ float RaiseMax(int side, float score) {
+    const float max_score = fmaxf(max_score_[side], score);
+    const float shrink = Exp2(max_score_[side] - max_score);
+    max_score_[side] = max_score;
+    weight_sum_[side] *= shrink;
+    return shrink;
+  }
+
   // Scores are powers of two.
   __device__ float Exponentiate(int side, Scores& scores) {
     const float scale = args_.rules.scale * std::numbers::log2e_v<float>;
     float largest = At(scores, side, 0);
 #pragma unroll
     for (int i = 1; i < kScoresPerSide; ++i) largest = fmaxf(largest, At(scores, side, i));
-    const float max_score = fmaxf(max_score_[side], WarpReduce<4>(largest, Larger()) * scale);
-    const float shrink = Exp2(max_score_[side] - max_score);
-    max_score_[side] = max_score;
-    weight_sum_[side] *= shrink;
+    const float shrink = RaiseMax(side, WarpReduce<4>(largest, Larger()) * scale);
 #pragma unroll
     for (int i = 0; i < kScoresPerSide; ++i) {
-      At(scores, side, i) = Exp2(fmaf(At(scores, side, i), scale, -max_score));
+      At(scores, side, i) = Exp2(fmaf(At(scores, side, i), scale, -max_score_[side]));
       weight_sum_[side] += At(scores, side, i);
     }
     return shrink;

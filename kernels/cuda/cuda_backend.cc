@@ -147,6 +147,13 @@ class CudaBackend final : public Backend {
   }
 
   void MatMul(Tensor x, const Matrix& weight, std::span<const float> bias, Tensor out) override {
+    // That kernel adds in another order than cuBLAS's, and needs tensor cores that work.
+    if (x.rows <= kMaxFewRows && !parts_.capacity.cuda.batch_invariant &&
+        parts_.attention != AttentionKernels::kPlain) {
+      MatMulOfFewRows(stream(), x, weight, bias.empty() ? nullptr : bias.data(), out);
+      CheckLaunch("launching MatMul");
+      return;
+    }
     status_.Update(parts_.matmuls.Run(stream(), x, weight, out));
     if (bias.empty()) return;
     AddBias(stream(), bias.data(), out);

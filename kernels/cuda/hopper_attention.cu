@@ -5,6 +5,7 @@
 // one tile's values, the warps work out the next tile's softmax.
 #include "kernels/cuda/attention_warp.cuh"
 #include "kernels/cuda/hopper.cuh"
+#include "kernels/cuda/item_kernel.cuh"
 #include "kernels/cuda/kv_pool.cuh"
 
 namespace cistern::cuda {
@@ -170,10 +171,7 @@ __device__ void Compute(const AttentionArgs& args, const BlockShare& share, Ring
 template <typename T, int kHeadSize>
 __global__ __launch_bounds__(kThreads, 1) void AttendOnHopper(const AttentionArgs args,
                                                               const AttentionItem* items) {
-  // NOLINTNEXTLINE(cppcoreguidelines-avoid-non-const-global-variables): it is the block's own.
-  extern __shared__ TilePanel shared_memory[];
-  auto& ring = *reinterpret_cast<Ring<kHeadSize>*>(shared_memory);
-
+  auto& ring = SharedAs<Ring<kHeadSize>>();
   const BlockShare share(args, items[gridDim.y - 1 - blockIdx.y], kHopperQueries, kTileTokens);
   if (share.num_queries() <= 0) return;
   const int busy_groups = CeilDiv(share.num_queries(), kQueriesPerGroup);
@@ -182,6 +180,7 @@ __global__ __launch_bounds__(kThreads, 1) void AttendOnHopper(const AttentionArg
     ring.share = share;
   }
   __syncthreads();
+  AwaitEarlierKernels();
 
   // Through a shuffle, the compiler knows that a whole warp takes one branch.
   const int group = __shfl_sync(kAllLanes, Thread() / kGroupThreads, 0);
@@ -194,16 +193,12 @@ __global__ __launch_bounds__(kThreads, 1) void AttendOnHopper(const AttentionArg
   }
 }
 
-struct Kernel {
-  void (*function)(AttentionArgs, const AttentionItem*) = nullptr;
-  int shared_bytes = 0;
-};
-
-Kernel KernelFor(DType dtype, int head_size) {
-  Kernel kernel;
+ItemKernel KernelFor(DType dtype, int head_size) {
+  ItemKernel kernel;
   With16BitType(dtype, [&]<typename T>(T) {
-    kernel = head_size == 64 ? Kernel{AttendOnHopper<T, 64>, sizeof(Ring<64>)}
-                             : Kernel{AttendOnHopper<T, 128>, sizeof(Ring<128>)};
+    kernel = head_size == 64
+                 ? ItemKernel{AttendOnHopper<T, 64>, kHopperQueries, kThreads, sizeof(Ring<64>)}
+                 : ItemKernel{AttendOnHopper<T, 128>, kHopperQueries, kThreads, sizeof(Ring<128>)};
   });
   return kernel;
 }
@@ -211,19 +206,12 @@ Kernel KernelFor(DType dtype, int head_size) {
 }  // namespace
 
 cudaError_t PrepareHopperAttention(DType dtype) {
-  for (const int head_size : {64, 128}) {
-    const Kernel kernel = KernelFor(dtype, head_size);
-    const cudaError_t error = cudaFuncSetAttribute(
-        kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel.shared_bytes);
-    if (error != cudaSuccess) return error;
-  }
-  return cudaSuccess;
+  const cudaError_t error = KernelFor(dtype, 64).Prepare();
+  return error != cudaSuccess ? error : KernelFor(dtype, 128).Prepare();
 }
 
 void HopperAttention(cudaStream_t stream, const AttentionArgs& args, const ItemList& list) {
-  const Kernel kernel = KernelFor(args.kv.dtype, args.kv.head_size);
-  kernel.function<<<list.Grid(args, kHopperQueries), kThreads, kernel.shared_bytes, stream>>>(
-      args, list.items.data());
+  KernelFor(args.kv.dtype, args.kv.head_size).Launch(stream, args, list);
 }
 
 }  // namespace cistern::cuda

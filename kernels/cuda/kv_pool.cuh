@@ -15,13 +15,18 @@ __device__ inline ptrdiff_t SlotOf(const BlockId* block_table, int position) {
          (position % kBlockSize);
 }
 
+// In one block.
+__device__ inline ptrdiff_t NumbersPerHead(const KvLayer& kv) {
+  return ptrdiff_t{2} * kBlockSize * kv.head_size;
+}
+
 // The key of a position. Those of the later positions in its block follow it.
 template <typename T>
 __device__ T* KeyOf(const KvLayer& kv, const BlockId* block_table, int position, int kv_head) {
   const ptrdiff_t block = block_table[position / kBlockSize].value();
   const ptrdiff_t part = (block * kv.num_kv_heads) + kv_head;
-  return reinterpret_cast<T*>(kv.data) +
-         (((2 * part * kBlockSize) + (position % kBlockSize)) * kv.head_size);
+  return reinterpret_cast<T*>(kv.data) + (part * NumbersPerHead(kv)) +
+         (position % kBlockSize * kv.head_size);
 }
 
 template <typename T>

@@ -20,6 +20,11 @@ void AddBias(cudaStream_t stream, const float* bias, Tensor out);
 void ScaleColumns(cudaStream_t stream, const float* factors, Tensor logits);
 void Activate(cudaStream_t stream, Activation activation, Tensor x, Tensor out);
 
+// few_rows.cu. `bias` may be null. `out` is as MatMuls takes it.
+inline constexpr int kMaxFewRows = 16;
+void MatMulOfFewRows(cudaStream_t stream, Tensor x, const Matrix& weight, const float* bias,
+                     Tensor out);
+
 // norms.cu
 void AddAndNorm(cudaStream_t stream, const Update& update, Tensor residual, const Norm& norm,
                 Tensor out);

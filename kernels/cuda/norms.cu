@@ -1,6 +1,7 @@
 // The norms. BlockX() is the row.
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/numbers.cuh"
+#include "kernels/cuda/overlap.cuh"
 #include "kernels/cuda/threads.cuh"
 
 namespace cistern::cuda {
@@ -43,6 +44,8 @@ __device__ float RowMean(int cols, const Add& add) {
 template <typename T>
 __global__ __launch_bounds__(kMaxThreads) void AddAndNormRows(Update update, Tensor residual,
                                                               Norm norm, Tensor out) {
+  if (Thread() == 0) Prefetch(norm.scale.data(), norm.scale.size_bytes());
+  AwaitEarlierKernels();
   const auto delta_at = [&](int col) { return Load(RowOf<T>(update.values, BlockX()) + col); };
   const auto factor_for = [&](const auto& values_at) {
     const auto add = [&](int col, float sum) { return AddSquares(values_at(col), sum); };
@@ -85,6 +88,7 @@ __global__ __launch_bounds__(kMaxThreads) void AddAndNormRows(Update update, Ten
 // A warp takes one head, and a lane one vector of it.
 template <typename T>
 __global__ void NormRowHeads(Tensor qkv, KvLayer kv, const float* scales, float epsilon) {
+  AwaitEarlierKernels();
   const int size = kv.head_size;
   const int num_queries = (qkv.cols / size) - (2 * kv.num_kv_heads);
   const int head = (BlockY() * kHeadsPerBlock) + Warp();
@@ -104,7 +108,7 @@ void AddAndNorm(cudaStream_t stream, const Update& update, Tensor residual, cons
                 Tensor out) {
   const int threads = ThreadsFor(out.cols / kVectorSize);
   With16BitType(out.dtype, [&]<typename T>(T) {
-    AddAndNormRows<T><<<out.rows, threads, 0, stream>>>(update, residual, norm, out);
+    LaunchEarly(stream, {out.rows, threads}, AddAndNormRows<T>, update, residual, norm, out);
   });
 }
 
@@ -112,7 +116,8 @@ void NormHeads(cudaStream_t stream, Tensor qkv, const KvLayer& kv, const float* 
                float epsilon) {
   const dim3 grid(qkv.rows, CeilDiv((qkv.cols / kv.head_size) - kv.num_kv_heads, kHeadsPerBlock));
   With16BitType(qkv.dtype, [&]<typename T>(T) {
-    NormRowHeads<T><<<grid, kHeadsPerBlock * kWarpSize, 0, stream>>>(qkv, kv, scales, epsilon);
+    LaunchEarly(stream, {grid, kHeadsPerBlock * kWarpSize}, NormRowHeads<T>, qkv, kv, scales,
+                epsilon);
   });
 }
 

@@ -4,6 +4,7 @@
 #include "kernels/cuda/kv_pool.cuh"
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/numbers.cuh"
+#include "kernels/cuda/overlap.cuh"
 #include "kernels/cuda/slices.cuh"
 #include "kernels/cuda/threads.cuh"
 
@@ -78,7 +79,9 @@ template <typename T>
 __global__ __launch_bounds__(kMaxRopeThreads) void RotateAndWriteRows(const RowPlace* places,
                                                                       Tensor angles, Tensor qkv,
                                                                       KvLayer kv) {
-  const BlockId* block_table = places[BlockX()].block_table;
+  const auto [block_table, position] = places[BlockX()];
+  T* first_key = block_table == nullptr ? nullptr : KeyOf<T>(kv, block_table, position, 0);
+  AwaitEarlierKernels();
   if (block_table == nullptr) return;
   const int tasks_per_head = kv.head_size / (2 * kVectorSize);
   const int num_rotated_heads = (qkv.cols / kv.head_size) - kv.num_kv_heads;
@@ -102,7 +105,7 @@ __global__ __launch_bounds__(kMaxRopeThreads) void RotateAndWriteRows(const RowP
     Halves value = LoadHalves(source + (kv.num_kv_heads * kv.head_size), half);
     MoveFaultsToKey(rotated.low, value.low);
     MoveFaultsToKey(rotated.high, value.high);
-    T* key = KeyOf<T>(kv, block_table, places[BlockX()].position, kv_head) + i;
+    T* key = first_key + (kv_head * NumbersPerHead(kv)) + i;
     StoreHalves(rotated, key, half);
     StoreHalves(value, ValueBeside(key, kv.head_size), half);
   }
@@ -135,7 +138,7 @@ void RopeAndWriteKv(cudaStream_t stream, const RowPlace* places, Tensor angles, 
   const int num_tasks = (qkv.cols - (kv.num_kv_heads * kv.head_size)) / (2 * kVectorSize);
   const int threads = std::min(kMaxRopeThreads, ThreadsFor(num_tasks));
   With16BitType(kv.dtype, [&]<typename T>(T) {
-    RotateAndWriteRows<T><<<qkv.rows, threads, 0, stream>>>(places, angles, qkv, kv);
+    LaunchEarly(stream, {qkv.rows, threads}, RotateAndWriteRows<T>, places, angles, qkv, kv);
   });
 }
 

@@ -3,6 +3,7 @@
 
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/numbers.cuh"
+#include "kernels/cuda/overlap.cuh"
 #include "kernels/cuda/slices.cuh"
 
 namespace cistern::cuda {
@@ -59,6 +60,7 @@ __device__ Vector Activated(Activation activation, const Vector& x) {
 
 template <typename T>
 __global__ void ActivateRows(Activation activation, Tensor x, Tensor out) {
+  AwaitEarlierKernels();
   const int col = ColumnInSlice();
   if (col >= out.cols) return;
   const T* inputs = RowOf<T>(x, BlockX()) + col;
@@ -96,7 +98,7 @@ void ScaleColumns(cudaStream_t stream, const float* factors, Tensor logits) {
 
 void Activate(cudaStream_t stream, Activation activation, Tensor x, Tensor out) {
   With16BitType(out.dtype, [&]<typename T>(T) {
-    ActivateRows<T><<<SlicesOf(out), SliceThreads(out), 0, stream>>>(activation, x, out);
+    LaunchEarly(stream, {SlicesOf(out), SliceThreads(out)}, ActivateRows<T>, activation, x, out);
   });
 }
 

@@ -61,15 +61,24 @@ __device__ inline FourTiles LoadTransposedTiles(const void* row) {
 // Starts to copy 16 bytes from global to shared memory. Unless `wanted`, it writes zeros and reads
 // nothing.
 __device__ inline void StartCopy(const void* from, void* to, bool wanted) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
                :
                : "r"(SharedAddress(to)), "l"(__cvta_generic_to_global(from)), "r"(wanted ? 16 : 0)
                : "memory");
 }
 
-// Waits for this thread's copies. Other threads see them after a barrier.
+// The copies that this thread has started since the last call become a group.
+__device__ inline void EndCopyGroup() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but this thread's last so many groups. Other threads see them after a barrier.
+template <int kUnfinished>
+__device__ void AwaitCopyGroups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kUnfinished) : "memory");
+}
+
 __device__ inline void FinishCopies() {
-  asm volatile("cp.async.commit_group;\ncp.async.wait_group 0;" ::: "memory");
+  EndCopyGroup();
+  AwaitCopyGroups<0>();
 }
 
 }  // namespace cistern::cuda

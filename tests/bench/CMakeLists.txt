@@ -16,7 +16,7 @@ set_target_properties(machine_ceilings ops_bench paced_worker scheduler_bench
   PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test-bin)
 
 if(CISTERN_HAS_CUDA)
-  add_executable(cuda_ops_bench cuda_ops_bench.cc)
+  add_executable(cuda_ops_bench cuda_ops_bench.cc cuda_read.cu)
   target_link_libraries(cuda_ops_bench PRIVATE cistern_cuda_backend)
   set_target_properties(cuda_ops_bench
     PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test-bin)

@@ -21,6 +21,7 @@
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/matmul.h"
 #include "kernels/cuda/staging.h"
+#include "tests/bench/cuda_read.h"
 
 namespace cistern::cuda {
 namespace {
@@ -41,6 +42,19 @@ struct Sizes {
 
 constexpr Sizes kToy = {128, 128, 512, 1, 64, 8 * kMiB, 128, 1, 1};
 constexpr int kMaxRows = 8192;
+
+// So many sequences, each of which computes the last tokens of its context.
+struct Load {
+  int rows() const { return sequences * tokens; }
+  int num_blocks() const { return sequences * BlocksFor(context); }
+  std::string Name() const {
+    return fmt::format("{} x {} tokens on {}", sequences, tokens, context);
+  }
+
+  int sequences = 1;
+  int tokens = 1;
+  int context = 1;
+};
 
 struct Work {
   double bytes = 0;
@@ -91,17 +105,11 @@ class Bench {
   Bench(const Sizes& sizes, std::vector<std::string> filters)
       : sizes_(sizes), filters_(std::move(filters)) {
     Must(PrepareAttention(attention_, DType::kBf16));
-    if (auto* e = getenv("MINP")) cut_rules_.decode.min_piece_tokens = atoi(e);
-    if (auto* e = getenv("RES")) cut_rules_.decode.resident_blocks = 132 * atoi(e);
-    if (auto* e = getenv("WAVES")) cut_rules_.decode.max_waves = atoi(e);
   }
 
   void Ceilings() {
-    const size_t bytes = noise_.size() / 4;
-    const std::span<std::byte> copy = Allocate(bytes);
-    Report("ceiling: bandwidth", {.bytes = 2.0 * static_cast<double>(bytes)}, [&] {
-      Must(cudaMemcpyAsync(copy.data(), Fresh(bytes), bytes, cudaMemcpyDeviceToDevice, stream()));
-    });
+    Report("ceiling: bandwidth", {.bytes = static_cast<double>(noise_.size())},
+           [&] { ReadAll(stream(), noise_); });
     const int side = Scaled(kMaxRows);
     Report("ceiling: matmul", {.flops = 2 * std::pow(side, 3)},
            [&] { Multiply(side, side, side, DType::kBf16); });
@@ -116,41 +124,48 @@ class Bench {
          [&] { Multiply(Scaled(rows), outputs, inputs, out_dtype); });
   }
 
-  // Each sequence computes the last rows of its context.
-  void Attention(int count, int rows, int context) {
-    const std::string name = fmt::format("attention, {} x {} tokens on {}", count, rows, context);
-    count = Scaled(count), rows = Scaled(rows), context = Scaled(context);
-    const BatchPlan plan = StageBatch(count, rows, context);
-    const double kv_bytes = 4.0 * count * context * sizes_.kv_heads * sizes_.head;
-    const double queries = 1.0 * count * rows * sizes_.hidden;
-    Time(name, {kv_bytes + (4 * queries), 4 * queries * (context - ((rows - 1) / 2.0))}, [&] {
-      cuda::Attention(stream(), attention_,
-                      {.plan = plan,
-                       .qkv = Input(count * rows, sizes_.qkv()),
-                       .kv = FreshPool(count * BlocksFor(context)),
-                       .rules = {.scale = 1 / std::sqrt(1.0F * sizes_.head)},
-                       .batch_invariant = getenv("HDEC") != nullptr,
-                       .partials = layout_.workspace.In<float>(scratch_).data(),
-                       .out = Output(count * rows, sizes_.hidden)});
-    });
+  void Attention(Load load) {
+    const std::string name = "attention, " + load.Name();
+    load = Scaled(load);
+    const BatchPlan plan = StageBatch(load);
+    Time(name, WorkOfAttention(load), [&] { Attend(plan, load.rows(), FreshPool(load)); });
   }
 
   void RowOps(int rows) {
     const auto named = [rows](const char* op) { return fmt::format("{}, {} rows", op, rows); };
     rows = Scaled(rows);
-    const int hidden = sizes_.hidden;
-    const auto scale = std::span(reinterpret_cast<float*>(floats_.data()), hidden);
-    Time(named("residual and norm"), {12.0 * rows * hidden}, [&] {
-      AddAndNorm(stream(), {Input(rows, hidden)}, Fresh(rows, hidden, DType::kF32),
-                 {.epsilon = 1e-5F, .scale = scale}, Output(rows, hidden));
-    });
+    Time(named("residual and norm"), {12.0 * rows * sizes_.hidden},
+         [&] { Norm(Fresh(rows, sizes_.hidden, DType::kF32)); });
     Time(named("activation"), {6.0 * rows * sizes_.mlp}, [&] {
       Activate(stream(), Activation::kSilu, Fresh(rows, 2 * sizes_.mlp), Output(rows, sizes_.mlp));
     });
-    const BatchPlan plan = StageBatch(1, rows, rows);
-    Time(named("RoPE and KV write"), {4.0 * rows * sizes_.qkv()}, [&] {
-      RopeAndWriteKv(stream(), plan.places, {floats_.data(), DType::kF32, rows, sizes_.head},
-                     Fresh(rows, sizes_.qkv()), FreshPool(BlocksFor(rows)));
+    const Load load = {1, rows, rows};
+    const BatchPlan plan = StageBatch(load);
+    Time(named("RoPE and KV write"), {4.0 * rows * sizes_.qkv()},
+         [&] { Rotate(plan, Fresh(rows, sizes_.qkv()), FreshPool(load)); });
+  }
+
+  // Its ops overlap, so they take less together than they do alone.
+  void Layer(Load load) {
+    const std::string name = "whole layer, " + load.Name();
+    load = Scaled(load);
+    const BatchPlan plan = StageBatch(load);
+    const int rows = load.rows();
+    const int hidden = sizes_.hidden;
+    const double weights = 1.0 * hidden * (sizes_.qkv() + hidden + (3 * sizes_.mlp));
+    const Work attention = WorkOfAttention(load);
+    const Tensor residual = {&floats_[floats_.size() / 2], DType::kF32, rows, hidden};
+    Time(name, {attention.bytes + (2 * weights), attention.flops + (2 * rows * weights)}, [&] {
+      const KvLayer kv = FreshPool(load);
+      Norm(residual);
+      Multiply(rows, sizes_.qkv(), hidden);
+      Rotate(plan, Input(rows, sizes_.qkv()), kv);
+      Attend(plan, rows, kv);
+      Multiply(rows, hidden, hidden);
+      Norm(residual);
+      Multiply(rows, 2 * sizes_.mlp, hidden);
+      Activate(stream(), Activation::kSilu, Input(rows, 2 * sizes_.mlp), Output(rows, sizes_.mlp));
+      Multiply(rows, hidden, sizes_.mlp);
     });
   }
 
@@ -169,10 +184,19 @@ class Bench {
 
  private:
   using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
-  using Graph = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
 
   cudaStream_t stream() const { return stream_.get(); }
   int Scaled(int count) const { return CeilDiv(count, sizes_.divisor); }
+  Load Scaled(const Load& load) const {
+    return {Scaled(load.sequences), Scaled(load.tokens), Scaled(load.context)};
+  }
+
+  Work WorkOfAttention(const Load& load) const {
+    const double kv_numbers = 2.0 * load.sequences * load.context * sizes_.kv_heads * sizes_.head;
+    const double queries = 1.0 * load.rows() * sizes_.hidden;
+    return {(2 * kv_numbers) + (4 * queries),
+            4 * queries * (load.context - ((load.tokens - 1) / 2.0))};
+  }
 
   // Noise that no op has read for as long as possible.
   std::byte* Fresh(size_t bytes) {
@@ -185,9 +209,9 @@ class Bench {
     return {Fresh(static_cast<size_t>(rows) * cols * BytesOf(dtype)), dtype, rows, cols};
   }
 
-  KvLayer FreshPool(int num_blocks) {
-    return {Fresh(num_blocks, 2 * kBlockSize * sizes_.kv_heads * sizes_.head).data, DType::kBf16,
-            sizes_.kv_heads, sizes_.head};
+  KvLayer FreshPool(const Load& load) {
+    return {Fresh(load.num_blocks(), 2 * kBlockSize * sizes_.kv_heads * sizes_.head).data,
+            DType::kBf16, sizes_.kv_heads, sizes_.head};
   }
 
   Tensor Input(int rows, int cols) const { return {input_.data(), DType::kBf16, rows, cols}; }
@@ -195,10 +219,36 @@ class Bench {
     return {output_.data(), dtype, rows, cols};
   }
 
-  void Multiply(int rows, int outputs, int inputs, DType out_dtype) {
-    Must(matmuls_.Run(stream(), Input(rows, inputs),
-                      {Fresh(outputs, inputs).data, DType::kBf16, outputs, inputs},
-                      Output(rows, outputs, out_dtype)));
+  void Multiply(int rows, int outputs, int inputs, DType out_dtype = DType::kBf16) {
+    const Tensor x = Input(rows, inputs);
+    const Matrix weight = {Fresh(outputs, inputs).data, DType::kBf16, outputs, inputs};
+    const Tensor out = Output(rows, outputs, out_dtype);
+    if (rows <= kMaxFewRows) {
+      MatMulOfFewRows(stream(), x, weight, /*bias=*/nullptr, out);
+    } else {
+      Must(matmuls_.Run(stream(), x, weight, out));
+    }
+  }
+
+  void Attend(const BatchPlan& plan, int rows, const KvLayer& kv) {
+    cuda::Attention(stream(), attention_,
+                    {.plan = plan,
+                     .qkv = Input(rows, sizes_.qkv()),
+                     .kv = kv,
+                     .rules = {.scale = 1 / std::sqrt(static_cast<float>(sizes_.head))},
+                     .partials = layout_.workspace.In<float>(scratch_).data(),
+                     .out = Output(rows, sizes_.hidden)});
+  }
+
+  void Norm(Tensor residual) {
+    const std::span scale(reinterpret_cast<float*>(floats_.data()), residual.cols);
+    AddAndNorm(stream(), {Input(residual.rows, residual.cols)}, residual,
+               {.epsilon = 1e-5F, .scale = scale}, Output(residual.rows, residual.cols));
+  }
+
+  void Rotate(const BatchPlan& plan, Tensor qkv, const KvLayer& kv) {
+    RopeAndWriteKv(stream(), plan.places, {floats_.data(), DType::kF32, qkv.rows, sizes_.head}, qkv,
+                   kv);
   }
 
   StagedStep StageStep(const StepViews& step, const StepShape& shape) {
@@ -212,8 +262,9 @@ class Bench {
   }
 
   // In shuffled blocks.
-  BatchPlan StageBatch(int count, int rows, int context) {
-    std::vector<BlockId> blocks(static_cast<size_t>(count) * BlocksFor(context));
+  BatchPlan StageBatch(const Load& load) {
+    const auto [count, rows, context] = load;
+    std::vector<BlockId> blocks(load.num_blocks());
     for (int i = 0; i < std::ssize(blocks); ++i) blocks[i] = BlockId(i);
     std::ranges::shuffle(blocks, std::mt19937(1));
     std::vector<BatchSequence> batch(count);
@@ -230,19 +281,18 @@ class Bench {
 
   void Report(const std::string& name, const Work& work, const auto& op) {
     op();  // Whatever loads at its first launch must do so before the recording.
-    Must(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeThreadLocal));
     // Short ops are repeated more, so that launching the graph adds little to each.
-    const int repeats = sizes_.repeats * (work.bytes + work.flops < 1e8 ? sizes_.repeats : 1);
-    for (int i = 0; i < repeats; ++i) op();
-    cudaGraph_t recording = nullptr;
-    Must(cudaStreamEndCapture(stream(), &recording));
-    const Graph graph = Must(Create<Graph>(name, cudaGraphInstantiateWithFlags, recording, 0));
-    Must(cudaGraphDestroy(recording));
+    const int repeats =
+        sizes_.repeats * (work.bytes < 1e8 && work.flops < 1e10 ? sizes_.repeats : 1);
+    const Graph graph = Must(Record(stream(), [&] {
+      for (int i = 0; i < repeats; ++i) op();
+      return Check(cudaGetLastError(), name);
+    }));
 
     std::vector<double> microseconds(sizes_.rounds);
     for (double& each : microseconds) {
       const auto began = std::chrono::steady_clock::now();
-      Must(cudaGraphLaunch(graph.get(), stream()));
+      Must(Replay(stream(), graph));
       Must(Wait(stream()));
       const auto took = std::chrono::steady_clock::now() - began;
       each = std::chrono::duration<double, std::micro>(took).count() / repeats;
@@ -267,8 +317,7 @@ class Bench {
                      .num_kv_heads = sizes_.kv_heads,
                      .head_size = sizes_.head};
   CudaScratchLayout layout_ = LayOutCudaScratch(spec_, capacity_);
-  AttentionKernels attention_ =
-      getenv("PORTABLE") ? AttentionKernels::kPortable : BestAttentionFor(gpu_);
+  AttentionKernels attention_ = BestAttentionFor(gpu_);
   CutRules cut_rules_ =
       CutRulesFor(attention_, spec_, gpu_.num_multiprocessors, layout_.workspace.bytes);
   Stream stream_ = Must(Create<Stream>("", cudaStreamCreateWithFlags, cudaStreamNonBlocking));
@@ -281,10 +330,17 @@ class Bench {
   MatMuls matmuls_ = Must(MatMuls::Open(layout_.workspace.In(scratch_), /*batch_invariant=*/false));
 };
 
+constexpr Load kSingleRows[] = {{1, 1, 256},   {1, 1, 4000},  {1, 1, 32000}, {32, 1, 256},
+                                {256, 1, 256}, {16, 1, 1000}, {64, 1, 4000}};
+constexpr Load kChunks[] = {{1, 4, 32000},   {1, 16, 32000},  {1, 200, 32000}, {16, 128, 128},
+                            {1, 2048, 2048}, {1, 8192, 8192}, {1, 2048, 32000}};
+constexpr Load kLayers[] = {{1, 1, 256},  {1, 1, 4000},  {8, 1, 256},    {16, 1, 256},
+                            {32, 1, 256}, {256, 1, 256}, {1, 2048, 2048}};
+
 void TimeAll(const Sizes& sizes, std::vector<std::string> filters) {
   Bench bench(sizes, std::move(filters));
   bench.Ceilings();
-  for (const int rows : {1, 32, 256, 2048}) {
+  for (const int rows : {1, 16, 32, 256, 2048}) {
     bench.MatMul("QKV", rows, sizes.qkv(), sizes.hidden);
     bench.MatMul("attention out", rows, sizes.hidden, sizes.hidden);
     bench.MatMul("gate and up", rows, 2 * sizes.mlp, sizes.hidden);
@@ -293,23 +349,9 @@ void TimeAll(const Sizes& sizes, std::vector<std::string> filters) {
   for (const int rows : {1, 128})
     bench.MatMul("head", rows, sizes.vocab, sizes.hidden, DType::kF32);
 
-  for (const auto [count, rows, context] :
-       std::initializer_list<std::array<int, 3>>{{1, 1, 256},
-                                                 {1, 1, 4000},
-                                                 {1, 1, 32000},
-                                                 {32, 1, 256},
-                                                 {256, 1, 256},
-                                                 {16, 1, 1000},
-                                                 {64, 1, 4000},
-                                                 {1, 4, 32000},
-                                                 {1, 16, 32000},
-                                                 {1, 200, 32000},
-                                                 {16, 128, 128},
-                                                 {1, 2048, 2048},
-                                                 {1, 8192, 8192},
-                                                 {1, 2048, 32000}}) {
-    bench.Attention(count, rows, context);
-  }
+  for (const Load& load : kSingleRows) bench.Attention(load);
+  for (const Load& load : kChunks) bench.Attention(load);
+  for (const Load& load : kLayers) bench.Layer(load);
   for (const int rows : {1, 256, 2048}) bench.RowOps(rows);
   for (const int rows : {1, 128}) {
     bench.Sample("greedy", rows, {.temperature = 0});

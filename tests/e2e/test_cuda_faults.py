@@ -133,9 +133,10 @@ def test_failure_at_start_up(refused, call, cause):
     ("flags", "call", "cause"),
     [
         ((), "cudaGraphLaunch:8", "launching a graph"),
-        (("--enforce-eager",), "cublasLtMatmul:200", "running a matmul"),
+        (("--enforce-eager",), "cudaLaunchKernel:400", "launching"),
+        (("--enforce-eager", "--batch-invariant"), "cublasLtMatmul:200", "running a matmul"),
     ],
-    ids=["graph", "eager"],
+    ids=["graph", "eager", "cuBLAS"],
 )
 def test_failure_in_a_step_restarts_the_worker(serve_cuda, flags, call, cause):
     server = serve_cuda(*flags, fail=call)

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
 
 from tests.e2e.choices import DEADLINE_SECONDS
 
@@ -86,11 +87,17 @@ def _encode(request: Request) -> bytes:
         "ignore_eos": True,
         "stream": True,
         "stream_options": {"include_usage": True},
-        "return_token_ids": True,
+        # They are for counting tokens. The prompt's would come too, and delay a lone one.
+        "return_token_ids": request.answer_tokens > 1,
     }
     body = json.dumps(fields, separators=(",", ":"))
     # A reply in HTTP/1.0 is not chunked, and ends with its connection.
     return f"POST /v1/completions HTTP/1.0\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+
+
+def _count_tokens(choice: dict[str, Any]) -> int:
+    """Without ids, the answer is one token, which comes with the end."""
+    return len(choice["token_ids"]) if "token_ids" in choice else int(bool(choice["finish_reason"]))
 
 
 def _parse(request: Request, sent_at: float, pieces: list[Piece]) -> Stream:
@@ -102,7 +109,7 @@ def _parse(request: Request, sent_at: float, pieces: list[Piece]) -> Stream:
         for event in (json.loads(line[6:]) for line in lines if line.startswith(b"data: {")):
             assert "error" not in event, event
             usage = event.get("usage")
-            if count := sum(len(choice["token_ids"]) for choice in event["choices"]):
+            if count := sum(map(_count_tokens, event["choices"])):
                 arrivals.append((at, count))
     assert usage and sum(count for _, count in arrivals) == request.answer_tokens, reply[-1000:]
     return Stream(sent_at, arrivals, usage["prompt_tokens_details"]["cached_tokens"])

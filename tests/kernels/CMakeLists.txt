@@ -9,7 +9,7 @@ add_subdirectory(cpu)
 
 if(CISTERN_HAS_CUDA)
   gpusim_test(cuda_kernels_test
-    SOURCES cuda/test_device.cc
+    SOURCES cuda/context_cuts_test.cc cuda/test_device.cc
     DEPS cistern_cuda_backend cistern_op_suite)
   if(NCCL_INCLUDE_DIR)
     target_sources(cuda_kernels_test PRIVATE cuda/nccl_test.cc)

@@ -275,6 +275,19 @@ TEST_P(AttentionTest, EveryTokenOfALongContextCountsOnce) {
                     Tolerance(heads));
 }
 
+// A GPU cuts these contexts into pieces, and with a window most of the pieces are empty.
+TEST_P(AttentionTest, ShortChunksSeeEveryTokenOfLongContexts) {
+  for (const auto& [size, window] : {std::pair(128, kWholeContext), {64, 700}}) {
+    const Heads heads = {.num_kv = 1,
+                         .group_size = 2,
+                         .size = size,
+                         .dtype = GetParam().kv_dtypes.back(),
+                         .window = window};
+    ExpectChunksMatch(heads, {{4112, 16}, {1100, 1}, {1300, Affordable(150, 3)}}, /*marked=*/true,
+                      0.3F, Tolerance(heads));
+  }
+}
+
 // Together the contexts are too long for a GPU to cut them all into its shortest pieces.
 TEST_P(AttentionTest, ManySingleRowsShareBlocksAndEndAtEveryPlaceInThem) {
   constexpr int kFirst = 1000;

@@ -11,7 +11,7 @@ namespace {
 constexpr int kVocabSize = 50;
 constexpr int kHidden = 64;  // Also the size of the one head.
 constexpr int kNumSequences = 5;
-constexpr int kLength = 304;
+constexpr int kLength = 560;
 constexpr int kNumBlocks = kNumSequences * BlocksFor(kLength);
 constexpr int kNumTop = 2;
 
@@ -82,7 +82,7 @@ class StepTest : public BackendTest {
     lengths_.assign(kNumSequences, 0);
     Outcome outcome;
     // Long enough for a GPU to cut its context into pieces.
-    while (lengths_.back() < 260) Step({0, 0, 0, 0, 24}, forward, outcome.logprobs);
+    while (lengths_.back() < 520) Step({0, 0, 0, 0, 24}, forward, outcome.logprobs);
     for (const std::vector<int>& counts : std::vector<std::vector<int>>{{15, 2, 1},
                                                                         {1, 1, 1},
                                                                         {1, 0, 1, 19, 2},

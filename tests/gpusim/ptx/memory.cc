@@ -192,6 +192,8 @@ struct Transfer {
     // These only steer caches.
     statement.TakeOneOf({"ca", "cg", "cs", "lu", "cv", "wb", "wt", "volatile"});
     statement.Take("nc");
+    statement.Take("L1::no_allocate");
+    statement.Take("L2::256B");
     const uint64_t window = TakeWindow(statement);
     if (window == kSharedWindow) {
       space = Space::kShared;

@@ -172,6 +172,19 @@ cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void**
   });
 }
 
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* function,
+                                void** arguments) {
+  if (config->numAttrs != 0) {
+    return RuntimeCall(__func__, [](Device&) { Unsupported("launch attributes"); });
+  }
+  return cudaLaunchKernel(function, config->gridDim, config->blockDim, arguments,
+                          config->dynamicSmemBytes, config->stream);
+}
+
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* /*function*/) {
+  return RuntimeCall(__func__, [&](Device&) { *attributes = {.ptxVersion = 80}; });
+}
+
 // The rest is what nvcc's generated code calls, as crt/host_runtime.h declares it. A module's
 // handle is its fat binary, and a kernel's is its host function.
 

@@ -269,11 +269,12 @@ TEST_F(RuntimeTest, CountersAreWrittenAtAWait) {
   const std::string json(std::istreambuf_iterator<char>(file), {});
   std::remove(path.c_str());
   // The three allocations are the data, the kernel's code and the graph.
-  for (const char* expected :
-       {R"("device_allocations": 3,)", R"("pinned_allocations": 1,)", R"("uploads": 2,)",
-        R"("downloads": 2,)", R"("waits": 1,)", R"("graph_launches": 2,)",
-        R"("kernel_launches": 1,)",
-        R"json(Increment(int*)": {"launches": 3, "bytes_read": 136, "bytes_written": 136})json"}) {
+  for (
+      const char* expected :
+      {R"("device_allocations": 3,)", R"("pinned_allocations": 1,)", R"("uploads": 2,)",
+       R"("downloads": 2,)", R"("waits": 1,)", R"("graph_launches": 2,)",
+       R"("kernel_launches": 1,)",
+       R"json(Increment(int*)": {"launches": 3, "busy_blocks": 3, "bytes_read": 136, "bytes_written": 136})json"}) {
     EXPECT_PRED_FORMAT2(testing::IsSubstring, expected, json);
   }
 }

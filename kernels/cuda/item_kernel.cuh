@@ -1,0 +1,39 @@
+// Launching an attention kernel over a list of items.
+//
+// The grid has a row for each item. An item's queries for one KV head are its rows times the heads
+// of that group, and BlockX() counts KV heads and then shares of their queries.
+#pragma once
+
+#include "kernels/cuda/attention_parts.h"
+#include "kernels/cuda/overlap.cuh"
+
+namespace cistern::cuda {
+
+struct ItemKernel {
+  // A kernel gets only 48 KiB of shared memory unasked.
+  cudaError_t Prepare() const {
+    return cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                shared_bytes);
+  }
+
+  void Launch(cudaStream_t stream, const AttentionArgs& args, const ItemList& list) const {
+    const int shares = CeilDiv(list.most_rows * args.group_size(), queries_per_block);
+    const dim3 grid(args.kv.num_kv_heads * shares, list.items.size());
+    LaunchEarly(stream, {grid, threads, shared_bytes}, function, args, list.items.data());
+  }
+
+  void (*function)(AttentionArgs, const AttentionItem*) = nullptr;
+  int queries_per_block = 0;
+  int threads = 0;
+  int shared_bytes = 0;
+};
+
+// The block's shared memory, of the kernel's `shared_bytes`.
+template <typename Memory>
+__device__ Memory& SharedAs() {
+  // NOLINTNEXTLINE(cppcoreguidelines-avoid-non-const-global-variables): it is the block's own.
+  extern __shared__ __align__(1024) std::byte shared_memory[];
+  return *reinterpret_cast<Memory*>(shared_memory);
+}
+
+}  // namespace cistern::cuda
