@@ -53,20 +53,26 @@ void MatMul(Workspace& workspace, FloatTensor x, const Matrix& weight, std::span
             FloatTensor out) {
   if (x.rows == 0) return;
   const TaskShape best = workspace.kernels().For(weight).BestTask(weight);
-  const int block_rows =
-      RoundUp(CeilDiv(x.rows, CeilDiv(x.rows, best.max_rows)), best.row_multiple);
-  const int num_blocks = CeilDiv(x.rows, block_rows);
+  // Rows are cut into equal blocks. If every thread gets a block, every thread gets as many.
+  const int num_threads = workspace.num_threads();
+  const int64_t num_groups = CeilDiv(x.rows, best.row_multiple);
+  int num_blocks = CeilDiv(x.rows, best.max_rows);
+  if (num_blocks > num_threads) num_blocks = RoundUp(num_blocks, num_threads);
+  num_blocks = std::min<int>(num_blocks, num_groups);
+  const auto first_row_of = [&](int block) {
+    return std::min<int>(x.rows, block * num_groups / num_blocks * best.row_multiple);
+  };
   // A small product has few tasks, so slices are cut to give every thread as many.
   const int64_t num_panels = CeilDiv(weight.rows, best.panel_width);
-  const int multiple = workspace.num_threads() / std::gcd(workspace.num_threads(), num_blocks);
+  const int multiple = num_threads / std::gcd(num_threads, num_blocks);
   const int num_slices =
       std::min<int>(num_panels, RoundUp(CeilDiv<int>(num_panels, best.num_panels), multiple));
   const auto start_of = [&](int slice) {
     return std::min<int>(weight.rows, slice * num_panels / num_slices * best.panel_width);
   };
   workspace.ParallelFor(num_blocks * num_slices, [&](int task, int thread) {
-    const int first_row = task / num_slices * block_rows;
-    const int num_rows = std::min(block_rows, x.rows - first_row);
+    const int first_row = first_row_of(task / num_slices);
+    const int num_rows = first_row_of((task / num_slices) + 1) - first_row;
     const int first = start_of(task % num_slices);
     const ProductSlice slice = {
         .x = x.Rows(first_row, num_rows),
