@@ -239,7 +239,7 @@ class Amx final : public MatrixKernel {
   }
 
   // Enough panels to repay cutting the rows into terms, and few enough to stay in the L2 cache.
-  TaskShape BestTask(const Matrix& /*weight*/) const override {
+  TaskShape BestTask(const Matrix& /*weight*/, int /*num_rows*/) const override {
     return {.max_rows = 8 * kMaxGroupRows,
             .row_multiple = kMaxGroupRows,
             .num_panels = 16,

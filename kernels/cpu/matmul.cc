@@ -23,7 +23,7 @@ void PackRows(Workspace& workspace, std::span<const std::byte> rows, int first_r
   const int row_bytes = matrix.cols * BytesOf(matrix.dtype);
   const int end_row = first_row + static_cast<int>(rows.size() / row_bytes);
   // A panel's rows share cache lines, so each panel is left to one thread.
-  const int width = kernel.BestTask(matrix).panel_width;
+  const int width = kernel.BestTask(matrix, /*num_rows=*/1).panel_width;
   const int first_panel = first_row / width;
   workspace.ParallelFor(CeilDiv(end_row, width) - first_panel, [&](int task, int /*thread*/) {
     const int begin = std::max(first_row, (first_panel + task) * width);
@@ -52,7 +52,7 @@ void AddPositions(Workspace& workspace, Batch batch, const Matrix& table, FloatT
 void MatMul(Workspace& workspace, FloatTensor x, const Matrix& weight, std::span<const float> bias,
             FloatTensor out) {
   if (x.rows == 0) return;
-  const TaskShape best = workspace.kernels().For(weight).BestTask(weight);
+  const TaskShape best = workspace.kernels().For(weight).BestTask(weight, x.rows);
   // Rows are cut into equal blocks. If every thread gets a block, every thread gets as many.
   const int num_threads = workspace.num_threads();
   const int64_t num_groups = CeilDiv(x.rows, best.row_multiple);

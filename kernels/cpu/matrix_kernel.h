@@ -37,7 +37,7 @@ class MatrixKernel {
   // Adds the row, times `scale`, to `sums`.
   virtual void AddRow(const Matrix& matrix, int row, float scale, float* sums) const = 0;
 
-  virtual TaskShape BestTask(const Matrix& weight) const = 0;
+  virtual TaskShape BestTask(const Matrix& weight, int num_rows) const = 0;
 
   // An output's bits depend neither on the rest of the slice nor on the size of `scratch`.
   virtual void Multiply(const ProductSlice& slice, const Matrix& weight,

@@ -43,17 +43,22 @@ class Pairs final : public MatrixKernel {
     }
   }
 
-  // Enough panels to repay rounding the rows.
-  TaskShape BestTask(const Matrix& weight) const override {
+  // Enough panels to repay rounding the rows. A few rows get short tasks, so that one thread can
+  // take over from another that has lost its core to the server's own work.
+  TaskShape BestTask(const Matrix& weight, int num_rows) const override {
     const int max_rows = kRowBlockFloats / std::max(StrideFor(weight.cols), 256);
     return {.max_rows = max_rows / kMaxTileRows * kMaxTileRows,
             .row_multiple = kMaxTileRows,
-            .num_panels = 24,
+            .num_panels = std::clamp(num_rows / 2, kPanelsPerTask, 24),
             .panel_width = kPanelWidth};
   }
 
   void Multiply(const ProductSlice& slice, const Matrix& weight,
                 std::span<float> scratch) const override {
+    // The rows are often in another core's cache, and memory should not idle while they come.
+    const auto* weights =
+        reinterpret_cast<const std::byte*>(PanelOf<Pair>(weight, slice.first_output));
+    for (int line = 0; line < kLookaheadBytes; line += 64) PrefetchToL2(weights + line);
     const int stride = StrideFor(weight.cols);
     const int max_rows = static_cast<int>(scratch.size() / stride);
     for (int first = 0; first < slice.x.rows; first += max_rows) {

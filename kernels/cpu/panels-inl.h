@@ -32,6 +32,9 @@ inline constexpr int kMaxDepth = 2048;
 // The activations that a thread keeps in its L2 cache while panels stream past.
 inline constexpr int kRowBlockFloats = 56 * 1024;
 
+// How far ahead of itself a tile of pairs fetches, when it is the only one of its panel.
+inline constexpr int kLookaheadBytes = 2048;
+
 // In Stored, which holds one weight or two.
 template <typename Stored>
 int RowLength(const Matrix& matrix) {
@@ -190,16 +193,17 @@ inline int NextTileHeight(int rows_left) {
 }
 
 // All rows times one panel. Each tile fetches its share of the next panel, so that memory is busy
-// for as long as the multipliers are.
+// for as long as the multipliers are. Inlining spares a copy of `product`, which would wait for the
+// last panel's results to be stored.
 template <typename Stored>
-void MultiplyPanel(int num_rows, int width, Product<Stored> product) {
+HWY_INLINE void MultiplyPanel(int num_rows, int width, Product<Stored> product) {
   const int num_tiles = CeilDiv(num_rows, kMaxTileRows);
   Lookahead ahead = {
       .next = reinterpret_cast<const std::byte*>(product.panel + product.panel_stride),
       .bytes_per_input = CeilDiv<int>(kPanelWidth * sizeof(Stored), num_tiles)};
   if (IsPair<Stored> && num_tiles == 1) {
     // One tile of pairs outruns memory, so it would wait for its own panel and the next at once.
-    ahead.next = reinterpret_cast<const std::byte*>(product.panel) + kKiB;
+    ahead.next = reinterpret_cast<const std::byte*>(product.panel) + kLookaheadBytes;
   }
   while (num_rows > 0) {
     const int height = NextTileHeight(num_rows);
@@ -251,7 +255,13 @@ void MultiplyPanels(const ProductSlice& slice, const Matrix& weight, int input, 
         .out = slice.out.data + done,
         .out_stride = slice.out.cols,
         .add = slice.add || input > 0};
-    done += kPanelWidth * MultiplyNextPanels(x.rows, slice.num_outputs - done, product);
+    if constexpr (IsPair<Stored>) {
+      // Even one row of pairs is fastest a panel at a time.
+      MultiplyPanel(x.rows, slice.num_outputs - done, product);
+      done += kPanelWidth;
+    } else {
+      done += kPanelWidth * MultiplyNextPanels(x.rows, slice.num_outputs - done, product);
+    }
   }
 }
 

@@ -30,7 +30,7 @@ class Vectors final : public MatrixKernel {
     }
   }
 
-  TaskShape BestTask(const Matrix& weight) const override {
+  TaskShape BestTask(const Matrix& weight, int /*num_rows*/) const override {
     return {.max_rows = kRowBlockFloats / std::clamp(weight.cols, 256, kMaxDepth),
             .row_multiple = kMaxTileRows,
             .num_panels = kPanelsPerTask,
