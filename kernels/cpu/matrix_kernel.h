@@ -50,7 +50,7 @@ class MatrixKernel {
 inline constexpr int kMinProductScratchBytes = 32 * 1024;
 
 // For f32 activations, on the widest vectors that this CPU has, which hold VectorLanes() floats.
-const MatrixKernel& VectorKernel(DType weights);
+const MatrixKernel& VectorKernel(DType dtype);
 int VectorLanes();
 
 // These two round activations to bf16, and take bf16 matrices with an even number of columns. The

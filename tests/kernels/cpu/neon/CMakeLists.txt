@@ -26,7 +26,7 @@ add_subdirectory(${root}/kernels/cpu backend)
 
 file(GLOB suite CONFIGURE_DEPENDS ${root}/tests/kernels/*.cc ${root}/tests/kernels/cpu/*.cc)
 file(GLOB abseil ${libraries}/libabsl_*.a)
-add_executable(neon_kernels_test ${suite} without_gloo.cc ${root}/common/check.cc)
+add_executable(neon_kernels_test ${suite} ${root}/common/check.cc)
 target_precompile_headers(neon_kernels_test PRIVATE <random> <gtest/gtest.h> <absl/status/statusor.h>)
 target_compile_options(neon_kernels_test PRIVATE -O1)
 target_link_libraries(neon_kernels_test PRIVATE

@@ -1,4 +1,4 @@
-// The op suite has one rank, so it is built for Arm without Gloo and the libraries under that.
+// The op suite has one rank, so its extra builds of the back end do without Gloo.
 #include "common/check.h"
 #include "kernels/cpu/gloo_communicator.h"
 
