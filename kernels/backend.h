@@ -77,7 +77,7 @@ class Backend {
   virtual void StoreTokens(Batch batch, std::span<const TokenId> tokens,
                            std::span<TokenId> pool_tokens) = 0;
 
-  // out[i] = x[rows[i]].
+  // out[i] = x[rows[i]]. Both may be parts of the residual stream.
   virtual void GatherRows(Tensor x, std::span<const int> rows, Tensor out) = 0;
 
   // residual += update, and then out = norm(residual). The update's own norm has the same epsilon,

@@ -115,7 +115,7 @@ class Candidates {
   __device__ uint64_t WeighWarps() const {
     const TokenId end = min((Warp() + 1) * TokensPerWarp(), row_.vocab_size);
     uint64_t sum = 0;
-#pragma unroll 4
+#pragma unroll 8
     for (TokenId token = (Warp() * TokensPerWarp()) + Lane(); token < end; token += kWarpSize) {
       sum += WeightOf(row_.scores[token], token);
     }
@@ -140,8 +140,12 @@ class Candidates {
     for (bool done = false; !done;) {
       histogram.Clear();
       __syncthreads();
+      // Most scores are then passed over in two comparisons. A bound that is NaN passes over none.
+      const float lowest = ScoreOf(known << unknown_bits);
+      const float highest = ScoreOf(((known + 1) << unknown_bits) - 1);
       unknown_bits -= Histogram::kDigitBits;
       row_.ForOwn([&](float score, TokenId token) {
+        if (score < lowest || score > highest) return;
         const Standing digits = StandingOf(score, token) >> unknown_bits;
         if (digits >> Histogram::kDigitBits != known) return;
         histogram.Add(static_cast<int>(digits % Histogram::kBins), size_of(score, token));

@@ -26,11 +26,12 @@ __global__ void EmbedRows(Tensor table, TokenRange own, const TokenId* tokens, f
         RowOf<float>(out, BlockX()) + col);
 }
 
-template <typename T>
+// The tensors' columns are counted in 16-bit numbers, whatever their type.
 __global__ void CopyRows(Tensor x, const int* rows, Tensor out) {
   const int col = ColumnInSlice();
   if (col >= out.cols) return;
-  Store(Load(RowOf<T>(x, rows[BlockX()]) + col), RowOf<T>(out, BlockX()) + col);
+  *reinterpret_cast<uint4*>(RowOf<uint16_t>(out, BlockX()) + col) =
+      *reinterpret_cast<const uint4*>(RowOf<uint16_t>(x, rows[BlockX()]) + col);
 }
 
 template <typename T>
@@ -81,9 +82,8 @@ void Embed(cudaStream_t stream, const Matrix& table, TokenRange own, const Token
 }
 
 void GatherRows(cudaStream_t stream, Tensor x, const int* rows, Tensor out) {
-  With16BitType(out.dtype, [&]<typename T>(T) {
-    CopyRows<T><<<SlicesOf(out), SliceThreads(out), 0, stream>>>(x, rows, out);
-  });
+  x.cols = out.cols = out.cols * BytesOf(out.dtype) / 2;
+  CopyRows<<<SlicesOf(out), SliceThreads(out), 0, stream>>>(x, rows, out);
 }
 
 void AddBias(cudaStream_t stream, const float* bias, Tensor out) {

@@ -34,17 +34,36 @@ __device__ inline float ScoreOf(Standing standing) {
 // The threads take turns at runs of four tokens, which are each thread's own.
 struct ScoreRowView {
   static constexpr int kRun = 4;
+  static constexpr int kRunsAtOnce = 4;
 
   // Calls visit(score, token) for this thread's own tokens, in order.
   template <typename Visit>
   __device__ void ForOwn(const Visit& visit) const {
-#pragma unroll 2
-    for (TokenId first = Thread() * kRun; first < vocab_size; first += NumThreads() * kRun) {
-      const float4 run = *reinterpret_cast<const float4*>(scores + first);
-      visit(run.x, first);
-      if (first + 1 < vocab_size) visit(run.y, first + 1);
-      if (first + 2 < vocab_size) visit(run.z, first + 2);
-      if (first + 3 < vocab_size) visit(run.w, first + 3);
+    const int stride = NumThreads() * kRun;
+    TokenId first = Thread() * kRun;
+    // One multiprocessor reads the whole row, so its loads must overlap.
+    for (; first + ((kRunsAtOnce - 1) * stride) + kRun <= vocab_size;
+         first += kRunsAtOnce * stride) {
+      std::array<float4, kRunsAtOnce> runs;
+#pragma unroll
+      for (int i = 0; i < kRunsAtOnce; ++i) {
+        runs[i] = *reinterpret_cast<const float4*>(scores + first + (i * stride));
+      }
+#pragma unroll
+      for (int i = 0; i < kRunsAtOnce; ++i) {
+        const TokenId token = first + (i * stride);
+        visit(runs[i].x, token);
+        visit(runs[i].y, token + 1);
+        visit(runs[i].z, token + 2);
+        visit(runs[i].w, token + 3);
+      }
+    }
+#pragma unroll 1
+    for (; first < vocab_size; first += stride) {
+#pragma unroll
+      for (TokenId token = first; token < first + kRun; ++token) {
+        if (token < vocab_size) visit(scores[token], token);
+      }
     }
   }
 

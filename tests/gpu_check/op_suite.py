@@ -46,7 +46,8 @@ def _run(machine: Machine, program: str, wrapper: Sequence[str]) -> Check:
     log = machine.scratch / f"{path.name}.log"
     with log.open("wb") as file:
         command = [*wrapper, path, f"--gtest_output=json:{results}"]
-        done = subprocess.run(command, env=machine.env(), stdout=file, stderr=subprocess.STDOUT)
+        env = machine.env() | ({"CISTERN_SMALL_TESTS": "1"} if wrapper else {})
+        done = subprocess.run(command, env=env, stdout=file, stderr=subprocess.STDOUT)
     output = log.read_text(errors="replace")
     log.unlink()
     if wrapper and "Device not supported" in output:

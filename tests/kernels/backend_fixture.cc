@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <cstdint>
+#include <cstdlib>
 #include <numeric>
 #include <utility>
 
@@ -23,8 +24,9 @@ void Spoil(std::span<std::byte> room) {
 
 void PrintTo(const BackendKind& kind, std::ostream* out) { *out << kind.name; }
 
-int Affordable(int count, int simulated_count) {
-  return test_device::IsSimulated() ? simulated_count : count;
+int Affordable(int count, int small_count) {
+  const bool is_slow = test_device::IsSimulated() || std::getenv("CISTERN_SMALL_TESTS") != nullptr;
+  return is_slow ? small_count : count;
 }
 
 BackendTest::BackendTest()

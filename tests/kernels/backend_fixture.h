@@ -19,8 +19,9 @@ inline constexpr int kMaxTestVocabSize = 151936;
 
 void PrintTo(const BackendKind& kind, std::ostream* out);
 
-// How many of something a test can afford, where the simulator would take too long over `count`.
-int Affordable(int count, int simulated_count);
+// How many of something a test can afford. The simulator would take too long over `count`, and so
+// would compute-sanitizer, for which CISTERN_SMALL_TESTS is set.
+int Affordable(int count, int small_count);
 
 // Tensors, matrices and spans that these functions return are on the device, and last for the test.
 class BackendTest : public testing::TestWithParam<BackendKind> {

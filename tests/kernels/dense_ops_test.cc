@@ -179,19 +179,21 @@ TEST_P(DenseOpsTest, ScaledEmbeddingAndPositionsAddUp) {
 }
 
 TEST_P(DenseOpsTest, GatherRowsCopiesTheRowsNamed) {
-  const HostTensor x = RandomTensor(9, Width(3001));
-  const std::vector<int> rows = {8, 0, 3, 3, 5};
-  HostTensor expected;
-  for (const int row : rows) expected.Append(x.Rows(row, 1));
+  for (const DType dtype : {operand_dtype(), DType::kF32}) {
+    const HostTensor x = RandomTensor(9, Width(3001), 1, dtype);
+    const std::vector<int> rows = {8, 0, 3, 3, 5};
+    HostTensor expected;
+    for (const int row : rows) expected.Append(x.Rows(row, 1));
 
-  const std::vector<TokenId> tokens(x.rows);
-  const std::vector<ScoreRow> requests(rows.size());
-  std::vector<RowLogprobs> scored(rows.size());
-  const Tensor input = Upload(x);
-  const Tensor out = NewTensor(expected.rows, x.cols);
-  Run({.tokens = tokens, .scored_rows = rows, .score_requests = requests, .scored = scored},
-      [&](const StepViews& step) { backend().GatherRows(input, step.scored_rows, out); });
-  EXPECT_TRUE(SameBits(Download(out), expected));
+    const std::vector<TokenId> tokens(x.rows);
+    const std::vector<ScoreRow> requests(rows.size());
+    std::vector<RowLogprobs> scored(rows.size());
+    const Tensor input = Upload(x);
+    const Tensor out = NewTensor(expected.rows, x.cols, dtype);
+    Run({.tokens = tokens, .scored_rows = rows, .score_requests = requests, .scored = scored},
+        [&](const StepViews& step) { backend().GatherRows(input, step.scored_rows, out); });
+    EXPECT_TRUE(SameBits(Download(out), expected));
+  }
 }
 
 TEST_P(DenseOpsTest, AddAndNormMatchesTheReferenceWithADeltaOrNone) {

@@ -55,10 +55,8 @@ void Decoder::Forward(const StepViews& step) {
   }
 }
 
-// GatherRows can move the residual stream only where that has the operands' type.
 bool Decoder::CanDropUnsampledRows(const StepViews& step) const {
-  return buffers_.operand_dtype == DType::kF32 && step.scored_rows.empty() &&
-         step.sampled_rows.size() < step.tokens.size() &&
+  return step.scored_rows.empty() && step.sampled_rows.size() < step.tokens.size() &&
          step.sampled_rows.size() * spec_.hidden_size <= buffers_.logits_tile.size();
 }
 
