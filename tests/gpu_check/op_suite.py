@@ -11,12 +11,14 @@ from pathlib import Path
 from tests.gpu_check.machine import OP_SUITE, Machine, output_of, toolkit_folders
 from tests.gpu_check.results import Check, Figures, Outcome, Unavailable
 
-_SANITIZER_FLAGS = {
-    # Some tests make a call fail on purpose.
-    "memcheck": ["--report-api-errors", "no"],
-    # Only Cistern's kernels: cuBLAS's are slow to check, and not ours to fix.
-    "racecheck": ["--report-api-errors", "no", "--kernel-name", "kns=cistern"],
-}
+# Some tests make a call fail on purpose. Every finding is printed, so that each can be told apart.
+_SANITIZER_FLAGS = ["--report-api-errors", "no", "--print-limit", "0"]
+
+# The two types share their code, and the tests' full sizes would take many minutes.
+_SANITIZER_ENV = {"GTEST_FILTER": "-*CudaF16", "CISTERN_SMALL_TESTS": "1"}
+
+# Racecheck finds these in cuBLAS's kernels on an H100, and crashes if told to leave those out.
+_LIBRARY_RACE = re.compile(r"^=+ \w+: Race reported between \w+ access at (?!.*cistern)", re.M)
 
 
 def run_ops(machine: Machine) -> Iterator[Check]:
@@ -32,7 +34,7 @@ def run_sanitizer(tool: str, machine: Machine) -> Iterator[Check]:
     if not sanitizer:
         raise Unavailable("compute-sanitizer is neither on the PATH nor in the CUDA toolkit")
     version = output_of(sanitizer, "--version").splitlines()[-1]
-    wrapper = [sanitizer, "--tool", tool, "--error-exitcode", "1", *_SANITIZER_FLAGS[tool]]
+    wrapper = [sanitizer, "--tool", tool, *_SANITIZER_FLAGS]
     for program in OP_SUITE:
         check = _run(machine, program, wrapper)
         check.figures["compute-sanitizer"] = version
@@ -46,7 +48,7 @@ def _run(machine: Machine, program: str, wrapper: Sequence[str]) -> Check:
     log = machine.scratch / f"{path.name}.log"
     with log.open("wb") as file:
         command = [*wrapper, path, f"--gtest_output=json:{results}"]
-        env = machine.env() | ({"CISTERN_SMALL_TESTS": "1"} if wrapper else {})
+        env = machine.env() | (_SANITIZER_ENV if wrapper else {})
         done = subprocess.run(command, env=env, stdout=file, stderr=subprocess.STDOUT)
     output = log.read_text(errors="replace")
     log.unlink()
@@ -58,7 +60,8 @@ def _run(machine: Machine, program: str, wrapper: Sequence[str]) -> Check:
     if wrapper:
         summaries = re.findall(r"^=+ \w+ SUMMARY: (.*)", output, re.M)
         figures["summary"] = "; ".join(summaries) or "none"
-        clean &= bool(summaries) and all(summary.startswith("0 ") for summary in summaries)
+        figures["in libraries"] = in_libraries = len(_LIBRARY_RACE.findall(output))
+        clean &= bool(summaries) and sum(int(each.split()[0]) for each in summaries) == in_libraries
     if clean and counts["passed"] == 0:
         return Check(path.name, Outcome.NOT_RUN, figures, "every test was skipped")
     if clean:

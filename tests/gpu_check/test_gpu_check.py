@@ -151,11 +151,18 @@ def test_shares_of_the_ceilings_count_attention(tmp_path):
     assert prefill["% of matmul rate"] == pytest.approx(expected, rel=1e-3)
 
 
+RACE = "Error: Race reported between Read access at"
+
+
 @pytest.mark.parametrize(
     ("says", "status", "outcome"),
     [
         ("RACECHECK SUMMARY: 0 hazards displayed (0 errors, 0 warnings)", 0, Outcome.PASSED),
         ("RACECHECK SUMMARY: 2 hazards displayed (0 errors, 2 warnings)", 0, Outcome.FAILED),
+        (f"{RACE} nvjet_sm90+0xaf0\n=== RACECHECK SUMMARY: 1 hazard", 0, Outcome.PASSED),
+        (f"{RACE} nvjet_sm90+0xaf0\n=== RACECHECK SUMMARY: 2 hazards", 0, Outcome.FAILED),
+        (f"{RACE} void cistern::F()+0xaf0\n=== RACECHECK SUMMARY: 1 hazard", 0, Outcome.FAILED),
+        ("ERROR SUMMARY: 3 errors", 0, Outcome.FAILED),
         ("ERROR SUMMARY: 0 errors", 1, Outcome.FAILED),
         (
             "Error: Target application terminated before first instrumented API call",
