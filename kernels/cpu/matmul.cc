@@ -2,6 +2,7 @@
 #include "kernels/cpu/matmul.h"
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <numeric>
 
@@ -70,16 +71,22 @@ void MatMul(Workspace& workspace, FloatTensor x, const Matrix& weight, std::span
   const auto start_of = [&](int slice) {
     return std::min<int>(weight.rows, slice * num_panels / num_slices * best.panel_width);
   };
+  std::array<int, kMaxThreads> last_block;  // Of each thread.
+  std::fill_n(last_block.begin(), num_threads, -1);
   workspace.ParallelFor(num_blocks * num_slices, [&](int task, int thread) {
-    const int first_row = first_row_of(task / num_slices);
-    const int num_rows = first_row_of((task / num_slices) + 1) - first_row;
+    const int block = task / num_slices;
+    const bool repeats_rows = last_block[thread] == block;
+    if (!repeats_rows) last_block[thread] = block;
+    const int first_row = first_row_of(block);
+    const int num_rows = first_row_of(block + 1) - first_row;
     const int first = start_of(task % num_slices);
     const ProductSlice slice = {
         .x = x.Rows(first_row, num_rows),
         .first_output = first,
         .num_outputs = start_of((task % num_slices) + 1) - first,
         .out = {.data = RowOf(out, first_row) + first, .rows = num_rows, .cols = out.cols},
-        .add = !bias.empty()};
+        .add = !bias.empty(),
+        .repeats_rows = repeats_rows};
     if (slice.add) FillWithBias(bias.subspan(first, slice.num_outputs), slice.out);
     MatMulSlice(workspace.kernels(), slice, weight, workspace.PrivateScratch(thread));
   });

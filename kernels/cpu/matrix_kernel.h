@@ -15,6 +15,9 @@ struct ProductSlice {
   int num_outputs = 0;
   FloatTensor out;   // They go to the start of each of its rows.
   bool add = false;  // To what is there, rather than in its place.
+
+  // The last call had the same `x`, matrix and scratch, so what it made of the rows is still there.
+  bool repeats_rows = false;
 };
 
 // How to cut a product into tasks. A panel is some outputs whose weights are packed together.

@@ -1,5 +1,5 @@
 // Products of bf16 activations and bf16 weights, two inputs at a time. A panel's lane holds one
-// output's weights for two consecutive inputs. Each task rounds its own rows into its scratch.
+// output's weights for two consecutive inputs. A thread rounds its rows into its own scratch.
 #include <algorithm>
 #include <bit>
 #include <cstdint>
@@ -23,6 +23,12 @@ constexpr int StrideFor(int num_inputs) {
 }
 static_assert(StrideFor(kMaxDepth) * sizeof(float) <= kMinProductScratchBytes);
 
+// Room for all inputs of some rows at once, so that the next task need not round them again.
+constexpr int64_t FloatsToKeep(int64_t num_rows, int num_inputs) {
+  return num_rows * StrideFor(num_inputs) * CeilDiv(num_inputs, kMaxDepth);
+}
+static_assert(kRowBlockFloats * sizeof(float) <= kMinPrivateScratchBytes);
+
 template <IsPair Pair>
 class Pairs final : public MatrixKernel {
  public:
@@ -43,13 +49,15 @@ class Pairs final : public MatrixKernel {
     }
   }
 
-  // Enough panels to repay rounding the rows. A few rows get short tasks, so that one thread can
-  // take over from another that has lost its core to the server's own work.
+  // Short tasks keep the threads level, but one that another thread takes over starts with cold
+  // weights. Rows that do not stay rounded need more panels, to repay rounding them each time.
   TaskShape BestTask(const Matrix& weight, int num_rows) const override {
-    const int max_rows = kRowBlockFloats / std::max(StrideFor(weight.cols), 256);
-    return {.max_rows = max_rows / kMaxTileRows * kMaxTileRows,
+    const int max_rows =
+        kRowBlockFloats / std::max(StrideFor(weight.cols), 256) / kMaxTileRows * kMaxTileRows;
+    const bool stay = FloatsToKeep(std::min(num_rows, max_rows), weight.cols) <= kRowBlockFloats;
+    return {.max_rows = max_rows,
             .row_multiple = kMaxTileRows,
-            .num_panels = std::clamp(num_rows / 2, kPanelsPerTask, 24),
+            .num_panels = stay ? std::clamp(num_rows, kPanelsPerTask, 16) : 24,
             .panel_width = kPanelWidth};
   }
 
@@ -61,16 +69,18 @@ class Pairs final : public MatrixKernel {
     for (int line = 0; line < kLookaheadBytes; line += 64) PrefetchToL2(weights + line);
     const int stride = StrideFor(weight.cols);
     const int max_rows = static_cast<int>(scratch.size() / stride);
+    const bool stay = FloatsToKeep(slice.x.rows, weight.cols) <= std::ssize(scratch);
     for (int first = 0; first < slice.x.rows; first += max_rows) {
-      const FloatTensor pairs = {scratch.data(), std::min(max_rows, slice.x.rows - first), stride};
+      FloatTensor pairs = {scratch.data(), std::min(max_rows, slice.x.rows - first), stride};
       ProductSlice part = slice;
       part.out = slice.out.Rows(first, pairs.rows);
       for (int input = 0; input < weight.cols; input += kMaxDepth) {
         const int count = std::min(kMaxDepth, weight.cols - input);
-        for (int row = 0; row < pairs.rows; ++row) {
+        for (int row = 0; row < pairs.rows && !(stay && slice.repeats_rows); ++row) {
           RoundToPairs<Pair>(RowOf(slice.x, first + row) + input, count, RowOf(pairs, row));
         }
         MultiplyPanels<Pair>(part, weight, input, pairs, count / 2);
+        if (stay) pairs.data = RowOf(pairs, pairs.rows);
       }
     }
   }

@@ -12,6 +12,8 @@
 
 namespace cistern::cpu {
 
+inline constexpr int kMaxThreads = 1024;
+
 // The kernels, threads and scratch memory that ops work with. Scratch holds nothing between ops.
 class Workspace {
  public:
@@ -20,6 +22,7 @@ class Workspace {
         pool_(num_threads),
         floats_(reinterpret_cast<float*>(scratch.data()), scratch.size() / sizeof(float)),
         private_floats_((floats_.size() / num_threads) - (kSharedScratchBytes / sizeof(float))) {
+    CISTERN_CHECK(num_threads <= kMaxThreads);
     CISTERN_CHECK(std::ssize(scratch) >= num_threads * ThreadScratchBytes(1));
   }
 
