@@ -17,7 +17,11 @@ endif()
 
 # Machine code for A100, Ada, Hopper and both kinds of Blackwell, and PTX for later GPUs and for the
 # simulator. A driver refuses the PTX of a toolkit that is newer than itself.
-set(CMAKE_CUDA_ARCHITECTURES 80 89-real 90-real 100-real 120-real CACHE STRING "GPUs to compile for")
+set(CISTERN_CUDA_ARCHITECTURES "" CACHE STRING "GPUs to compile for, if not the usual ones")
+set(CMAKE_CUDA_ARCHITECTURES 80 89-real 90-real 100-real 120-real)
+if(CISTERN_CUDA_ARCHITECTURES)
+  set(CMAKE_CUDA_ARCHITECTURES ${CISTERN_CUDA_ARCHITECTURES})
+endif()
 set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)
 set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
 set(CMAKE_CUDA_STANDARD 17)

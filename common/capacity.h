@@ -28,6 +28,7 @@ struct CudaOptions {
   bool batch_invariant = false;
   int64_t library_bytes = 0;       // The most that cuBLAS, kernels' code and graphs may take on it.
   int64_t host_library_bytes = 0;  // The most that they may take on the host as they warm up.
+  bool host_is_bounded = false;    // Otherwise taking more there is only worth a warning.
 
   friend bool operator==(const CudaOptions&, const CudaOptions&) = default;
 };

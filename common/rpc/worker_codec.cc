@@ -132,6 +132,7 @@ void ToProto(const Capacity& capacity, pb::Capacity& message) {
     cuda.set_use_graphs(capacity.cuda.use_graphs);
     cuda.set_batch_invariant(capacity.cuda.batch_invariant);
     cuda.set_library_bytes(capacity.cuda.library_bytes);
+    cuda.set_host_is_bounded(capacity.cuda.host_is_bounded);
     cuda.set_host_library_bytes(capacity.cuda.host_library_bytes);
   }
 }
@@ -152,7 +153,8 @@ absl::Status FromProto(const pb::Capacity& message, Capacity& capacity) {
     capacity.cuda = {.use_graphs = message.cuda().use_graphs(),
                      .batch_invariant = message.cuda().batch_invariant(),
                      .library_bytes = message.cuda().library_bytes(),
-                     .host_library_bytes = message.cuda().host_library_bytes()};
+                     .host_library_bytes = message.cuda().host_library_bytes(),
+                     .host_is_bounded = message.cuda().host_is_bounded()};
   }
   return absl::OkStatus();
 }

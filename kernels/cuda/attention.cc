@@ -31,6 +31,11 @@ KernelFit PrefillFit(AttentionKernels kernels, int head_size, int num_multiproce
 
 }  // namespace
 
+std::string_view NameOf(AttentionKernels kernels, int head_size) {
+  if (kernels == AttentionKernels::kPlain) return "plain";
+  return RunsOnHopper(kernels, head_size) ? "Hopper" : "portable";
+}
+
 cudaError_t PrepareAttention(AttentionKernels kernels, DType dtype) {
   const cudaError_t error = PreparePortableAttention(dtype);
   if (error != cudaSuccess || kernels != AttentionKernels::kHopper) return error;

@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include <cstdint>
+#include <string_view>
 
 #include "common/model/model_spec.h"
 #include "kernels/cuda/context_cuts.h"
@@ -30,6 +31,9 @@ struct AttentionArgs {
   float* partials = nullptr;
   Tensor out;  // Rows that are padding get zeros.
 };
+
+// Of the kernels that do the prefill for heads of this size.
+std::string_view NameOf(AttentionKernels kernels, int head_size);
 
 // The kernels need more shared memory than they get unasked, once on each device.
 cudaError_t PrepareAttention(AttentionKernels kernels, DType dtype);

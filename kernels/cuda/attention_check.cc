@@ -8,6 +8,7 @@
 #include <cmath>
 #include <functional>
 #include <random>
+#include <vector>
 
 #include "common/model/region.h"
 #include "kernels/cuda/calls.h"
@@ -17,14 +18,20 @@ namespace {
 
 constexpr int kNumHeads = 3;  // Over one KV head.
 constexpr std::array<float, kNumHeads> kSlopes = {0.5F, 0.125F, 0};
-constexpr int kWindow = 33;  // Longer than a tile, and cuts into the first of two pieces.
-constexpr int kNumBlocks = 17;
+constexpr int kWindow = 33;  // Longer than a portable tile, and leaves a first piece empty.
 constexpr int kMaxPartials = 6;
 
-// These cut both long contexts in two, on any GPU.
-constexpr KernelFit kFit = {
-    .tile_tokens = 32, .min_piece_tokens = 128, .resident_blocks = 1000, .max_waves = 1};
-constexpr CutRules kCutRules = {.max_partials = kMaxPartials, .decode = kFit, .prefill = kFit};
+// The position of the long contexts. Each half of Hopper's goes twice round that kernel's ring.
+int LongPosition(AttentionKernels kernels) {
+  return kernels == AttentionKernels::kHopper ? 2000 : 260;
+}
+
+// These cut a context of that length in two, on any GPU.
+CutRules RulesToHalve(int length) {
+  const KernelFit fit = {
+      .tile_tokens = 32, .min_piece_tokens = length / 2, .resident_blocks = 1000, .max_waves = 1};
+  return {.max_partials = kMaxPartials, .decode = fit, .prefill = fit};
+}
 
 // Values are under 1, where bf16 rounds by up to 2^-9: in the weights, and in each result.
 constexpr float kTolerance = 0x1p-7F;
@@ -32,12 +39,16 @@ constexpr float kTolerance = 0x1p-7F;
 template <typename T>
 absl::StatusOr<bool> Agree(cudaStream_t stream, AttentionKernels kernels, DType dtype,
                            int head_size, bool by_distance, const Mirror& room) {
-  std::array<BlockId, kNumBlocks> blocks;
-  for (int i = 0; i < kNumBlocks; ++i) blocks[i] = BlockId(((i * 4) + 2) % kNumBlocks);
+  const int position = LongPosition(kernels);
+  const int num_blocks = BlocksFor(position + 2);
+  std::minstd_rand random(1);
+  std::vector<BlockId> blocks(num_blocks);
+  for (int i = 0; i < num_blocks; ++i) blocks[i] = BlockId(i);
+  std::ranges::shuffle(blocks, random);
   // A chunk across five warps, a chunk and a single row in pieces, and a row that is not cut.
   const std::array<BatchSequence, 4> batch = {{{0, 22, 15, blocks.data()},
-                                               {22, 2, 260, blocks.data()},
-                                               {24, 1, 261, blocks.data()},
+                                               {22, 2, position, blocks.data()},
+                                               {24, 1, position + 1, blocks.data()},
                                                {25, 1, 5, blocks.data()}}};
   constexpr int kRows = 27;  // The last is padding.
 
@@ -47,15 +58,14 @@ absl::StatusOr<bool> Agree(cudaStream_t stream, AttentionKernels kernels, DType 
   const Region step = cursor.Take(4 * kKiB);
   const Region qkv = cursor.Take(int64_t{kRows} * qkv_cols, sizeof(T));
   const Region slopes = cursor.Take(kNumHeads, sizeof(float));
-  const Region pool = cursor.Take(int64_t{kNumBlocks} * 2 * kBlockSize * head_size, sizeof(T));
+  const Region pool = cursor.Take(int64_t{num_blocks} * 2 * kBlockSize * head_size, sizeof(T));
   const Region partials =
       cursor.Take(int64_t{kMaxPartials} * kNumHeads * PartialFloats(head_size), sizeof(float));
   const Region fast = cursor.Take(int64_t{kRows} * out_cols, sizeof(T));
   const Region plain = cursor.Take(fast.bytes);
 
-  const StagedStep staged =
-      Stage({.batch = batch}, {.rows = kRows}, kCutRules, {step.In(room.host), room.device}, {});
-  std::minstd_rand random(1);
+  const StagedStep staged = Stage({.batch = batch}, {.rows = kRows}, RulesToHalve(position),
+                                  {step.In(room.host), room.device}, {});
   std::uniform_real_distribution<float> uniform(-1, 1);
   for (const Region& region : {qkv, pool}) {
     std::ranges::generate(region.In<T>(room.host), [&] { return T(uniform(random)); });

@@ -1,8 +1,11 @@
 #include "kernels/cuda/cuda_backend.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "common/model/buffer_sizes.h"
 #include "kernels/cuda/attention_check.h"
@@ -20,7 +23,8 @@ namespace {
 struct Parts {
   int ordinal = 0;
   Gpu gpu;
-  MemoryUse use_before;  // With cuBLAS started, as in the probe, and nothing run.
+  int head_size = 0;
+  MemoryUse use_before;  // As in the probe, whose figures the plan has.
   Capacity capacity;
   Peers peers;
   StepQueue queue;
@@ -54,24 +58,25 @@ class CudaBackend final : public Backend {
 
   BackendReport Describe() const override {
     const Capacity& capacity = parts_.capacity;
-    BackendReport report = {
-        .description =
-            fmt::format("CUDA, {}, {}, {}{}, libraries took {} MiB there and {} MiB on the host",
-                        parts_.gpu.name, capacity.kv_dtype == DType::kF16 ? "f16" : "bf16",
-                        capacity.cuda.use_graphs ? "graphs" : "no graphs",
-                        capacity.cuda.batch_invariant ? ", batch-invariant" : "",
-                        CeilDiv(libraries_.gpu_bytes, kMiB), CeilDiv(libraries_.host_bytes, kMiB)),
-        .warning = libraries_.warning};
-    if (parts_.attention == AttentionKernels::kPlain) {
-      report.warning =
+    std::vector<std::string> warnings = libraries_.warnings;
+    if (!tensor_cores_work()) {
+      warnings.emplace_back(
           "tensor-core attention gave wrong results on this GPU, so a far slower plain kernel runs "
-          "in its place";
+          "in its place");
     } else if (parts_.attention != BestAttentionFor(parts_.gpu)) {
-      report.warning =
+      warnings.emplace_back(
           "Hopper's attention kernel gave wrong results on this GPU, so the slower portable one "
-          "runs in its place";
+          "runs in its place");
     }
-    return report;
+    return {.description = fmt::format("CUDA, {}, {}, {} attention, {}{}", parts_.gpu.name,
+                                       capacity.kv_dtype == DType::kF16 ? "f16" : "bf16",
+                                       NameOf(parts_.attention, parts_.head_size),
+                                       capacity.cuda.use_graphs ? "graphs" : "no graphs",
+                                       capacity.cuda.batch_invariant ? ", batch-invariant" : ""),
+            .warning = fmt::format("{}", fmt::join(warnings, "; ")),
+            .memory = fmt::format("CUDA's libraries took {} MiB on the GPU and {} MiB on the host",
+                                  CeilDiv(libraries_.gpu_bytes, kMiB),
+                                  CeilDiv(libraries_.host_bytes, kMiB))};
   }
 
   Communicator* communicator() override { return communicator_.get(); }
@@ -108,6 +113,7 @@ class CudaBackend final : public Backend {
       RETURN_IF_ERROR(Prepare(ops));
       if (!peers().alone()) RETURN_IF_ERROR(parts_.queue.Rehearse(LauncherOf(ops)));
       RETURN_IF_ERROR(parts_.queue.RecordGraphs(LauncherOf(ops)));
+      if (communicator_ != nullptr) communicator_->Freeze();
       // Later, the process's growth has other causes too.
       return std::exchange(is_warm_, true) ? absl::OkStatus() : MeasureLibraries();
     });
@@ -147,9 +153,8 @@ class CudaBackend final : public Backend {
   }
 
   void MatMul(Tensor x, const Matrix& weight, std::span<const float> bias, Tensor out) override {
-    // That kernel adds in another order than cuBLAS's, and needs tensor cores that work.
-    if (x.rows <= kMaxFewRows && !parts_.capacity.cuda.batch_invariant &&
-        parts_.attention != AttentionKernels::kPlain) {
+    // That kernel adds in another order than cuBLAS's.
+    if (x.rows <= kMaxFewRows && !parts_.capacity.cuda.batch_invariant && tensor_cores_work()) {
       MatMulOfFewRows(stream(), x, weight, bias.empty() ? nullptr : bias.data(), out);
       CheckLaunch("launching MatMul");
       return;
@@ -242,6 +247,7 @@ class CudaBackend final : public Backend {
  private:
   const Peers& peers() const { return parts_.peers; }
   cudaStream_t stream() const { return parts_.queue.stream(); }
+  bool tensor_cores_work() const { return parts_.attention != AttentionKernels::kPlain; }
 
   // The current device belongs to the thread, and calls come on any.
   absl::Status UseDevice() const { return Check(cudaSetDevice(parts_.ordinal), "opening the GPU"); }
@@ -346,14 +352,17 @@ absl::StatusOr<std::unique_ptr<Backend>> Open(int ordinal, const ModelSpec& spec
   const CudaScratchLayout layout = LayOutCudaScratch(spec, capacity);
   const std::span<std::byte> workspace = layout.workspace.In(scratch);
   Parts parts = {.ordinal = ordinal,
+                 .head_size = spec.head_size,
                  .capacity = capacity,
                  .peers = peers,
                  .attention_partials = layout.workspace.In<float>(scratch).data(),
                  .sampling_scratch = {layout.scores.In<float>(scratch).data(),
                                       layout.token_counts.In<int>(scratch).data()}};
   ASSIGN_OR_RETURN(parts.gpu, OpenGpu(ordinal));
-  ASSIGN_OR_RETURN(parts.matmuls, MatMuls::Open(workspace, capacity.cuda.batch_invariant));
   ASSIGN_OR_RETURN(parts.use_before, MeasureMemoryUse(parts.gpu));
+  ASSIGN_OR_RETURN(parts.matmuls, MatMuls::Open(workspace, capacity.cuda.batch_invariant));
+  parts.use_before.host_bytes =
+      ResidentBytes();  // The probe's figure for the host has cuBLAS in it.
   ASSIGN_OR_RETURN(parts.queue, StepQueue::Open(capacity, layout, scratch));
   ASSIGN_OR_RETURN(
       parts.attention,

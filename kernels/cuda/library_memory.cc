@@ -41,13 +41,6 @@ absl::StatusOr<int64_t> AskNvmlForOwnBytes(const Gpu& gpu) {
   return absl::NotFoundError("NVML does not list this process");
 }
 
-int64_t ResidentBytes() {
-  int64_t mapped_pages = 0;
-  int64_t resident_pages = 0;
-  std::ifstream("/proc/self/statm") >> mapped_pages >> resident_pages;
-  return resident_pages * getpagesize();
-}
-
 std::string Excess(int64_t bytes, int64_t planned_bytes, std::string_view where,
                    std::string_view flag) {
   return fmt::format(
@@ -56,6 +49,13 @@ std::string Excess(int64_t bytes, int64_t planned_bytes, std::string_view where,
 }
 
 }  // namespace
+
+int64_t ResidentBytes() {
+  int64_t mapped_pages = 0;
+  int64_t resident_pages = 0;
+  std::ifstream("/proc/self/statm") >> mapped_pages >> resident_pages;
+  return resident_pages * getpagesize();
+}
 
 absl::StatusOr<MemoryUse> MeasureMemoryUse(const Gpu& gpu) {
   MemoryUse use;
@@ -79,11 +79,14 @@ absl::StatusOr<LibraryMemory> CheckGrowth(const MemoryUse& before, const MemoryU
     const std::string excess =
         Excess(taken.gpu_bytes, plan.library_bytes, "on the GPU", "--gpu-library-memory");
     if (is_own) return absl::ResourceExhaustedError(excess);
-    taken.warning = "unless it was another process, which the driver does not say here, " + excess;
+    taken.warnings.push_back("unless it was another process, which the driver does not say here, " +
+                             excess);
   }
   if (taken.host_bytes > plan.host_library_bytes) {
-    return absl::ResourceExhaustedError(
-        Excess(taken.host_bytes, plan.host_library_bytes, "on the host", "--host-library-memory"));
+    const std::string excess =
+        Excess(taken.host_bytes, plan.host_library_bytes, "on the host", "--host-library-memory");
+    if (plan.host_is_bounded) return absl::ResourceExhaustedError(excess);
+    taken.warnings.push_back(excess);
   }
   return taken;
 }

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "common/capacity.h"
 #include "common/status.h"
@@ -19,13 +20,16 @@ struct MemoryUse {
   int64_t host_bytes = 0;       // Resident.
 };
 
+int64_t ResidentBytes();
+
 // `gpu` is the calling thread's device.
 absl::StatusOr<MemoryUse> MeasureMemoryUse(const Gpu& gpu);
 
 struct LibraryMemory {
   int64_t gpu_bytes = 0;
   int64_t host_bytes = 0;
-  std::string warning;  // If the GPU lost more than was planned, but perhaps to another process.
+  // Of more than was planned, where another process may have taken it or no budget forbids it.
+  std::vector<std::string> warnings;
 };
 
 // Fails if the process grew by more than the plan allows. `pinned_bytes` of that were the caller's.

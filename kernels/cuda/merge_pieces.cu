@@ -1,5 +1,6 @@
 // Adds up the partial results of the rows whose contexts were cut.
 #include "kernels/cuda/attention_warp.cuh"
+#include "kernels/cuda/item_kernel.cuh"
 
 namespace cistern::cuda {
 namespace {
@@ -11,7 +12,7 @@ constexpr int kPiecesAtOnce = 12;  // Their loads overlap.
 // BlockX() counts the cut rows, and the threads of each go along all of its heads.
 template <typename T>
 __global__ __launch_bounds__(kThreads) void MergeRowPieces(const AttentionArgs args) {
-  __shared__ CutRow cut;
+  auto& cut = SharedAs<CutRow>();
   if (Thread() == 0) cut = args.plan.cut_rows[BlockX()];
   __syncthreads();
   const int size = args.kv.head_size;
@@ -61,7 +62,7 @@ __global__ __launch_bounds__(kThreads) void MergeRowPieces(const AttentionArgs a
 void MergePieces(cudaStream_t stream, const AttentionArgs& args) {
   const dim3 grid(args.plan.cut_rows.size(), CeilDiv(args.out.cols, kThreads * kColsPerThread));
   With16BitType(args.kv.dtype, [&]<typename T>(T) {
-    LaunchEarly(stream, {grid, kThreads}, MergeRowPieces<T>, args);
+    LaunchEarly(stream, {grid, kThreads, sizeof(CutRow)}, MergeRowPieces<T>, args);
   });
 }
 

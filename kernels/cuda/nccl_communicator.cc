@@ -90,6 +90,7 @@ class NcclCommunicator final : public StreamCommunicator {
   }
 
   void Interrupt() override { interrupted_ = true; }
+  void Freeze() override { frozen_ = true; }
 
   absl::Status AllGather(std::span<std::byte> parts) override {
     const size_t size = parts.size() / setup_.num_ranks;
@@ -165,6 +166,10 @@ class NcclCommunicator final : public StreamCommunicator {
         cuda::Check(cudaStreamIsCapturing(setup_.stream, &capture), "queueing a collective"));
     if (capture != cudaStreamCaptureStatusNone) return AddToRecording(call);
 
+    if (frozen_ && !graphs_.contains(key)) {
+      return absl::InternalError(
+          fmt::format("a collective of {} was not warmed up", std::get<1>(key)));
+    }
     // The driver may wait for the stream when it first sees a graph or one of NCCL's kernels.
     const auto [found, is_new] = graphs_.try_emplace(key);
     if (is_new || num_queued_ == kMaxQueuedCollectives) RETURN_IF_ERROR(Wait());
@@ -187,6 +192,7 @@ class NcclCommunicator final : public StreamCommunicator {
     if (communicator_ == nullptr) return absl::OkStatus();
     setup_.destroy_graphs();
     graphs_.clear();
+    frozen_ = false;
     if (const ncclResult_t result = nccl_.abort(std::exchange(communicator_, nullptr));
         result != ncclSuccess) {
       return absl::InternalError(fmt::format("aborting NCCL: {}", nccl_.get_error_string(result)));
@@ -198,7 +204,8 @@ class NcclCommunicator final : public StreamCommunicator {
   NcclSetup setup_;
   ncclComm_t communicator_ = nullptr;
   std::map<Key, Graph> graphs_;  // Every collective since Connect. Null without `use_graphs`.
-  int num_queued_ = 0;           // Since the last Wait.
+  bool frozen_ = false;
+  int num_queued_ = 0;  // Since the last Wait.
   std::chrono::milliseconds timeout_{};
   std::atomic<bool> interrupted_ = false;
 };

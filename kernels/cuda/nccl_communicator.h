@@ -29,6 +29,10 @@ class Collectives {
 class StreamCommunicator : public Communicator, public Collectives {
  public:
   absl::Status AllGather(std::span<std::byte> parts) override = 0;
+
+  // Until the next Connect, a collective that has not been made before is an error: its graph would
+  // take memory.
+  virtual void Freeze() = 0;
 };
 
 struct NcclSetup {

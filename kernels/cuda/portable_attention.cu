@@ -44,7 +44,7 @@ template <typename T, int kHeadSize>
 struct DecodeMemory {
   union OfWarp {
     std::array<KvTile<kHeadSize, kBlockSize>, 2> tiles;
-    typename AttentionWarp<T, kHeadSize, kBlockSize>::State result;
+    AttentionWarp<T, kHeadSize, kBlockSize>::State result;
   };
 
   std::array<OfWarp, DecodeWarps(kHeadSize)> warps;

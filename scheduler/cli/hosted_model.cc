@@ -18,6 +18,7 @@ constexpr milliseconds kStartUpPoll(2);
 void LogBackends(const PlannedModel& model, const std::vector<BackendReport>& by_rank, Log& log) {
   for (const BackendReport& report : std::set(by_rank.begin(), by_rank.end())) {
     log.Info(model.device_summary, {{"backend", report.description}});
+    if (!report.memory.empty()) log.Info(report.memory);
     if (!report.warning.empty()) log.Warning(report.warning);
   }
 }

@@ -295,7 +295,9 @@ void RankConnections::Connect(const Strings& offers, Reply<BackendReports> backe
   for (const std::string& offer : offers) request.add_offers(offer);
   calls_->ToAll(
       &Stub::AsyncConnect, [&](size_t) { return request; },
-      [](const auto& response) { return BackendReport{response.backend(), response.warning()}; },
+      [](const auto& response) {
+        return BackendReport{response.backend(), response.warning(), response.memory()};
+      },
       std::move(backends));
 }
 

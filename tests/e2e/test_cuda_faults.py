@@ -71,7 +71,7 @@ def test_neighbour_that_takes_memory_during_start_up(serve_cuda, driver_says_who
     controls = {} if driver_says_whose else {"fail": "nvmlInit_v2:1+"}
     server = serve_cuda("--gpu-library-memory", "64MiB", neighbour=500 * MIB, **controls)
     assert len(server.client.generate("a", max_tokens=2, **GREEDY).tokens) == 2
-    taken = wait_for(lambda: re.search(r"libraries took (\d+) MiB there", server.log()), "the log")
+    taken = wait_for(lambda: re.search(r"libraries took (\d+) MiB on the GPU", server.log()), "the log")
     assert (int(taken[1]) < 64) == driver_says_whose
     if not driver_says_whose:
         wait_for(lambda: "unless it was another process" in server.log(), "the warning")
@@ -142,4 +142,5 @@ def test_failure_in_a_step_restarts_the_worker(serve_cuda, flags, call, cause):
     server = serve_cuda(*flags, fail=call)
     assert len(server.client.generate("a", max_tokens=20, **GREEDY).tokens) == 20
     assert server.metrics()("worker_restarts_total") > 0
+    assert "other hardware" not in server.log()
     wait_for(lambda: re.search(f"the workers failed .*{cause}", server.log()), "the cause")

@@ -29,8 +29,10 @@ class Decoder {
   // The back end and the memory behind the views must outlive it.
   Decoder(ModelSpec spec, ModelWeights weights, const DecoderBuffers& buffers, Backend& backend);
 
-  // Before the first step, and again whenever the ranks have connected anew.
+  // Once, before the ranks connect.
   absl::Status Prepare();
+
+  // Before the first step, and again whenever the ranks have connected anew.
   absl::Status WarmUp();
 
   // Runs a step's tokens through every layer, leaves their keys and values in the pool, and puts

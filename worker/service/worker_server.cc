@@ -62,6 +62,7 @@ class Service final
                        worker_.Connect(Epoch(request->epoch()), offers));
       response->set_backend(report.description);
       response->set_warning(report.warning);
+      response->set_memory(report.memory);
       ReturnFreeHeap();
       return absl::OkStatus();
     });

@@ -88,14 +88,20 @@ std::optional<Budget> HostBudget(const SizingFlags& flags, const Machine& machin
   return Budget{BudgetWithin(*machine.cgroup_bytes), "the cgroup's budget"};
 }
 
-// The display's share gives way to a model that would not start without it.
+// What the default budget leaves for a display, or for a host that has the same memory. That gives
+// way to a model that would have no useful context otherwise.
+int64_t BytesToLeave(const Gpu& gpu, const Planner& planner) {
+  const MemoryPlan least = planner.WithBlocks(planner.LeastBlocks(kUsefulContextTokens));
+  const int64_t spare = std::max<int64_t>(0, gpu.available_bytes - FullestGpu(least).total_bytes());
+  if (gpu.shares_host_memory) return spare / 2;
+  return gpu.drives_display ? std::min(spare, kDisplayBytes) : 0;
+}
+
 Budget GpuBudget(const SizingFlags& flags, const Gpu& gpu, const Planner& planner) {
   if (flags.gpu_memory_bytes) return {*flags.gpu_memory_bytes, "--gpu-memory", "--gpu-memory"};
-  const MemoryPlan least = planner.WithBlocks(planner.LeastBlocks(kUsefulContextTokens));
-  const int64_t spare_bytes = gpu.available_bytes - FullestGpu(least).total_bytes();
-  const int64_t kept_bytes =
-      gpu.drives_display ? std::clamp<int64_t>(spare_bytes, 0, kDisplayBytes) : 0;
-  return {gpu.available_bytes - kept_bytes, "the GPU's free memory", "--gpu-memory"};
+  const bool one_budget = gpu.shares_host_memory && flags.memory_bytes;
+  return {gpu.available_bytes - (one_budget ? 0 : BytesToLeave(gpu, planner)),
+          "the GPU's free memory", "--gpu-memory"};
 }
 
 // `smallest` is from the plan with the fewest blocks.
@@ -214,7 +220,9 @@ absl::StatusOr<MemoryPlan> PlanMemory(const ModelLayout& model, int64_t tokenize
   const bool gpu_has_own_memory = machine.gpu && !machine.gpu->shares_host_memory;
   const bool has_budget = flags.gpu_memory_bytes || (host_budget && !flags.ranks_are_remote);
   if (!gpu_has_own_memory && !has_budget && !flags.kv_cache_tokens) {
-    most = std::max(planner.LeastBlocks(kMinContextTokens), ModestBlocks(model.spec, flags));
+    // A GPU's own budget bounds the pool too, so there it may be a whole context.
+    const int wanted_tokens = machine.gpu ? planner.context_tokens() : kMinContextTokens;
+    most = std::max(planner.LeastBlocks(wanted_tokens), ModestBlocks(model.spec, flags));
   }
   const Budget gpu_budget = machine.gpu ? GpuBudget(flags, *machine.gpu, planner) : Budget();
   if (machine.gpu) {
@@ -224,7 +232,7 @@ absl::StatusOr<MemoryPlan> PlanMemory(const ModelLayout& model, int64_t tokenize
                    host_budget ? PlanWithin(*host_budget, most, planner, flags, gpu_has_own_memory)
                                : planner.WithBlocks(most));
   for (MemoryAccount& device : plan.devices) device.budget_bytes = gpu_budget.bytes;
-  if (machine.gpu && machine.gpu->drives_display && !flags.gpu_memory_bytes) {
+  if (gpu_has_own_memory && machine.gpu->drives_display && !flags.gpu_memory_bytes) {
     plan.notices.push_back(
         fmt::format("the GPU drives a display, so {} of it stays free unless --gpu-memory is given",
                     FormatMiB(machine.gpu->available_bytes - gpu_budget.bytes)));

@@ -44,6 +44,9 @@ Capacity Planner::CapacityWith(int num_blocks) const {
                          kGpuLibraryBytes + (flags_.num_ranks > 1 ? kNcclLibraryBytes : 0)),
                      .host_library_bytes = flags_.host_library_bytes.value_or(
                          kCudaWarmUpBytes + (flags_.num_ranks > 1 ? kNcclHostBytes : 0))};
+    const bool has_budget = flags_.memory_bytes || machine_.cgroup_bytes;
+    capacity.cuda.host_is_bounded =
+        flags_.host_library_bytes || (has_budget && !flags_.ranks_are_remote);
   } else {
     capacity.max_num_batched_tokens = flags_.max_num_batched_tokens.value_or(kCpuStepTokens);
     const int num_sharing = flags_.ranks_are_remote ? 1 : flags_.num_ranks;

@@ -42,6 +42,9 @@ TEST(NcclTest, OneRankConnectsReplaysAGraphAndConnectsAgain) {
     ASSERT_EQ(Replay(stream.get(), graph), absl::OkStatus());
     // Outside a recording, the first time makes graphs of its own and the second replays them.
     for (int i = 0; i < 2; ++i) ASSERT_EQ(queue(), absl::OkStatus());
+    communicator.Freeze();
+    EXPECT_EQ(queue(), absl::OkStatus());
+    EXPECT_TRUE(absl::IsInternal(communicator.AllReduce({memory.get(), DType::kF32, 1, 2})));
     ASSERT_EQ(communicator.Wait(), absl::OkStatus());
     std::array<float, 4> result = {};
     ASSERT_EQ(cudaMemcpy(result.data(), memory.get(), sizeof(result), cudaMemcpyDeviceToHost),

@@ -35,7 +35,7 @@ std::string Warning() {
 
 BackendKind KindFor(const char* name, DType dtype) {
   return {.name = name,
-          .description = " MiB on the host",
+          .description = " attention, graphs",
           .warning = Warning(),
           .device = DeviceKind::kCuda,
           .operand_dtype = dtype,

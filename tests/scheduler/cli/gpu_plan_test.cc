@@ -165,7 +165,8 @@ TEST_F(GpuPlanTest, FlagsReachTheWorker) {
   EXPECT_EQ(plan.capacity.cuda, (CudaOptions{.use_graphs = false,
                                              .batch_invariant = true,
                                              .library_bytes = 2 * kGiB,
-                                             .host_library_bytes = 3 * kGiB}));
+                                             .host_library_bytes = 3 * kGiB,
+                                             .host_is_bounded = true}));
   EXPECT_GT(Part(plan.host, "runtime"), 3 * kGiB);
   EXPECT_EQ(Part(plan.devices.front(), "libraries"), 2 * kGiB);
 }
@@ -205,6 +206,12 @@ TEST_F(GpuPlanTest, AGpuThatSharesTheHostsMemoryIsInTheHostsSum) {
   EXPECT_THAT(bounded.notices, IsEmpty());
   EXPECT_THAT(Plan({.memory_bytes = 8 * kGiB}), FailsWith("works is --memory"));
   EXPECT_THAT(Plan({.gpu_memory_bytes = 70 * kGiB}), FailsWith("over this machine's memory"));
+
+  // A long context gets up to half of what the model leaves.
+  model_.spec.default_context = model_.spec.max_position_embeddings = 131072;
+  EXPECT_EQ(Plan({})->capacity.max_model_len, 131072);
+  gpu_->available_bytes = 32 * kGiB;
+  EXPECT_NEAR(Plan({})->devices.front().total_bytes(), 25 * kGiB, kGiB / 2);
 }
 
 TEST_F(GpuPlanTest, TheSmallestBudgetThatARefusalNamesIsExact) {
@@ -235,7 +242,9 @@ TEST_F(GpuPlanTest, TheHostsBudgetBoundsThePoolThroughItsBooks) {
   EXPECT_LE(plan.host.total_bytes(), budget);
   EXPECT_LT(plan.capacity.num_blocks, roomy.capacity.num_blocks);
   EXPECT_THAT(plan.notices, ElementsAre(HasSubstr("--memory leaves the host room")));
-  EXPECT_EQ(Plan({.memory_bytes = 32 * kGiB})->capacity, roomy.capacity);
+  Capacity bounded = roomy.capacity;
+  bounded.cuda.host_is_bounded = true;
+  EXPECT_EQ(Plan({.memory_bytes = 32 * kGiB})->capacity, bounded);
   EXPECT_THAT(Plan({.memory_bytes = 512 * kMiB}), FailsWith("works is --memory"));
 }
 
