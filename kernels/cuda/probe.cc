@@ -24,7 +24,7 @@ absl::Status SquareSomeNumbers(std::byte* memory) {
 }  // namespace
 
 absl::StatusOr<Gpu> TryGpu(int ordinal) {
-  ASSIGN_OR_RETURN(const Gpu gpu, OpenGpu(ordinal));
+  ASSIGN_OR_RETURN(Gpu gpu, OpenGpu(ordinal));
   ASSIGN_OR_RETURN(const auto arena, MakeCudaArena(ordinal, {.offset = kCudaPageBytes}));
   RETURN_IF_ERROR(SquareSomeNumbers(arena->bytes().data()));
   RETURN_IF_ERROR(MatMuls::Open({}, /*batch_invariant=*/false).status());

@@ -275,7 +275,9 @@ class Bench {
   }
 
   void Time(const std::string& name, const Work& work, const auto& op) {
-    const auto matches = [&](const std::string& part) { return name.find(part) != name.npos; };
+    const auto matches = [&](const std::string& part) {
+      return name.find(part) != std::string::npos;
+    };
     if (filters_.empty() || std::ranges::any_of(filters_, matches)) Report(name, work, op);
   }
 

@@ -71,7 +71,9 @@ def test_neighbour_that_takes_memory_during_start_up(serve_cuda, driver_says_who
     controls = {} if driver_says_whose else {"fail": "nvmlInit_v2:1+"}
     server = serve_cuda("--gpu-library-memory", "64MiB", neighbour=500 * MIB, **controls)
     assert len(server.client.generate("a", max_tokens=2, **GREEDY).tokens) == 2
-    taken = wait_for(lambda: re.search(r"libraries took (\d+) MiB on the GPU", server.log()), "the log")
+    taken = wait_for(
+        lambda: re.search(r"libraries took (\d+) MiB on the GPU", server.log()), "the log"
+    )
     assert (int(taken[1]) < 64) == driver_says_whose
     if not driver_says_whose:
         wait_for(lambda: "unless it was another process" in server.log(), "the warning")
