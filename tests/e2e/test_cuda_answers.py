@@ -58,6 +58,12 @@ def test_other_checkpoints_are_near_fp32(serve_cuda, tmp_path, family, dtype, ti
     assert f"on the GPU in {'f16' if dtype == 'float16' else 'bf16'}" in server.output()
 
 
+def test_dtype_chooses_the_16_bit_type(serve_cuda):
+    server = serve_cuda("--dtype", "float16")
+    assert_near_fp32(server.model, ragged_answers(server))
+    assert "narrowed to f16" in server.log() and "gpusim, f16, portable attention" in server.log()
+
+
 def test_faulty_tensor_cores_give_a_warning_and_right_answers(serve_cuda, cuda_server):
     server = serve_cuda(**{"break": "mma"})
     wait_for(lambda: re.search(r" warning .*plain", server.log()), "the warning")

@@ -211,7 +211,7 @@ TEST_F(GpuPlanTest, AGpuThatSharesTheHostsMemoryIsInTheHostsSum) {
   model_.spec.default_context = model_.spec.max_position_embeddings = 131072;
   EXPECT_EQ(Plan({})->capacity.max_model_len, 131072);
   gpu_->available_bytes = 32 * kGiB;
-  EXPECT_NEAR(Plan({})->devices.front().total_bytes(), 25 * kGiB, kGiB / 2);
+  EXPECT_NEAR(Plan({})->devices.front().total_bytes(), 25 * kGiB, 512 * kMiB);
 }
 
 TEST_F(GpuPlanTest, TheSmallestBudgetThatARefusalNamesIsExact) {
