@@ -3,9 +3,11 @@
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_split.h>
 #include <sched.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <string>
 #include <thread>
 #include <vector>
@@ -142,6 +144,12 @@ std::optional<int64_t> ReadHeadroomBytes(const fs::path& root) {
     }
   }
   return headroom;
+}
+
+int64_t ResidentBytes(int pid) {
+  const std::string statm = ReadFile(fmt::format("/proc/{}/statm", pid)).value_or("");
+  const size_t second_field = std::min(statm.find(' '), statm.size());
+  return std::strtoll(statm.c_str() + second_field, nullptr, /*base=*/10) * getpagesize();
 }
 
 int CountCpus() {

@@ -1,4 +1,4 @@
-// What the kernel lets this process use.
+// What the kernel lets this process use, and what a process does use.
 #pragma once
 
 #include <cstdint>
@@ -19,6 +19,9 @@ CgroupLimits ReadCgroupLimits(const std::filesystem::path& root);
 // How much more could be taken now without the kernel killing a process: the least that the machine
 // and those groups have left, counting file pages as free. Unset if nothing says.
 std::optional<int64_t> ReadHeadroomBytes(const std::filesystem::path& root);
+
+// Zero if the process is gone.
+int64_t ResidentBytes(int pid);
 
 // The lesser of the affinity mask and the CPU quota.
 int CountCpus();

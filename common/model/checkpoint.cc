@@ -147,6 +147,12 @@ absl::StatusOr<std::pair<const Family*, ModelLayout>> ReadConfig(const fs::path&
 
 }  // namespace
 
+bool AllMatricesAre(DType dtype, const ModelLayout& model) {
+  return std::ranges::all_of(model.weights, [dtype](const Weight& weight) {
+    return weight.kind != WeightKind::kMatrix || weight.dtype == dtype;
+  });
+}
+
 absl::StatusOr<ModelLayout> InspectModelConfig(const fs::path& dir) {
   ASSIGN_OR_RETURN(auto described, ReadConfig(dir));
   return std::move(described.second);

@@ -18,6 +18,8 @@ struct ModelLayout {
   friend bool operator==(const ModelLayout&, const ModelLayout&) = default;
 };
 
+bool AllMatricesAre(DType dtype, const ModelLayout& model);
+
 // Reads config.json and the safetensors headers in a Hugging Face folder, but no weights. Succeeds
 // only if every weight is there in full, with the right shape, and no tensor is left unexplained.
 // An error is one line that names the file.

@@ -58,10 +58,7 @@ absl::Status CheckCudaRuns(const ModelSpec& spec) {
 
 DType CudaDType(const ModelLayout& model) {
   if (model.spec.overflows_f16) return DType::kBf16;
-  const auto suits_f16 = [](const Weight& weight) {
-    return weight.kind != WeightKind::kMatrix || weight.dtype == DType::kF16;
-  };
-  return std::ranges::all_of(model.weights, suits_f16) ? DType::kF16 : DType::kBf16;
+  return AllMatricesAre(DType::kF16, model) ? DType::kF16 : DType::kBf16;
 }
 
 int CudaLogitsTileRows(const Capacity& capacity) {

@@ -1,13 +1,16 @@
 #include "kernels/cuda/cuda_backend.h"
 
 #include <fmt/ranges.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <functional>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "common/model/buffer_sizes.h"
+#include "common/system_limits.h"
 #include "kernels/cuda/attention_check.h"
 #include "kernels/cuda/gpu.h"
 #include "kernels/cuda/launch.h"
@@ -68,11 +71,11 @@ class CudaBackend final : public Backend {
           "Hopper's attention kernel gave wrong results on this GPU, so the slower portable one "
           "runs in its place");
     }
-    return {.description = fmt::format("CUDA, {}, {}, {} attention, {}{}", parts_.gpu.name,
-                                       capacity.kv_dtype == DType::kF16 ? "f16" : "bf16",
-                                       NameOf(parts_.attention, parts_.head_size),
-                                       capacity.cuda.use_graphs ? "graphs" : "no graphs",
-                                       capacity.cuda.batch_invariant ? ", batch-invariant" : ""),
+    return {.description =
+                fmt::format("CUDA, {}, {}, {} attention, {}{}", parts_.gpu.name,
+                            NameOf(capacity.kv_dtype), NameOf(parts_.attention, parts_.head_size),
+                            capacity.cuda.use_graphs ? "graphs" : "no graphs",
+                            capacity.cuda.batch_invariant ? ", batch-invariant" : ""),
             .warning = fmt::format("{}", fmt::join(warnings, "; ")),
             .memory = fmt::format("CUDA's libraries took {} MiB on the GPU and {} MiB on the host",
                                   CeilDiv(libraries_.gpu_bytes, kMiB),
@@ -100,8 +103,9 @@ class CudaBackend final : public Backend {
     if (std::exchange(is_prepared_, true)) return status_;
     RehearsalCollectives stand_in(stream(), peers().rank, peers().num_ranks);
     UseCollectives(&stand_in);
+    const auto launch = std::bind_front(&CudaBackend::Launch, this, ops);
     const absl::Status status = OnDevice([&] {
-      RETURN_IF_ERROR(parts_.queue.Rehearse(LauncherOf(ops)));
+      RETURN_IF_ERROR(parts_.queue.Rehearse(launch));
       return parts_.matmuls.Freeze(stream());
     });
     UseCollectives(communicator_.get());
@@ -109,10 +113,11 @@ class CudaBackend final : public Backend {
   }
 
   absl::Status WarmUp(Ops ops) override {
+    const auto launch = std::bind_front(&CudaBackend::Launch, this, ops);
     return OnDevice([&] {
       RETURN_IF_ERROR(Prepare(ops));
-      if (!peers().alone()) RETURN_IF_ERROR(parts_.queue.Rehearse(LauncherOf(ops)));
-      RETURN_IF_ERROR(parts_.queue.RecordGraphs(LauncherOf(ops)));
+      if (!peers().alone()) RETURN_IF_ERROR(parts_.queue.Rehearse(launch));
+      RETURN_IF_ERROR(parts_.queue.RecordGraphs(launch));
       if (communicator_ != nullptr) communicator_->Freeze();
       // Later, the process's growth has other causes too.
       return std::exchange(is_warm_, true) ? absl::OkStatus() : MeasureLibraries();
@@ -120,7 +125,8 @@ class CudaBackend final : public Backend {
   }
 
   absl::Status Run(const StepViews& step, Ops ops) override {
-    return OnDevice([&] { return parts_.queue.Run(step, LauncherOf(ops)); });
+    const auto launch = std::bind_front(&CudaBackend::Launch, this, ops);
+    return OnDevice([&] { return parts_.queue.Run(step, launch); });
   }
 
   void Embed(const Matrix& table, std::span<const TokenId> tokens, float scale,
@@ -261,19 +267,11 @@ class CudaBackend final : public Backend {
     return status_;
   }
 
-  // Queues the ops for a staged step.
-  struct Launcher {
-    absl::Status operator()(const StagedStep& step) const {
-      backend->plan_ = step.plan;
-      ops(step.views);
-      return backend->status_;
-    }
-
-    CudaBackend* backend;
-    Ops ops;
-  };
-
-  Launcher LauncherOf(Ops ops) { return {this, ops}; }
+  absl::Status Launch(Ops ops, const StagedStep& step) {
+    plan_ = step.plan;
+    ops(step.views);
+    return status_;
+  }
 
   void UseCollectives(Collectives* collectives) {
     collectives_ = collectives;
@@ -361,8 +359,8 @@ absl::StatusOr<std::unique_ptr<Backend>> Open(int ordinal, const ModelSpec& spec
   ASSIGN_OR_RETURN(parts.gpu, OpenGpu(ordinal));
   ASSIGN_OR_RETURN(parts.use_before, MeasureMemoryUse(parts.gpu));
   ASSIGN_OR_RETURN(parts.matmuls, MatMuls::Open(workspace, capacity.cuda.batch_invariant));
-  parts.use_before.host_bytes =
-      ResidentBytes();  // The probe's figure for the host has cuBLAS in it.
+  // The probe's figure for the host has cuBLAS in it.
+  parts.use_before.host_bytes = ResidentBytes(getpid());
   ASSIGN_OR_RETURN(parts.queue, StepQueue::Open(capacity, layout, scratch));
   ASSIGN_OR_RETURN(
       parts.attention,

@@ -4,9 +4,9 @@
 
 #include <algorithm>
 #include <array>
-#include <fstream>
 #include <span>
 
+#include "common/system_limits.h"
 #include "kernels/cuda/nvml.h"
 #include "kernels/cuda/shared_library.h"
 
@@ -50,13 +50,6 @@ std::string Excess(int64_t bytes, int64_t planned_bytes, std::string_view where,
 
 }  // namespace
 
-int64_t ResidentBytes() {
-  int64_t mapped_pages = 0;
-  int64_t resident_pages = 0;
-  std::ifstream("/proc/self/statm") >> mapped_pages >> resident_pages;
-  return resident_pages * getpagesize();
-}
-
 absl::StatusOr<MemoryUse> MeasureMemoryUse(const Gpu& gpu) {
   MemoryUse use;
   if (const absl::StatusOr<int64_t> own = AskNvmlForOwnBytes(gpu); own.ok()) {
@@ -64,7 +57,7 @@ absl::StatusOr<MemoryUse> MeasureMemoryUse(const Gpu& gpu) {
   }
   ASSIGN_OR_RETURN(const int64_t free_bytes, FreeBytes());
   use.whole_gpu_bytes = gpu.total_bytes - free_bytes;
-  use.host_bytes = ResidentBytes();
+  use.host_bytes = ResidentBytes(getpid());
   return use;
 }
 

@@ -20,8 +20,6 @@ struct MemoryUse {
   int64_t host_bytes = 0;       // Resident.
 };
 
-int64_t ResidentBytes();
-
 // `gpu` is the calling thread's device.
 absl::StatusOr<MemoryUse> MeasureMemoryUse(const Gpu& gpu);
 

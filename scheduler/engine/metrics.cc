@@ -13,7 +13,7 @@
 #include <cstdlib>
 #include <initializer_list>
 
-#include "common/file.h"
+#include "common/system_limits.h"
 
 namespace cistern {
 namespace {
@@ -90,13 +90,6 @@ const char* ReasonFor(const absl::Status& refusal) {
     default:
       return "invalid";
   }
-}
-
-// Zero if the process is gone.
-double ResidentBytes(int pid) {
-  const std::string statm = ReadFile(fmt::format("/proc/{}/statm", pid)).value_or("");
-  const size_t second_field = std::min(statm.find(' '), statm.size());
-  return std::strtod(statm.c_str() + second_field, nullptr) * getpagesize();
 }
 
 }  // namespace
@@ -262,12 +255,13 @@ void Metrics::SetWorkers(std::span<const WorkerState> workers) {
     const std::string name = std::to_string(rank);
     series_->worker_sequences.Add({{"rank", name}}).Set(workers[rank].num_sequences);
     if (!workers_are_local_) continue;
-    series_->resident.Add({{"process", "worker" + name}}).Set(ResidentBytes(workers[rank].pid));
+    series_->resident.Add({{"process", "worker" + name}})
+        .Set(static_cast<double>(ResidentBytes(workers[rank].pid)));
   }
 }
 
 std::string Metrics::Scrape() const {
-  series_->scheduler_resident.Set(ResidentBytes(getpid()));
+  series_->scheduler_resident.Set(static_cast<double>(ResidentBytes(getpid())));
   return series_->Serialize();
 }
 

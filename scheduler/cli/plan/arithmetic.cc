@@ -1,7 +1,5 @@
 #include "scheduler/cli/plan/arithmetic.h"
 
-#include <algorithm>
-
 namespace cistern {
 
 absl::Status CheckGpuTakesTypes(const SizingFlags& flags) {
@@ -24,11 +22,7 @@ absl::Status CheckDType(const ModelSpec& spec, const SizingFlags& flags, DeviceK
 CpuArithmetic CpuArithmeticFor(const ModelLayout& model, const SizingFlags& flags) {
   if (flags.dtype == DType::kBf16) return CpuArithmetic::kBf16;
   if (flags.dtype == DType::kF32 || flags.kv_dtype == DType::kF32) return CpuArithmetic::kF32;
-  const auto suits_bf16 = [](const Weight& weight) {
-    return weight.kind != WeightKind::kMatrix || weight.dtype == DType::kBf16;
-  };
-  return std::ranges::all_of(model.weights, suits_bf16) ? CpuArithmetic::kBf16IfFaster
-                                                        : CpuArithmetic::kF32;
+  return AllMatricesAre(DType::kBf16, model) ? CpuArithmetic::kBf16IfFaster : CpuArithmetic::kF32;
 }
 
 }  // namespace cistern

@@ -198,11 +198,11 @@ void NoteChangesToModel(const ModelLayout& model, const Planner& planner, Memory
   const auto is_narrowed = [&](const Weight& weight) {
     return StoredDType(weight, plan.capacity) != weight.dtype;
   };
-  if (std::ranges::any_of(model.weights, is_narrowed)) {
-    plan.notices.push_back(
-        fmt::format("the checkpoint's weights are narrowed to {} on the {}",
-                    plan.capacity.operand_dtype() == DType::kF16 ? "f16" : "bf16",
-                    plan.capacity.device == DeviceKind::kCuda ? "GPU" : "CPU"));
+  const auto narrowed = std::ranges::find_if(model.weights, is_narrowed);
+  if (narrowed != model.weights.end()) {
+    plan.notices.push_back(fmt::format("the checkpoint's weights are narrowed to {} on the {}",
+                                       NameOf(StoredDType(*narrowed, plan.capacity)),
+                                       plan.capacity.device == DeviceKind::kCuda ? "GPU" : "CPU"));
   }
 }
 

@@ -63,7 +63,7 @@ std::string ComputesOn(const Capacity& capacity) {
   const int num_ranks = capacity.num_ranks;
   if (capacity.device == DeviceKind::kCuda) {
     return fmt::format("{} in {}", num_ranks == 1 ? "the GPU" : fmt::format("{} GPUs", num_ranks),
-                       capacity.kv_dtype == DType::kF16 ? "f16" : "bf16");
+                       NameOf(capacity.kv_dtype));
   }
   return fmt::format(
       "{}{} thread{} in {}", num_ranks == 1 ? "" : fmt::format("{} ranks of ", num_ranks),
