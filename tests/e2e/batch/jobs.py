@@ -47,10 +47,12 @@ class Job:
     def write(self, rows: Iterable[object]) -> None:
         self.input.write_text(as_lines(rows))
 
-    def run(self, *flags: object, status: int = 0, **options: Any) -> str:
-        """Expects that exit status, and returns stderr."""
+    def run(self, *flags: object, status: int = 0, limit: str = "", **options: Any) -> str:
+        """Expects that exit status, and returns stderr. `limit` is an option of prlimit."""
+        # A preexec_fn would run gRPC's fork handlers in the child, and they sometimes abort it.
+        wrapper = ["prlimit", limit] if limit else []
         result = subprocess.run(
-            self.command(*flags),
+            [*wrapper, *self.command(*flags)],
             capture_output=True,
             text=True,
             timeout=DEADLINE_SECONDS,

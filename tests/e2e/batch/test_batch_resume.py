@@ -4,7 +4,6 @@ import dataclasses
 import json
 import os
 import random
-import resource
 import shutil
 import signal
 import subprocess
@@ -169,11 +168,7 @@ def test_two_jobs_cannot_share_an_output(served_job):
 
 def test_a_file_that_can_grow_no_more_keeps_whole_rows_and_resumes(either_job):
     either_job.write(prompts(100))
-
-    def limit():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
-
-    assert "File too large" in either_job.run("--seed", 1, status=1, preexec_fn=limit)
+    assert "File too large" in either_job.run("--seed", 1, status=1, limit="--fsize=20000")
     assert 0 < len(either_job.rows()) < 100
     either_job.run("--seed", 1)
     assert answers(either_job.rows()) == uninterrupted(either_job, "--seed", 1)

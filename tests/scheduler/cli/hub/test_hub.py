@@ -4,7 +4,6 @@ import json
 import os
 import pty
 import random
-import resource
 import ssl
 import subprocess
 import threading
@@ -48,8 +47,9 @@ class Client:
         self.blobs = self.cache / "models--acme--tiny/blobs"
         self.env = {"HOME": str(home), "HF_ENDPOINT": hub.url}
 
-    def start(self, model=MODEL, revision="main", weights=True, env=None, **options):
+    def start(self, model=MODEL, revision="main", weights=True, env=None, limit=None, **options):
         command = [self.driver, model, revision, "weights" if weights else "no-weights"]
+        command = ["prlimit", limit, *command] if limit else command
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
         env = self.env | (env or {})
         return subprocess.Popen(command, cwd=self.home, env=env, text=True, **options)
@@ -273,21 +273,15 @@ def test_a_file_larger_than_the_disk_is_refused_before_it_starts(client, hub):
 
 
 def test_a_failed_write_is_reported_and_can_be_resumed(client, hub):
-    def limit_files():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
-
     # Python ignores SIGXFSZ; so will the child, whose write then fails as on a full disk.
-    assert "File too large" in client.error(preexec_fn=limit_files, restore_signals=False)
+    assert "File too large" in client.error(limit="--fsize=5000", restore_signals=False)
     assert contents(client.resolve()) == FILES
     assert hub.ranges_sent() == [None, "bytes=5000-"]
 
 
 def test_a_download_needs_less_memory_than_the_file(client, hub):
-    def limit_memory():
-        resource.setrlimit(resource.RLIMIT_DATA, (16 << 20, 16 << 20))
-
     hub.publish(FILES | {NAME: WEIGHTS * 16})
-    assert (client.resolve(preexec_fn=limit_memory) / NAME).stat().st_size == 32 << 20
+    assert (client.resolve(limit=f"--data={16 << 20}") / NAME).stat().st_size == 32 << 20
 
 
 @pytest.mark.parametrize("source", ["variable", "file"])
