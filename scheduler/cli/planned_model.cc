@@ -30,7 +30,7 @@ absl::StatusOr<PlannedModel> PlanModel(const ModelFlags& flags, Purpose purpose)
   hub.weights = purpose == Purpose::kRun;
   ASSIGN_OR_RETURN(std::filesystem::path dir, ResolveModel(flags.model, hub));
 
-  ASSIGN_OR_RETURN(const ModelLayout layout,
+  ASSIGN_OR_RETURN(ModelLayout layout,
                    hub.weights || HasCheckpoint(dir) ? InspectModel(dir) : InspectModelConfig(dir));
   ASSIGN_OR_RETURN(ServedModel served, LoadServedModel(dir, flags.served_name.value_or(flags.model),
                                                        layout.spec, flags.chat));
@@ -39,7 +39,7 @@ absl::StatusOr<PlannedModel> PlanModel(const ModelFlags& flags, Purpose purpose)
   ASSIGN_OR_RETURN(const uint64_t fingerprint, hub.weights ? FingerprintOf(dir, layout) : 0);
   ASSIGN_OR_RETURN(served.fingerprint, IdentityOf(dir, fingerprint, served, flags.chat));
   return PlannedModel{std::move(dir), std::move(served), std::move(plan), std::move(device.summary),
-                      fingerprint};
+                      fingerprint,    std::move(layout)};
 }
 
 }  // namespace cistern

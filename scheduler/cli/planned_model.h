@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "common/memory_plan.h"
+#include "common/model/checkpoint.h"
 #include "common/status.h"
 #include "scheduler/cli/plan/choose_device.h"
 #include "scheduler/engine/served_model.h"
@@ -31,6 +32,7 @@ struct PlannedModel {
   MemoryPlan plan;
   std::string device_summary;
   uint64_t fingerprint = 0;  // Only for a model that is to run.
+  ModelLayout layout;
 };
 
 // Chooses the device and downloads what is missing, but weights only to run them. Reads none.

@@ -1,5 +1,6 @@
 #include "scheduler/cli/plan/machine.h"
 
+#include <sys/resource.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
 
@@ -12,6 +13,9 @@ Machine InspectMachine() {
   if (limit_bytes < machine.physical_bytes) machine.cgroup_bytes = limit_bytes;
   if (struct statvfs shm{}; statvfs("/dev/shm", &shm) == 0 && shm.f_blocks > 0) {
     machine.shm_bytes = static_cast<int64_t>(shm.f_blocks * shm.f_frsize);
+  }
+  if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0 && files.rlim_max != RLIM_INFINITY) {
+    machine.max_open_files = static_cast<int64_t>(files.rlim_max);
   }
   return machine;
 }
