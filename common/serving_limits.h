@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <limits>
 
 #include "common/units.h"
 
@@ -9,6 +10,10 @@ namespace cistern {
 
 // Bodies up to this size have a lane of their own.
 inline constexpr int64_t kSmallBodyBytes = 64 * kKiB;
+
+// A body is charged only once it is whole or this much of it has come, so a sender that stalls
+// sooner holds no room.
+inline constexpr int64_t kFirstBodyBytes = 2 * kKiB;
 
 // Bounds on what clients can make the scheduler hold. The memory plan counts each of them.
 struct ServingLimits {
@@ -19,6 +24,9 @@ struct ServingLimits {
   int max_grpc_calls = 1280;       // Over all connections.
   int max_queued_requests = 4096;  // Accepted, and not yet given any blocks.
   bool tls = false;                // It makes every connection larger.
+
+  // So many connections on each port get wide socket buffers, and the rest narrow ones.
+  int max_wide_connections = std::numeric_limits<int>::max();
 
   // How long a client may take to send its request, or leave a piece of its reply unread.
   std::chrono::milliseconds stall_timeout = std::chrono::seconds(30);

@@ -5,21 +5,32 @@
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <poll.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
+#include <utility>
 
 #include "common/units.h"
 
 namespace cistern {
 namespace {
 
-// Left alone, the kernel grows each buffer to megabytes, which a cgroup counts. It doubles this
-// figure for its own overhead.
-constexpr int kKernelBufferBytes = 96 * kKiB;
+// Left alone, the kernel grows each buffer to megabytes, which a cgroup counts. It doubles these
+// figures for its own overhead.
+constexpr int kNarrowBufferBytes = 8 * kKiB;
+constexpr int kWideBufferBytes = 96 * kKiB;
+
+constexpr size_t kMaxWriteBytes = 8 * kKiB;
+constexpr int64_t kMaxUncheckedBytes = 4 * kKiB;
+
+void SetBuffers(const Descriptor& socket, int bytes) {
+  SetOption(socket, SOL_SOCKET, SO_RCVBUF, bytes);
+  SetOption(socket, SOL_SOCKET, SO_SNDBUF, bytes);
+}
 
 union Address {
   sockaddr any;
@@ -30,7 +41,9 @@ union Address {
 absl::StatusOr<Address> Resolve(const std::string& host, int port) {
   const addrinfo hints{.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
   addrinfo* addresses = nullptr;
-  const int error = getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &addresses);
+  const bool bracketed = host.starts_with('[') && host.ends_with(']');  // IPv6, as in a URL.
+  const std::string name = bracketed ? host.substr(1, host.size() - 2) : host;
+  const int error = getaddrinfo(name.c_str(), std::to_string(port).c_str(), &hints, &addresses);
   if (error != 0) return Invalid("{}", gai_strerror(error));
   const absl::Cleanup free_addresses = [addresses] { freeaddrinfo(addresses); };
 
@@ -56,14 +69,31 @@ absl::StatusOr<Descriptor> Listen(std::string_view protocol, const std::string& 
   if (!listener.valid()) return SystemError(errno, context);
   SetOption(listener, SOL_SOCKET, SO_REUSEADDR, 1);
   SetOption(listener, SOL_SOCKET, SO_KEEPALIVE, 1);
-  SetOption(listener, SOL_SOCKET, SO_RCVBUF, kKernelBufferBytes);
-  SetOption(listener, SOL_SOCKET, SO_SNDBUF, kKernelBufferBytes);
+  SetBuffers(listener, kNarrowBufferBytes);
   SetOption(listener, IPPROTO_TCP, TCP_NODELAY, 1);
   if (bind(listener.get(), &address->any, sizeof *address) != 0 ||
       listen(listener.get(), SOMAXCONN) != 0) {
     return SystemError(errno, context);
   }
   return listener;
+}
+
+// Whenever one is widened, all the wide ones are among the `num_open`, so they need no count.
+void SizeBuffers(const Descriptor& connection, const ServingLimits& limits, size_t num_open) {
+  if (std::cmp_greater_equal(num_open, limits.max_wide_connections)) return;
+  SetBuffers(connection, kWideBufferBytes);
+  SetOption(connection, IPPROTO_TCP, TCP_WINDOW_CLAMP, kWideBufferBytes);
+}
+
+size_t SendGate::Allow(const Descriptor& connection, size_t size) {
+  if (unchecked_bytes_ >= kMaxUncheckedBytes) {
+    pollfd watched{.fd = connection.get(), .events = POLLOUT};
+    if (poll(&watched, 1, 0) <= 0) return 0;
+    unchecked_bytes_ = 0;
+  }
+  size = std::min(size, kMaxWriteBytes);
+  unchecked_bytes_ += static_cast<int64_t>(size);
+  return size;
 }
 
 int LocalPort(const Descriptor& listener) {

@@ -3,22 +3,47 @@
 
 #include <sys/socket.h>
 
+#include <cstddef>
+#include <cstdint>
 #include <string>
 #include <string_view>
 
 #include "common/descriptor.h"
+#include "common/serving_limits.h"
 #include "common/status.h"
+#include "common/units.h"
 
 namespace cistern {
+
+// The most that the kernel holds for one connection, which a cgroup counts: both buffers, what
+// SendGate lets a write overshoot by, and the socket itself.
+inline constexpr int64_t kNarrowSocketBytes = 48 * kKiB;
+inline constexpr int64_t kWideSocketBytes = 400 * kKiB;
 
 template <typename T>
 void SetOption(const Descriptor& socket, int level, int name, T value) {
   setsockopt(socket.get(), level, name, &value, sizeof(value));
 }
 
-// A non-blocking listener, whose connections have small kernel buffers and send without delay.
+// A non-blocking listener, whose connections have narrow kernel buffers and send without delay.
 // `protocol` is for the error.
 absl::StatusOr<Descriptor> Listen(std::string_view protocol, const std::string& host, int port);
+
+// Widens a new connection's buffers, unless `num_open` others on its port may have all the wide
+// ones.
+void SizeBuffers(const Descriptor& connection, const ServingLimits& limits, size_t num_open);
+
+// Holds one connection's writes to its send buffer. The kernel checks that buffer only when it
+// starts a segment, so by itself it lets writes overshoot by up to 64 KiB.
+class SendGate {
+ public:
+  // How many of `size` bytes may be written now. After 0, wait until the socket is writable. Any
+  // other answer depends on `size` alone, so a write that TLS must repeat is never shortened.
+  size_t Allow(const Descriptor& connection, size_t size);
+
+ private:
+  int64_t unchecked_bytes_ = 0;  // Allowed since the socket was last seen to have room.
+};
 
 int LocalPort(const Descriptor& listener);
 

@@ -6,6 +6,7 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <utility>
 
 namespace cistern {
 
@@ -42,19 +43,29 @@ class ChargeWaiter {
 
  private:
   friend class ByteBudget;
-  ChargeWaiter(ByteBudget* budget, uint64_t ticket) : budget_(budget), ticket_(ticket) {}
+
+  // The queue is sorted by this: a small charge's size or else the largest number, then a serial.
+  using Ticket = std::pair<int64_t, uint64_t>;
+
+  ChargeWaiter(ByteBudget* budget, Ticket ticket) : budget_(budget), ticket_(std::move(ticket)) {}
 
   ByteBudget* budget_ = nullptr;
-  uint64_t ticket_ = 0;
+  Ticket ticket_;
 };
 
 // A fixed number of bytes to share out. Thread-safe. It must outlive its charges and waiters.
 class ByteBudget {
  public:
   struct Options {
-    // A charge up to this size may overtake the queue, as long as all such charges together leave
-    // room for the queue's head, which therefore cannot starve.
+    // Charges up to this size go before larger ones, smallest first, as long as they leave room for
+    // the first large one in the queue, which therefore cannot starve. Large ones together never
+    // take the reserve.
     int64_t small_bytes = 0;
+    int64_t small_reserve_bytes = 0;
+
+    // The part of that reserve which only charges up to this size may take.
+    int64_t tiny_bytes = 0;
+    int64_t tiny_reserve_bytes = 0;
 
     // Freed memory stays resident in the heap's holes, where a larger buffer cannot reuse it. So
     // each time that this much has been given back, the holes go back to the system first.
@@ -67,10 +78,13 @@ class ByteBudget {
   // Takes the bytes if they are free now, whoever is waiting.
   std::optional<Charge> TryCharge(int64_t bytes);
 
-  // Calls `on_charged` once the bytes, at most total_bytes(), are taken: in order of arrival, now
-  // or on the thread that frees them. That can race with the waiter's destruction, so the callback
+  // Calls `on_charged` once the bytes, which must fit an empty budget, are taken: in turn, now or
+  // on the thread that frees them. That can race with the waiter's destruction, so the callback
   // must hold its target weakly, and only schedule work.
   [[nodiscard]] ChargeWaiter ChargeWhenFree(int64_t bytes, std::function<void(Charge)> on_charged);
+
+  // Whether giving back a charge of this size would bring a waiter closer to its own.
+  bool IsWanted(int64_t charged_bytes) const;
 
   int64_t total_bytes() const { return total_bytes_; }
   int64_t used_bytes() const;
@@ -79,16 +93,22 @@ class ByteBudget {
   friend class Charge;
   friend class ChargeWaiter;
 
+  using Ticket = ChargeWaiter::Ticket;
+
   struct Waiting {
     int64_t bytes;
     std::function<void(Charge)> on_charged;
   };
+  using Queue = std::map<Ticket, Waiting>;
 
   void Shrink(int64_t from_bytes, int64_t to_bytes);
-  void Withdraw(uint64_t ticket);
+  void Withdraw(Ticket ticket);
 
   // These need the mutex.
-  bool MayChargeNow(int64_t bytes) const;
+  Queue::const_iterator FirstLarge() const;
+  bool LargeOnesMayTake(int64_t bytes) const;
+  bool MayTake(int64_t bytes) const;
+  Queue::const_iterator NextToGrant() const;
   void Count(int64_t bytes, int sign);
   void GrantWaiting(std::unique_lock<std::mutex> lock);
 
@@ -96,10 +116,11 @@ class ByteBudget {
   const Options options_;
   mutable std::mutex mutex_;
   int64_t used_bytes_ = 0;
-  int64_t small_used_bytes_ = 0;
+  int64_t small_used_bytes_ = 0;  // Tiny charges included.
+  int64_t tiny_used_bytes_ = 0;
   int64_t untrimmed_bytes_ = 0;
-  uint64_t last_ticket_ = 0;
-  std::map<uint64_t, Waiting> waiting_;
+  uint64_t last_serial_ = 0;
+  Queue waiting_;
   bool granting_ = false;
 };
 

@@ -117,6 +117,7 @@ void Listener::Accept(const Serve& serve) {
   if (std::ssize(connections_) >= limits_.max_grpc_connections || connections_.contains(name)) {
     return;
   }
+  SizeBuffers(*socket, limits_, connections_.size());
   // gRPC cannot end even a cancelled call while its write to the socket is stuck.
   SetOption(*socket, IPPROTO_TCP, TCP_USER_TIMEOUT,
             static_cast<int>(limits_.stall_timeout.count()));

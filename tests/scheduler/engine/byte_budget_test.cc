@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "scheduler/engine/request_memory.h"
+#include "scheduler/engine/upload_pace.h"
 
 namespace cistern {
 namespace {
@@ -70,6 +71,54 @@ TEST(ByteBudget, AHundredThousandWaitersThatDropTheirChargesDoNotDeepenTheStack)
   first = Charge();
   EXPECT_EQ(num_granted, 100'000);
   EXPECT_EQ(budget.used_bytes(), 0);
+}
+
+// Asks for room for bodies, and keeps all that it is given.
+class Bodies : public testing::Test {
+ protected:
+  void Ask(int64_t bytes, int count = 1) {
+    for (int index = 0; index < count; ++index) {
+      waiters_.push_back(memory_.bodies().ChargeWhenFree(
+          bytes, [this](Charge charge) { granted_.push_back(std::move(charge)); }));
+    }
+  }
+
+  RequestMemory memory_{ServingLimits()};
+  std::vector<Charge> granted_;
+  std::vector<ChargeWaiter> waiters_;
+};
+
+TEST_F(Bodies, NoNumberOfLargerOnesKeepsASmallerClassWaiting) {
+  Ask(kMiB, 20);
+  EXPECT_EQ(granted_.size(), 12);
+  Ask(kSmallBodyBytes, 100);
+  EXPECT_EQ(granted_.back().bytes(), kSmallBodyBytes);
+  Ask(kFirstBodyBytes);
+  EXPECT_EQ(granted_.back().bytes(), kFirstBodyBytes);
+}
+
+TEST_F(Bodies, TheSmallestWaiterGoesFirst) {
+  Ask(kSmallBodyBytes, 300);
+  Ask(5000);
+  Charge freed = std::move(granted_.front());
+  freed = Charge();
+  EXPECT_EQ(granted_.back().bytes(), 5000);
+}
+
+TEST_F(Bodies, ASlowSenderGivesWayOnlyToAWaiterThatNeedsItsRoom) {
+  using std::chrono::seconds;
+  const UploadPace::Clock::time_point start;
+  UploadPace large(4 * kMiB, start);
+  const UploadPace small(kSmallBodyBytes, start);
+  Ask(4 * kMiB, 3);
+  Ask(kSmallBodyBytes);
+  large.OnBytes(4 * kMiB - 1, start);
+  EXPECT_FALSE(large.ShouldGiveWay(memory_.bodies(), start + seconds(20)));
+
+  Ask(4 * kMiB);
+  EXPECT_FALSE(large.ShouldGiveWay(memory_.bodies(), start + seconds(1)));
+  EXPECT_TRUE(large.ShouldGiveWay(memory_.bodies(), start + seconds(3)));
+  EXPECT_FALSE(small.ShouldGiveWay(memory_.bodies(), start + seconds(3)));
 }
 
 TEST(RequestMemory, ARefusalIsRetryableOnlyIfTheRequestCouldEverFit) {
