@@ -14,7 +14,7 @@ product_packages=(
   grpc-proto libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc
   "$boost_package" libabsl-dev libcli11-dev libcurl4-openssl-dev libfmt-dev libgloo-dev
   libhwy-dev libpcre2-dev libspdlog-dev libssl-dev libutf8proc-dev nlohmann-json3-dev
-  prometheus-cpp-dev
+  libxxhash-dev prometheus-cpp-dev
 )
 test_packages=(
   "${product_packages[@]}"
