@@ -58,6 +58,8 @@ struct RequestDraft {
   // What the translation will hold for this request until it drops the Generation, beyond what
   // every connection is allowed. It is charged with the rest.
   int64_t reply_bytes = 0;
+
+  std::string model_identity;  // If set, only the model with this identity may answer.
 };
 
 }  // namespace cistern

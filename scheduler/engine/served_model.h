@@ -30,6 +30,9 @@ struct ServedModel {
   SamplingRules default_rules;
   std::optional<int> default_max_tokens;
   std::vector<std::string> notices;  // Settings in its files that are not applied.
+
+  // Whether a request's unknown fields are dropped, and not refused. Set by its host.
+  bool ignore_unknown_fields = false;
 };
 
 // Reads the tokenizer, the chat template and the generation settings in a model's folder. An error

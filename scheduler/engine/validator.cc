@@ -66,7 +66,7 @@ absl::StatusOr<Scoring> CheckScoring(const PromptLogprobsDraft& draft, int num_p
 
 // The key's number ends at the first colon, so no salt can stand in for another key.
 Tenant TenantOf(KeyId key, std::string_view salt) {
-  const std::string name = fmt::format("{}:{}", static_cast<uint32_t>(key), salt);
+  const std::string name = fmt::format("{}:{}", static_cast<uint64_t>(key), salt);
   Tenant tenant;
   SHA256(reinterpret_cast<const unsigned char*>(name.data()), name.size(), tenant.data());
   return tenant;

@@ -61,6 +61,7 @@ absl::StatusOr<RequestDraft> StartDraft(std::string_view bytes, Request& request
     }
     draft.request_id = std::move(*request.mutable_request_id());
     draft.cache_salt = std::move(*request.mutable_cache_salt());
+    draft.model_identity = std::move(*request.mutable_model_identity());
   }
   if (draft.prompts.empty()) return FieldError("prompt", "is required");
   if (request.has_add_special_tokens()) draft.add_special_tokens = request.add_special_tokens();
