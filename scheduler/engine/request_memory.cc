@@ -31,7 +31,13 @@ absl::StatusOr<Charge> RequestMemory::ChargeResults(int64_t bytes) {
         bytes, results_.total_bytes()));
   }
   if (std::optional<Charge> charge = results_.TryCharge(bytes)) return *std::move(charge);
-  return absl::ResourceExhaustedError("the server's request memory is full: try again shortly");
+  return Full();
+}
+
+absl::Status RequestMemory::Full() {
+  return absl::ResourceExhaustedError(
+      "the server's request memory is full: try again shortly, ask for fewer tokens with "
+      "max_tokens, or start the server with a larger --request-memory");
 }
 
 }  // namespace cistern

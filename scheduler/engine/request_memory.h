@@ -24,6 +24,10 @@ class RequestMemory {
   // For whatever outlives the body: tokens, output, a reply that is being written. Fails with
   // RESOURCE_EXHAUSTED if there is no room now, or OUT_OF_RANGE if there never will be.
   absl::StatusOr<Charge> ChargeResults(int64_t bytes);
+  const ByteBudget& results() const { return results_; }
+
+  // The refusal for want of room in that budget.
+  static absl::Status Full();
 
   int64_t total_bytes() const { return bodies_.total_bytes() + results_.total_bytes(); }
   int64_t used_bytes() const { return bodies_.used_bytes() + results_.used_bytes(); }
