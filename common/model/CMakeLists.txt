@@ -2,7 +2,8 @@ cistern_library(cistern_model_spec
   SOURCES checkpoint.cc config_reader.cc cuda_memory.cc families/baichuan.cc families/family.cc
           families/fields.cc families/gemma3.cc families/gpt2.cc families/internlm2.cc
           families/llama.cc families/mistral.cc families/phi3.cc families/qwen.cc
-          input_file.cc rope.cc shard.cc weight_table.cc worker_memory.cc
-  DEPS absl::function_ref cistern_common)
+          files_stamp.cc input_file.cc part_reader.cc rope.cc shard.cc spare_tensors.cc
+          weight_digest.cc weight_table.cc weights_check.cc worker_memory.cc
+  DEPS absl::function_ref absl::strings cistern_common)
 
 add_subdirectory(formats)

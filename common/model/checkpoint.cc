@@ -11,6 +11,8 @@
 #include "common/json_file.h"
 #include "common/model/families/family.h"
 #include "common/model/formats/catalog.h"
+#include "common/model/formats/other_layouts.h"
+#include "common/model/spare_tensors.h"
 
 namespace cistern {
 namespace {
@@ -59,17 +61,26 @@ class Matcher {
     return absl::OkStatus();
   }
 
-  // A tensor that nothing claimed means that config.json describes some other model.
-  absl::Status CheckNothingIsLeft() const {
+  // A tensor that is needed and was not claimed means that config.json describes some other model.
+  absl::Status CheckWhatIsLeft(std::vector<std::string>& notices) const {
+    constexpr size_t kMaxNamed = 4;
+    std::vector<std::string> skipped;
     for (const Entry& entry : catalog_.entries) {
-      const auto has = [&](std::string_view text) {
-        return entry.first.find(text) != std::string::npos;
-      };
-      // Old checkpoints store RoPE's tables, which follow from config.json.
-      if (taken_.contains(&entry) || has(".rotary_emb.")) continue;
-      if (std::ranges::any_of(family_.unused, has)) continue;
-      return Invalid("{} has no place in the model that config.json describes", Describe(entry));
+      if (taken_.contains(&entry)) continue;
+      const SpareKind kind = KindOfSpare(entry.first, modules_, family_.buffers);
+      if (kind == SpareKind::kSeparate) skipped.push_back(Printable(entry.first));
+      if (kind != SpareKind::kNeeded) continue;
+      return Invalid(
+          "{} has no place in the model that config.json describes, and leaving it out could "
+          "change the answers; use the config.json that was saved with these weights",
+          Describe(entry));
     }
+    if (skipped.empty()) return absl::OkStatus();
+    const size_t num_named = std::min(skipped.size(), kMaxNamed);
+    notices.push_back(fmt::format(
+        "{}: skipping tensors that generating text does not use: {}{}", catalog_.source.string(),
+        fmt::join(std::span(skipped).first(num_named), ", "),
+        skipped.size() > num_named ? fmt::format(" and {} more", skipped.size() - num_named) : ""));
     return absl::OkStatus();
   }
 
@@ -78,17 +89,29 @@ class Matcher {
 
   std::string HeadName() const { return fmt::format("{}.weight", family_.tensors.head); }
 
-  // Null if the checkpoint has it under none of its names.
-  const Entry* Find(const std::string& name) const {
-    auto found = catalog_.entries.find(name);
+  // What a checkpoint may call the tensor, best first.
+  std::vector<std::string> SpellingsOf(const std::string& name) const {
+    std::vector<std::string> spellings = {name};
     for (const auto& [listed, stored] : family_.aliases) {
-      if (found != catalog_.entries.end() || !name.starts_with(listed)) continue;
-      found = catalog_.entries.find(std::string(stored) + name.substr(listed.size()));
+      if (name.starts_with(listed))
+        spellings.push_back(std::string(stored) + name.substr(listed.size()));
     }
-    return found == catalog_.entries.end() ? nullptr : &*found;
+    return spellings;
   }
 
-  const Entry* Take(const std::string& name) { return *taken_.insert(Find(name)).first; }
+  // Null if the checkpoint has it under none of its names.
+  const Entry* Find(const std::string& name) const {
+    for (const std::string& spelling : SpellingsOf(name)) {
+      const auto found = catalog_.entries.find(spelling);
+      if (found != catalog_.entries.end()) return &*found;
+    }
+    return nullptr;
+  }
+
+  const Entry* Take(const std::string& name) {
+    for (const std::string& spelling : SpellingsOf(name)) modules_.emplace(TopModuleOf(spelling));
+    return *taken_.insert(Find(name)).first;
+  }
 
   std::string Describe(const Entry& entry) const {
     return fmt::format("{}: tensor {}", catalog_.files[entry.second.file].string(),
@@ -98,6 +121,7 @@ class Matcher {
   const Family& family_;
   const Catalog& catalog_;
   std::set<const Entry*> taken_;
+  std::set<std::string, std::less<>> modules_;  // The top modules of all that was asked for.
 };
 
 DType TypeInMemory(const Weight& weight) {
@@ -117,7 +141,8 @@ DType ReadDeclaredType(const ConfigReader& config) {
 void RefuseWhatNoFamilyRuns(const ConfigReader& config) {
   if (config.Has("quantization_config")) {
     config.Refuse("quantization_config",
-                  "quantised weights are not supported (supported: bfloat16, float16, float32)");
+                  "quantised weights are not supported (supported: bfloat16, float16, float32); "
+                  "use the model that they were made from");
   }
   if (config.Has("per_layer_config")) {
     config.Refuse("per_layer_config", "layers of different shapes are not supported");
@@ -125,14 +150,53 @@ void RefuseWhatNoFamilyRuns(const ConfigReader& config) {
   config.RequireFlag("is_causal", true);
 }
 
-absl::StatusOr<std::pair<const Family*, ModelLayout>> ReadConfig(const fs::path& dir) {
+// Settings of other families and of other programs. Transformers passes over them without a word.
+void NoteSettingsNotApplied(const ConfigReader& config, const Family& family,
+                            std::vector<std::string>& notices) {
+  std::vector<std::string_view> fields = {"alibi",
+                                          "attention_chunk_size",
+                                          "attention_multiplier",
+                                          "attn_logit_softcapping",
+                                          "clip_qkv",
+                                          "dual_chunk_attention_config",
+                                          "embedding_multiplier",
+                                          "final_logit_softcapping",
+                                          "logit_scale",
+                                          "logits_scaling",
+                                          "no_rope_layers",
+                                          "residual_multiplier",
+                                          "rope_traditional",
+                                          "scale_depth",
+                                          "scale_emb"};
+  if (!family.has_windows) fields.emplace_back("sliding_window");
+  for (const std::string_view field : fields) {
+    if (!config.IsSet(field)) continue;
+    notices.push_back(
+        fmt::format("config.json has {}, which a {} model does not use", field, family.model_type));
+  }
+}
+
+// What config.json says.
+struct Description {
+  const Family* family;
+  ModelLayout layout;
+  std::string weights_file;  // Usually empty, as the usual names are looked for.
+};
+
+absl::StatusOr<Description> ReadConfig(const fs::path& dir) {
+  RETURN_IF_ERROR(RefuseOtherLayouts(dir));
   const fs::path path = dir / "config.json";
   ASSIGN_OR_RETURN(const nlohmann::json json, ReadJsonObject(path));
   absl::Status error;
   const ConfigReader config(json, &error);
   const Family& family = FindFamily(config);
+  std::vector<std::string> notices;
+  CheckArchitectures(config, family, notices);
   RefuseWhatNoFamilyRuns(config);
-  ModelLayout layout{.spec = family.read_spec(config)};
+  RefuseWhatNoFamilyRuns(config.Object("text_config"));
+  NoteSettingsNotApplied(config, family, notices);
+  ModelLayout layout{.spec = family.read_spec(config), .notices = std::move(notices)};
+  std::string weights_file = config.Text("transformers_weights");
   const DType declared_type = ReadDeclaredType(config);
   RETURN_IF_ERROR(WithContext(error, path.string()));
 
@@ -142,7 +206,7 @@ absl::StatusOr<std::pair<const Family*, ModelLayout>> ReadConfig(const fs::path&
     for (WeightPart& part : weight.parts) part.dtype = declared_type;
     weight.dtype = TypeInMemory(weight);
   }
-  return std::pair(&family, std::move(layout));
+  return Description{&family, std::move(layout), std::move(weights_file)};
 }
 
 }  // namespace
@@ -155,25 +219,33 @@ bool AllMatricesAre(DType dtype, const ModelLayout& model) {
 
 absl::StatusOr<ModelLayout> InspectModelConfig(const fs::path& dir) {
   ASSIGN_OR_RETURN(auto described, ReadConfig(dir));
-  return std::move(described.second);
+  return std::move(described.layout);
 }
 
 absl::StatusOr<ModelLayout> InspectModel(const fs::path& dir) {
   ASSIGN_OR_RETURN(auto described, ReadConfig(dir));
   ASSIGN_OR_RETURN(Catalog catalog, ListTensors(dir));
-  ModelLayout layout = std::move(described.second);
-  Matcher matcher(*described.first, catalog);
+  if (!described.weights_file.empty() && described.weights_file != catalog.source.filename()) {
+    return Invalid(
+        "{}: transformers_weights names {}, but the weights would be read from {}; give the right "
+        "file that name, and remove the field",
+        (dir / "config.json").string(), Printable(described.weights_file),
+        catalog.source.filename().string());
+  }
+  ModelLayout layout = std::move(described.layout);
+  layout.notices.insert(layout.notices.end(), catalog.notices.begin(), catalog.notices.end());
+  Matcher matcher(*described.family, catalog);
   if (layout.spec.tied_head) {
     ASSIGN_OR_RETURN(const bool is_untied, matcher.HasHeadOfItsOwn());
     layout.spec.tied_head = !is_untied;
-    layout.weights = ListWeights(layout.spec, described.first->tensors);
+    layout.weights = ListWeights(layout.spec, described.family->tensors);
   }
   for (Weight& weight : layout.weights) {
     const bool is_tied = weight.role == WeightRole::kEmbedding && layout.spec.tied_head;
     for (WeightPart& part : weight.parts) RETURN_IF_ERROR(matcher.Claim(weight, is_tied, part));
     weight.dtype = TypeInMemory(weight);
   }
-  RETURN_IF_ERROR(matcher.CheckNothingIsLeft());
+  RETURN_IF_ERROR(matcher.CheckWhatIsLeft(layout.notices));
   layout.files = std::move(catalog.files);
   return layout;
 }

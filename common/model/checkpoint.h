@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <string>
 #include <vector>
 
 #include "common/model/model_spec.h"
@@ -14,6 +15,7 @@ struct ModelLayout {
   ModelSpec spec;
   std::vector<Weight> weights;
   std::vector<std::filesystem::path> files;
+  std::vector<std::string> notices;  // About what the folder has and the model does not use.
 
   friend bool operator==(const ModelLayout&, const ModelLayout&) = default;
 };
@@ -21,8 +23,8 @@ struct ModelLayout {
 bool AllMatricesAre(DType dtype, const ModelLayout& model);
 
 // Reads config.json and the safetensors headers in a Hugging Face folder, but no weights. Succeeds
-// only if every weight is there in full, with the right shape, and no tensor is left unexplained.
-// An error is one line that names the file.
+// only if every weight is there in full, with the right shape, and no tensor that could change an
+// answer is left over. An error is one line that names the file.
 absl::StatusOr<ModelLayout> InspectModel(const std::filesystem::path& dir);
 
 // From config.json alone, taking its word for the matrices' type. Enough for a memory plan, but not

@@ -35,6 +35,13 @@ bool ConfigReader::IsNull(std::string_view field) const {
   return object_ != nullptr && object_->contains(field) && Find(field) == nullptr;
 }
 
+bool ConfigReader::IsSet(std::string_view field) const {
+  const Json* value = Find(field);
+  if (value == nullptr) return false;
+  if (value->is_number()) return value->get<double>() != 0 && value->get<double>() != 1;
+  return value->is_boolean() ? value->get<bool>() : !value->empty();
+}
+
 int ConfigReader::Size(std::string_view field, int max, std::optional<int> fallback) const {
   const Json* value = Find(field);
   if (value == nullptr && fallback) return *fallback;
@@ -78,6 +85,25 @@ bool ConfigReader::Flag(std::string_view field, bool fallback) const {
   if (value->is_boolean()) return value->get<bool>();
   RefuseValue(field, "true or false");
   return fallback;
+}
+
+std::string ConfigReader::Text(std::string_view field) const {
+  const Json* value = Find(field);
+  if (value == nullptr) return "";
+  if (value->is_string()) return value->get<std::string>();
+  RefuseValue(field, "a string");
+  return "";
+}
+
+std::vector<std::string> ConfigReader::Texts(std::string_view field) const {
+  const Json* list = Find(field);
+  if (list == nullptr) return {};
+  if (list->is_array() &&
+      std::ranges::all_of(list->get_ref<const Json::array_t&>(), &Json::is_string)) {
+    return list->get<std::vector<std::string>>();
+  }
+  RefuseValue(field, "a list of strings");
+  return {};
 }
 
 void ConfigReader::RequireFlag(std::string_view field, bool supported) const {

@@ -27,12 +27,19 @@ class ConfigReader {
   // For the few fields in which null means something other than the fallback.
   bool IsNull(std::string_view field) const;
 
+  // Whether the field has a value that does something: not false, 0, 1 or empty.
+  bool IsSet(std::string_view field) const;
+
   // An integer from 1 to `max`.
   int Size(std::string_view field, int max, std::optional<int> fallback = {}) const;
   int64_t Integer(std::string_view field, int64_t fallback) const;
   double PositiveNumber(std::string_view field, std::optional<double> fallback = {}) const;
   std::vector<float> PositiveNumbers(std::string_view field, int count) const;
   bool Flag(std::string_view field, bool fallback) const;
+
+  // Each is empty if the field is absent.
+  std::string Text(std::string_view field) const;
+  std::vector<std::string> Texts(std::string_view field) const;
 
   // Refuses the other value.
   void RequireFlag(std::string_view field, bool supported) const;

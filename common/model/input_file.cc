@@ -21,6 +21,16 @@ absl::StatusOr<InputFile> InputFile::Open(const std::filesystem::path& path) {
   return file;
 }
 
+absl::StatusOr<std::vector<InputFile>> InputFile::OpenAll(
+    std::span<const std::filesystem::path> paths) {
+  std::vector<InputFile> files;
+  for (const std::filesystem::path& path : paths) {
+    ASSIGN_OR_RETURN(InputFile file, Open(path));
+    files.push_back(std::move(file));
+  }
+  return files;
+}
+
 InputFile::~InputFile() {
   if (descriptor_ >= 0) close(descriptor_);
 }

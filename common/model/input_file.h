@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "common/status.h"
 
@@ -16,6 +17,8 @@ namespace cistern {
 class InputFile {
  public:
   static absl::StatusOr<InputFile> Open(const std::filesystem::path& path);
+  static absl::StatusOr<std::vector<InputFile>> OpenAll(
+      std::span<const std::filesystem::path> paths);
 
   InputFile(InputFile&& other) noexcept
       : path_(std::move(other.path_)),

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <numeric>
 
 #include "common/model/buffer_sizes.h"
 
@@ -36,6 +35,7 @@ struct Slices {
   Range kv_heads;
   Range mlp_columns;
   int head_size = 0;
+  bool kv_head_is_copy = false;  // An earlier rank has it too.
 };
 
 void SliceHeads(const ModelSpec& spec, int rank, int num_ranks, Slices& slices) {
@@ -49,6 +49,7 @@ void SliceHeads(const ModelSpec& spec, int rank, int num_ranks, Slices& slices) 
     const Range holders = PartOf(num_ranks, kv_head, spec.num_kv_heads);
     if (rank >= holders.first + holders.count) continue;
     slices.kv_heads = {kv_head, 1};
+    slices.kv_head_is_copy = rank != holders.first;
     slices.query_heads = PartOf(group_size, rank - holders.first, holders.count);
     slices.query_heads.first += kv_head * group_size;
     return;
@@ -61,9 +62,7 @@ Slices SlicesOf(const ModelSpec& spec, int rank, int num_ranks) {
                    .head_size = spec.head_size};
   SliceHeads(spec, rank, num_ranks, slices);
 
-  // Matmuls are fastest on round widths, so the columns go in the largest runs that go round.
-  int run = std::gcd(spec.intermediate_size, kMatrixRowAlignment);
-  while (spec.intermediate_size / run < num_ranks) run /= 2;
+  const int run = MlpColumnRun(spec, num_ranks);
   slices.mlp_columns = PartOf(spec.intermediate_size / run, rank, num_ranks).Times(run);
   return slices;
 }
@@ -77,6 +76,8 @@ void SliceRows(const Slices& slices, Weight& weight) {
     part.rows =
         std::max(0, std::min(part.rows, own.first + own.count - part.first_in_unit) - skipped);
     part.offset_bytes = part.OffsetOf(skipped, 0);
+    part.first_tensor_row += skipped;
+    part.is_copy = part.shard_unit == ShardUnit::kKvHeads && slices.kv_head_is_copy;
     part.first_row = weight.rows;
     weight.rows += part.rows;
   }
@@ -87,6 +88,7 @@ void SliceColumns(const Slices& slices, Weight& weight) {
   for (WeightPart& part : weight.parts) {
     const Range own = slices.Of(part.shard_unit);
     part.offset_bytes = part.OffsetOf(0, own.first);
+    part.first_tensor_col = own.first;
     weight.cols = own.count;
   }
 }
@@ -124,8 +126,9 @@ absl::StatusOr<ModelLayout> ShardOf(const ModelLayout& model, int rank, int num_
       SliceRows(slices, weight);
     } else if (weight.shard_axis == ShardAxis::kCols) {
       SliceColumns(slices, weight);
-    } else if (weight.kind == WeightKind::kBias && rank != 0) {
-      continue;
+    } else if (rank != 0) {
+      if (weight.kind == WeightKind::kBias) continue;
+      for (WeightPart& part : weight.parts) part.is_copy = true;
     }
     if (weight.parts.front().shard_unit == ShardUnit::kTokens) {
       weight.rows = VocabularyShare(model.spec.vocab_size, num_ranks);

@@ -2,7 +2,11 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <numeric>
 #include <utility>
+
+#include "common/model/buffer_sizes.h"
 
 namespace cistern {
 namespace {
@@ -94,10 +98,17 @@ class TableBuilder {
     Add({.role = role, .cols = spec_.hidden_size, .shard_axis = axis, .parts = {part}});
   }
 
+  // Every rank has at least one head and one column of the MLP.
+  int ShortestRunOf(ShardUnit unit) const {
+    if (unit != ShardUnit::kMlpColumns) return spec_.head_size;
+    return MlpColumnRun(spec_, std::min(spec_.num_heads, spec_.intermediate_size));
+  }
+
   void AddLinear(WeightRole role, const Parts& parts, int cols, ShardAxis axis, bool has_bias) {
     Add({.role = role,
          .cols = cols,
          .shard_axis = axis,
+         .col_run = axis == ShardAxis::kCols ? ShortestRunOf(parts.front().shard_unit) : 0,
          .transposed = scheme_.transposed,
          .parts = parts});
     if (!has_bias) return;
@@ -141,6 +152,13 @@ class TableBuilder {
 };
 
 }  // namespace
+
+// Matmuls are fastest on round widths, so the columns go in the largest runs that go round.
+int MlpColumnRun(const ModelSpec& spec, int num_ranks) {
+  int run = std::gcd(spec.intermediate_size, kMatrixRowAlignment);
+  while (spec.intermediate_size / run < num_ranks) run /= 2;
+  return run;
+}
 
 std::vector<Weight> ListWeights(const ModelSpec& spec, const TensorScheme& scheme) {
   return TableBuilder(spec, scheme).Build();

@@ -49,6 +49,11 @@ struct WeightPart {
   ShardUnit shard_unit = ShardUnit::kNone;
   int first_in_unit = 0;  // Where it starts among all the queries' rows, say, if it has only some.
 
+  // In a rank's slice of the model: the tensor's column that is its first, and whether an earlier
+  // rank has the same numbers.
+  int first_tensor_col = 0;
+  bool is_copy = false;
+
   // Numbers from one row, or one column, to the next in the tensor.
   int row_stride = 1;
   int col_stride = 1;
@@ -73,6 +78,7 @@ struct Weight {
   int rows = 0;
   int cols = 1;
   ShardAxis shard_axis = ShardAxis::kNone;
+  int col_run = 0;  // If ranks divide its columns, any number of them do so at multiples of this.
   bool transposed = false;    // In the checkpoint.
   bool less_one = false;      // The checkpoint has each number less one.
   DType dtype = DType::kF32;  // In the worker's memory.
@@ -109,6 +115,9 @@ struct TensorScheme {
   bool transposed = false;    // A layer's matrices have a row for each input.
   bool norms_less_one = false;
 };
+
+// Ranks divide the MLP's columns in runs of this many. More ranks get a run that divides it.
+int MlpColumnRun(const ModelSpec& spec, int num_ranks);
 
 std::vector<Weight> ListWeights(const ModelSpec& spec, const TensorScheme& scheme);
 

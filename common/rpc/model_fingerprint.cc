@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <string>
 #include <string_view>
-#include <utility>
 #include <vector>
 
 #include "common/file.h"
@@ -37,11 +36,7 @@ absl::StatusOr<uint64_t> FingerprintOf(const std::filesystem::path& dir, const M
   ASSIGN_OR_RETURN(const std::string config, ReadFile(dir / "config.json"));
   hash.Add(config);
 
-  std::vector<InputFile> files;
-  for (const std::filesystem::path& path : model.files) {
-    ASSIGN_OR_RETURN(InputFile file, InputFile::Open(path));
-    files.push_back(std::move(file));
-  }
+  ASSIGN_OR_RETURN(const std::vector<InputFile> files, InputFile::OpenAll(model.files));
   for (const Weight& weight : model.weights) {
     for (const WeightPart& part : weight.parts) {
       RETURN_IF_ERROR(AddPart(part, weight.cols, files[part.file], hash));

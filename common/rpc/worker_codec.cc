@@ -240,4 +240,13 @@ void FromProto(const pb::GetStateResponse& message, WorkerState& state) {
            .last_step = StepId(message.last_step())};
 }
 
+void ToProto(const WeightDigest& digest, pb::WeightDigest& message) {
+  message.set_held(digest.held);
+  message.set_share(digest.share);
+}
+
+void FromProto(const pb::WeightDigest& message, WeightDigest& digest) {
+  digest = {.held = message.held(), .share = message.share()};
+}
+
 }  // namespace cistern

@@ -6,13 +6,14 @@
 
 #include "cistern/worker/v1/worker.pb.h"
 #include "common/capacity.h"
+#include "common/model/weight_digest.h"
 #include "common/status.h"
 #include "common/step.h"
 
 namespace cistern {
 
 // Raise this with every change to worker.proto or to the meaning of its fields.
-inline constexpr uint32_t kWorkerProtocolVersion = 6;
+inline constexpr uint32_t kWorkerProtocolVersion = 7;
 
 // Each overwrites its second argument, and reuses that one's memory where it can.
 
@@ -30,5 +31,8 @@ void FromProto(const worker::v1::FinishAndReleaseRequest& message, Release& rele
 
 void ToProto(const WorkerState& state, worker::v1::GetStateResponse& message);
 void FromProto(const worker::v1::GetStateResponse& message, WorkerState& state);
+
+void ToProto(const WeightDigest& digest, worker::v1::WeightDigest& message);
+void FromProto(const worker::v1::WeightDigest& message, WeightDigest& digest);
 
 }  // namespace cistern

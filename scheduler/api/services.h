@@ -5,6 +5,7 @@
 #include "scheduler/engine/engine.h"
 #include "scheduler/engine/intake.h"
 #include "scheduler/engine/metrics.h"
+#include "scheduler/engine/model_identity.h"
 #include "scheduler/engine/request_memory.h"
 #include "scheduler/engine/served_model.h"
 #include "scheduler/engine/validator.h"
@@ -25,6 +26,7 @@ struct Services {
   Intake& intake;
   Engine& engine;
   Metrics& metrics;
+  const ModelIdentity& identity;
 };
 
 }  // namespace cistern

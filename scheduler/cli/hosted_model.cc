@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "common/system_limits.h"
+#include "scheduler/cli/model_identity.h"
 
 namespace cistern {
 namespace {
@@ -28,8 +29,12 @@ absl::StatusOr<GroupSettings> GroupSettingsFor(const HostFlags& flags, const Pla
   const SizingFlags& sizing = flags.model.sizing;
   std::random_device random;
   std::error_code error;
+  // A link such as `current` may move on to another model while this one is served.
+  const std::filesystem::path real_dir = canonical(model.dir, error);
+  if (error) return SystemError(error.value(), model.dir.string());
   GroupSettings group{
-      .model_dir = absolute(model.dir, error),
+      .model_dir = real_dir,
+      .fallback_model_dir = absolute(model.dir, error),
       .model_fingerprint = model.fingerprint,
       .capacity = model.plan.capacity,
       .workers_choose_threads = on_cpu && sizing.ranks_are_remote && !sizing.num_threads,
@@ -46,19 +51,17 @@ absl::StatusOr<std::unique_ptr<HostedModel>> HostedModel::Create(const HostFlags
                                                                  const PlannedModel& model,
                                                                  Shutdown& shutdown, Log& log) {
   ASSIGN_OR_RETURN(GroupSettings group, GroupSettingsFor(flags, model));
+  ASSIGN_OR_RETURN(const uint64_t settings_hash,
+                   HashSettings(group.model_dir, model.served, flags.model.chat));
+  for (const std::string& notice : model.layout.notices) log.Warning(notice);
   for (const std::string& notice : model.served.notices) log.Warning(notice);
   for (const std::string& notice : model.plan.notices) log.Warning(notice);
-  Supervisor::Options workers{
-      .group = std::move(group),
-      .remote_addresses = flags.model.remote_workers,
-      .recovery_timeout = FromSeconds(flags.recovery_timeout_seconds),
-      .on_first_epoch = [&](const auto& backends) { LogBackends(model, backends, log); }};
   return std::unique_ptr<HostedModel>(
-      new HostedModel(flags, model, std::move(workers), shutdown, log));
+      new HostedModel(flags, model, std::move(group), settings_hash, shutdown, log));
 }
 
-HostedModel::HostedModel(const HostFlags& flags, const PlannedModel& model,
-                         Supervisor::Options workers, Shutdown& shutdown, Log& log)
+HostedModel::HostedModel(const HostFlags& flags, const PlannedModel& model, GroupSettings group,
+                         uint64_t settings_hash, Shutdown& shutdown, Log& log)
     : shutdown_(shutdown),
       metrics_({.prefix = flags.metrics_prefix,
                 .model_name = model.served.name,
@@ -67,7 +70,15 @@ HostedModel::HostedModel(const HostFlags& flags, const PlannedModel& model,
                model.plan, log),
       memory_(model.plan.limits),
       validator_(model.served, model.plan.capacity, model.plan.limits),
-      workers_(std::move(workers), log),
+      workers_({.group = std::move(group),
+                .remote_addresses = flags.model.remote_workers,
+                .recovery_timeout = FromSeconds(flags.recovery_timeout_seconds),
+                .on_first_epoch =
+                    [this, &model, &log, settings_hash](const auto& backends, uint64_t digest) {
+                      identity_.Set(FullIdentityOf(settings_hash, digest));
+                      LogBackends(model, backends, log);
+                    }},
+               log),
       engine_(
           {.capacity = model.plan.capacity,
            .cache = {.keep_idle_blocks = !flags.model.no_prefix_cache},
@@ -81,7 +92,8 @@ HostedModel::HostedModel(const HostFlags& flags, const PlannedModel& model,
       services_{model.served,      model.plan.capacity,
                 model.plan.limits, validator_,
                 memory_,           intake_,
-                engine_,           metrics_} {}
+                engine_,           metrics_,
+                identity_} {}
 
 std::optional<absl::Status> HostedModel::Start() {
   engine_.Start();

@@ -51,13 +51,14 @@ class HostedModel {
   void Stop(const absl::Status& reason = ShuttingDown());
 
  private:
-  HostedModel(const HostFlags& flags, const PlannedModel& model, Supervisor::Options workers,
-              Shutdown& shutdown, Log& log);
+  HostedModel(const HostFlags& flags, const PlannedModel& model, GroupSettings group,
+              uint64_t settings_hash, Shutdown& shutdown, Log& log);
 
   Shutdown& shutdown_;
   bool stopped_ = false;
 
   // In the order that they depend on each other.
+  ModelIdentity identity_;
   Metrics metrics_;
   RequestMemory memory_;
   Validator validator_;

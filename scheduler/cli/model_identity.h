@@ -9,9 +9,17 @@
 
 namespace cistern {
 
-// Sixteen hex digits for all that decides a model's answers: its weights, tokenizer, chat template
-// and generation settings, but not its name or folder. Batch output keeps it, so for a model that
-// any release has run it must never change.
+// A hash of all but the weights that decides a model's answers: its configuration, tokenizer, chat
+// template and generation settings, but not its name or folder.
+absl::StatusOr<uint64_t> HashSettings(const std::filesystem::path& dir, const ServedModel& model,
+                                      const ChatTemplateOptions& chat);
+
+// Sixteen hex digits, for a ModelIdentity. Batch output keeps them, so for a model that any release
+// has run they must never change.
+std::string FullIdentityOf(uint64_t settings_hash, uint64_t weights_digest);
+
+// The identity in the output of older batch jobs, which covers only samples of the weights. It must
+// never change either.
 absl::StatusOr<std::string> IdentityOf(const std::filesystem::path& dir,
                                        uint64_t weights_fingerprint, const ServedModel& model,
                                        const ChatTemplateOptions& chat);

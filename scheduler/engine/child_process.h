@@ -17,7 +17,8 @@ namespace cistern {
 // thread that started it ends in any way. Not thread-safe.
 class ChildProcess {
  public:
-  // The first argument is the program's path. The descriptors become its stdout and stderr.
+  // The first argument is the program's path. The descriptors become its stdout and stderr. It gets
+  // this process's environment without the credentials.
   static absl::StatusOr<std::unique_ptr<ChildProcess>> Start(
       const std::vector<std::string>& arguments, int output = STDOUT_FILENO,
       int errors = STDERR_FILENO);

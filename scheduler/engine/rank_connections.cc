@@ -270,23 +270,32 @@ void RankConnections::Open(Reply<StepResult> on_result) {
   calls_->Open(epoch_, std::move(on_result));
 }
 
-void RankConnections::Initialize(Reply<Strings> offers) {
-  const auto request_for = [this](size_t rank) {
+void RankConnections::Initialize(std::span<const std::optional<WeightDigest>> expected_by_rank,
+                                 Reply<std::vector<Initialized>> reply) {
+  const auto request_for = [&](size_t rank) {
     pb::InitializeRequest request;
     request.set_protocol_version(kWorkerProtocolVersion);
     request.set_epoch(epoch_.value());
     request.set_model_dir(settings_.model_dir);
+    request.set_fallback_model_dir(settings_.fallback_model_dir);
     request.set_model_fingerprint(settings_.model_fingerprint);
+    if (const std::optional<WeightDigest>& expected = expected_by_rank[rank]) {
+      ToProto(*expected, *request.mutable_expected_digest());
+    }
     ToProto(settings_.capacity, *request.mutable_capacity());
     request.set_choose_threads(settings_.workers_choose_threads);
     request.set_rank(static_cast<int>(rank));
     request.set_host(HostOf(calls_->target(rank)).value_or(""));
     request.set_timeout_ms(std::max(settings_.step_timeout, kMinCollectiveTimeout).count());
+    request.set_step_timeout_ms(settings_.step_timeout.count());
     return request;
   };
-  calls_->ToAll(
-      &Stub::AsyncInitialize, request_for, [](const auto& response) { return response.offer(); },
-      std::move(offers));
+  const auto read = [](const pb::InitializeResponse& response) {
+    Initialized rank{.offer = response.offer(), .load = {.files_stamp = response.files_stamp()}};
+    FromProto(response.digest(), rank.load.digest);
+    return rank;
+  };
+  calls_->ToAll(&Stub::AsyncInitialize, request_for, read, std::move(reply));
 }
 
 void RankConnections::Connect(const Strings& offers, Reply<BackendReports> backends) {

@@ -3,11 +3,14 @@
 #include <chrono>
 #include <cstdint>
 #include <memory>
+#include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "common/backend_report.h"
 #include "common/capacity.h"
+#include "common/model/weights_check.h"
 #include "common/rpc/worker_credentials.h"
 #include "scheduler/engine/worker_group.h"
 
@@ -15,7 +18,8 @@ namespace cistern {
 
 // What every rank is told and shown, in every epoch.
 struct GroupSettings {
-  std::string model_dir;
+  std::string model_dir;           // With no links in it.
+  std::string fallback_model_dir;  // As the user named it.
   uint64_t model_fingerprint = 0;
   Capacity capacity;
   bool workers_choose_threads = false;
@@ -39,6 +43,11 @@ class RankConnections {
   using Strings = std::vector<std::string>;
   using BackendReports = std::vector<BackendReport>;  // By rank.
 
+  struct Initialized {
+    std::string offer;
+    LoadReport load;
+  };
+
   // `settings` must outlive it.
   RankConnections(const std::vector<RankAddress>& addresses, const GroupSettings& settings,
                   Epoch epoch);
@@ -53,7 +62,8 @@ class RankConnections {
   // An epoch starts with these three, in turn. `on_result` gets each step's result once every rank
   // has given the same one, and then at most one error.
   void Open(Reply<StepResult> on_result);
-  void Initialize(Reply<Strings> offers);
+  void Initialize(std::span<const std::optional<WeightDigest>> expected_by_rank,
+                  Reply<std::vector<Initialized>> reply);
   void Connect(const Strings& offers, Reply<BackendReports> backends);
 
   // At most kMaxStepsUnderWay may be without their results.

@@ -14,11 +14,13 @@ using std::chrono::seconds;
 using BackendReports = RankConnections::BackendReports;
 using Strings = RankConnections::Strings;
 
-// A recovery gives up after so many failed attempts, not counting waits for a remote worker.
-constexpr int kMaxFailedAttempts = 8;
+// A recovery gives up early after so many attempts that found another model or another release.
+// Whatever else is wrong may pass, as when a volume is away.
+constexpr int kMaxMismatches = 8;
 constexpr milliseconds kFirstBackOff(100);
 constexpr milliseconds kMaxBackOff(2000);
 
+constexpr milliseconds kClockPeriod(100);
 constexpr milliseconds kStartUpPoll(2);
 constexpr seconds kRemoteAnswerTimeout(3);
 constexpr seconds kMinListenTimeout(30);
@@ -50,7 +52,10 @@ double SecondsIn(std::chrono::duration<double> time) { return time.count(); }
 }  // namespace
 
 Supervisor::Supervisor(Options options, Log& log)
-    : options_(std::move(options)), log_(log), thread_([this] { Run(); }) {
+    : options_(std::move(options)),
+      log_(log),
+      weights_(options_.group.model_dir, options_.group.capacity.num_ranks),
+      thread_([this] { Run(); }) {
   pthread_setname_np(thread_.native_handle(), "supervisor");
 }
 
@@ -78,7 +83,7 @@ void Supervisor::EndEpoch(const absl::Status& cause) {
 void Supervisor::Step(const StepPlan& plan) {
   {
     const std::scoped_lock lock(mutex_);
-    if (num_steps_under_way_++ == 0) step_deadline_ = Clock::now() + options_.group.step_timeout;
+    if (num_steps_under_way_++ == 0) step_deadline_ = clock_.Now() + options_.group.step_timeout;
   }
   ranks_->Step(plan);
 }
@@ -106,7 +111,7 @@ void Supervisor::OnResult(absl::StatusOr<StepResult> result) {
   step_deadline_.reset();
   // A step's time starts when the one before it has ended.
   if (result.ok() && --num_steps_under_way_ > 0) {
-    step_deadline_ = Clock::now() + options_.group.step_timeout;
+    step_deadline_ = clock_.Now() + options_.group.step_timeout;
   }
   if (on_result_ == nullptr) {
     failure_while_starting_ = result.status();
@@ -140,9 +145,9 @@ std::optional<Supervisor::Listeners> Supervisor::AwaitBeginEpoch() {
 
 // The first start waits for remote workers without end, and otherwise does not try twice.
 absl::Status Supervisor::StartWithBackOff() {
-  const Clock::time_point began = Clock::now();
+  const Clock::time_point began = Now();
   std::string last_logged;
-  int num_failures = 0;
+  int num_mismatches = 0;
   for (milliseconds back_off = kFirstBackOff;; back_off = std::min(2 * back_off, kMaxBackOff)) {
     absl::Status status = TryToStart();
     if (status.ok()) break;
@@ -153,11 +158,11 @@ absl::Status Supervisor::StartWithBackOff() {
     const bool is_absent =
         is_remote() && (absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status));
     if (!has_started_ && !is_absent) return WithContext(status, "cannot start");
-    if (!is_absent) ++num_failures;
+    if (absl::IsDataLoss(status) || absl::IsUnimplemented(status)) ++num_mismatches;
     if (has_started_ &&
-        (num_failures == kMaxFailedAttempts || Clock::now() - began >= options_.recovery_timeout)) {
+        (num_mismatches == kMaxMismatches || Now() - began >= options_.recovery_timeout)) {
       return WithContext(status, fmt::format("gave up restarting the workers after {:.1f} seconds",
-                                             SecondsIn(Clock::now() - began)));
+                                             SecondsIn(Now() - began)));
     }
     if (std::exchange(last_logged, MessageOf(status)) != MessageOf(status)) {
       log_.Warning(is_absent ? "waiting for a worker" : "the workers could not be restarted",
@@ -167,7 +172,7 @@ absl::Status Supervisor::StartWithBackOff() {
   }
   if (std::exchange(has_started_, true)) {
     log_.Info("the workers are back", {{"epoch", static_cast<int64_t>(epoch_.value())},
-                                       {"seconds", SecondsIn(Clock::now() - began)}});
+                                       {"seconds", SecondsIn(Now() - began)}});
   }
   return absl::OkStatus();
 }
@@ -189,18 +194,33 @@ absl::Status Supervisor::TryToStart() {
                   }).status());
   ++epoch_;
   ranks_->Open(std::bind_front(&Supervisor::OnResult, this));
-  ASSIGN_OR_RETURN(const Strings offers,
-                   Await<Strings>([this](auto reply) { ranks_->Initialize(std::move(reply)); }));
+  ASSIGN_OR_RETURN(const Strings offers, LoadRanks());
   ASSIGN_OR_RETURN(const BackendReports backends, Await<BackendReports>([&](auto reply) {
                      ranks_->Connect(offers, std::move(reply));
                    }));
   if (has_started_) {
     WarnOfChanges(backends_, backends, log_);
   } else {
-    options_.on_first_epoch(backends);
+    options_.on_first_epoch(backends, weights_.model_digest());
   }
   backends_ = backends;
   return absl::OkStatus();
+}
+
+// Returns the ranks' offers, if they all have the right weights.
+absl::StatusOr<Strings> Supervisor::LoadRanks() {
+  using Ranks = std::vector<RankConnections::Initialized>;
+  ASSIGN_OR_RETURN(const Ranks ranks, Await<Ranks>([this](auto reply) {
+                     ranks_->Initialize(weights_.expected(), std::move(reply));
+                   }));
+  Strings offers;
+  for (int rank = 0; rank < std::ssize(ranks); ++rank) {
+    const absl::Status checked =
+        weights_.Check(rank, ranks[rank].load, [this] { return Pause(milliseconds(0)); });
+    RETURN_IF_ERROR(WithContext(checked, NameOf(rank)));
+    offers.push_back(ranks[rank].offer);
+  }
+  return offers;
 }
 
 absl::StatusOr<std::vector<RankAddress>> Supervisor::StartProcesses() {
@@ -217,12 +237,12 @@ absl::StatusOr<std::vector<RankAddress>> Supervisor::StartProcesses() {
     processes_.push_back(std::move(process));
   }
   const Clock::time_point deadline =
-      Clock::now() + std::max<milliseconds>(options_.group.step_timeout, kMinListenTimeout);
+      Now() + std::max<milliseconds>(options_.group.step_timeout, kMinListenTimeout);
   std::vector<RankAddress> addresses;
   for (const std::unique_ptr<WorkerProcess>& process : processes_) {
     const std::string name = NameOf(addresses.size());
     while (!process->TakeSocket()) {
-      if (Clock::now() > deadline) return absl::InternalError(name + " does not listen");
+      if (Now() > deadline) return absl::InternalError(name + " does not listen");
       RETURN_IF_ERROR(Pause(kStartUpPoll));
       if (process->child().Ending()) return absl::UnavailableError(name + " never listened");
     }
@@ -249,7 +269,16 @@ absl::StatusOr<T> Supervisor::Await(const std::function<void(Reply<T>)>& call) {
 // Fails as soon as the supervisor is closing.
 absl::Status Supervisor::Pause(milliseconds time) {
   std::unique_lock lock(mutex_);
-  return changed_.wait_for(lock, time, [this] { return closing_; }) ? Closing() : absl::OkStatus();
+  const Clock::time_point end = clock_.Now() + time;
+  for (Clock::time_point now = clock_.Now(); !closing_ && now < end; now = clock_.Now()) {
+    changed_.wait_for(lock, std::min<Clock::duration>(end - now, kClockPeriod));
+  }
+  return closing_ ? Closing() : absl::OkStatus();
+}
+
+Supervisor::Clock::time_point Supervisor::Now() {
+  const std::scoped_lock lock(mutex_);
+  return clock_.Now();
 }
 
 // Announces the epoch, and returns EndEpoch's cause, or OK on closing.
@@ -265,9 +294,9 @@ absl::Status Supervisor::WatchEpoch(const Listeners& listeners) {
     listeners.on_result(failure_while_starting_);
   }
   while (!closing_ && !ending_) {
-    // A step need not wake this thread: its deadline is later than any that is waited for here.
-    changed_.wait_until(lock, step_deadline_.value_or(Clock::now() + timeout));
-    if (!step_deadline_ || Clock::now() < *step_deadline_) continue;
+    changed_.wait_for(lock, std::min(timeout, kClockPeriod));
+    const Clock::time_point now = clock_.Now();
+    if (!step_deadline_ || now < *step_deadline_) continue;
     step_deadline_.reset();
     if (on_result_ == nullptr) continue;
     std::exchange(on_result_, nullptr)(absl::DeadlineExceededError(fmt::format(

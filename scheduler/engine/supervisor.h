@@ -10,6 +10,8 @@
 #include <thread>
 #include <vector>
 
+#include "common/awake_clock.h"
+#include "common/model/weights_check.h"
 #include "scheduler/engine/log.h"
 #include "scheduler/engine/rank_connections.h"
 #include "scheduler/engine/worker_group.h"
@@ -28,8 +30,9 @@ class Supervisor final : public WorkerGroup {
     // After this long, a recovery begins no further attempt.
     std::chrono::milliseconds recovery_timeout{};
 
-    // Gets each rank's description of its back end, in the first epoch.
-    std::function<void(const std::vector<BackendReport>&)> on_first_epoch;
+    // Gets each rank's description of its back end, and the digest of the model's weights, before
+    // the first epoch is announced. No later epoch has other weights.
+    std::function<void(const std::vector<BackendReport>&, uint64_t weights_digest)> on_first_epoch;
   };
 
   Supervisor(Options options, Log& log);
@@ -65,10 +68,12 @@ class Supervisor final : public WorkerGroup {
   std::optional<Listeners> AwaitBeginEpoch();
   absl::Status StartWithBackOff();
   absl::Status TryToStart();
+  absl::StatusOr<RankConnections::Strings> LoadRanks();
   absl::StatusOr<std::vector<RankAddress>> StartProcesses();
   template <typename T>
   absl::StatusOr<T> Await(const std::function<void(Reply<T>)>& call);
   absl::Status Pause(std::chrono::milliseconds time);
+  Clock::time_point Now();
   absl::Status WatchEpoch(const Listeners& listeners);
   absl::Status WithEndings(const absl::Status& cause);
   void LetGo();
@@ -77,6 +82,7 @@ class Supervisor final : public WorkerGroup {
   Log& log_;
   Epoch epoch_;  // The last that the ranks were told of.
   bool has_started_ = false;
+  WeightsCheck weights_;
   std::vector<BackendReport> backends_;  // By rank, in the latest epoch.
   std::vector<std::unique_ptr<WorkerProcess>> processes_;
 
@@ -85,6 +91,7 @@ class Supervisor final : public WorkerGroup {
 
   std::mutex mutex_;
   std::condition_variable changed_;
+  AwakeClock clock_;  // No timeout counts the time for which the server was suspended.
   bool closing_ = false;
   std::optional<Listeners> next_epoch_;
   std::optional<absl::Status> ending_;  // EndEpoch's cause.

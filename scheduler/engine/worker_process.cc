@@ -14,15 +14,19 @@ namespace fs = std::filesystem;
 // A socket's whole path has 107 bytes.
 constexpr size_t kMaxTempPathBytes = 80;
 
+// In the first place that can be written to.
 absl::StatusOr<fs::path> MakePrivateFolder() {
   std::error_code error;
-  fs::path parent = fs::absolute(fs::temp_directory_path(error), error);
-  if (error || parent.native().size() > kMaxTempPathBytes) parent = "/tmp";
-  std::string folder = parent / "cistern-XXXXXX";
-  if (mkdtemp(folder.data()) == nullptr) {
-    return SystemError(errno, fmt::format("cannot make a folder in {}", parent.string()));
+  const fs::path chosen = fs::absolute(fs::temp_directory_path(error), error);
+  absl::Status first_failure;
+  for (const fs::path& parent : {chosen, fs::path("/tmp"), fs::path("/dev/shm")}) {
+    if (parent.empty() || parent.native().size() > kMaxTempPathBytes) continue;
+    std::string folder = parent / "cistern-XXXXXX";
+    if (mkdtemp(folder.data()) != nullptr) return fs::path(folder);
+    first_failure.Update(SystemError(errno, parent.string()));
   }
-  return fs::path(folder);
+  return WithContext(first_failure,
+                     "set TMPDIR to a folder in which a worker's socket can be made");
 }
 
 }  // namespace

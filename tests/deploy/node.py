@@ -128,12 +128,17 @@ class Pod:
                 address = (self.address, self.port(probe["tcpSocket"]["port"]))
                 with closing(socket.create_connection(address, timeout)):
                     return True
+            if "exec" in probe:
+                program, *arguments = probe["exec"]["command"]
+                inside = ["nsenter", f"--net=/proc/{self.process.pid}/ns/net"]
+                command = [*inside, self._node.programs / program, *arguments]
+                return subprocess.run(command, timeout=timeout).returncode == 0
             get = probe["httpGet"]
             # A kubelet neither checks a certificate nor has one.
             tls = ssl._create_unverified_context() if get["scheme"] == "HTTPS" else None
             connection = self._connect(self.port(get["port"]), tls, timeout)
             return 200 <= _exchange(connection, "GET", get["path"], None, {}).status < 400
-        except OSError:
+        except (OSError, subprocess.TimeoutExpired):
             return False
 
     def wait_until_ready(self) -> None:

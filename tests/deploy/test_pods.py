@@ -142,7 +142,11 @@ def test_worker_pod_has_a_rank_for_each_gpu_and_ends_with_any_of_them(node, gpu_
     assert [rank["device"] for rank in server.status()["workers"]] == ["cuda:0", "cuda:1"]
     assert_completes(server)
 
-    worker.main_process().children()[-1].kill()
+    last_rank = worker.main_process().children()[-1]
+    last_rank.suspend()
+    assert not worker.passes("liveness"), "a pod with a frozen rank must be restarted"
+
+    last_rank.kill()
     assert worker.exit_status() != 0
     worker = Pod(node, worker.manifest)
     assert_completes(server)  # It waits in the queue for the new ranks.

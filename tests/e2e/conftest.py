@@ -9,6 +9,7 @@ from tests.e2e.choices import DEADLINE_SECONDS
 from tests.e2e.credentials import Secrets
 from tests.e2e.cuda_server import CUDA_MODEL, CudaServer
 from tests.e2e.models import TinyModel
+from tests.e2e.remote_worker import RemoteWorker, write_token
 from tests.e2e.server import Server
 
 
@@ -57,6 +58,34 @@ def serve(build_dir, tiny_model_dir, tmp_path_factory):
             return servers.enter_context(Server(build_dir, model, *flags, **options))
 
         yield start
+
+
+@pytest.fixture
+def token(tmp_path):
+    return write_token(tmp_path)
+
+
+@pytest.fixture
+def start_worker(build_dir, token):
+    """start_worker(*flags, listen=...) lasts until the end of the test, and asks for `token`."""
+    with ExitStack() as workers:
+
+        def start(*flags, **options):
+            worker = RemoteWorker(build_dir, "--token-file", token, *flags, **options)
+            return workers.enter_context(worker)
+
+        yield start
+
+
+@pytest.fixture
+def attach(serve, token):
+    """attach(workers, *flags, model=...) is `serve` for workers or their addresses."""
+
+    def start(workers, *flags, **options):
+        addresses = ",".join(getattr(worker, "address", worker) for worker in workers)
+        return serve("--workers", addresses, "--worker-token-file", token, *flags, **options)
+
+    return start
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,6 @@ import signal
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
 import grpc
 import pytest
@@ -19,34 +18,6 @@ from tests.e2e.models import TinyModel, random_tokens
 from tests.e2e.reference import table
 from tests.e2e.remote_worker import TOKEN, RemoteWorker, worker_pb, write_token
 from tests.e2e.server import wait_for
-
-
-@pytest.fixture
-def token(tmp_path):
-    return write_token(tmp_path)
-
-
-@pytest.fixture
-def start_worker(build_dir, token):
-    """start_worker(*flags, listen=...) lasts until the end of the test, and asks for `token`."""
-    with ExitStack() as workers:
-
-        def start(*flags, **options):
-            worker = RemoteWorker(build_dir, "--token-file", token, *flags, **options)
-            return workers.enter_context(worker)
-
-        yield start
-
-
-@pytest.fixture
-def attach(serve, token):
-    """attach(workers, *flags, model=...) is `serve` for workers or their addresses."""
-
-    def start(workers, *flags, **options):
-        addresses = ",".join(getattr(worker, "address", worker) for worker in workers)
-        return serve("--workers", addresses, "--worker-token-file", token, *flags, **options)
-
-    return start
 
 
 def free_address():

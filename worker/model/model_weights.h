@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "common/model/weight_digest.h"
 #include "kernels/backend.h"
 
 namespace cistern {
@@ -34,6 +35,7 @@ struct ModelWeights {
   std::vector<LayerWeights> layers;
   Norm final_norm;
   Matrix head;
+  WeightDigest digest;  // Of the bytes that these were made from.
 };
 
 }  // namespace cistern

@@ -7,9 +7,9 @@
 
 #include "common/model/buffer_sizes.h"
 #include "common/model/input_file.h"
+#include "common/model/part_reader.h"
 #include "common/model/worker_memory.h"
 #include "worker/model/convert.h"
-#include "worker/model/part_reader.h"
 
 namespace cistern {
 namespace {
@@ -94,7 +94,7 @@ absl::Status StoreRows(const Weight& weight, int first_row, std::span<std::byte>
 
 // Moves a part to its place, as many rows at a time as the buffer holds.
 absl::Status LoadPart(const InputFile& file, const Weight& weight, const WeightPart& part,
-                      const Route& route, Backend& backend) {
+                      const Route& route, Backend& backend, WeightDigest& digest) {
   const bool converted = part.dtype != weight.dtype;
   const auto row_bytes = [&](DType dtype) { return int64_t{weight.cols} * BytesOf(dtype); };
   int batch_rows = static_cast<int>(std::min<int64_t>(
@@ -106,6 +106,7 @@ absl::Status LoadPart(const InputFile& file, const Weight& weight, const WeightP
     const int count = std::min(batch_rows, part.rows - row);
     const auto rows_as = [&](DType dtype) { return route.buffer.first(count * row_bytes(dtype)); };
     RETURN_IF_ERROR(ReadRows(file, part, row, weight.cols, rows_as(part.dtype)));
+    digest.AddRows(weight, part, row, rows_as(part.dtype));
     if (converted) ConvertInPlace(part.dtype, weight.dtype, rows_as(DType::kF32));
     RETURN_IF_ERROR(StoreRows(weight, part.first_row + row, rows_as(weight.dtype), route, backend));
   }
@@ -136,11 +137,7 @@ absl::StatusOr<ModelWeights> LoadWeights(const ModelLayout& model, const Capacit
   const ModelSpec& spec = model.spec;
   const ArenaLayout layout = LayOutArena(model, capacity);
   const std::span<float> head_factors = layout.head_factors.In<float>(arena);
-  std::vector<InputFile> files;
-  for (const std::filesystem::path& path : model.files) {
-    ASSIGN_OR_RETURN(InputFile file, InputFile::Open(path));
-    files.push_back(std::move(file));
-  }
+  ASSIGN_OR_RETURN(const std::vector<InputFile> files, InputFile::OpenAll(model.files));
 
   ModelWeights weights{.layers = std::vector<LayerWeights>(spec.num_layers)};
   for (size_t i = 0; i < model.weights.size(); ++i) {
@@ -150,7 +147,7 @@ absl::StatusOr<ModelWeights> LoadWeights(const ModelLayout& model, const Capacit
                    .place = layout.weights[i].In(arena)};
     if (weight.role == WeightRole::kHead) route.row_factors = head_factors;
     for (const WeightPart& part : weight.parts) {
-      RETURN_IF_ERROR(LoadPart(files[part.file], weight, part, route, backend));
+      RETURN_IF_ERROR(LoadPart(files[part.file], weight, part, route, backend, weights.digest));
     }
     Bind(spec, weight, route.place, weights);
   }

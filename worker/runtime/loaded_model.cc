@@ -62,6 +62,7 @@ absl::StatusOr<std::unique_ptr<LoadedModel>> LoadModel(const std::filesystem::pa
       device.make_backend(model.spec, capacity, layout.backend_scratch.In(arena->bytes()),
                           Peers{rank, capacity.num_ranks, layout.collectives.In(arena->bytes())}));
   ASSIGN_OR_RETURN(ModelWeights weights, LoadWeights(model, capacity, arena->bytes(), *backend));
+  const WeightDigest digest = weights.digest;
 
   const DType kv_dtype = backend->KvDTypeFor(capacity.kv_dtype, model.spec.head_size);
   Decoder decoder(model.spec, std::move(weights),
@@ -69,7 +70,7 @@ absl::StatusOr<std::unique_ptr<LoadedModel>> LoadModel(const std::filesystem::pa
   RETURN_IF_ERROR(decoder.Prepare());
   const SequenceBooks books(books_memory->bytes(), books_layout, capacity, model.spec.vocab_size);
   StepRunner runner(books_memory->bytes(), books_layout, capacity, std::move(decoder));
-  return std::make_unique<LoadedModel>(dir, capacity, rank, layout.releasable.bytes,
+  return std::make_unique<LoadedModel>(dir, capacity, rank, layout.releasable.bytes, digest,
                                        std::move(arena), std::move(books_memory),
                                        std::move(backend), books, std::move(runner));
 }

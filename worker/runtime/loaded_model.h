@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "common/capacity.h"
+#include "common/model/weight_digest.h"
 #include "common/status.h"
 #include "worker/runtime/device.h"
 #include "worker/runtime/sequence_books.h"
@@ -18,6 +19,7 @@ struct LoadedModel {
   Capacity capacity;
   int rank = 0;
   int64_t releasable_bytes = 0;
+  WeightDigest digest;
 
   // These two outlive the members below, which point into them.
   std::unique_ptr<Arena> arena;

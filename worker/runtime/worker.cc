@@ -173,6 +173,11 @@ Epoch Worker::epoch() const {
   return epoch_;
 }
 
+WeightDigest Worker::weight_digest() const {
+  const std::scoped_lock books_lock(books_mutex_);
+  return model_ == nullptr ? WeightDigest() : model_->digest;
+}
+
 void Worker::InterruptUpTo(Epoch last) {
   const std::scoped_lock books_lock(books_mutex_);
   if (model_ == nullptr || epoch_ > last) return;

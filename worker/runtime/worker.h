@@ -71,6 +71,7 @@ class Worker {
 
   WorkerState GetState() const;
   Epoch epoch() const;
+  WeightDigest weight_digest() const;  // Zeros while it holds no model.
 
  private:
   struct ParkedRelease {

@@ -36,6 +36,17 @@ absl::Status CheckHostHasRoom(const ModelLayout& shard, const Capacity& capacity
                   CeilDiv(bytes, kMiB), headroom_bytes / kMiB));
 }
 
+// Finds most wrong models before anything is loaded.
+absl::StatusOr<ModelLayout> InspectExpectedModel(const std::filesystem::path& dir,
+                                                 uint64_t expected_fingerprint) {
+  ASSIGN_OR_RETURN(ModelLayout model, InspectModel(dir));
+  ASSIGN_OR_RETURN(const uint64_t fingerprint, FingerprintOf(dir, model));
+  if (fingerprint == expected_fingerprint) return model;
+  return absl::DataLossError(fmt::format(
+      "{} is not the model that the scheduler has: its config.json or its weights differ",
+      dir.string()));
+}
+
 // Gloo's thread spins for a lock that the thread which woke it still holds, so on a busy host it
 // must not preempt that one. Threads inherit this policy from the one that starts them.
 void StartThreadsThatDoNotPreempt() {
@@ -45,9 +56,10 @@ void StartThreadsThatDoNotPreempt() {
 
 }  // namespace
 
-absl::StatusOr<std::string> Initializer::Run(const worker::v1::InitializeRequest& request) {
+absl::Status Initializer::Run(const worker::v1::InitializeRequest& request,
+                              worker::v1::InitializeResponse& response) {
   if (request.protocol_version() != kWorkerProtocolVersion) {
-    return absl::FailedPreconditionError(fmt::format(
+    return absl::UnimplementedError(fmt::format(
         "the worker speaks protocol {} and the scheduler {}; run both from the same release",
         kWorkerProtocolVersion, request.protocol_version()));
   }
@@ -59,23 +71,55 @@ absl::StatusOr<std::string> Initializer::Run(const worker::v1::InitializeRequest
   }
 
   const std::scoped_lock lock(mutex_);
+  Source source = held_ ? held_->source : Source();
   // The worker refuses an old epoch, which must not cost it its model.
-  if (load != held_ && epoch > worker_.epoch()) RETURN_IF_ERROR(MakeRoomFor(load));
+  const bool must_load = epoch > worker_.epoch() && !CanKeep(load, request);
+  if (must_load) {
+    ASSIGN_OR_RETURN(source, MakeRoomFor(load, FoldersFor(request)));
+  }
   const std::chrono::milliseconds timeout(
       std::clamp<int64_t>(request.timeout_ms(), 1, kMaxTimeoutMs));
-  ASSIGN_OR_RETURN(std::string offer, worker_.Initialize(epoch, load.dir, load.capacity,
-                                                         {.rank = load.rank,
-                                                          .host = CollectiveHost(request.host()),
-                                                          .timeout = timeout}));
-  held_ = load;
-  return offer;
+  ASSIGN_OR_RETURN(
+      *response.mutable_offer(),
+      worker_.Initialize(
+          epoch, source.dir, load.capacity,
+          {.rank = load.rank, .host = CollectiveHost(request.host()), .timeout = timeout}));
+  if (must_load && !AreSameFiles(source.files_stamp, StampOfFiles(source.dir))) {
+    // The digest tells the scheduler which weights were read, but not which config.json.
+    source.files_stamp = kNoStamp;
+    RETURN_IF_ERROR(InspectExpectedModel(source.dir, load.fingerprint).status());
+  }
+  held_ = {load, source};
+  ToProto(worker_.weight_digest(), *response.mutable_digest());
+  response.set_files_stamp(source.files_stamp);
+  return absl::OkStatus();
+}
+
+// In the order to try them.
+std::vector<std::filesystem::path> Initializer::FoldersFor(
+    const worker::v1::InitializeRequest& request) const {
+  if (!options_.model_dir.empty()) return {options_.model_dir};
+  const std::string& fallback = request.fallback_model_dir();
+  if (fallback.empty() || fallback == request.model_dir()) return {request.model_dir()};
+  return {request.model_dir(), fallback};
+}
+
+// A scheduler that recovers wants the weights that it had. A new one wants what the files hold now.
+bool Initializer::CanKeep(const Load& load, const worker::v1::InitializeRequest& request) const {
+  if (!held_ || held_->load != load) return false;
+  if (request.has_expected_digest()) {
+    WeightDigest expected;
+    FromProto(request.expected_digest(), expected);
+    return expected == worker_.weight_digest();
+  }
+  const std::vector<std::filesystem::path> folders = FoldersFor(request);
+  return std::ranges::count(folders, held_->source.dir) > 0 &&
+         AreSameFiles(held_->source.files_stamp, StampOfFiles(held_->source.dir));
 }
 
 absl::StatusOr<Initializer::Load> Initializer::LoadFor(
-    const worker::v1::InitializeRequest& request) const {
-  Load load{.dir = options_.model_dir.empty() ? request.model_dir() : options_.model_dir,
-            .fingerprint = request.model_fingerprint(),
-            .rank = request.rank()};
+    const worker::v1::InitializeRequest& request) {
+  Load load{.fingerprint = request.model_fingerprint(), .rank = request.rank()};
   RETURN_IF_ERROR(FromProto(request.capacity(), load.capacity));
   if (request.choose_threads()) load.capacity.num_threads = CountCpus();
   RETURN_IF_ERROR(CheckCapacity(load.capacity));
@@ -85,21 +129,25 @@ absl::StatusOr<Initializer::Load> Initializer::LoadFor(
   return load;
 }
 
-absl::Status Initializer::MakeRoomFor(const Load& load) {
-  ASSIGN_OR_RETURN(const ModelLayout model, InspectModel(load.dir));
-  ASSIGN_OR_RETURN(const uint64_t fingerprint, FingerprintOf(load.dir, model));
-  if (fingerprint != load.fingerprint) {
-    return absl::FailedPreconditionError(fmt::format(
-        "{} is not the model that the scheduler has: its config.json or its weights differ",
-        load.dir.string()));
+// Takes the first folder that has the model. If none has, the error is the first one's.
+absl::StatusOr<Initializer::Source> Initializer::MakeRoomFor(
+    const Load& load, const std::vector<std::filesystem::path>& folders) {
+  absl::Status failure;
+  for (const std::filesystem::path& dir : folders) {
+    Source source = {dir, StampOfFiles(dir)};
+    const absl::StatusOr<ModelLayout> model = InspectExpectedModel(dir, load.fingerprint);
+    failure.Update(model.status());
+    if (!model.ok()) continue;
+
+    ASSIGN_OR_RETURN(const ModelLayout shard, ShardOf(*model, load.rank, load.capacity.num_ranks));
+    worker_.Unload();
+    held_.reset();
+    ReturnFreeHeap();
+    // A scheduler has checked its own host.
+    if (!IsUnixAddress(options_.address)) RETURN_IF_ERROR(CheckHostHasRoom(shard, load.capacity));
+    return source;
   }
-  ASSIGN_OR_RETURN(const ModelLayout shard, ShardOf(model, load.rank, load.capacity.num_ranks));
-  worker_.Unload();
-  held_.reset();
-  ReturnFreeHeap();
-  // A scheduler has checked its own host.
-  return IsUnixAddress(options_.address) ? absl::OkStatus()
-                                         : CheckHostHasRoom(shard, load.capacity);
+  return failure;
 }
 
 std::string Initializer::CollectiveHost(const std::string& host_as_called) const {

@@ -9,6 +9,7 @@
 namespace cistern {
 
 const std::string_view kWorkerUsage = R"(Usage: cistern-worker --listen ADDRESS [FLAGS...]
+       cistern-worker --ping PORT [--ping PORT...]
        cistern-worker --version
 
 Holds one rank of a model and computes its steps, for one scheduler at a time. `cistern serve`
@@ -24,6 +25,8 @@ starts its own workers, unless --workers names some.
                              How long a scheduler may be silent before it is dropped [20]
   --gpu N                    For cistern-worker-cuda: which of the visible GPUs to use [0]
   --probe                    For cistern-worker-cuda: describe that GPU, and exit.
+  --ping PORT                Exit with 0 if the worker on that port of 127.0.0.1 is running and not
+                             frozen. For a liveness probe.
 )";
 
 namespace {
@@ -44,6 +47,12 @@ absl::Status SetFlag(const std::string& name, const std::string& value, WorkerFl
     if (!absl::SimpleAtoi(value, &flags.gpu) || flags.gpu < 0) {
       return Invalid("--gpu takes a number from 0");
     }
+  } else if (name == "--ping") {
+    int port = 0;
+    if (!absl::SimpleAtoi(value, &port) || port < 1 || port > UINT16_MAX) {
+      return Invalid("--ping takes a port from 1 to {}", UINT16_MAX);
+    }
+    flags.ping_ports.push_back(static_cast<uint16_t>(port));
   } else if (name == "--scheduler-timeout") {
     double seconds = 0;
     if (!absl::SimpleAtod(value, &seconds) || !(seconds >= 0.1 && seconds <= 86400)) {
@@ -88,7 +97,8 @@ absl::StatusOr<WorkerFlags> ParseWorkerFlags(std::span<char* const> argv) {
       RETURN_IF_ERROR(SetFlag(word, ++i < argv.size() ? argv[i] : "", flags));
     }
   }
-  if (!flags.help && !flags.version && !flags.probe) RETURN_IF_ERROR(CheckListening(flags));
+  const bool serves = !flags.help && !flags.version && !flags.probe && flags.ping_ports.empty();
+  if (serves) RETURN_IF_ERROR(CheckListening(flags));
   return flags;
 }
 

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <chrono>
+#include <cstdint>
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "common/rpc/worker_credentials.h"
 #include "common/status.h"
@@ -15,6 +17,7 @@ struct WorkerFlags {
   bool version = false;
   bool probe = false;
   int gpu = 0;
+  std::vector<uint16_t> ping_ports;
 
   std::string listen;
   WorkerCredentials credential_files;

@@ -14,6 +14,7 @@
 #include "common/allocator.h"
 #include "common/rpc/worker_address.h"
 #include "worker/runtime/worker.h"
+#include "worker/service/ping.h"
 #include "worker/service/worker_server.h"
 
 namespace cistern {
@@ -33,6 +34,7 @@ absl::Status Serve(const WorkerFlags& flags, const WorkerProgram& program) {
   for (const int signal : {SIGTERM, SIGINT, kDeviceLostSignal}) sigaddset(&stop_signals, signal);
   pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
   std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGHUP, SIG_IGN);
 
   WorkerServer::Options options{.address = flags.listen,
                                 .model_dir = flags.model_dir,
@@ -58,6 +60,13 @@ absl::Status Serve(const WorkerFlags& flags, const WorkerProgram& program) {
   _exit(EXIT_FAILURE);
 }
 
+absl::Status Run(const WorkerFlags& flags, const WorkerProgram& program) {
+  if (flags.probe) return program.probe(flags.gpu);
+  if (flags.ping_ports.empty()) return Serve(flags, program);
+  for (const uint16_t port : flags.ping_ports) RETURN_IF_ERROR(PingWorker(port));
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 int WorkerMain(std::span<char* const> argv, const WorkerProgram& program) {
@@ -74,7 +83,7 @@ int WorkerMain(std::span<char* const> argv, const WorkerProgram& program) {
     fmt::print("{}", flags->help ? kWorkerUsage : "cistern-worker " CISTERN_VERSION "\n");
     return EXIT_SUCCESS;
   }
-  const absl::Status status = flags->probe ? program.probe(flags->gpu) : Serve(*flags, program);
+  const absl::Status status = Run(*flags, program);
   if (!status.ok()) fmt::print(stderr, "{}: {}\n", program.name, MessageOf(status));
   return status.ok() ? EXIT_SUCCESS : EXIT_FAILURE;
 }

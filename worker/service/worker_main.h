@@ -17,7 +17,8 @@ struct WorkerProgram {
 };
 
 // The whole of a worker program. Returns its exit status if it does not come to serve. Once it
-// does, it exits with 0 on SIGTERM or SIGINT, and with 1 if it loses its device.
+// does, it exits with 0 on SIGTERM or SIGINT, and with 1 if it loses its device or a step hangs. It
+// ignores SIGHUP.
 int WorkerMain(std::span<char* const> argv, const WorkerProgram& program);
 
 }  // namespace cistern

@@ -5,9 +5,12 @@
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 
+#include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <cstdio>
 #include <future>
+#include <limits>
 #include <string_view>
 #include <thread>
 #include <utility>
@@ -28,6 +31,12 @@ namespace {
 namespace proto = worker::v1;
 
 constexpr std::chrono::milliseconds kStreamPoll(200);
+constexpr int64_t kMaxStepTimeoutMs = std::numeric_limits<int32_t>::max();
+
+// A worker outlives its terminal, so a write that fails is no error.
+void Say(std::string_view line) {
+  std::fputs(fmt::format("cistern-worker: {}\n", line).c_str(), stderr);
+}
 
 std::string_view HeaderOf(const grpc::ServerContext& context, const char* name) {
   const auto found = context.client_metadata().find(name);
@@ -48,9 +57,10 @@ class Service final
 
   grpc::Status Initialize(grpc::ServerContext* context, const proto::InitializeRequest* request,
                           proto::InitializeResponse* response) override {
-    return Answer(*context, &Tenancy::EnterOrTakeOver, [&]() -> absl::Status {
-      ASSIGN_OR_RETURN(*response->mutable_offer(), initializer_.Run(*request));
-      return absl::OkStatus();
+    return Answer(*context, &Tenancy::EnterOrTakeOver, [&] {
+      step_timeout_ = std::chrono::milliseconds(
+          std::clamp<int64_t>(request->step_timeout_ms(), 0, kMaxStepTimeoutMs));
+      return initializer_.Run(*request, *response);
     });
   }
 
@@ -75,7 +85,7 @@ class Service final
         return Invalid("the stream names no epoch");
       }
       absl::Status status = HoldEpoch(Epoch(epoch), *context, *stream);
-      if (!status.ok()) fmt::print(stderr, "cistern-worker: {}\n", MessageOf(status));
+      if (!status.ok()) Say(MessageOf(status));
       return status;
     });
   }
@@ -122,7 +132,7 @@ class Service final
   void OnNewScheduler(std::string_view scheduler) {
     worker_.ForgetEpochs();
     if (IsUnixAddress(options_.address)) return;
-    fmt::print(stderr, "cistern-worker: serving scheduler {}\n", scheduler);
+    Say(fmt::format("serving scheduler {}", scheduler));
   }
 
   absl::Status CheckToken(const grpc::ServerContext& context) const {
@@ -151,17 +161,29 @@ class Service final
       while (ended.wait_for(kStreamPoll) == std::future_status::timeout) {
         if (context.IsCancelled()) break;
       }
-      worker_.EndEpoch(epoch);
+      const std::jthread ender([&] { worker_.EndEpoch(epoch); });  // It waits for the step.
+      ExitUnlessStepsEnd(ended);
     });
     absl::Status status = RunSteps(worker_, stream);
     steps_ended.set_value();
     return status;
   }
 
+  // A step that hangs, as in a GPU's driver, would block every later epoch while the worker went on
+  // answering probes. Only a new process mends that.
+  void ExitUnlessStepsEnd(const std::future<void>& ended) {
+    const std::chrono::milliseconds limit =
+        std::max(step_timeout_.load(), options_.scheduler_timeout);
+    if (ended.wait_for(limit) == std::future_status::ready) return;
+    Say("exiting, as a step is still running long after its scheduler gave up on it");
+    options_.on_device_lost();
+  }
+
   const WorkerServer::Options& options_;
   Worker& worker_;
   Initializer initializer_;
   Tenancy tenancy_;
+  std::atomic<std::chrono::milliseconds> step_timeout_{};  // The latest scheduler's.
 };
 
 // A FinishAndRelease call. The completion queue returns it twice: on arrival, and once answered.

@@ -1,7 +1,10 @@
 #pragma once
 
+#include <array>
 #include <span>
+#include <string>
 #include <string_view>
+#include <vector>
 
 #include "common/model/config_reader.h"
 #include "common/model/model_spec.h"
@@ -15,6 +18,9 @@ struct Alias {
   std::string_view stored;
 };
 
+// A model that was saved without the head around it.
+inline constexpr std::array kBareModel = {Alias{"model.", ""}};
+
 // All that sets one kind of model apart from another.
 struct Family {
   std::string_view model_type;
@@ -22,8 +28,9 @@ struct Family {
   std::string_view other_spelling;  // Of the architecture, if there is one.
   ModelSpec (*read_spec)(const ConfigReader& config);
   TensorScheme tensors;
-  std::span<const Alias> aliases;
-  std::span<const std::string_view> unused;  // A tensor with one of these in its name is skipped.
+  std::span<const Alias> aliases = kBareModel;
+  std::span<const std::string_view> buffers;  // A tensor with one of these in its name is skipped.
+  bool has_windows = false;                   // Whether `sliding_window` can have an effect.
 };
 
 extern const Family kBaichuan;
@@ -39,5 +46,11 @@ extern const Family kQwen3;
 
 // The family that `config` names. If there is none, the reader's error says so.
 const Family& FindFamily(const ConfigReader& config);
+
+// As in transformers, `model_type` decides what runs, and training tools rename `architectures`.
+// So another name gets a notice, unless it says that the model is not for generating text or has
+// code of its own.
+void CheckArchitectures(const ConfigReader& config, const Family& family,
+                        std::vector<std::string>& notices);
 
 }  // namespace cistern

@@ -10,6 +10,20 @@ namespace {
 
 constexpr int kLargestHead = 512;
 
+// `rope_scaling` replaces all of `rope_parameters`, even the settings that it says nothing about.
+// Transformers then falls back on values that the model was not trained with.
+void RefuseHiddenRopeSetting(const ConfigReader& config, std::string_view field, double fallback) {
+  const ConfigReader scaling = config.Object("rope_scaling");
+  const ConfigReader parameters = config.Object("rope_parameters");
+  if (!config.Has("rope_scaling") || scaling.Has(field) || !parameters.Has(field)) return;
+  const double hidden = parameters.PositiveNumber(field);
+  if (hidden == config.PositiveNumber(field, fallback)) return;
+  config.Refuse("rope_scaling",
+                fmt::format("replaces rope_parameters, whose {} of {} would be lost; move the "
+                            "scaling's fields into rope_parameters",
+                            field, hidden));
+}
+
 }  // namespace
 
 ModelSpec ReadShape(const ConfigReader& config, const ShapeDefaults& defaults) {
@@ -67,9 +81,12 @@ void ReadRope(const ConfigReader& config, ModelSpec& spec) {
   if (settings.Has("full_attention")) {
     settings.Refuse("full_attention", "this family has no settings for each type of layer");
   }
+  constexpr double kUsualTheta = 10000;
+  RefuseHiddenRopeSetting(config, "rope_theta", kUsualTheta);
+  RefuseHiddenRopeSetting(config, "partial_rotary_factor", 1);
   const int stated = spec.max_position_embeddings;
   const RopeSpec& rope = spec.ropes.emplace_back(ReadRopeSpec(
-      config, settings, spec.head_size, stated, config.PositiveNumber("rope_theta", 10000)));
+      config, settings, spec.head_size, stated, config.PositiveNumber("rope_theta", kUsualTheta)));
 
   // The stated length may be that before scaling or after it, and only YaRN says which.
   const auto stretched = [&](int context) {

@@ -65,20 +65,20 @@ constexpr TensorScheme kTensors = {.attention_out_norm = "post_attention_layerno
 
 constexpr std::array kAliases = {Alias{"", "language_model."},
                                  Alias{"model.", "model.language_model."}};
-constexpr std::array<std::string_view, 2> kVision = {"vision_tower.", "multi_modal_projector."};
 
 }  // namespace
 
 constexpr Family kGemma3Text = {.model_type = "gemma3_text",
                                 .architecture = "Gemma3ForCausalLM",
                                 .read_spec = ReadTextSpec,
-                                .tensors = kTensors};
+                                .tensors = kTensors,
+                                .has_windows = true};
 
 constexpr Family kGemma3 = {.model_type = "gemma3",
                             .architecture = "Gemma3ForConditionalGeneration",
                             .read_spec = ReadSpecWithVision,
                             .tensors = kTensors,
                             .aliases = kAliases,
-                            .unused = kVision};
+                            .has_windows = true};
 
 }  // namespace cistern

@@ -8,19 +8,24 @@ namespace cistern {
 namespace {
 
 ModelSpec ReadSpec(const ConfigReader& config) {
+  // In transformers, Llama's name for a size overrides GPT-2's own.
+  const auto field = [&](const char* own, const char* usual) {
+    return config.Has(usual) ? usual : own;
+  };
   ModelSpec spec{.learned_positions = true, .norm = NormKind::kLayer, .gated_mlp = false};
   spec.vocab_size = config.Size("vocab_size", kMaxVocabulary, 50257);
-  spec.hidden_size = config.Size("n_embd", kMaxHiddenSize);
+  spec.hidden_size = config.Size(field("n_embd", "hidden_size"), kMaxHiddenSize);
   spec.intermediate_size = config.Size("n_inner", kMaxIntermediateSize, 4 * spec.hidden_size);
-  spec.num_layers = config.Size("n_layer", kMaxLayers);
-  spec.num_heads = spec.num_kv_heads = config.Size("n_head", kMaxHeads);
+  spec.num_layers = config.Size(field("n_layer", "num_hidden_layers"), kMaxLayers);
+  spec.num_heads = spec.num_kv_heads =
+      config.Size(field("n_head", "num_attention_heads"), kMaxHeads);
   if (spec.hidden_size % spec.num_heads != 0) {
     config.Refuse("n_head",
                   fmt::format("{} does not divide n_embd, {}", spec.num_heads, spec.hidden_size));
   }
   SetHeadSize(config, "n_head", spec.hidden_size / spec.num_heads, spec);
   spec.default_context = spec.max_position_embeddings =
-      config.Size("n_positions", kMaxPositions, 1024);
+      config.Size(field("n_positions", "max_position_embeddings"), kMaxPositions, 1024);
   if (!config.Flag("scale_attn_weights", true)) spec.attention_scale = 1;
   spec.scale_by_depth = config.Flag("scale_attn_by_inverse_layer_idx", false);
   spec.norm_epsilon = static_cast<float>(config.PositiveNumber("layer_norm_epsilon", 1e-5));
@@ -54,6 +59,6 @@ constexpr Family kGpt2 = {.model_type = "gpt2",
                                       .down = "mlp.c_proj",
                                       .transposed = true},
                           .aliases = kAliases,
-                          .unused = kMasks};
+                          .buffers = kMasks};
 
 }  // namespace cistern

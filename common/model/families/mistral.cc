@@ -13,7 +13,9 @@ ModelSpec ReadSpec(const ConfigReader& config) {
 
 }  // namespace
 
-constexpr Family kMistral = {
-    .model_type = "mistral", .architecture = "MistralForCausalLM", .read_spec = ReadSpec};
+constexpr Family kMistral = {.model_type = "mistral",
+                             .architecture = "MistralForCausalLM",
+                             .read_spec = ReadSpec,
+                             .has_windows = true};
 
 }  // namespace cistern

@@ -23,6 +23,7 @@ constexpr Family kPhi3 = {.model_type = "phi3",
                                       .keys = "self_attn.qkv_proj",
                                       .values = "self_attn.qkv_proj",
                                       .gate = "mlp.gate_up_proj",
-                                      .up = "mlp.gate_up_proj"}};
+                                      .up = "mlp.gate_up_proj"},
+                          .has_windows = true};
 
 }  // namespace cistern

@@ -32,10 +32,14 @@ ModelSpec ReadQwen3Spec(const ConfigReader& config) {
 
 }  // namespace
 
-constexpr Family kQwen2 = {
-    .model_type = "qwen2", .architecture = "Qwen2ForCausalLM", .read_spec = ReadQwen2Spec};
+constexpr Family kQwen2 = {.model_type = "qwen2",
+                           .architecture = "Qwen2ForCausalLM",
+                           .read_spec = ReadQwen2Spec,
+                           .has_windows = true};
 
-constexpr Family kQwen3 = {
-    .model_type = "qwen3", .architecture = "Qwen3ForCausalLM", .read_spec = ReadQwen3Spec};
+constexpr Family kQwen3 = {.model_type = "qwen3",
+                           .architecture = "Qwen3ForCausalLM",
+                           .read_spec = ReadQwen3Spec,
+                           .has_windows = true};
 
 }  // namespace cistern

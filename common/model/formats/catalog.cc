@@ -51,30 +51,47 @@ absl::StatusOr<std::map<std::string, std::vector<std::string>>> ReadIndex(const 
   return shards;
 }
 
+// Loaders differ in which of two copies they take, so the copies must be the same.
+absl::Status AddShard(const fs::path& path, FileReader read, Catalog& catalog) {
+  ASSIGN_OR_RETURN(const StoredTensors header, read(path));
+  const int file = static_cast<int>(catalog.files.size());
+  catalog.files.push_back(path);
+  for (const auto& [name, tensor] : header) {
+    const Catalog::Entry entry = {file, tensor};
+    const auto [listed, is_new] = catalog.entries.emplace(name, entry);
+    if (is_new) continue;
+    ASSIGN_OR_RETURN(const bool same, AreSameTensor(catalog, listed->second, entry));
+    if (same) continue;
+    return Invalid(
+        "{}: tensor {} is also in {} with other values, so the shards are from different saves; "
+        "save or download the model again into an empty folder",
+        path.string(), Printable(name), catalog.files[listed->second.file].filename().string());
+  }
+  return absl::OkStatus();
+}
+
+// As in transformers, the index names the shards, and every tensor in them counts.
 absl::StatusOr<Catalog> ListShards(const fs::path& index_path, FileReader read) {
   ASSIGN_OR_RETURN(const auto shards, ReadIndex(index_path));
+  const fs::path dir = index_path.parent_path();
   Catalog catalog{.source = index_path};
+  for (const auto& [shard, names] : shards) RETURN_IF_ERROR(AddShard(dir / shard, read, catalog));
   for (const auto& [shard, names] : shards) {
-    const int file = static_cast<int>(catalog.files.size());
-    const fs::path& path = catalog.files.emplace_back(index_path.parent_path() / shard);
-    ASSIGN_OR_RETURN(const StoredTensors header, read(path));
     for (const std::string& name : names) {
-      const auto stored = header.find(name);
-      if (stored == header.end()) {
-        return Invalid("{}: tensor {} is missing, though the index puts it here", path.string(),
-                       Printable(name));
-      }
-      catalog.entries[name] = {file, stored->second};
+      if (catalog.entries.contains(name)) continue;
+      return Invalid("{}: tensor {} is missing, though the index puts it here",
+                     (dir / shard).string(), Printable(name));
     }
   }
   return catalog;
 }
 
-// Merging shards into one file often leaves their index behind.
-bool IsLeftOver(const fs::path& index_path) {
+// Merging shards into one file often leaves only their index behind.
+bool HasAnyShard(const fs::path& index_path) {
   const auto shards = ReadIndex(index_path);
-  return shards.ok() && std::ranges::none_of(*shards, [&](const auto& shard) {
-           return Exists(index_path.parent_path() / shard.first);
+  return shards.ok() && std::ranges::any_of(*shards, [&](const auto& shard) {
+           const fs::path path = index_path.parent_path() / shard.first;
+           return shard.first + ".index.json" != index_path.filename() && Exists(path);
          });
 }
 
@@ -91,8 +108,15 @@ absl::StatusOr<Catalog> ListTensors(const fs::path& dir) {
     const FileReader read = names == &kTorchNames ? ReadTorchFile : ReadSafetensorsHeader;
     const fs::path index = dir / names->index;
     const fs::path single_file = dir / names->single_file;
-    if (Exists(single_file) && (!Exists(index) || IsLeftOver(index))) {
-      return ListSingleFile(single_file, read);
+    if (Exists(single_file)) {
+      ASSIGN_OR_RETURN(Catalog catalog, ListSingleFile(single_file, read));
+      if (HasAnyShard(index)) {
+        catalog.notices.push_back(fmt::format(
+            "{} is loaded, as in transformers, and not the shards that {} names; move it away to "
+            "load those",
+            single_file.string(), names->index));
+      }
+      return catalog;
     }
     if (Exists(index)) return ListShards(index, read);
   }

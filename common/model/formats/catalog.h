@@ -21,12 +21,14 @@ struct Catalog {
   std::filesystem::path source;  // The file that lists them.
   std::vector<std::filesystem::path> files;
   std::map<std::string, Entry> entries;
+  std::vector<std::string> notices;  // About files that were passed over.
 };
 
 // Whether the folder has weights, or an index of them, in any format.
 bool HasCheckpoint(const std::filesystem::path& dir);
 
-// Reads no weights. An error is one line that names the file.
+// Chooses the files as transformers does. Reads a tensor only if two shards have it. An error is
+// one line that names the file.
 absl::StatusOr<Catalog> ListTensors(const std::filesystem::path& dir);
 
 // Whether they have the same type, shape and bytes. Reads them through a small buffer.

@@ -81,21 +81,29 @@ absl::StatusOr<StoredTensor> ParseTensor(const Json& entry, int64_t data_offset)
   return tensor;
 }
 
-absl::Status CheckPlacement(const StoredTensors& header, int64_t file_bytes) {
+absl::Status RefuseSpareBytes(int64_t begin, int64_t end) {
+  return Invalid(
+      "no tensor covers the {} bytes from byte {}, so the file is damaged; download it again",
+      end - begin, begin);
+}
+
+// The tensors must fill the rest of the file exactly, as the safetensors library also demands.
+absl::Status CheckPlacement(const StoredTensors& header, int64_t data_offset, int64_t file_bytes) {
   std::vector<std::pair<int64_t, int64_t>> ranges;
   for (const auto& [name, tensor] : header) {
     ranges.emplace_back(tensor.offset_bytes, tensor.offset_bytes + tensor.size_bytes);
   }
   std::ranges::sort(ranges);
-  int64_t used_bytes = 0;
+  int64_t used_bytes = data_offset;
   for (const auto& [begin, end] : ranges) {
     if (begin < used_bytes) return Invalid("two tensors overlap at byte {}", begin);
+    if (begin > used_bytes) return RefuseSpareBytes(used_bytes, begin);
     used_bytes = end;
   }
   if (used_bytes > file_bytes) {
     return Invalid("cut short at {} of {} bytes; download it again", file_bytes, used_bytes);
   }
-  return absl::OkStatus();
+  return used_bytes < file_bytes ? RefuseSpareBytes(used_bytes, file_bytes) : absl::OkStatus();
 }
 
 }  // namespace
@@ -114,7 +122,7 @@ absl::StatusOr<StoredTensors> ParseSafetensorsHeader(std::string_view file_start
     if (!tensor.ok()) return WithContext(tensor.status(), "tensor " + Printable(name));
     header.emplace(name, *std::move(tensor));
   }
-  RETURN_IF_ERROR(CheckPlacement(header, file_bytes));
+  RETURN_IF_ERROR(CheckPlacement(header, data_offset, file_bytes));
   return header;
 }
 

@@ -78,7 +78,7 @@ TEST_F(CheckpointTest, TensorThatWouldGoUnusedIsRefused) {
 TEST_F(CheckpointTest, FilesBesideTheShardsAreIgnored) {
   checkpoint_.Write(dir_.path(), 3);
   WriteFile(dir_.path() / "consolidated.safetensors", "junk");
-  WriteFile(dir_.path() / "model.safetensors", "junk");
+  WriteFile(dir_.path() / "pytorch_model.bin", "junk");
   EXPECT_EQ(Inspect().value().files.size(), 3U);
 }
 
@@ -99,17 +99,16 @@ TEST_F(CheckpointTest, DamagedShardIsNamed) {
   EXPECT_THAT(Inspect(), FailsWith("is missing, though the index puts it here"));
 }
 
-TEST_F(CheckpointTest, OneFileIsReadInPlaceOfAnIndexOnlyIfNoShardIsLeft) {
+TEST_F(CheckpointTest, OneFileIsReadInPlaceOfAnIndexWithANoticeIfAShardIsLeft) {
   checkpoint_.Write(dir_.path(), 3);
   const std::vector<fs::path> shards = Inspect().value().files;
   checkpoint_.Write(dir_.path());
-  EXPECT_EQ(Inspect().value().files, shards);
   for (const fs::path& shard : shards) {
-    if (shard.filename() != kSecondShard) fs::remove(shard);
+    EXPECT_EQ(Inspect().value().files, std::vector{dir_.path() / "model.safetensors"});
+    EXPECT_EQ(Inspect().value().notices.size(), 1U);
+    fs::remove(shard);
   }
-  EXPECT_THAT(Inspect(), FailsWith("No such file"));
-  fs::remove(dir_.path() / kSecondShard);
-  EXPECT_EQ(Inspect().value().files, std::vector{dir_.path() / "model.safetensors"});
+  EXPECT_THAT(Inspect().value().notices, ::testing::IsEmpty());
 }
 
 TEST_F(CheckpointTest, AStoredHeadIsTiedOnlyIfItsLastNumberIsTheTablesToo) {

@@ -66,8 +66,15 @@ spec:
         failureThreshold: 60
       readinessProbe:
         tcpSocket: {port: rank-0}
+      # The kernel accepts connections for a worker that is frozen, so connecting proves too little.
       livenessProbe:
-        tcpSocket: {port: rank-0}
+        exec:
+          command:
+            - cistern-worker
+            {{- range until (include "cistern.ranksInPod" . | int) }}
+            - --ping={{ add $port . }}
+            {{- end }}
+        timeoutSeconds: 8
         failureThreshold: 6
       # A worker exits at once on SIGTERM, so it first waits for a scheduler that is draining.
       lifecycle:

@@ -1,4 +1,4 @@
-#include "worker/model/part_reader.h"
+#include "common/model/part_reader.h"
 
 #include <algorithm>
 #include <array>

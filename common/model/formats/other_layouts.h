@@ -1,0 +1,20 @@
+// Recognises ways of storing a model that Cistern does not load, so as to say what to do instead.
+#pragma once
+
+#include <filesystem>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "common/status.h"
+
+namespace cistern {
+
+// Fails if the files of a folder or hub repository include an adapter, or hold the weights only as
+// GGUF. The message starts with `what`.
+absl::Status RefuseOtherLayouts(std::string_view what, std::span<const std::string> names);
+
+// The same for a folder. Also fails for a file, as a model is a folder. A missing path passes.
+absl::Status RefuseOtherLayouts(const std::filesystem::path& path);
+
+}  // namespace cistern

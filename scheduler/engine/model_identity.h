@@ -1,0 +1,41 @@
+#pragma once
+
+#include <mutex>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "common/status.h"
+
+namespace cistern {
+
+// Names all that decides a model's answers, down to the last byte of its weights. The workers hash
+// those as they load, so it is unknown until they first have, and then never changes. Thread-safe.
+class ModelIdentity {
+ public:
+  void Set(std::string identity) {
+    const std::scoped_lock lock(mutex_);
+    identity_ = std::move(identity);
+  }
+
+  std::optional<std::string> Get() const {
+    const std::scoped_lock lock(mutex_);
+    return identity_;
+  }
+
+  // OK if `wanted` is empty or is this identity.
+  absl::Status Check(std::string_view wanted) const {
+    if (wanted.empty()) return absl::OkStatus();
+    const std::optional<std::string> identity = Get();
+    if (!identity) return absl::UnavailableError("the server is starting");
+    if (*identity == wanted) return absl::OkStatus();
+    return absl::FailedPreconditionError("model_identity: the server now has another model");
+  }
+
+ private:
+  mutable std::mutex mutex_;
+  std::optional<std::string> identity_;
+};
+
+}  // namespace cistern
