@@ -19,7 +19,7 @@ client_packages=(
   golang-google-protobuf-dev protoc-gen-go protoc-gen-go-grpc
 )
 
-install_packages "${test_packages[@]}" "${client_packages[@]}" qemu-user
+install_packages "${test_packages[@]}" "${client_packages[@]}" chromium qemu-user
 has grpcurl || use_conda_tools grpcurl grpcurl=1.9.3 || say "going on without grpcurl"
 if ! has promtool && has apt-get; then use_unpacked_programs prometheus; fi
 use_venv

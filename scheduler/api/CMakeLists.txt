@@ -1,7 +1,7 @@
-cistern_library(cistern_tcp SOURCES tcp.cc DEPS cistern_common)
+cistern_library(cistern_tcp SOURCES local_peer.cc tcp.cc DEPS cistern_common)
 cistern_library(cistern_security
-  SOURCES access.cc key_file.cc tls.cc tls_memory.cc
-  DEPS cistern_common absl::strings OpenSSL::SSL)
+  SOURCES access.cc allowed_origins.cc caller.cc key_file.cc tls.cc tls_memory.cc
+  DEPS cistern_common cistern_tcp absl::strings OpenSSL::SSL)
 
 add_subdirectory(grpc)
 add_subdirectory(http)

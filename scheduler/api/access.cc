@@ -3,7 +3,11 @@
 #include <absl/strings/ascii.h>
 #include <absl/strings/match.h>
 #include <openssl/crypto.h>
-#include <openssl/sha.h>
+#include <openssl/rand.h>
+
+#include <cstring>
+
+#include "scheduler/api/tcp.h"
 
 namespace cistern {
 namespace {
@@ -21,7 +25,12 @@ std::string_view KeyIn(std::string_view authorization) {
 
 absl::StatusOr<AccessPolicy> AccessPolicy::Create(const Options& options) {
   AccessPolicy policy;
-  policy.on_loopback_ = options.on_loopback;
+  policy.host_ = options.host;
+  policy.on_loopback_ = IsLoopback(options.host);
+  policy.needs_certificate_ = options.needs_certificate;
+  if (options.needs_certificate && RAND_bytes(policy.secret_.data(), sizeof(Digest)) != 1) {
+    return absl::InternalError("OpenSSL has no source of random bytes");
+  }
   policy.num_api_keys_ = options.api_keys.size();
   for (const std::string& key : options.api_keys) policy.digests_.push_back(DigestOf(key));
   for (const std::string& key : options.admin_keys) {
@@ -34,9 +43,12 @@ absl::StatusOr<AccessPolicy> AccessPolicy::Create(const Options& options) {
   return policy;
 }
 
-absl::StatusOr<KeyId> AccessPolicy::Check(Privilege needed, std::string_view authorization) const {
+absl::StatusOr<KeyId> AccessPolicy::Check(Privilege needed, const Caller& caller) const {
   if (needed == Privilege::kNone) return KeyId::kNone;
-  const std::string_view shown = KeyIn(authorization);
+  if (needs_certificate_ && !caller.certificate) {
+    return absl::PermissionDeniedError("this needs a client certificate");
+  }
+  const std::string_view shown = KeyIn(caller.authorization);
   const KeyId key = shown.empty() ? KeyId::kNone : Find(shown);
 
   const bool has_admin_keys = digests_.size() > num_api_keys_;
@@ -50,18 +62,40 @@ absl::StatusOr<KeyId> AccessPolicy::Check(Privilege needed, std::string_view aut
   if (needs_admin_key && static_cast<size_t>(key) <= num_api_keys_) {
     return absl::PermissionDeniedError("this needs an admin key, not an API key");
   }
-  if (needed == Privilege::kControl && !has_admin_keys && !on_loopback_) {
+  if (needed == Privilege::kControl && !has_admin_keys) {
+    RETURN_IF_ERROR(CheckControlWithoutAdminKeys(caller, key));
+  }
+  return key == KeyId::kNone && needs_certificate_ ? IdOf(*caller.certificate) : key;
+}
+
+bool AccessPolicy::HasValidKey(std::string_view authorization) const {
+  const std::string_view shown = KeyIn(authorization);
+  return !shown.empty() && Find(shown) != KeyId::kNone;
+}
+
+absl::Status AccessPolicy::CheckControlWithoutAdminKeys(const Caller& caller, KeyId key) const {
+  if (!on_loopback_) {
     return absl::PermissionDeniedError(
         "flush, sleep and wake are off: the server is not on loopback, and has no "
         "--admin-key-file");
   }
-  return key;
+  const std::optional<std::string_view> reason = caller.from_page && key == KeyId::kNone
+                                                     ? "it comes from a web page"
+                                                     : WhyNotDirect(caller, host_);
+  if (!reason) return absl::OkStatus();
+  return absl::PermissionDeniedError(fmt::format(
+      "without --admin-key-file, flush, sleep and wake are only for direct clients on the "
+      "server's machine, and this call is not taken for one: {}",
+      *reason));
 }
 
-AccessPolicy::Digest AccessPolicy::DigestOf(std::string_view key) {
-  Digest digest{};
-  SHA256(reinterpret_cast<const unsigned char*>(key.data()), key.size(), digest.data());
-  return digest;
+// The top bit keeps these apart from the keys' numbers.
+KeyId AccessPolicy::IdOf(const Digest& certificate) const {
+  std::string salted(secret_.begin(), secret_.end());
+  salted.append(certificate.begin(), certificate.end());
+  uint64_t id = 0;
+  std::memcpy(&id, DigestOf(salted).data(), sizeof id);
+  return KeyId{id | (uint64_t{1} << 63)};
 }
 
 // Comparing digests hides the keys' lengths too. Every one is compared, without a branch.

@@ -1,12 +1,12 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "common/status.h"
+#include "scheduler/api/caller.h"
 #include "scheduler/engine/key_id.h"
 
 namespace cistern {
@@ -25,27 +25,38 @@ class AccessPolicy {
   struct Options {
     std::vector<std::string> api_keys;    // With none, anyone may use the model.
     std::vector<std::string> admin_keys;  // With none, whoever may use it may also inspect it...
-    bool on_loopback = true;              // ...and control it, but only if this is so.
+    std::string host = "127.0.0.1";       // ...and control it directly, if this is loopback.
+    bool needs_certificate = false;       // For all but probes.
   };
 
   // Refuses a key that is in both lists.
   static absl::StatusOr<AccessPolicy> Create(const Options& options);
 
-  // The caller's key, given the value of its Authorization header; or UNAUTHENTICATED, or
-  // PERMISSION_DENIED. The time taken does not depend on which key matches, or on how nearly.
-  absl::StatusOr<KeyId> Check(Privilege needed, std::string_view authorization) const;
+  // The id of the caller's key or certificate; or UNAUTHENTICATED, or PERMISSION_DENIED. The time
+  // taken does not depend on which key matches, or on how nearly.
+  absl::StatusOr<KeyId> Check(Privilege needed, const Caller& caller) const;
+  absl::StatusOr<KeyId> Check(Privilege needed, std::string_view authorization) const {
+    return Check(needed, Caller{.authorization = authorization, .certificate = Digest{}});
+  }
+
+  // Whether the value of an Authorization header has any of the keys.
+  bool HasValidKey(std::string_view authorization) const;
+
+  const std::string& host() const { return host_; }
 
  private:
-  using Digest = std::array<unsigned char, 32>;
-
   AccessPolicy() = default;
 
-  static Digest DigestOf(std::string_view key);
   KeyId Find(std::string_view key) const;
+  KeyId IdOf(const Digest& certificate) const;
+  absl::Status CheckControlWithoutAdminKeys(const Caller& caller, KeyId key) const;
 
   std::vector<Digest> digests_;  // The API keys', then the admin keys'. KeyId(1) is the first.
   size_t num_api_keys_ = 0;
+  std::string host_;
   bool on_loopback_ = false;
+  bool needs_certificate_ = false;
+  Digest secret_{};  // So that nobody can search for a certificate that has another's id.
 };
 
 }  // namespace cistern

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "scheduler/api/access.h"
+#include "scheduler/api/allowed_origins.h"
 #include "scheduler/api/tls.h"
 
 namespace cistern {
@@ -9,6 +10,7 @@ namespace cistern {
 struct Security {
   AccessPolicy access;
   TlsIdentity tls;
+  AllowedOrigins origins;
 
   bool uses_tls() const { return !tls.pem.certificate.empty(); }
   bool wants_client_certificates() const { return !tls.pem.peer_ca.empty(); }

@@ -38,13 +38,18 @@ std::vector<std::string> WarningsFor(const SecurityFlags& flags, const std::stri
 }  // namespace
 
 absl::StatusOr<LoadedSecurity> LoadSecurity(const SecurityFlags& flags, const std::string& host) {
-  AccessPolicy::Options options{.on_loopback = IsLoopback(host)};
+  AccessPolicy::Options options{.host = host, .needs_certificate = !flags.tls.peer_ca.empty()};
   ASSIGN_OR_RETURN(options.api_keys, ReadKeys("--api-key-file", flags.api_key_file));
   ASSIGN_OR_RETURN(options.admin_keys, ReadKeys("--admin-key-file", flags.admin_key_file));
   ASSIGN_OR_RETURN(AccessPolicy access, AccessPolicy::Create(options));
   ASSIGN_OR_RETURN(TlsIdentity tls, LoadTls(flags.tls));
-  LoadedSecurity loaded{.security = {std::move(access), std::move(tls)}};
-  if (!options.on_loopback) loaded.warnings = WarningsFor(flags, host);
+  LoadedSecurity loaded{.security = {std::move(access), std::move(tls), flags.allowed_origins}};
+  if (!IsLoopback(host)) loaded.warnings = WarningsFor(flags, host);
+  if (flags.allowed_origins.allows_any() && flags.api_key_file.empty()) {
+    loaded.warnings.emplace_back(
+        "any web page can use the model, as --allowed-origins has *: name the origins, or give "
+        "--api-key-file");
+  }
   return loaded;
 }
 

@@ -8,11 +8,12 @@
 
 namespace cistern {
 
-// Paths, each empty if its flag was not given.
+// Each is empty if its flag was not given.
 struct SecurityFlags {
   std::string api_key_file;
   std::string admin_key_file;
   TlsFiles tls;
+  AllowedOrigins allowed_origins;
 };
 
 struct LoadedSecurity {

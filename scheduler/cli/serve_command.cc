@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "common/allocator.h"
+#include "common/awake_clock.h"
 #include "scheduler/api/grpc/grpc_server.h"
 #include "scheduler/api/http/http_server.h"
 #include "scheduler/api/tls_memory.h"
@@ -18,7 +19,6 @@ namespace cistern {
 namespace {
 
 using std::chrono::milliseconds;
-using std::chrono::steady_clock;
 
 constexpr milliseconds kHousekeepingPeriod(500);
 constexpr milliseconds kDrainPoll(5);
@@ -73,7 +73,7 @@ class Server {
   absl::Status Run() {
     // The ports open first: one that is taken is found at once, and probes are answered meanwhile.
     ASSIGN_OR_RETURN(grpc_, GrpcServer::Start(services_, security_, flags_.host, flags_.grpc_port));
-    ASSIGN_OR_RETURN(http_, HttpServer::Start(services_, security_, flags_.host, flags_.http_port));
+    ASSIGN_OR_RETURN(http_, HttpServer::Start(services_, security_, log_, flags_.host, flags_.http_port));
     std::optional<absl::Status> reason = model_.Start();
     if (!reason) {
       Housekeep();
@@ -95,7 +95,8 @@ class Server {
   // So it is the servers that know when all are done. They go on answering probes meanwhile.
   void Drain() {
     const double seconds = flags_.drain_timeout_seconds;
-    const steady_clock::time_point deadline = steady_clock::now() + FromSeconds(seconds);
+    AwakeClock clock;
+    const AwakeClock::TimePoint deadline = clock.Now() + FromSeconds(seconds);
     model_.RefuseRequests();
     grpc_->BeginDrain();
     http_->BeginDrain();
@@ -106,7 +107,7 @@ class Server {
         log_.Info("drained");
         return;
       }
-      if (steady_clock::now() >= deadline) {
+      if (clock.Now() >= deadline) {
         log_.Info("the --drain-timeout has passed, so the requests that are left will fail");
         model_.Stop(absl::UnavailableError(fmt::format(
             "the server is shutting down, and the request outlasted its --drain-timeout of {:g} "

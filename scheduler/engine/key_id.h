@@ -4,8 +4,8 @@
 
 namespace cistern {
 
-// Which of the server's keys a request came with. Requests under different keys share no cached
-// block, and cannot abort each other.
-enum class KeyId : uint32_t { kNone = 0 };  // NOLINT(performance-enum-size): it counts the keys.
+// Which of the server's keys a request came with or, without a key, which client certificate.
+// Requests under different ids share no cached block, and cannot abort each other.
+enum class KeyId : uint64_t { kNone = 0 };  // NOLINT(performance-enum-size): it has many values.
 
 }  // namespace cistern

@@ -13,7 +13,7 @@ from tests.e2e.credentials import ADMIN_KEY, KEY_A, KEY_B, Credentials
 from tests.e2e.endpoints import CONTROLS, FORBIDDEN, LET_IN, NO_KEY, PROBES, STATUS, walk
 from tests.e2e.models import random_tokens
 from tests.e2e.raw_http import COMPLETIONS, RawConnection, head, post
-from tests.e2e.server import Server, wait_for
+from tests.e2e.server import MIB, Server, wait_for
 
 WRONG_KEY = KEY_A[:-1] + "?"
 ADMIN = Credentials(ADMIN_KEY)
@@ -105,7 +105,7 @@ def test_each_request_of_a_connection_needs_its_own_key(server):
 
 def test_a_key_is_checked_before_a_body_is_read_or_charged(server):
     """Three senders take all the room for large bodies, so a charge would have to wait."""
-    large = ("Transfer-Encoding: chunked", "Expect: 100-continue")
+    large = (f"Content-Length: {4 * MIB}", "Expect: 100-continue")
     known = head("POST", COMPLETIONS, f"Authorization: Bearer {KEY_A}", *large)
     with (
         RawConnection(server, known) as first,
@@ -114,6 +114,7 @@ def test_a_key_is_checked_before_a_body_is_read_or_charged(server):
     ):
         assert [each.read_head().status for each in (first, second, third)] == [100] * 3
         used = server.status()["request_memory"]["used"]
+        assert used == 3 * 4 * MIB
         with RawConnection(server, head("POST", COMPLETIONS, *large)) as stranger:
             assert stranger.read().status == 401
         with raw_grpc.RawConnection(server.grpc_address) as stranger:

@@ -12,6 +12,7 @@ from tests.e2e.choices import DEADLINE_SECONDS
 from tests.e2e.client import Client, error_of
 from tests.e2e.credentials import ANONYMOUS, KEY_A
 from tests.e2e.raw_http import COMPLETIONS, RawConnection, head, post
+from tests.e2e.server import MIB
 
 NUM_CONNECTIONS, NUM_SEATS, NUM_CALLS, NUM_READS = 64, 48, 16, 3
 LIMITS = ("--max-http-connections", NUM_CONNECTIONS, "--max-grpc-calls", NUM_CALLS)
@@ -28,7 +29,7 @@ def fill(server, stack):
             request = post(COMPLETIONS, {"prompt": "a", **ENDLESS}, key)
             stack.enter_context(RawConnection(server, request))
         server.wait_for_requests(NUM_CALLS + NUM_SEATS - NUM_READS)
-        large = head("POST", COMPLETIONS, key, "Transfer-Encoding: chunked", "Expect: 100-continue")
+        large = head("POST", COMPLETIONS, key, f"Content-Length: {4 * MIB}", "Expect: 100-continue")
         for _ in range(NUM_READS):
             assert stack.enter_context(RawConnection(server, large)).read_head().status == 100
         assert server.post(COMPLETIONS, {"prompt": "a"}).status == 429

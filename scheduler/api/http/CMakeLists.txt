@@ -6,6 +6,7 @@ cistern_library(cistern_http_json
   DEPS cistern_engine)
 
 cistern_library(cistern_http_api
-  SOURCES admin_routes.cc connection.cc http_server.cc inference_routes.cc model_routes.cc
-          request_parser.cc routes.cc socket.cc
+  SOURCES admin_routes.cc admission.cc connection.cc connection_deadlines.cc http_server.cc
+          inference_routes.cc model_routes.cc request_head.cc request_parser.cc
+          response_head.cc routes.cc socket.cc web_pages.cc
   DEPS cistern_http_json cistern_security cistern_tcp Boost::headers)

@@ -1,12 +1,12 @@
 #include "scheduler/api/http/connection.h"
 
-#include <absl/strings/ascii.h>
-
 #include <algorithm>
 #include <array>
 #include <utility>
 
-#include "scheduler/engine/field_error.h"
+#include "scheduler/api/http/admission.h"
+#include "scheduler/api/http/response_head.h"
+#include "scheduler/api/http/web_pages.h"
 
 namespace cistern {
 namespace {
@@ -18,10 +18,8 @@ constexpr uint64_t kMaxReadBytes = 64 * kKiB;
 // Covers a body's place in the intake's queue, which it keeps even if its client leaves.
 constexpr int64_t kMinBodyChargeBytes = kKiB;
 
-// Longer than proxies keep theirs, so that it is they who close an idle connection.
-constexpr std::chrono::minutes kKeepAliveTimeout(15);
-
-bool IsPrintable(std::string_view text) { return std::ranges::all_of(text, absl::ascii_isprint); }
+// PowerShell and .NET start UTF-8 with it.
+constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 
 // For the count of rejections.
 absl::Status KindOf(const HttpError& error) {
@@ -57,6 +55,7 @@ void Connection::Advance() {
   has_work_ = false;
   if (state_ == State::kShakingHands) ShakeHands();
   if (state_ == State::kReadingHead) ReadHead();
+  if (state_ == State::kReadingFirstBytes) ReadFirstBytes();
   if (state_ == State::kWaitingForRoom) TakeRoom();
   if (state_ == State::kReadingBody) ReadBody();
   if (state_ == State::kReplying) WritePiece();
@@ -64,29 +63,14 @@ void Connection::Advance() {
   if (state_ == State::kLingering) Linger();
 }
 
-void Connection::CheckDeadline(Clock::time_point now) {
-  const Need waiting_for = need();
-  if (waiting_for == Need::kWake || waiting_for == Need::kClose) return;
-  const bool kept_alive = state_ == State::kReadingHead && has_served_ && !parser_->begun() &&
-                          waiting_for == Need::kReadable;
-  if (now - since_ < (kept_alive ? kKeepAliveTimeout : context_.services.limits.stall_timeout)) {
-    return;
-  }
-  if (waiting_for == Need::kWritable) {
-    socket_.DiscardOnClose();
-    Enter(State::kClosed);
-  } else if (state_ == State::kLingering || !parser_->begun()) {
-    Enter(State::kClosed);
-  } else {
-    Refuse({408, "the request was not sent in time"});
-    Advance();
-  }
+std::optional<Connection::TimePoint> Connection::idle_since() const {
+  if (replying() || state_ == State::kClosed || (request_ && request_->seat)) return std::nullopt;
+  return since_;
 }
 
-std::optional<Connection::Clock::time_point> Connection::idle_since() const {
-  const bool idle = state_ == State::kShakingHands || state_ == State::kReadingHead ||
-                    state_ == State::kLingering;
-  return idle ? std::optional(since_) : std::nullopt;
+void Connection::Evict() {
+  if (!socket_.delivered()) socket_.DiscardOnClose();
+  Enter(State::kClosed);
 }
 
 bool Connection::is_owed_reply() const {
@@ -96,7 +80,7 @@ bool Connection::is_owed_reply() const {
 
 void Connection::Enter(State state) {
   state_ = state;
-  since_ = Clock::now();
+  since_ = context_.clock.Now();
 }
 
 // The whole handshake has one deadline, however many steps it takes.
@@ -111,87 +95,92 @@ void Connection::ReadHead() {
   const bool begun = parser_->begun();
   Receive(nullptr);
   if (state_ != State::kReadingHead) return;
-  if (!begun && parser_->begun()) since_ = Clock::now();
+  if (!begun && parser_->begun()) since_ = context_.clock.Now();
   if (parser_->head_done()) BeginRequest();
 }
 
 void Connection::BeginRequest() {
   RequestHead& head = parser_->head();
+  // Earlier replies, once delivered, earn no time for this one.
+  if (has_served_ && socket_.delivered()) {
+    read_pace_ = ReadPace(limits().stall_timeout, socket_.written_bytes());
+  }
   Request& request = request_.emplace(context_);
-  request.route = FindRoute(head.path);
+  request.route = IsPreflight(head) ? &PreflightRoute() : FindRoute(head.path);
+  request.cors_headers = CorsHeaders(head, context_.security.origins);
   request.exchange.wake = wake_;
   request.exchange.path = std::move(head.path);
   request.exchange.request_id = std::move(head.request_id);
-  if (std::optional<HttpError> refusal = Admit()) {
+  std::optional<HttpError> refusal = Admit(head, request.route, socket_, request.exchange);
+  const SenderHeaders dropped = std::move(head.sender);
+  if (!refusal && request.route->takes_body()) refusal = TakeSeat();
+  if (refusal) {
     Refuse(*std::move(refusal));
+  } else if (!request.route->takes_body()) {
+    AskForBody(State::kReadingBody);  // It is thrown away as it comes, and needs no room.
+  } else if (head.expects_continue && head.content_bytes > kSmallBodyBytes) {
+    WaitForRoom();  // The client has offered to hold a large body back.
   } else {
-    WaitForRoom();
+    AskForBody(State::kReadingFirstBytes);
   }
 }
 
-// Decides all that can be decided before any of the body is read.
-std::optional<HttpError> Connection::Admit() {
-  const RequestHead& head = parser_->head();
-  const Route* const route = request_->route;
-  const uint64_t max_bytes = context_.services.limits.max_request_bytes;
-  if (route == nullptr) return HttpError{404, "no such route"};
-  const absl::StatusOr<KeyId> key = Authorize(*route);
-  if (!key.ok()) return ToHttpError(key.status());
-  request_->exchange.key = *key;
-  if (head.method != route->method && (head.method != "HEAD" || route->method != "GET")) {
-    return HttpError{405, fmt::format("{} takes {}", route->path, route->method)};
-  }
-  if (head.encoded) return HttpError{415, "compressed bodies are not accepted"};
-  if (head.content_bytes > max_bytes) return BodyTooLarge(max_bytes);
-  if (!route->takes_body()) return std::nullopt;
-  if (context_.draining) return ToHttpError(ShuttingDown());
+std::optional<HttpError> Connection::TakeSeat() {
   request_->seat = seats_.TryCharge(1);
-  if (!request_->seat) return HttpError{429, "too many requests are open"};
+  if (!request_->seat) {
+    return HttpError{429, "too many requests are open: try again, or raise --max-http-connections"};
+  }
   had_seat_ = true;
   return std::nullopt;
 }
 
-absl::StatusOr<KeyId> Connection::Authorize(const Route& route) {
-  const Security& security = context_.security;
-  const std::string authorization = std::move(parser_->head().authorization);
-  if (route.privilege() != Privilege::kNone && security.wants_client_certificates() &&
-      !socket_.has_client_certificate()) {
-    return absl::PermissionDeniedError("this needs a client certificate");
-  }
-  return security.access.Check(route.privilege(), authorization);
-}
-
-// A body that its route has no use for is thrown away as it comes, and needs no room.
-void Connection::WaitForRoom() {
-  Enter(State::kWaitingForRoom);
-  if (!request_->route->takes_body()) return;
-  const RequestHead& head = parser_->head();
-  const int64_t max_bytes = context_.services.limits.max_request_bytes;
-  const int64_t known_bytes = std::max<int64_t>(head.content_bytes, kMinBodyChargeBytes);
-  request_->place_in_line = context_.services.memory.bodies().ChargeWhenFree(
-      head.chunked ? max_bytes : std::min(known_bytes, max_bytes),
-      request_->room.emplace(request_->exchange).callback());
-}
-
-void Connection::TakeRoom() {
-  if (std::optional<Pending<Charge>>& room = request_->room) {
-    if (!room->ready()) return;
-    Body& body = request_->exchange.body;
-    body.charge = *std::move(room->result());
-    body.text.reserve(body.charge.bytes());
-    room.reset();
-  }
-  Enter(State::kReadingBody);
-  if (parser_->head().expects_continue && !parser_->done() && unparsed_.empty()) {
+void Connection::AskForBody(State state) {
+  Enter(state);
+  last_read_ = since_;
+  const bool expected = std::exchange(parser_->head().expects_continue, false);
+  if (expected && !parser_->done() && unparsed_.empty()) {
     unsent_ = "HTTP/1.1 100 Continue\r\n\r\n";
     Flush();
   }
+}
+
+void Connection::ReadFirstBytes() {
+  std::string& text = request_->exchange.body.text;
+  if (!parser_->done()) Receive(&text);
+  if (state_ != State::kReadingFirstBytes) return;
+  text.shrink_to_fit();
+  if (parser_->done() || std::ssize(text) >= kFirstBodyBytes) WaitForRoom();
+}
+
+void Connection::WaitForRoom() {
+  Request& request = *request_;
+  Enter(State::kWaitingForRoom);
+  last_read_ = since_;
+  const RequestHead& head = parser_->head();
+  const int64_t max_bytes = limits().max_request_bytes;
+  int64_t bytes = head.chunked ? max_bytes : static_cast<int64_t>(head.content_bytes);
+  if (parser_->done()) bytes = std::ssize(request.exchange.body.text);
+  request.place_in_line = context_.services.memory.bodies().ChargeWhenFree(
+      std::min(std::max(bytes, kMinBodyChargeBytes), max_bytes),
+      request.room.emplace(request.exchange).callback());
+}
+
+void Connection::TakeRoom() {
+  std::optional<Pending<Charge>>& room = request_->room;
+  if (!room || !room->ready()) return;
+  Body& body = request_->exchange.body;
+  body.charge = *std::move(room->result());
+  body.text.reserve(body.charge.bytes());
+  room.reset();
+  AskForBody(State::kReadingBody);
+  request_->upload_pace.emplace(body.charge.bytes(), since_);
 }
 
 void Connection::ReadBody() {
   Body& body = request_->exchange.body;
   if (!parser_->done()) Receive(request_->route->takes_body() ? &body.text : nullptr);
   if (state_ != State::kReadingBody || !parser_->done()) return;
+  if (body.text.starts_with(kByteOrderMark)) body.text.erase(0, kByteOrderMark.size());
   // A chunked body's size is known only now. The copy is made while the charge covers both.
   if (const int64_t size = std::ssize(body.text); 2 * size <= body.charge.bytes()) {
     body.text.shrink_to_fit();
@@ -208,8 +197,10 @@ void Connection::Receive(std::string* body) {
   const bool finished = state == State::kReadingHead ? parser_->head_done() : parser_->done();
   if (state_ == state && !finished) {
     std::array<char, kMaxReadBytes> buffer;
-    const size_t wanted = std::clamp(parser_->body_bytes_due(), kMinReadBytes, kMaxReadBytes);
+    const uint64_t due = state == State::kReadingBody ? parser_->body_bytes_due() : 0;
+    const size_t wanted = std::clamp(due, kMinReadBytes, kMaxReadBytes);
     if (const std::optional<size_t> size = socket_.Read(std::span(buffer).first(wanted))) {
+      NoteUpload(*size);
       unparsed_.append(buffer.data(), *size);
       ParseInput(body);
     } else {
@@ -229,17 +220,21 @@ void Connection::ParseInput(std::string* body) {
 // Replies without reading any further. If that leaves part of the request unread, the next one
 // cannot be found, so the connection will close.
 void Connection::Refuse(HttpError error) {
-  if (!request_) request_.emplace(context_);
+  RequestHead& head = parser_->head();
+  if (!request_) {
+    request_.emplace(context_).cors_headers = CorsHeaders(head, context_.security.origins);
+  }
   const Route* const route = request_->route;
   if (route != nullptr && route->kind == Route::Kind::kInference) {
     context_.services.metrics.CountRejection(KindOf(error));
   }
-  RequestHead& head = parser_->head();
   if (!parser_->done() || head.encoded || error.status == 431) {
     head.keep_alive = false;
     unparsed_.clear();
   }
   const Body dropped = std::move(request_->exchange.body);
+  request_->place_in_line = {};
+  request_->room.reset();
   request_->reply = ReplyWithError(request_->exchange, std::move(error));
   Enter(State::kReplying);
 }
@@ -252,14 +247,13 @@ void Connection::WritePiece() {
   const bool is_stream = request.exchange.content_type == kEventStreamType;
   if (!request.head_sent && (done || is_stream || !piece.empty())) {
     request.head_sent = true;
-    unsent_ += ResponseHead(done && !is_stream ? std::optional(piece.size()) : std::nullopt);
+    std::string lines = std::exchange(request.cors_headers, {});
+    lines += ChooseFraming(done && !is_stream ? std::optional(piece.size()) : std::nullopt);
+    unsent_ += ResponseHead(request.exchange, request.route, lines);
+    parser_->head().request_id = request.exchange.request_id;  // For the log, if it is cut off.
   }
   if (parser_->head().method != "HEAD") {
-    if (request.chunked && !piece.empty()) {
-      unsent_ += fmt::format("{:x}\r\n{}\r\n", piece.size(), piece);
-    } else {
-      unsent_ += piece;
-    }
+    AddToBody(piece);
     if (request.chunked && done) unsent_ += "0\r\n\r\n";
   }
   has_work_ = progress == Progress::kMore;
@@ -269,38 +263,30 @@ void Connection::WritePiece() {
   Flush();
 }
 
-// Also chooses how the body is framed: by its size if that is known, else in chunks, or for
-// HTTP/1.0 by closing the connection.
-std::string Connection::ResponseHead(std::optional<size_t> content_bytes) {
-  const Exchange& exchange = request_->exchange;
+// A body is framed by its size if that is known, else in chunks, or for HTTP/1.0 by closing the
+// connection. Returns the header lines that say so.
+std::string Connection::ChooseFraming(std::optional<size_t> content_bytes) {
   RequestHead& head = parser_->head();
-  std::string text = fmt::format("HTTP/1.1 {} {}\r\nContent-Type: {}\r\n", exchange.status,
-                                 ReasonPhrase(exchange.status), exchange.content_type);
+  std::string lines;
   if (content_bytes) {
-    text += fmt::format("Content-Length: {}\r\n", *content_bytes);
+    lines = fmt::format("Content-Length: {}\r\n", *content_bytes);
   } else if (head.is_http_1_1) {
     request_->chunked = true;
-    text += "Transfer-Encoding: chunked\r\n";
+    lines = "Transfer-Encoding: chunked\r\n";
   } else {
     head.keep_alive = false;
   }
   if (context_.draining) head.keep_alive = false;
-  if (!head.keep_alive) {
-    text += "Connection: close\r\n";
-  } else if (!head.is_http_1_1) {
-    text += "Connection: keep-alive\r\n";
+  if (!head.keep_alive) return lines + "Connection: close\r\n";
+  return head.is_http_1_1 ? lines : lines + "Connection: keep-alive\r\n";
+}
+
+void Connection::AddToBody(std::string_view piece) {
+  if (request_->chunked && !piece.empty()) {
+    unsent_ += fmt::format("{:x}\r\n{}\r\n", piece.size(), piece);
+  } else {
+    unsent_ += piece;
   }
-  if (exchange.content_type == kEventStreamType) {
-    text += "Cache-Control: no-cache\r\nX-Accel-Buffering: no\r\n";
-  }
-  if (exchange.status == 401) text += "WWW-Authenticate: Bearer\r\n";
-  if (exchange.status == 405) text += fmt::format("Allow: {}\r\n", request_->route->method);
-  if (exchange.status == 415) text += "Accept-Encoding: identity\r\n";
-  if (exchange.status == 429) text += "Retry-After: 1\r\n";
-  if (!exchange.request_id.empty() && IsPrintable(exchange.request_id)) {
-    text += fmt::format("X-Request-Id: {}\r\n", exchange.request_id);
-  }
-  return text + "\r\n";
 }
 
 void Connection::EndRequest() {
@@ -309,7 +295,7 @@ void Connection::EndRequest() {
     if (!has_work_) Enter(State::kLingering);
     return;
   }
-  parser_.emplace(context_.services.limits.max_request_bytes);
+  parser_.emplace(limits().max_request_bytes);
   has_served_ = true;
   has_work_ = !unparsed_.empty();
   Enter(State::kReadingHead);
@@ -327,6 +313,7 @@ bool Connection::Flush() {
     Enter(State::kClosed);
     return false;
   }
+  if (*size > 0) last_write_ = context_.clock.Now();
   unsent_.erase(0, *size);
   unsent_.shrink_to_fit();
   return unsent_.empty();

@@ -10,6 +10,8 @@
 #include "scheduler/api/http/request_parser.h"
 #include "scheduler/api/http/routes.h"
 #include "scheduler/api/http/socket.h"
+#include "scheduler/api/read_pace.h"
+#include "scheduler/engine/upload_pace.h"
 
 namespace cistern {
 
@@ -18,7 +20,7 @@ namespace cistern {
 // socket and cancels its request. Only the I/O thread may use it.
 class Connection {
  public:
-  using Clock = std::chrono::steady_clock;
+  using TimePoint = AwakeClock::TimePoint;
 
   enum class Need : uint8_t {
     kReadable,
@@ -33,12 +35,23 @@ class Connection {
   Need need() const;
   void Advance();
 
-  // Gives up on a client that has stalled.
-  void CheckDeadline(Clock::time_point now);
+  // What other clients need now, and a stalled one may be holding.
+  struct Shortage {
+    bool seats = false;
+    bool memory = false;  // For requests; or the KV pool, which a sleep is waiting to give back.
+  };
 
-  // Since when it has had no request, or only part of a handshake or a head. Unset while it has
-  // one.
-  std::optional<Clock::time_point> idle_since() const;
+  // Gives up on a client that has stalled, and keeps a quiet stream alive.
+  void OnTick(Shortage shortage);
+
+  // When it last became idle: it holds no seat, and is not replying. Otherwise unset.
+  std::optional<TimePoint> idle_since() const;
+
+  // Whether the client's system has all that was written.
+  bool delivered() const { return socket_.delivered(); }
+
+  // Closes it for another's sake, and frees what the kernel holds for it.
+  void Evict();
 
   bool replying() const { return state_ == State::kReplying || state_ == State::kFlushing; }
 
@@ -51,6 +64,7 @@ class Connection {
   enum class State : uint8_t {
     kShakingHands,
     kReadingHead,
+    kReadingFirstBytes,  // Of a body. They need no charge, so a sender that stalls here has none.
     kWaitingForRoom,
     kReadingBody,
     kReplying,
@@ -67,6 +81,9 @@ class Connection {
     std::optional<Charge> seat;
     std::optional<Pending<Charge>> room;
     ChargeWaiter place_in_line;
+    std::optional<UploadPace> upload_pace;  // Set once the body has its room.
+    int64_t body_bytes_at_deadline = 0;     // When the body was last given more time.
+    std::string cors_headers;
     Exchange exchange;
     Writing reply;
     bool head_sent = false;
@@ -77,8 +94,9 @@ class Connection {
   void ShakeHands();
   void ReadHead();
   void BeginRequest();
-  std::optional<HttpError> Admit();
-  absl::StatusOr<KeyId> Authorize(const Route& route);
+  std::optional<HttpError> TakeSeat();
+  void AskForBody(State state);
+  void ReadFirstBytes();
   void WaitForRoom();
   void TakeRoom();
   void ReadBody();
@@ -86,10 +104,20 @@ class Connection {
   void ParseInput(std::string* body);
   void Refuse(HttpError error);
   void WritePiece();
-  std::string ResponseHead(std::optional<size_t> content_bytes);
+  std::string ChooseFraming(std::optional<size_t> content_bytes);
+  void AddToBody(std::string_view piece);
   void EndRequest();
   void Linger();
   bool Flush();
+
+  // connection_deadlines.cc
+  void NoteUpload(size_t num_bytes);
+  void CheckSender(TimePoint now, Shortage shortage);
+  bool UploadMustGiveWay(TimePoint now, Shortage shortage) const;
+  void CheckReader(TimePoint now, Shortage shortage);
+  void KeepStreamAlive(TimePoint now);
+
+  const ServingLimits& limits() const { return context_.services.limits; }
 
   Socket socket_;
   RouteContext& context_;
@@ -97,8 +125,12 @@ class Connection {
   const std::function<void()> wake_;
 
   State state_ = State::kShakingHands;
-  Clock::time_point since_ = Clock::now();  // When the client was last given something to do.
-  bool has_work_ = false;                   // Advance would get further with no more input.
+  TimePoint since_ = context_.clock.Now();  // When the client was last given something to do.
+  TimePoint last_read_ = since_;  // Of a body. Its first bytes count only once they are all there.
+  TimePoint last_write_ = since_;
+  TimePoint next_pace_check_;
+  ReadPace read_pace_{limits().stall_timeout};
+  bool has_work_ = false;  // Advance would get further with no more input.
   bool has_served_ = false;
   bool had_seat_ = false;
   std::string unparsed_;

@@ -10,11 +10,13 @@
 #include <string_view>
 #include <utility>
 
+#include "common/awake_clock.h"
 #include "scheduler/api/http/http_error.h"
 #include "scheduler/api/http/http_memory.h"
 #include "scheduler/api/http/json_writer.h"
 #include "scheduler/api/security.h"
 #include "scheduler/api/services.h"
+#include "scheduler/engine/log.h"
 
 namespace cistern {
 
@@ -23,10 +25,13 @@ inline constexpr std::string_view kEventStreamType = "text/event-stream";
 
 // What the requests of one server share.
 struct RouteContext {
-  RouteContext(const Services& all, const Security& guard) : services(all), security(guard) {}
+  RouteContext(const Services& all, const Security& guard, Log& server_log)
+      : services(all), security(guard), log(server_log) {}
 
   const Services services;
   const Security& security;
+  Log& log;
+  AwakeClock clock;  // Only for the I/O thread.
   const std::time_t start_time = std::time(nullptr);
   ByteBudget scrapes{kScrapeBudgetBytes};
   std::atomic<bool> draining = false;
@@ -46,6 +51,7 @@ struct Exchange {
   std::string request_id;  // From X-Request-Id, and sent back in it.
   KeyId key = KeyId::kNone;
   Body body;
+  absl::Status cut;  // Set just before the handler is destroyed, if the server cuts the client off.
 
   int status = 200;
   std::string_view content_type = kJsonType;

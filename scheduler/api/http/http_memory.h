@@ -21,6 +21,6 @@ constexpr int64_t HttpMemoryBytes(const ServingLimits& limits) {
 
 // The most working memory that parsing one body into a RequestDraft takes, the body not included.
 // Token ids take up to twice their text, and so do an echoed prompt and a chat.
-constexpr int64_t HttpParseBytes(int64_t body_bytes) { return 2 * body_bytes + 1280 * kKiB; }
+constexpr int64_t HttpParseBytes(int64_t body_bytes) { return 2 * body_bytes + 4352 * kKiB; }
 
 }  // namespace cistern

@@ -20,7 +20,7 @@
 namespace cistern {
 namespace {
 
-using Clock = Connection::Clock;
+using TimePoint = Connection::TimePoint;
 using Need = Connection::Need;
 
 // How often deadlines are checked, and the least that a connection is idle before it is evicted.
@@ -74,8 +74,8 @@ uint32_t EventsFor(Need need) {
 // turns, and a long reply delays a probe by one piece.
 class HttpServer::Listener {
  public:
-  Listener(const Services& services, const Security& security, Descriptor socket)
-      : context_(services, security),
+  Listener(const Services& services, const Security& security, Log& log, Descriptor socket)
+      : context_(services, security, log),
         seats_(services.limits.max_http_connections - ProbeReserve(services.limits)),
         socket_(std::move(socket)),
         port_(LocalPort(socket_)) {}
@@ -123,8 +123,8 @@ class HttpServer::Listener {
       }
     }
     socket_ = Descriptor();
-    const Clock::time_point deadline = Clock::now() + kStopGrace;
-    while (Clock::now() < deadline) {
+    const TimePoint deadline = context_.clock.Now() + kStopGrace;
+    while (context_.clock.Now() < deadline) {
       absl::erase_if(connections_,
                      [](const auto& entry) { return !entry.second.connection->replying(); });
       if (connections_.empty()) break;
@@ -147,9 +147,9 @@ class HttpServer::Listener {
         Serve(id, events[index].events);
       }
     }
-    if (const Clock::time_point now = Clock::now(); now >= next_tick_) {
+    if (const TimePoint now = context_.clock.Now(); now >= next_tick_) {
       next_tick_ = now + kTick;
-      CheckDeadlines(now);
+      Tick();
       SetAccepting(true);
     }
   }
@@ -167,6 +167,7 @@ class HttpServer::Listener {
         if (out_of_room && count == 0) MakeRoom();
         return;
       }
+      SizeBuffers(client, context_.services.limits, connections_.size());
       const uint64_t id = next_id_++;
       if (!Watch(EPOLL_CTL_ADD, client.get(), id, EPOLLIN)) continue;
       auto wake = [mailbox = mailbox_, id] { mailbox->Post(id); };
@@ -177,20 +178,32 @@ class HttpServer::Listener {
     }
   }
 
-  // Closes the connection that has been idle longest. Without one, clients wait in the kernel's
-  // backlog until a connection closes or a tick passes.
+  // Closes the connection that has been idle longest, sparing if it can those whose last reply is
+  // still on its way. Without one, clients wait in the kernel's backlog until a connection closes
+  // or a tick passes.
   bool MakeRoom() {
-    Clock::time_point oldest = Clock::now() - kTick;
-    std::optional<uint64_t> evicted;
-    for (const auto& [id, watched] : connections_) {
-      const std::optional<Clock::time_point> since = watched.connection->idle_since();
-      if (!since || *since >= oldest) continue;
-      oldest = *since;
-      evicted = id;
+    Entry evicted = LongestIdle(/*must_be_delivered=*/true);
+    if (evicted == connections_.end()) evicted = LongestIdle(/*must_be_delivered=*/false);
+    if (evicted == connections_.end()) {
+      SetAccepting(false);
+      return false;
     }
-    if (evicted) connections_.erase(*evicted);
-    SetAccepting(evicted.has_value());
-    return evicted.has_value();
+    evicted->second.connection->Evict();
+    Close(evicted);
+    return true;
+  }
+
+  Entry LongestIdle(bool must_be_delivered) {
+    TimePoint oldest = context_.clock.Now() - kTick;
+    Entry found = connections_.end();
+    for (Entry entry = connections_.begin(); entry != connections_.end(); ++entry) {
+      const Connection& connection = *entry->second.connection;
+      const std::optional<TimePoint> since = connection.idle_since();
+      if (!since || *since >= oldest || (must_be_delivered && !connection.delivered())) continue;
+      oldest = *since;
+      found = entry;
+    }
+    return found;
   }
 
   // `events` is 0 for a wake.
@@ -207,10 +220,21 @@ class HttpServer::Listener {
     }
   }
 
-  void CheckDeadlines(Clock::time_point now) {
+  Connection::Shortage CurrentShortage() const {
+    const Services& services = context_.services;
+    const ByteBudget& bodies = services.memory.bodies();
+    const int64_t result_bytes = services.memory.used_bytes() - bodies.used_bytes();
+    const bool sleep_waits =
+        !context_.draining && services.engine.state() == ServerState::kDraining;
+    return {.seats = seats_.used_bytes() == seats_.total_bytes(),
+            .memory = result_bytes > services.limits.request_memory_bytes / 4 * 3 || sleep_waits};
+  }
+
+  void Tick() {
+    const Connection::Shortage shortage = CurrentShortage();
     for (Entry next = connections_.begin(); next != connections_.end();) {
       const Entry entry = next++;
-      entry->second.connection->CheckDeadline(now);
+      entry->second.connection->OnTick(shortage);
       Rewatch(entry);
     }
   }
@@ -249,7 +273,7 @@ class HttpServer::Listener {
   const std::shared_ptr<Mailbox> mailbox_ = std::make_shared<Mailbox>();
   absl::flat_hash_map<uint64_t, Watched> connections_;
   uint64_t next_id_ = kFirstConnectionId;
-  Clock::time_point next_tick_;
+  TimePoint next_tick_;
   bool accepting_ = true;
   std::atomic<bool> drained_ = false;
   std::atomic<bool> stopping_ = false;
@@ -257,10 +281,10 @@ class HttpServer::Listener {
 };
 
 absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const Services& services,
-                                                              const Security& security,
+                                                              const Security& security, Log& log,
                                                               const std::string& host, int port) {
   ASSIGN_OR_RETURN(Descriptor socket, ListenForHttp(host, port, security));
-  auto listener = std::make_unique<Listener>(services, security, std::move(socket));
+  auto listener = std::make_unique<Listener>(services, security, log, std::move(socket));
   RETURN_IF_ERROR(listener->Start());
   return std::unique_ptr<HttpServer>(new HttpServer(std::move(listener)));
 }

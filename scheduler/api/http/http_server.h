@@ -6,6 +6,7 @@
 #include "common/status.h"
 #include "scheduler/api/security.h"
 #include "scheduler/api/services.h"
+#include "scheduler/engine/log.h"
 
 namespace cistern {
 
@@ -15,7 +16,7 @@ class HttpServer {
   // Listens on `host`, a name or an address. Port 0 picks a free one. What `services` refers to
   // must outlive the server.
   static absl::StatusOr<std::unique_ptr<HttpServer>> Start(const Services& services,
-                                                           const Security& security,
+                                                           const Security& security, Log& log,
                                                            const std::string& host, int port);
 
   // Stops. The engine and the intake must have finished with this server's requests.

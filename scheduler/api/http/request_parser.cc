@@ -1,23 +1,22 @@
 #include "scheduler/api/http/request_parser.h"
 
+#include <absl/strings/ascii.h>
+
+#include <algorithm>
 #include <boost/beast/http/basic_parser.hpp>
 #include <boost/beast/http/status.hpp>
 #include <limits>
-
-#include "scheduler/api/key_file.h"
-#include "scheduler/engine/validator.h"
+#include <utility>
 
 namespace cistern {
 namespace {
 
 namespace http = boost::beast::http;
 using boost::beast::error_code;
-using boost::beast::iequals;
 using BeastView = boost::beast::string_view;
 
 constexpr size_t kMaxMethodBytes = 15;
 constexpr size_t kMaxPathBytes = 255;
-constexpr size_t kMaxAuthorizationBytes = kMaxKeyBytes + 64;
 
 // Of "/path?query" or, as a proxy may send it, "http://host/path?query".
 std::string_view PathOf(std::string_view target) {
@@ -28,9 +27,28 @@ std::string_view PathOf(std::string_view target) {
   return target;
 }
 
+bool IsToken(std::string_view name) {
+  return !name.empty() && std::ranges::all_of(name, [](char c) {
+    return absl::ascii_isalnum(c) ||
+           std::string_view("!#$%&'*+-.^_`|~").find(c) != std::string_view::npos;
+  });
+}
+
+bool IsFraming(std::string_view name) {
+  return name == "content-length" || name == "transfer-encoding" || name == "connection" ||
+         name == "proxy-connection";
+}
+
+HttpError Malformed(std::string_view why) { return {400, fmt::format("malformed HTTP: {}", why)}; }
+
+HttpError TooLong(std::string_view what, size_t limit) {
+  return {431, fmt::format("{} over {} bytes", what, limit)};
+}
+
 }  // namespace
 
-// Beast's own parser class would keep every header, which takes several times their size.
+// Beast parses the request line, the headers that frame the body, and the body. It is not given the
+// other headers, as it needs all that it is given to be in memory at once.
 class RequestParser::Beast final : public http::basic_parser</*isRequest=*/true> {
  public:
   explicit Beast(uint64_t max_bytes) : max_body_bytes(max_bytes) {
@@ -40,7 +58,6 @@ class RequestParser::Beast final : public http::basic_parser</*isRequest=*/true>
 
   const uint64_t max_body_bytes;
   RequestHead head;
-  size_t head_bytes = 0;
   uint64_t body_bytes = 0;
   uint64_t body_bytes_due = 0;
   std::string* body = nullptr;
@@ -51,22 +68,6 @@ class RequestParser::Beast final : public http::basic_parser</*isRequest=*/true>
     head.method = method.substr(0, kMaxMethodBytes);
     head.path = PathOf(target).substr(0, kMaxPathBytes);
     head.is_http_1_1 = version == 11;
-  }
-
-  void on_field_impl(http::field field, BeastView name, BeastView value, error_code&) override {
-    if (is_header_done()) return;  // A trailer.
-    if (field == http::field::expect) {
-      head.expects_continue = head.is_http_1_1 && iequals(value, "100-continue");
-    } else if (field == http::field::content_encoding) {
-      head.encoded |= !value.empty() && !iequals(value, "identity");
-    } else if (field == http::field::transfer_encoding) {
-      head.encoded |= !iequals(value, "chunked");
-    } else if (field == http::field::authorization) {
-      if (head.authorization.empty()) head.authorization = value.substr(0, kMaxAuthorizationBytes);
-    } else if (iequals(name, "x-request-id")) {
-      // One byte over the limit is enough for the validator to refuse it.
-      head.request_id = value.substr(0, kMaxLabelBytes + 1);
-    }
   }
 
   void on_header_impl(error_code&) override {
@@ -92,6 +93,7 @@ class RequestParser::Beast final : public http::basic_parser</*isRequest=*/true>
     return on_body_impl(part, error);
   }
 
+  void on_field_impl(http::field, BeastView, BeastView, error_code&) override {}
   void on_response_impl(int, BeastView, int, error_code&) override {}
   void on_body_init_impl(const boost::optional<uint64_t>&, error_code&) override {}
   void on_finish_impl(error_code&) override {}
@@ -103,25 +105,85 @@ RequestParser::RequestParser(uint64_t max_body_bytes)
 RequestParser::~RequestParser() = default;
 
 std::optional<HttpError> RequestParser::Parse(std::string_view& input, std::string* body) {
-  const bool in_head = !head_done();
+  if (!head_done()) return ParseHead(input);
   beast_->body = body;
-  error_code error;
-  while (!error && !input.empty() && !(in_head ? head_done() : done())) {
-    const size_t used = beast_->put(boost::asio::const_buffer(input.data(), input.size()), error);
-    input.remove_prefix(used);
-    if (in_head) beast_->head_bytes += used;
+  if (std::optional<HttpError> error = Feed(input)) return error;
+  if (done() || input.size() <= kMaxFieldBytes) return std::nullopt;
+  return TooLong("a chunk's header or the trailers are", kMaxFieldBytes);
+}
+
+std::optional<HttpError> RequestParser::ParseHead(std::string_view& input) {
+  while (!input.empty() && !head_done()) {
+    const char c = input.front();
+    input.remove_prefix(1);
+    if (++head_bytes_ > kMaxHeadBytes) return TooLong("the headers are", kMaxHeadBytes);
+    if (std::exchange(after_cr_, c == '\r') != (c == '\n')) {
+      return Malformed("a line must end with CR LF");
+    }
+    const bool is_first_line = !beast_->got_some();
+    if (c == '\n') {
+      if (std::optional<HttpError> error = EndLine()) return error;
+    } else if (absl::ascii_iscntrl(c) && c != '\t') {
+      if (c != '\r') return Malformed("the head has a control character");
+    } else if (is_first_line && line_.size() == kMaxRequestLineBytes) {
+      return TooLong("the request line is", kMaxRequestLineBytes);
+    } else if (is_first_line || line_.size() <= kMaxFieldBytes) {
+      line_ += c;
+    }
   }
-  const bool needs_more = error == http::error::need_more;
-  const size_t held_bytes = (in_head ? beast_->head_bytes : 0) + (needs_more ? input.size() : 0);
-  if (error == http::error::header_limit || held_bytes > kMaxHeadBytes) {
-    return HttpError{431, fmt::format("the headers are over {} bytes", kMaxHeadBytes)};
-  }
-  if (error == http::error::body_limit) return BodyTooLarge(beast_->max_body_bytes);
-  if (error && !needs_more) return HttpError{400, "malformed HTTP: " + error.message()};
+  line_.shrink_to_fit();
   return std::nullopt;
 }
 
-bool RequestParser::begun() const { return beast_->got_some(); }
+std::optional<HttpError> RequestParser::EndLine() {
+  const std::string line = std::exchange(line_, {});
+  const bool is_first_line = !beast_->got_some();
+  if (!is_first_line && !line.empty()) return AddHeader(line);
+  // Some clients send a blank line after a body.
+  if (is_first_line && line.empty()) return std::nullopt;
+  framing_ += line + "\r\n";
+  return FeedFraming();
+}
+
+std::optional<HttpError> RequestParser::AddHeader(std::string_view line) {
+  if (absl::ascii_isblank(line.front())) {  // It continues the line before.
+    if (after_framing_line_) return Malformed("a header that frames the body is folded");
+    return std::nullopt;
+  }
+  const size_t colon = line.find(':');
+  if (colon == std::string_view::npos || !IsToken(line.substr(0, colon))) {
+    return Malformed("a header has no valid name");
+  }
+  const std::string name = absl::AsciiStrToLower({line.data(), colon});
+  const absl::string_view value =
+      absl::StripAsciiWhitespace(absl::string_view(line.data(), line.size()).substr(colon + 1));
+  head().Note(name, {value.data(), value.size()});
+  after_framing_line_ = IsFraming(name);
+  if (!after_framing_line_) return std::nullopt;
+  framing_.append(line).append("\r\n");
+  if (framing_.size() <= kMaxFieldBytes) return std::nullopt;
+  return TooLong("Connection, Content-Length and Transfer-Encoding are", kMaxFieldBytes);
+}
+
+std::optional<HttpError> RequestParser::FeedFraming() {
+  std::string_view rest = framing_;
+  std::optional<HttpError> error = Feed(rest);
+  framing_.erase(0, framing_.size() - rest.size());
+  framing_.shrink_to_fit();
+  return error;
+}
+
+std::optional<HttpError> RequestParser::Feed(std::string_view& input) {
+  error_code error;
+  while (!error && !input.empty() && !done()) {
+    input.remove_prefix(beast_->put(boost::asio::const_buffer(input.data(), input.size()), error));
+  }
+  if (!error || error == http::error::need_more) return std::nullopt;
+  if (error == http::error::body_limit) return BodyTooLarge(beast_->max_body_bytes);
+  return Malformed(error.message());
+}
+
+bool RequestParser::begun() const { return beast_->got_some() || !line_.empty(); }
 
 bool RequestParser::head_done() const { return beast_->is_header_done(); }
 

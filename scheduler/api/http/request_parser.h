@@ -8,24 +8,18 @@
 #include <string_view>
 
 #include "scheduler/api/http/http_error.h"
+#include "scheduler/api/http/request_head.h"
 
 namespace cistern {
 
-inline constexpr size_t kMaxHeadBytes = 8192;
+// Headers are read a line at a time and most are dropped, so a head may be far larger than what a
+// connection holds.
+inline constexpr size_t kMaxHeadBytes = 65'536;
+inline constexpr size_t kMaxRequestLineBytes = 8192;
 
-// What is kept of a request's line and headers. Strings are cut to what could be valid.
-struct RequestHead {
-  std::string method;
-  std::string path;  // Without the query.
-  std::string request_id;
-  std::string authorization;
-  bool is_http_1_1 = true;
-  bool keep_alive = false;
-  bool expects_continue = false;
-  bool encoded = false;  // Compressed, by Content-Encoding or Transfer-Encoding.
-  bool chunked = false;
-  uint64_t content_bytes = 0;
-};
+// How much of a header is looked at. It also limits the headers that frame the body, together, and
+// what lies between two chunks.
+inline constexpr size_t kMaxFieldBytes = 2048;
 
 // Parses one HTTP/1 request as its bytes arrive. It stops after the head, so that the caller can
 // decide what to do with the body.
@@ -34,7 +28,7 @@ class RequestParser {
   explicit RequestParser(uint64_t max_body_bytes);
   ~RequestParser();
 
-  // Removes from `input` what it can use, and leaves at most kMaxHeadBytes when it needs more. The
+  // Removes from `input` what it can use, and leaves at most kMaxFieldBytes when it needs more. The
   // body is appended to `body`, if that is not null. After an error it must not be called again.
   std::optional<HttpError> Parse(std::string_view& input, std::string* body);
 
@@ -49,7 +43,19 @@ class RequestParser {
 
  private:
   class Beast;
+
+  std::optional<HttpError> ParseHead(std::string_view& input);
+  std::optional<HttpError> EndLine();
+  std::optional<HttpError> AddHeader(std::string_view line);
+  std::optional<HttpError> FeedFraming();
+  std::optional<HttpError> Feed(std::string_view& input);
+
   std::unique_ptr<Beast> beast_;
+  std::string line_;     // Of the head, so far. It is cut one byte past its limit.
+  std::string framing_;  // The lines that Beast has yet to take.
+  size_t head_bytes_ = 0;
+  bool after_cr_ = false;
+  bool after_framing_line_ = false;
 };
 
 HttpError BodyTooLarge(uint64_t max_body_bytes);

@@ -37,8 +37,16 @@ const Route* FindRoute(std::string_view path) {
   for (const Route& route : kRoutes) {
     if (route.path.ends_with('/') ? path.starts_with(route.path) : path == route.path)
       return &route;
+    // Not for the admin routes, which a proxy may block by their exact paths.
+    if (route.takes_body() && path.ends_with('/') && path.substr(0, path.size() - 1) == route.path)
+      return &route;
   }
   return nullptr;
+}
+
+const Route& PreflightRoute() {
+  static constexpr Route kRoute{"OPTIONS", "", Kind::kProbe, [](Exchange&) { return Writing(); }};
+  return kRoute;
 }
 
 }  // namespace cistern

@@ -29,6 +29,9 @@ struct Route {
 // Null if there is none. A path has one method.
 const Route* FindRoute(std::string_view path);
 
+// Answers a CORS preflight, for any path. Browsers send no key with one.
+const Route& PreflightRoute();
+
 // inference_routes.cc
 Writing ServeCompletion(Exchange& exchange);
 Writing ServeChatCompletion(Exchange& exchange);

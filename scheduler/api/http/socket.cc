@@ -1,15 +1,18 @@
 #include "scheduler/api/http/socket.h"
 
+#include <linux/sockios.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <openssl/err.h>
 #include <openssl/ssl.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 
 #include <cerrno>
 #include <utility>
 
 #include "common/units.h"
+#include "scheduler/api/local_peer.h"
 
 namespace cistern {
 namespace {
@@ -74,9 +77,16 @@ Socket::Handshake Socket::ShakeHands() {
   return error == SSL_ERROR_WANT_WRITE ? Handshake::kWantsToWrite : Handshake::kFailed;
 }
 
-bool Socket::has_client_certificate() const {
-  return tls_ && SSL_get0_peer_certificate(tls_.get()) != nullptr &&
-         SSL_get_verify_result(tls_.get()) == X509_V_OK;
+std::optional<Digest> Socket::client_certificate() const {
+  const X509* const certificate = tls_ ? SSL_get0_peer_certificate(tls_.get()) : nullptr;
+  if (certificate == nullptr || SSL_get_verify_result(tls_.get()) != X509_V_OK) return std::nullopt;
+  // X509_digest would allocate from OpenSSL's heap, which may be full.
+  const int size = i2d_X509(certificate, nullptr);
+  if (size <= 0) return std::nullopt;
+  std::string der(size, '\0');
+  auto* end = reinterpret_cast<unsigned char*>(der.data());
+  if (i2d_X509(certificate, &end) != size) return std::nullopt;
+  return DigestOf(der);
 }
 
 std::optional<size_t> Socket::Read(std::span<char> buffer) {
@@ -85,8 +95,15 @@ std::optional<size_t> Socket::Read(std::span<char> buffer) {
 }
 
 std::optional<size_t> Socket::Write(std::string_view bytes) {
-  if (!tls_) return BytesMoved(send(descriptor(), bytes.data(), bytes.size(), MSG_NOSIGNAL));
-  return TlsBytesMoved(SSL_write(tls_.get(), bytes.data(), static_cast<int>(bytes.size())));
+  bytes = bytes.substr(0, gate_.Allow(descriptor_, bytes.size()));
+  if (bytes.empty()) return 0;
+  if (tls_) {
+    return TlsBytesMoved(SSL_write(tls_.get(), bytes.data(), static_cast<int>(bytes.size())));
+  }
+  const std::optional<size_t> size =
+      BytesMoved(send(descriptor(), bytes.data(), bytes.size(), MSG_NOSIGNAL));
+  clear_bytes_written_ += static_cast<int64_t>(size.value_or(0));
+  return size;
 }
 
 std::optional<size_t> Socket::TlsBytesMoved(int result) {
@@ -97,6 +114,12 @@ std::optional<size_t> Socket::TlsBytesMoved(int result) {
 }
 
 bool Socket::has_buffered_input() const { return tls_ && SSL_pending(tls_.get()) > 0; }
+
+bool Socket::has_input() const {
+  int unread_bytes = 0;
+  ioctl(descriptor(), SIOCINQ, &unread_bytes);
+  return unread_bytes > 0 || has_buffered_input();
+}
 
 bool Socket::Skip() {
   return BytesMoved(recv(descriptor(), nullptr, kSkipBytes, MSG_TRUNC)).has_value();
@@ -109,6 +132,18 @@ bool Socket::FinishWriting() {
   }
   shutdown(descriptor(), SHUT_WR);
   return true;
+}
+
+int64_t Socket::written_bytes() const {
+  if (!tls_) return clear_bytes_written_;
+  return static_cast<int64_t>(BIO_number_written(SSL_get_wbio(tls_.get())));
+}
+
+int64_t Socket::TakenBytes() const {
+  int unacknowledged_bytes = 0;
+  ioctl(descriptor(), SIOCOUTQ, &unacknowledged_bytes);
+  const std::optional<LocalPeer> peer = FindLocalPeer(descriptor_);
+  return written_bytes() - unacknowledged_bytes - (peer ? peer->unread_bytes : 0);
 }
 
 void Socket::DiscardOnClose() {

@@ -24,12 +24,14 @@ class Socket {
   Socket(Descriptor descriptor, const Security& security);
 
   int descriptor() const { return descriptor_.get(); }
+  const Descriptor& tcp() const { return descriptor_; }
+  ssl_st* tls() const { return tls_.get(); }
 
   // To be repeated until it is done, before anything else. Without TLS it is done at once.
   Handshake ShakeHands();
 
-  // One that the clients' authority did not sign fails the handshake.
-  bool has_client_certificate() const;
+  // Its digest. One that the clients' authority did not sign fails the handshake.
+  std::optional<Digest> client_certificate() const;
 
   // The bytes moved, which is 0 if none can be now. Unset if the client has gone. After a write of
   // none, the next must start with the same bytes.
@@ -39,6 +41,9 @@ class Socket {
   // Whether a Read would give bytes that the descriptor no longer shows.
   bool has_buffered_input() const;
 
+  // Whether a Read would give any.
+  bool has_input() const;
+
   // Throws some input away. False if the client has gone.
   bool Skip();
 
@@ -47,6 +52,11 @@ class Socket {
 
   // Whether the client's system has all that was written.
   bool delivered() const { return IsDelivered(descriptor_); }
+
+  // Both count the bytes of TLS too. Taken ones have reached the client's system or, if that is
+  // this machine and it can be seen, its program.
+  int64_t written_bytes() const;
+  int64_t TakenBytes() const;
 
   // Makes closing reset the connection, so that the kernel drops what is still unsent.
   void DiscardOnClose();
@@ -59,7 +69,9 @@ class Socket {
   std::optional<size_t> TlsBytesMoved(int result);
 
   Descriptor descriptor_;
+  SendGate gate_;
   bool uses_tls_;
+  int64_t clear_bytes_written_ = 0;
   std::unique_ptr<ssl_st, FreeTls> tls_;
 };
 

@@ -23,6 +23,15 @@ inline void AddSecurityFlags(CLI::App& command, SecurityFlags& flags, SizingFlag
   AddFile(command, "--tls-client-ca", flags.tls.peer_ca,
           "Ask clients for a certificate that this signed")
       ->needs(certificate);
+  const auto allow = [&flags](const std::string& list) {
+    const absl::Status added = flags.allowed_origins.Add(list);
+    if (!added.ok()) throw CLI::ValidationError(std::string(MessageOf(added)));
+  };
+  command
+      .add_option("--allowed-origins", "Web pages that may use the model, by origin")
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)
+      ->each(allow)
+      ->type_name("ORIGIN,...");
 }
 
 inline void AddServeFlags(CLI::App& command, ServeFlags& flags) {

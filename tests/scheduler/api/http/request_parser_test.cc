@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <string>
+#include <vector>
 
 namespace cistern {
 namespace {
@@ -83,7 +84,31 @@ TEST(RequestParser, RefusesChunksBeforeTheyPassTheLimit) {
   EXPECT_EQ(Parse(start + "8\r\n12345678\r\n0\r\n\r\n").status, 200);
   EXPECT_EQ(Parse(start + "9\r\n").status, 413);
   EXPECT_EQ(Parse(start + "ffffffffffffffff\r\n").status, 413);
-  EXPECT_EQ(Parse(start + "1;" + std::string(kMaxHeadBytes, 'x')).status, 431);
+  EXPECT_EQ(Parse(start + "1;" + std::string(kMaxFieldBytes, 'x')).status, 431);
+}
+
+// A proxy in front might read any of these as a header that frames the body.
+TEST(RequestParser, NoFramingHeaderHidesInALineThatIsDropped) {
+  const std::string filler(2 * kMaxFieldBytes, 'a');
+  for (const std::string& headers : std::vector<std::string>{
+           "Content-Length : 2", "A: b\nContent-Length: 2", "A: b\rContent-Length: 2",
+           "A: " + filler + "\nContent-Length: 2", "Content-Length: 1\r\n 2", "Content-Length"}) {
+    EXPECT_EQ(Parse("POST / HTTP/1.1\r\n" + headers + "\r\n\r\n{}").status, 400) << headers;
+  }
+  EXPECT_EQ(Parse("POST / HTTP/1.1\r\nTransfer-Encoding: " + filler + ", chunked\r\n\r\n").status,
+            431);
+}
+
+TEST(RequestParser, HeadersAroundALongOneAreKept) {
+  const std::string text =
+      "\r\nPOST / HTTP/1.1\r\nContent-Length: 2\r\nCookie: " + std::string(9000, 'c') +
+      "\r\n\tfolded\r\nOrigin:  null \r\n\r\n{}";
+  for (const size_t step : {1, 7, 2048, 100000}) {
+    const Parsed parsed = ParseInSteps(text, step);
+    EXPECT_EQ(parsed.status, 200) << step;
+    EXPECT_EQ(parsed.head.sender.origin, "null");
+    EXPECT_EQ(parsed.body, "{}");
+  }
 }
 
 TEST(RequestParser, TheHeadIsBoundedHoweverItIsDivided) {
@@ -97,6 +122,7 @@ TEST(RequestParser, TheHeadIsBoundedHoweverItIsDivided) {
     EXPECT_EQ(ParseInSteps(one_header(kMaxHeadBytes), step).status, 200) << step;
     EXPECT_EQ(ParseInSteps(one_header(kMaxHeadBytes + 1), step).status, 431) << step;
     EXPECT_EQ(ParseInSteps(many_headers, step).status, 431) << step;
+    EXPECT_EQ(ParseInSteps("GET /" + std::string(kMaxRequestLineBytes, 'a'), step).status, 431);
   }
 }
 
