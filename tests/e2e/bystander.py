@@ -19,7 +19,7 @@ class Bystander:
     """
 
     def __init__(self, server: Server, max_tokens: int = 48, may_be_refused: bool = False) -> None:
-        self._client = Client(server.grpc_address)
+        self._client = Client(server.grpc_address, credentials=server.credentials)
         self._max_tokens = max_tokens
         self._may_be_refused = may_be_refused
         self._done = threading.Event()

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass
@@ -139,8 +139,9 @@ class Server:
     """`with Server(build_dir, model, "--max-num-seqs", 4) as server:` serves on free ports.
 
     Unless the flags say otherwise it uses the CPU, and does not wait for a drain. Its own clients
-    show `credentials`. Leaving the block stops it, and fails unless it exits with `expected_exit`
-    and takes its workers along. After any failure the end of its log goes to stderr.
+    show `credentials`. `launcher` is a command that execs the rest of its arguments. Leaving the
+    block stops it, and fails unless it exits with `expected_exit` and takes its workers along.
+    After any failure the end of its log goes to stderr.
     """
 
     running: ClassVar[list["Server"]] = []
@@ -158,6 +159,7 @@ class Server:
         env: Mapping[str, str] | None = None,
         credentials: Credentials = ANONYMOUS,
         own_group: bool = False,
+        launcher: Sequence[str] = (),
     ) -> None:
         self.binary = build_dir / "bin" / "cistern"
         self.model = model
@@ -168,13 +170,14 @@ class Server:
         self.credentials = credentials
         self._env = env
         self._own_group = own_group
+        self._launcher = launcher
         self._workers: list[psutil.Process] = []
 
     def __enter__(self) -> Self:
         self._folder = tempfile.TemporaryDirectory(prefix="cistern-test-")
         self._stdout = Path(self._folder.name, "stdout")
         self._stderr = Path(self._folder.name, "stderr")
-        command = [str(self.binary), "serve", str(self.model), *self.flags]
+        command = [*self._launcher, str(self.binary), "serve", str(self.model), *self.flags]
         for flag in {"--grpc-port", "--http-port", "--drain-timeout"}.difference(self.flags):
             command += [flag, "0"]
         with self._stdout.open("wb") as stdout, self._stderr.open("wb") as stderr:
