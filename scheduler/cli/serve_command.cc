@@ -7,6 +7,7 @@
 
 #include "common/allocator.h"
 #include "common/awake_clock.h"
+#include "common/queued_streams.h"
 #include "scheduler/api/grpc/grpc_server.h"
 #include "scheduler/api/http/http_server.h"
 #include "scheduler/api/tls_memory.h"
@@ -73,7 +74,8 @@ class Server {
   absl::Status Run() {
     // The ports open first: one that is taken is found at once, and probes are answered meanwhile.
     ASSIGN_OR_RETURN(grpc_, GrpcServer::Start(services_, security_, flags_.host, flags_.grpc_port));
-    ASSIGN_OR_RETURN(http_, HttpServer::Start(services_, security_, log_, flags_.host, flags_.http_port));
+    ASSIGN_OR_RETURN(http_,
+                     HttpServer::Start(services_, security_, log_, flags_.host, flags_.http_port));
     std::optional<absl::Status> reason = model_.Start();
     if (!reason) {
       Housekeep();
@@ -148,6 +150,10 @@ class Server {
 
 absl::Status RunServe(const ServeFlags& flags) {
   ExitOnStopSignals();
+  // A server outlives its terminal, and whatever reads its output.
+  std::signal(SIGHUP, SIG_IGN);
+  QueueStdout();
+  QueueStderr();
   if (flags.stop_with_pid) RETURN_IF_ERROR(StopWithProcess(*flags.stop_with_pid));
   if (flags.model.sizing.tls) RETURN_IF_ERROR(TakeOverTlsHeap());
   ASSIGN_OR_RETURN(const LoadedSecurity loaded, LoadSecurity(flags.security, flags.host));

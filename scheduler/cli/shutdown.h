@@ -11,8 +11,9 @@
 
 namespace cistern {
 
-// The reason for a server to stop: SIGINT or SIGTERM, which are OK, or a failure. The first one
-// counts. Thread-safe. Construct it before any other thread, since threads inherit a signal mask.
+// The reason for a server or a job to stop: a signal, which is OK, or a failure. The first one
+// counts. The signals are SIGINT, SIGTERM and, unless the process ignores it, SIGHUP.
+// Thread-safe. Construct it before any other thread, since threads inherit a signal mask.
 class Shutdown {
  public:
   Shutdown();

@@ -1,6 +1,6 @@
 #include "scheduler/engine/log.h"
 
-#include <spdlog/async.h>
+#include <spdlog/logger.h>
 #include <spdlog/sinks/stdout_sinks.h>
 
 #include <algorithm>
@@ -9,8 +9,6 @@
 
 namespace cistern {
 namespace {
-
-constexpr size_t kQueuedLines = 2048;
 
 // As a JSON string, which also keeps a client's request id from starting a line of its own.
 std::string Quoted(std::string_view text) {
@@ -49,29 +47,25 @@ std::string Line(LogFormat format, std::string_view message, Log::Fields fields)
 }  // namespace
 
 struct Log::Sink {
-  std::shared_ptr<spdlog::details::thread_pool> writer =
-      std::make_shared<spdlog::details::thread_pool>(kQueuedLines, 1);
-  std::shared_ptr<spdlog::async_logger> logger = std::make_shared<spdlog::async_logger>(
-      "cistern", std::make_shared<spdlog::sinks::stderr_sink_mt>(), writer,
-      spdlog::async_overflow_policy::overrun_oldest);
+  spdlog::logger logger{"cistern", std::make_shared<spdlog::sinks::stderr_sink_mt>()};
 };
 
 Log::Log(LogFormat format, LogLevel least) : sink_(std::make_unique<Sink>()), format_(format) {
-  if (least == LogLevel::kWarning) sink_->logger->set_level(spdlog::level::warn);
-  sink_->logger->set_pattern(format == LogFormat::kJson
-                                 ? R"({"time":"%Y-%m-%dT%H:%M:%S.%eZ","level":"%l",%v})"
-                                 : "%Y-%m-%dT%H:%M:%S.%eZ %l %v",
-                             spdlog::pattern_time_type::utc);
+  if (least == LogLevel::kWarning) sink_->logger.set_level(spdlog::level::warn);
+  sink_->logger.set_pattern(format == LogFormat::kJson
+                                ? R"({"time":"%Y-%m-%dT%H:%M:%S.%eZ","level":"%l",%v})"
+                                : "%Y-%m-%dT%H:%M:%S.%eZ %l %v",
+                            spdlog::pattern_time_type::utc);
 }
 
 Log::~Log() = default;
 
 void Log::Info(std::string_view message, Fields fields) {
-  sink_->logger->info(Line(format_, message, fields));
+  sink_->logger.info(Line(format_, message, fields));
 }
 
 void Log::Warning(std::string_view message, Fields fields) {
-  sink_->logger->warn(Line(format_, message, fields));
+  sink_->logger.warn(Line(format_, message, fields));
 }
 
 }  // namespace cistern

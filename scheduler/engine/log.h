@@ -11,8 +11,8 @@ namespace cistern {
 enum class LogFormat : uint8_t { kText, kJson };
 enum class LogLevel : uint8_t { kInfo, kWarning };
 
-// The server's log, a line an event, on stderr. Thread-safe. Writing never blocks: if nobody reads
-// stderr, the oldest lines are dropped. The destructor writes what is left.
+// The server's log, a line an event, on stderr. Thread-safe. After QueueStderr, writing never
+// blocks.
 class Log {
  public:
   struct Field {
