@@ -72,6 +72,11 @@ void Scheduler::SetPaused(ChoiceId choice, bool paused) {
   Requeue(found->second);
 }
 
+void Scheduler::ReserveTokens(ChoiceId choice, int num_tokens) {
+  const auto found = entries_.find(choice);
+  if (found != entries_.end()) found->second.sequence.ReserveGenerated(num_tokens);
+}
+
 absl::StatusOr<std::vector<StepProgress>> Scheduler::Apply(const StepResult& result) {
   RETURN_IF_ERROR(CheckShape(result));
   const std::vector<Planned> chunks = std::move(under_way_.front().chunks);

@@ -57,6 +57,10 @@ class Scheduler {
   // A paused sequence is not computed, and is the first to be preempted.
   void SetPaused(ChoiceId choice, bool paused);
 
+  // Makes room for exactly this many generated tokens, so that the caller knows what they take.
+  // Does nothing if the sequence is gone.
+  void ReserveTokens(ChoiceId choice, int num_tokens);
+
   // The next step, valid until the next call, or null if none can be sent yet. One that is planned
   // behind another goes on with sequences that the other may end; that work is then thrown away.
   const StepPlan* Plan();

@@ -39,7 +39,6 @@ bool Sequence::WouldHit(const Sequence& other, int block_index) const {
 void Sequence::Admit(SequenceId id, const std::vector<CachedBlock>& hits, BlockPool& pool) {
   Admission& admission = admission_.emplace(Admission{.id = id});
   admission.blocks.reserve(BlocksFor(num_prompt_tokens() + task_->max_tokens));
-  generated_.reserve(task_->max_tokens);
 
   // The hits come first, or allocating could evict them.
   for (const CachedBlock& hit : hits) {

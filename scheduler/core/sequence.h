@@ -55,6 +55,7 @@ class Sequence {
 
   int num_prompt_tokens() const { return static_cast<int>(task_->prompt.size()); }
   int num_tokens() const { return num_prompt_tokens() + static_cast<int>(generated_.size()); }
+  void ReserveGenerated(int num_tokens) { generated_.reserve(num_tokens); }
 
   // The longest run of cached blocks that it can start from.
   std::vector<CachedBlock> FindHits(const BlockPool& pool) const;

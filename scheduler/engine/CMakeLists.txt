@@ -1,7 +1,7 @@
 cistern_library(cistern_engine
   SOURCES byte_budget.cc field_error.cc generation.cc live_request.cc log.cc metrics.cc
-          request_memory.cc request_state.cc sampling_check.cc served_model.cc server_status.cc
-          sleep_control.cc step_loop.cc validator.cc work_queue.cc
+          request_charge.cc request_memory.cc request_state.cc sampling_check.cc served_model.cc
+          server_status.cc sleep_control.cc step_loop.cc validator.cc work_queue.cc
   DEPS cistern_chat cistern_core cistern_text absl::cord absl::random_random OpenSSL::Crypto
        PkgConfig::prometheus spdlog::spdlog)
 

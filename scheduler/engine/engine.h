@@ -20,6 +20,9 @@ class Engine {
   template <typename T>
   using Reply = std::function<void(absl::StatusOr<T>)>;
 
+  // A caller's interest in a call. Any thread may drop it, while the engine exists.
+  using Hold = std::shared_ptr<void>;
+
   virtual ~Engine() = default;
 
   // Charges the request's memory and queues it. field_error.h lists the refusals.
@@ -39,8 +42,13 @@ class Engine {
   virtual void FlushCache(Reply<Flushed> reply) = 0;
 
   // Refuses new requests, waits for the accepted ones, and has the workers give the KV pool and
-  // scratch back to the system. Replies with the bytes freed.
-  virtual void Sleep(Reply<int64_t> reply) = 0;
+  // scratch back to the system. Replies with the bytes freed. While it still waits, it is called
+  // off by a Wake, with ABORTED, or by dropping the hold; the server then takes requests again.
+  [[nodiscard]] virtual Hold BeginSleep(Reply<int64_t> reply) = 0;
+  void Sleep(Reply<int64_t> reply) {
+    const auto hold = std::make_shared<Hold>();
+    *hold = BeginSleep([hold, reply = std::move(reply)](auto bytes) { reply(std::move(bytes)); });
+  }
 
   // Replies with the bytes taken back. After a failure the server is still asleep.
   virtual void Wake(Reply<int64_t> reply) = 0;

@@ -27,8 +27,10 @@ Generation::Generation(std::shared_ptr<RequestState> state) : state_(std::move(s
 Generation::Generation(Generation&&) noexcept = default;
 
 Generation::~Generation() {
-  if (state_ != nullptr) state_->Cancel();
+  if (state_ != nullptr) Cancel(absl::CancelledError("cancelled"));
 }
+
+void Generation::Cancel(absl::Status reason) { state_->Cancel(std::move(reason)); }
 
 const ValidRequest& Generation::request() const { return state_->request(); }
 

@@ -66,6 +66,9 @@ class Generation {
   // reader is paused until the reader catches up.
   std::optional<Delta> Next();
 
+  // Ends what has not finished, with this reason in the log.
+  void Cancel(absl::Status reason);
+
   // Unset while the request runs, and for a stream until Next has returned all that came before.
   // Then OK if every choice has its Finish, or else why the request failed.
   std::optional<absl::Status> ending() const;

@@ -21,6 +21,7 @@ LiveRequest::LiveRequest(RequestId id, std::shared_ptr<RequestState> state,
   }
   for (const Task& task : request().tasks) summary_.num_prompt_tokens += std::ssize(task.prompt);
   scheduler_.Add(id_, request().tasks);
+  ReserveTokens();
 }
 
 void LiveRequest::OnStarted(const Started& started, Clock::time_point now) {
@@ -53,8 +54,38 @@ void LiveRequest::OnProgress(const StepProgress& progress, Clock::time_point now
   } else if (progress.ending) {
     finish = FinishChoice(index, FinishReason::kLength);
   }
-  if (state_->AddOutput(index, progress.sampled, finish)) {
-    scheduler_.SetPaused(progress.choice, true);
+  if (state_->AddOutput(index, progress.sampled, finish)) choice.ahead_of_reader = true;
+  if (finish) return;
+  if (IsAtAllowance(index)) needs_memory_ = true;
+  if (choice.ahead_of_reader || needs_memory_) UpdatePause(index);
+}
+
+void LiveRequest::Resume(int index) {
+  choices_[index].ahead_of_reader = false;
+  UpdatePause(index);
+}
+
+bool LiveRequest::TryGrow() {
+  if (!state_->TryGrow([this] { ReserveTokens(); })) return false;
+  needs_memory_ = false;
+  for (int index = 0; index < request().num_choices(); ++index) UpdatePause(index);
+  return true;
+}
+
+bool LiveRequest::IsAtAllowance(int index) const {
+  const int allowance = state_->TokenAllowance(index);
+  // Each step that is still under way can bring one more.
+  return allowance < request().tasks[request().PromptOf(index)].max_tokens &&
+         choices_[index].num_generated_tokens + kMaxStepsUnderWay - 1 >= allowance;
+}
+
+void LiveRequest::UpdatePause(int index) {
+  scheduler_.SetPaused({id_, index}, choices_[index].ahead_of_reader || IsAtAllowance(index));
+}
+
+void LiveRequest::ReserveTokens() {
+  for (int index = 0; index < request().num_choices(); ++index) {
+    scheduler_.ReserveTokens({id_, index}, state_->TokenAllowance(index));
   }
 }
 

@@ -28,6 +28,13 @@ class LiveRequest {
   void OnStarted(const Started& started, Clock::time_point now);
   void OnProgress(const StepProgress& progress, Clock::time_point now);
 
+  // The reader of a stream has caught up with this choice.
+  void Resume(int index);
+
+  // Whether a choice has used up its allowance of tokens, and is paused until TryGrow succeeds.
+  bool needs_memory() const { return needs_memory_; }
+  bool TryGrow();
+
   // Finishes, as aborted, each choice that has not finished yet.
   void Abort();
 
@@ -40,8 +47,12 @@ class LiveRequest {
     int num_generated_tokens = 0;
     Clock::time_point last_token_at;
     bool finished = false;
+    bool ahead_of_reader = false;
   };
 
+  bool IsAtAllowance(int index) const;
+  void UpdatePause(int index);
+  void ReserveTokens();
   void CountToken(Choice& choice, Clock::time_point now);
   Finish FinishChoice(int index, FinishReason reason);
 
@@ -55,6 +66,7 @@ class LiveRequest {
   std::vector<int> num_cached_tokens_;  // By prompt.
   int num_unfinished_;
   bool started_ = false;
+  bool needs_memory_ = false;
   RequestSummary summary_;
 };
 

@@ -92,6 +92,11 @@ const char* ReasonFor(const absl::Status& refusal) {
   }
 }
 
+const char* FailureOf(const absl::Status& ending) {
+  if (absl::IsCancelled(ending)) return "cancelled";
+  return absl::IsDeadlineExceeded(ending) ? "stalled" : "error";
+}
+
 }  // namespace
 
 struct Metrics::Series : Catalogue {
@@ -108,7 +113,7 @@ struct Metrics::Series : Catalogue {
       "finished_reason", {"stop", "length", "abort"});
   Family<Counter>& failures =
       Counters("request_failure_total", "Accepted requests that did not run to an end.", "reason",
-               {"cancelled", "error"});
+               {"cancelled", "stalled", "error"});
   Family<Counter>& rejections =
       Counters("requests_rejected_total", "Requests that were not accepted.", "reason",
                {"invalid", "too_large", "overloaded", "unavailable", "timeout", "unauthorized"});
@@ -155,6 +160,8 @@ Metrics::Metrics(const MetricsOptions& options, const MemoryPlan& plan, Log& log
   for (size_t i = 0; i < kStates.size(); ++i) {
     series_->states[i] = &series_->server_state.Add({{"state", std::string(NameOf(kStates[i]))}});
   }
+  series_->OneGauge("start_time_seconds", "When the server started, in Unix time.")
+      .SetToCurrentTime();
   Family<Gauge>& planned = series_->Gauges("memory_planned_bytes", "The parts of the memory plan.");
   for (const MemoryPart& part : plan.host.parts) {
     planned.Add({{"part", std::string(part.name)}}).Set(static_cast<double>(part.bytes));
@@ -212,7 +219,7 @@ void Metrics::CountEnding(const RequestSummary& request, const absl::Status& end
     series_->successes.Add({{"finished_reason", outcome}}).Increment();
     series_->duration.Observe(request.duration.count());
   } else {
-    outcome = absl::IsCancelled(ending) ? "cancelled" : "error";
+    outcome = FailureOf(ending);
     series_->failures.Add({{"reason", outcome}}).Increment();
   }
   log_.Info("request ended",

@@ -17,10 +17,6 @@ int LogprobsPerToken(const ValidRequest& request) {
   return request.wants_logprobs ? LogprobsPerPosition(request.sampling().num_top_logprobs) : 0;
 }
 
-int64_t MaxUnreadTokens(const ValidRequest& request, const Task& task) {
-  return request.stream ? std::min(task.max_tokens, kStreamWindowTokens) : task.max_tokens;
-}
-
 int64_t NumPromptLogprobs(const Task& task) {
   if (!task.scoring) return 0;
   return (std::ssize(task.prompt) - task.scoring->start) *
@@ -35,7 +31,7 @@ void MoveFront(std::vector<T>& from, size_t count, std::vector<T>& to) {
 
 }  // namespace
 
-int64_t RequestState::BytesFor(const ValidRequest& request) {
+RequestSize RequestState::SizeOf(const ValidRequest& request) {
   constexpr int64_t kTokenBytes = sizeof(TokenId);
   constexpr int64_t kLogprobBytes = sizeof(TokenLogprob);
   const SamplingParams& sampling = request.sampling();
@@ -43,20 +39,25 @@ int64_t RequestState::BytesFor(const ValidRequest& request) {
   // One text stream looks for stop strings on the step loop, and the reader has another.
   const int64_t text_bytes = 2 * request.text_rules->stream_bytes();
 
-  int64_t bytes = kBytesPerRequest + request.reply_bytes + request.text_rules->memory_bytes() +
-                  std::ssize(sampling.logit_bias) * int64_t{sizeof(LogitBias)} +
-                  std::ssize(sampling.stop_tokens) * kTokenBytes;
+  // The scheduler keeps every token. A stream keeps a window of output, and a whole reply all.
+  const int64_t token_bytes = kTokenBytes + (request.stream ? 0 : output_token_bytes);
+
+  RequestSize size{.bytes_per_token = request.num_choices() * token_bytes};
+  size.fixed_bytes = kBytesPerRequest + request.reply_bytes + request.text_rules->memory_bytes() +
+                     std::ssize(sampling.logit_bias) * int64_t{sizeof(LogitBias)} +
+                     std::ssize(sampling.stop_tokens) * kTokenBytes;
   for (const Task& task : request.tasks) {
-    const int64_t choice_bytes = kBytesPerChoice + text_bytes + task.max_tokens * kTokenBytes +
-                                 MaxUnreadTokens(request, task) * output_token_bytes;
-    bytes += kBytesPerPrompt + std::ssize(task.prompt) * kTokenBytes +
-             NumPromptLogprobs(task) * kLogprobBytes + task.num_choices * choice_bytes;
+    const int window_tokens = request.stream ? std::min(task.max_tokens, kStreamWindowTokens) : 0;
+    const int64_t choice_bytes = kBytesPerChoice + text_bytes + window_tokens * output_token_bytes;
+    size.max_output_bytes += task.num_choices * token_bytes * task.max_tokens;
+    size.fixed_bytes += kBytesPerPrompt + std::ssize(task.prompt) * kTokenBytes +
+                        NumPromptLogprobs(task) * kLogprobBytes + task.num_choices * choice_bytes;
   }
-  return bytes;
+  return size;
 }
 
-RequestState::RequestState(ValidRequest request, Charge charge, Generation::Listener listener,
-                           Controls controls)
+RequestState::RequestState(ValidRequest request, RequestCharge charge,
+                           Generation::Listener listener, Controls controls)
     : charge_(std::move(charge)),
       request_(std::move(request)),
       listener_(std::move(listener)),
@@ -66,8 +67,25 @@ RequestState::RequestState(ValidRequest request, Charge charge, Generation::List
   for (size_t prompt = 0; prompt < scores_.size(); ++prompt) {
     scores_[prompt].reserve(NumPromptLogprobs(request_.tasks[prompt]));
   }
+  ReserveOutput();
+}
+
+int RequestState::TokenAllowance(int choice) const {
+  return std::min(charge_.token_allowance(), request_.tasks[request_.PromptOf(choice)].max_tokens);
+}
+
+bool RequestState::TryGrow(absl::FunctionRef<void()> reallocate) {
+  return charge_.TryGrow([&] {
+    ReserveOutput();
+    reallocate();
+  });
+}
+
+void RequestState::ReserveOutput() {
+  const std::scoped_lock lock(mutex_);
   for (int choice = 0; choice < request_.num_choices(); ++choice) {
-    const int64_t num_tokens = MaxUnreadTokens(request_, request_.tasks[request_.PromptOf(choice)]);
+    int64_t num_tokens = TokenAllowance(choice);
+    if (request_.stream) num_tokens = std::min<int64_t>(num_tokens, kStreamWindowTokens);
     choices_[choice].unread.tokens.reserve(num_tokens);
     choices_[choice].unread.logprobs.reserve(num_tokens * LogprobsPerToken(request_));
   }
@@ -146,11 +164,11 @@ std::optional<absl::Status> RequestState::ending() const {
   return readable_.empty() ? ending_ : std::nullopt;
 }
 
-void RequestState::Cancel() {
+void RequestState::Cancel(absl::Status reason) {
   std::unique_lock lock(mutex_);
   if (ending_) return;
   lock.unlock();
-  controls_.cancel();
+  controls_.cancel(std::move(reason));
 }
 
 }  // namespace cistern

@@ -8,8 +8,8 @@
 #include <span>
 #include <vector>
 
-#include "scheduler/engine/byte_budget.h"
 #include "scheduler/engine/generation.h"
+#include "scheduler/engine/request_charge.h"
 
 namespace cistern {
 
@@ -22,19 +22,24 @@ class RequestState {
  public:
   // How the reader reaches the step loop. Neither may block.
   struct Controls {
-    std::function<void()> cancel;
+    std::function<void(absl::Status reason)> cancel;
     std::function<void(int choice)> resume;
   };
 
   // The most that the request holds in the engine and the scheduler, from now until it is gone.
-  static int64_t BytesFor(const ValidRequest& request);
+  static RequestSize SizeOf(const ValidRequest& request);
 
-  RequestState(ValidRequest request, Charge charge, Generation::Listener listener,
+  RequestState(ValidRequest request, RequestCharge charge, Generation::Listener listener,
                Controls controls);
 
   const ValidRequest& request() const { return request_; }
 
   // For the step loop.
+
+  // How many tokens a choice has room for. TryGrow raises that if there is memory, and then calls
+  // `reallocate` for the caller's own copy of the tokens, as RequestCharge::TryGrow describes.
+  int TokenAllowance(int choice) const;
+  bool TryGrow(absl::FunctionRef<void()> reallocate);
 
   void AddPromptLogprobs(int prompt, std::span<const TokenLogprob> logprobs);
 
@@ -50,7 +55,7 @@ class RequestState {
   std::optional<absl::Status> ending() const;
   const ChoiceOutput& output(int choice) const { return choices_[choice].unread; }
   std::span<const TokenLogprob> prompt_logprobs(int prompt) const { return scores_[prompt]; }
-  void Cancel();
+  void Cancel(absl::Status reason);
 
  private:
   struct Choice {
@@ -59,9 +64,10 @@ class RequestState {
     bool paused = false;
   };
 
+  void ReserveOutput();
   void Notify(std::unique_lock<std::mutex> lock);
 
-  Charge charge_;  // First, so that it is given back after the rest is freed.
+  RequestCharge charge_;  // First, so that it is given back after the rest is freed.
   const ValidRequest request_;
   const Generation::Listener listener_;
   const Controls controls_;

@@ -1,24 +1,26 @@
 #include "scheduler/engine/sleep_control.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace cistern {
 namespace {
 
-constexpr size_t kMaxQueuedCalls = 64;
+// Of each kind, so that waiting Sleeps cannot keep out the Wake that would call them off.
+constexpr int kMaxQueuedCalls = 64;
 
 }  // namespace
 
 SleepControl::SleepControl(Door& door, DeviceKind device, ReadHeadroomBytes read_headroom_bytes)
     : door_(door), device_(device), read_headroom_bytes_(std::move(read_headroom_bytes)) {}
 
-void SleepControl::Queue(ServerState target, const Engine::Reply<int64_t>& reply) {
+void SleepControl::Queue(Call call) {
   if (door_.mode() == ServerState::kStarting || door_.closed()) {
-    reply(door_.Refusal());
-  } else if (calls_.size() >= kMaxQueuedCalls) {
-    reply(absl::ResourceExhaustedError("too many calls to sleep and wake are waiting"));
+    call.reply(door_.Refusal());
+  } else if (CountCalls(call.target) >= kMaxQueuedCalls) {
+    call.reply(absl::ResourceExhaustedError("too many calls to sleep and wake are waiting"));
   } else {
-    calls_.push_back({.target = target, .reply = reply});
+    calls_.push_back(std::move(call));
   }
 }
 
@@ -64,12 +66,33 @@ void SleepControl::FailAll(const absl::Status& reason) {
   while (!calls_.empty()) Answer(reason);
 }
 
+int SleepControl::CountCalls(ServerState target) const {
+  return static_cast<int>(std::ranges::count(calls_, target, &Call::target));
+}
+
+void SleepControl::DropAbandonedSleeps() {
+  std::erase_if(calls_, [](const Call& call) {
+    const bool abandoned = call.target == ServerState::kAsleep && call.caller.expired();
+    if (abandoned) call.reply(absl::CancelledError("the caller has left"));
+    return abandoned;
+  });
+}
+
 // Leaves at the front a Sleep, with the door shut for it, or a Wake that has room.
 void SleepControl::AnswerThoseThatNeedNoWorker() {
-  while (!calls_.empty()) {
+  DropAbandonedSleeps();
+  while (true) {
+    const bool sleep_is_next = !calls_.empty() && calls_.front().target == ServerState::kAsleep;
+    if (!sleep_is_next && door_.mode() == ServerState::kDraining) {
+      door_.SetMode(ServerState::kServing);  // The Sleep that shut it has been called off.
+    }
+    if (calls_.empty()) return;
+
     if (calls_.front().target == door_.mode()) {
       Answer(0);
-    } else if (calls_.front().target == ServerState::kAsleep) {
+    } else if (sleep_is_next && CountCalls(ServerState::kServing) > 0) {
+      Answer(absl::AbortedError("the sleep was called off by a call to wake up"));
+    } else if (sleep_is_next) {
       door_.SetMode(ServerState::kDraining);
       return;
     } else if (const absl::Status room = CheckRoomToWake(); !room.ok()) {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
+#include <memory>
 #include <optional>
 
 #include "common/capacity.h"
@@ -21,10 +22,15 @@ class SleepControl {
   // a process rather than refuse it a page, so this is asked first. A GPU just refuses.
   using ReadHeadroomBytes = std::function<std::optional<int64_t>()>;
 
+  struct Call {
+    ServerState target;  // kAsleep or kServing.
+    Engine::Reply<int64_t> reply;
+    Engine::Hold::weak_type caller;  // Of a Sleep. It expires when the caller leaves.
+  };
+
   SleepControl(Door& door, DeviceKind device, ReadHeadroomBytes read_headroom_bytes);
 
-  // `target` is kAsleep or kServing.
-  void Queue(ServerState target, const Engine::Reply<int64_t>& reply);
+  void Queue(Call call);
 
   // For workers that are up. `drained` is whether they hold nothing and no request waits. Each
   // order is followed by OnOrderDone or OnWorkersLost.
@@ -39,11 +45,8 @@ class SleepControl {
   void FailAll(const absl::Status& reason);
 
  private:
-  struct Call {
-    ServerState target;
-    Engine::Reply<int64_t> reply;
-  };
-
+  int CountCalls(ServerState target) const;
+  void DropAbandonedSleeps();
   void AnswerThoseThatNeedNoWorker();
   void Answer(const absl::StatusOr<int64_t>& bytes);
   absl::Status CheckRoomToWake() const;

@@ -22,6 +22,7 @@ StepLoop::StepLoop(Options options, WorkerGroup& workers, RequestMemory& memory,
       memory_(memory),
       metrics_(metrics),
       door_(options_.max_queued_requests),
+      charger_(memory, [this] { Nudge(); }),
       scheduler_(options_.capacity, Epoch(1), options_.cache),
       sleep_(door_, options_.capacity.device, options_.read_headroom_bytes) {
   metrics_.SetBooks(ReadBooks(), 0);
@@ -33,7 +34,7 @@ void StepLoop::Start() {
 
 void StepLoop::RefuseRequests() {
   door_.Close();
-  Post([] {});  // Any event refreshes the metrics, and no other may be due.
+  Nudge();  // To refresh the metrics.
 }
 
 void StepLoop::Stop(const absl::Status& reason) {
@@ -74,14 +75,16 @@ std::function<void(Result)> StepLoop::InThisEpoch(Event event) {
 
 absl::StatusOr<Generation> StepLoop::Submit(ValidRequest request, Generation::Listener listener) {
   if (!door_.lets_in()) return door_.Refusal();
-  ASSIGN_OR_RETURN(Charge charge, memory_.ChargeResults(RequestState::BytesFor(request)));
+  ASSIGN_OR_RETURN(RequestCharge charge, charger_.ChargeFor(RequestState::SizeOf(request)));
   ASSIGN_OR_RETURN(const RequestId id, door_.Enter());
 
   RequestState::Controls controls{
-      .cancel = [this, id] { Post([this, id] { End(id, absl::CancelledError("cancelled")); }); },
+      .cancel = [this, id](const absl::Status& reason) { Post([=, this] { End(id, reason); }); },
       .resume =
           [this, id](int choice) {
-            Post([this, id, choice] { scheduler_.SetPaused({id, choice}, false); });
+            Post([this, id, choice] {
+              if (requests_.contains(id)) requests_.at(id).Resume(choice);
+            });
           }};
   const auto state = std::make_shared<RequestState>(std::move(request), std::move(charge),
                                                     std::move(listener), std::move(controls));
@@ -95,6 +98,7 @@ absl::StatusOr<Generation> StepLoop::Submit(ValidRequest request, Generation::Li
 
 void StepLoop::Advance() {
   if (halted_.ok() && workers_are_ == Workers::kUp) {
+    GrowRequests();
     // Planning can preempt, so the release is taken after it; but it is sent first, as a worker
     // can act on it while the step runs.
     for (bool more = true; more;) {
@@ -113,6 +117,11 @@ void StepLoop::Advance() {
     AnswerStatus(ReadBooks(), status_waiters_.size());
   }
   metrics_.SetBooks(ReadBooks(), scheduler_.num_preemptions());
+}
+
+// The oldest go first. A request that gets its memory at once misses no step.
+void StepLoop::GrowRequests() {
+  std::erase_if(needing_memory_, [this](RequestId id) { return requests_.at(id).TryGrow(); });
 }
 
 void StepLoop::SendRelease(const Release& release, int num_tries_left) {
@@ -178,6 +187,7 @@ void StepLoop::OnStepResult(const absl::StatusOr<StepResult>& result) {
       continue;
     }
     found->second.OnProgress(progress, now);
+    if (found->second.needs_memory()) needing_memory_.insert(id);
     if (found->second.finished()) End(id, absl::OkStatus());
   }
 }
@@ -186,6 +196,7 @@ void StepLoop::OnStepResult(const absl::StatusOr<StepResult>& result) {
 void StepLoop::End(RequestId id, const absl::Status& ending) {
   const auto node = requests_.extract(id);
   if (!node) return;
+  needing_memory_.erase(id);
   if (!node.mapped().started()) door_.LeaveQueue();
   node.mapped().End(ending);
 }
@@ -303,15 +314,18 @@ void StepLoop::FlushCache(Reply<Flushed> reply) {
   });
 }
 
-void StepLoop::Sleep(Reply<int64_t> reply) {
-  Ask<int64_t>(std::move(reply), [this](const Reply<int64_t>& answer) {
-    sleep_.Queue(ServerState::kAsleep, answer);
-  });
+Engine::Hold StepLoop::BeginSleep(Reply<int64_t> reply) {
+  Hold hold(nullptr, [this](void*) { Nudge(); });
+  Ask<int64_t>(std::move(reply),
+               [this, caller = std::weak_ptr(hold)](const Reply<int64_t>& answer) {
+                 sleep_.Queue({ServerState::kAsleep, answer, caller});
+               });
+  return hold;
 }
 
 void StepLoop::Wake(Reply<int64_t> reply) {
   Ask<int64_t>(std::move(reply), [this](const Reply<int64_t>& answer) {
-    sleep_.Queue(ServerState::kServing, answer);
+    sleep_.Queue({ServerState::kServing, answer});
   });
 }
 

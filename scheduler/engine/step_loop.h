@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -14,7 +15,7 @@
 #include "scheduler/engine/field_error.h"
 #include "scheduler/engine/live_request.h"
 #include "scheduler/engine/metrics.h"
-#include "scheduler/engine/request_memory.h"
+#include "scheduler/engine/request_charge.h"
 #include "scheduler/engine/sleep_control.h"
 #include "scheduler/engine/work_queue.h"
 #include "scheduler/engine/worker_group.h"
@@ -55,7 +56,7 @@ class StepLoop final : public Engine {
   ServerState state() const override { return door_.state(); }
   void GetStatus(Reply<ServerStatus> reply) override;
   void FlushCache(Reply<Flushed> reply) override;
-  void Sleep(Reply<int64_t> reply) override;
+  Hold BeginSleep(Reply<int64_t> reply) override;
   void Wake(Reply<int64_t> reply) override;
 
  private:
@@ -63,11 +64,15 @@ class StepLoop final : public Engine {
 
   // From any thread.
   bool Post(std::function<void()> event);
+  void Nudge() {
+    Post([] {});
+  }  // Has the loop look again at all that it waits for.
   template <typename T>
   void Ask(Reply<T> reply, std::function<void(Reply<T>)> event);
 
   // The rest run on the loop.
   void Advance();
+  void GrowRequests();
   void SendRelease(const Release& release, int num_tries_left);
   void SendStep(const StepPlan& plan);
   void SendOrder(SleepControl::Order order);
@@ -92,10 +97,12 @@ class StepLoop final : public Engine {
   Metrics& metrics_;
 
   Door door_;
+  RequestCharger charger_;
   std::atomic<int> num_unanswered_ = 0;  // Calls with a reply, which may outlive their clients.
 
   Scheduler scheduler_;
   std::map<RequestId, LiveRequest> requests_;
+  std::set<RequestId> needing_memory_;
   SleepControl sleep_;
   Workers workers_are_ = Workers::kDown;
   uint64_t num_epochs_ended_ = 0;

@@ -7,11 +7,9 @@
 namespace cistern {
 namespace {
 
-// Asks the engine, and replies with `write(json, result)`.
+// Waits for the engine's answer, and replies with `write(json, result)`.
 template <typename T, typename Write>
-Writing Ask(Exchange& exchange, void (Engine::*ask)(Engine::Reply<T>), Write write) {
-  Pending<T> pending(exchange);
-  (exchange.services().engine.*ask)(pending.callback());
+Writing ReplyWhenReady(Exchange& exchange, Pending<T> pending, Write write) {
   while (!pending.ready()) co_yield Progress::kWaiting;
   if (pending.result().ok()) {
     write(exchange.json.BeginObject(), *pending.result());
@@ -19,6 +17,13 @@ Writing Ask(Exchange& exchange, void (Engine::*ask)(Engine::Reply<T>), Write wri
   } else {
     co_yield ReplyWithError(exchange, pending.result().status());
   }
+}
+
+template <typename T, typename Write>
+Writing Ask(Exchange& exchange, void (Engine::*ask)(Engine::Reply<T>), Write write) {
+  Pending<T> pending(exchange);
+  (exchange.services().engine.*ask)(pending.callback());
+  return ReplyWhenReady(exchange, std::move(pending), write);
 }
 
 // Scrapes have a budget of their own, so that they are answered when requests have taken all of
@@ -67,8 +72,12 @@ Writing ServeFlushCache(Exchange& exchange) {
 }
 
 Writing ServeSleep(Exchange& exchange) {
-  return Ask(exchange, &Engine::Sleep,
-             [](JsonWriter& json, int64_t bytes) { json.Key("freed_bytes").Int(bytes); });
+  Pending<int64_t> pending(exchange);
+  // If the client leaves, this coroutine is destroyed, which calls the sleep off.
+  const Engine::Hold hold = exchange.services().engine.BeginSleep(pending.callback());
+  co_yield ReplyWhenReady(exchange, std::move(pending), [](JsonWriter& json, int64_t bytes) {
+    json.Key("freed_bytes").Int(bytes);
+  });
 }
 
 Writing ServeWakeUp(Exchange& exchange) {

@@ -1,142 +1,14 @@
-// The engine against workers that answer only when the test says so, which reaches the orderings
-// that a real worker passes through too quickly to hit.
 #include "scheduler/engine/step_loop.h"
 
-#include <gmock/gmock.h>
-#include <gtest/gtest.h>
-
-#include <deque>
-#include <future>
-#include <memory>
 #include <string>
+#include <vector>
 
 #include "scheduler/engine/request_state.h"
 #include "scheduler/engine/step_agreement.h"
-#include "tests/scheduler/engine/byte_model.h"
-#include "tests/support/status_matchers.h"
+#include "tests/scheduler/engine/step_loop_fixture.h"
 
 namespace cistern {
 namespace {
-
-// Records what it is sent. The test reads that only while the loop is settled.
-struct ScriptedWorkers final : WorkerGroup {
-  void BeginEpoch(Reply<Epoch> begun, Reply<StepResult> result) override {
-    on_begun = std::move(begun);
-    on_result = std::move(result);
-  }
-  void EndEpoch(const absl::Status& cause) override {
-    causes.push_back(cause);
-    steps.clear();
-    sleep = wake = nullptr;
-  }
-  void Step(const StepPlan& plan) override { steps.push_back(plan); }
-  void FinishAndRelease(const Release& release, Done done) override {
-    releases.emplace_back(release, std::move(done));
-  }
-  void GetState(Reply<std::vector<WorkerState>> reply) override {
-    reply(std::vector<WorkerState>());
-  }
-  void Sleep(Reply<int64_t> reply) override { sleep = std::move(reply); }
-  void Wake(Reply<int64_t> reply) override { wake = std::move(reply); }
-
-  Reply<Epoch> on_begun;
-  Reply<StepResult> on_result;
-  std::vector<absl::Status> causes;
-  std::deque<StepPlan> steps;
-  std::deque<std::pair<Release, Done>> releases;
-  Reply<int64_t> sleep;
-  Reply<int64_t> wake;
-};
-
-class StepLoopTest : public testing::Test {
- protected:
-  explicit StepLoopTest(DeviceKind device = DeviceKind::kCpu)
-      : plan_{.capacity = {.num_blocks = 16,
-                           .max_model_len = 256,
-                           .max_num_seqs = 2,
-                           .max_num_batched_tokens = 64,
-                           .device = device}} {
-    loop_.Start();
-    BringWorkersUp();
-  }
-
-  void BringWorkersUp() {
-    Settle();
-    std::exchange(workers_.on_begun, nullptr)(++epoch_);
-    Settle();
-  }
-
-  void Crash() {
-    workers_.on_result(absl::UnavailableError("gone"));
-    Settle();
-  }
-
-  void FallAsleep(int64_t bytes) {
-    loop_.Sleep([](const absl::StatusOr<int64_t>&) {});
-    Settle();
-    std::exchange(workers_.sleep, nullptr)(bytes);
-    Settle();
-  }
-
-  // Returns once the loop has handled every event so far.
-  ServerStatus Settle() {
-    const auto status = std::make_shared<std::promise<ServerStatus>>();
-    std::future<ServerStatus> settled = status->get_future();
-    loop_.GetStatus([status](const absl::StatusOr<ServerStatus>& reply) {
-      status->set_value(reply.value_or(ServerStatus()));
-    });
-    return settled.get();
-  }
-
-  absl::StatusOr<Generation> Submit(RequestDraft draft) {
-    absl::StatusOr<Generation> generation =
-        loop_.Submit(*validator_.Validate(std::move(draft)), [] {});
-    Settle();
-    return generation;
-  }
-
-  // Answers a step for each byte, which every sequence in it samples.
-  void Sample(std::string_view text) {
-    for (const char byte : text) {
-      ASSERT_THAT(workers_.steps.size(), testing::AnyOf(1, 2));
-      StepResult result{.step = workers_.steps.front().step};
-      result.chunks.assign(workers_.steps.front().chunks.size(), {.num_logprobs = 1});
-      result.logprobs.assign(result.chunks.size(), {.token = static_cast<unsigned char>(byte)});
-      workers_.steps.pop_front();
-      workers_.on_result(result);
-      Settle();
-    }
-  }
-
-  void AcknowledgeAll() {
-    for (const auto& [release, done] : std::exchange(workers_.releases, {})) done(absl::OkStatus());
-    Settle();
-  }
-
-  static std::string ReadAll(Generation& generation) {
-    std::string text;
-    while (const std::optional<Delta> delta = generation.Next()) text += delta->text;
-    return text;
-  }
-
-  const ServedModel model_ = ByteModel();
-  const MemoryPlan plan_;
-  const Validator validator_{model_, plan_.capacity, plan_.limits};
-  Log log_{LogFormat::kText};
-  Metrics metrics_{{}, plan_, log_};
-  RequestMemory memory_{plan_.limits};
-  ScriptedWorkers workers_;
-  std::optional<int64_t> headroom_bytes_;
-  absl::Status failure_;
-  Epoch epoch_;
-  StepLoop loop_{{.capacity = plan_.capacity,
-                  .max_queued_requests = 2,
-                  .read_headroom_bytes = [this] { return headroom_bytes_; },
-                  .on_failure = [this](absl::Status cause) { failure_ = std::move(cause); }},
-                 workers_,
-                 memory_,
-                 metrics_};
-};
 
 TEST_F(StepLoopTest, LastRequestIsReleasedWithoutAnotherStep) {
   Generation generation = *Submit(DraftOf("Hi"));
@@ -161,6 +33,12 @@ TEST_F(StepLoopTest, ACancelIsReleasedWhileItsStepStillRuns) {
   EXPECT_EQ(memory_.used_bytes(), 0);
   Sample("xy");
   EXPECT_TRUE(workers_.steps.empty());
+}
+
+TEST_F(StepLoopTest, AReaderThatIsCutOffCountsAsStalled) {
+  Submit(DraftOf("Hi"))->Cancel(absl::DeadlineExceededError("unread"));
+  Settle();
+  EXPECT_THAT(metrics_.Scrape(), testing::ContainsRegex("reason=\"stalled\"[^ ]* 1\n"));
 }
 
 TEST_F(StepLoopTest, AReleaseThatTheConnectionDropsIsSentAgain) {
@@ -234,7 +112,7 @@ TEST_F(StepLoopTest, AFullQueueRefusesAndKeepsNothing) {
 TEST_F(StepLoopTest, SleepWaitsForAcceptedRequestsAndTheirRelease) {
   Generation generation = *Submit(DraftOf("Hi"));
   absl::StatusOr<int64_t> freed_bytes;
-  loop_.Sleep([&](absl::StatusOr<int64_t> reply) { freed_bytes = std::move(reply); });
+  Sleep([&](absl::StatusOr<int64_t> reply) { freed_bytes = std::move(reply); });
   EXPECT_EQ(Settle().state, ServerState::kDraining);
   EXPECT_TRUE(absl::IsUnavailable(Submit(DraftOf("late")).status()));
 
@@ -247,10 +125,66 @@ TEST_F(StepLoopTest, SleepWaitsForAcceptedRequestsAndTheirRelease) {
   EXPECT_EQ(ReadAll(generation), "ok");
 }
 
+TEST_F(StepLoopTest, AWakeCallsOffEverySleepThatWaits) {
+  const Generation generation = *Submit(DraftOf("Hi"));
+  std::vector<absl::StatusCode> codes;
+  const auto keep = [&](const absl::StatusOr<int64_t>& reply) {
+    codes.push_back(reply.status().code());
+  };
+  for (int i = 0; i < 64; ++i) Sleep(keep);  // As many as may wait.
+  loop_.Wake(keep);
+  EXPECT_EQ(Settle().state, ServerState::kServing);
+  std::vector expected(64, absl::StatusCode::kAborted);
+  expected.push_back(absl::StatusCode::kOk);
+  EXPECT_EQ(codes, expected);
+
+  Sample("\nx");
+  AcknowledgeAll();
+  EXPECT_EQ(workers_.sleep, nullptr);
+}
+
+TEST_F(StepLoopTest, ASleepWaitsUntilTheLastOfItsCallersLeaves) {
+  const Generation generation = *Submit(DraftOf("Hi"));
+  int num_replies = 0;
+  for (int i = 0; i < 2; ++i) Sleep([&](const absl::StatusOr<int64_t>&) { ++num_replies; });
+  holds_.front().reset();
+  EXPECT_EQ(Settle().state, ServerState::kDraining);
+  holds_.back().reset();
+  EXPECT_EQ(Settle().state, ServerState::kServing);
+  EXPECT_EQ(num_replies, 2);
+}
+
+TEST_F(StepLoopTest, ASleepThatWaitsForARecoveryIsCalledOffToo) {
+  Crash();
+  Sleep([](const absl::StatusOr<int64_t>&) {});
+  EXPECT_EQ(Settle().state, ServerState::kDraining);
+  holds_.clear();
+  EXPECT_EQ(Settle().state, ServerState::kRecovering);
+}
+
+TEST_F(StepLoopTest, ASleepThatTheWorkersHaveBegunGoesOnWithoutItsCaller) {
+  Sleep([](const absl::StatusOr<int64_t>&) {});
+  Settle();
+  holds_.clear();
+  EXPECT_EQ(Settle().state, ServerState::kDraining);
+  workers_.sleep(1);
+  EXPECT_EQ(Settle().state, ServerState::kAsleep);
+}
+
+TEST_F(StepLoopTest, CallingOffASleepDoesNotUndoRefusingRequests) {
+  const Generation generation = *Submit(DraftOf("Hi"));
+  Sleep([](const absl::StatusOr<int64_t>&) {});
+  Settle();
+  loop_.RefuseRequests();
+  holds_.clear();
+  Settle();
+  EXPECT_THAT(Submit(DraftOf("late")), FailsWith("draining"));
+}
+
 TEST_F(StepLoopTest, AFailedWakeStaysAsleepAndCanBeTriedAgain) {
   absl::StatusOr<int64_t> last_reply;
   const auto keep = [&](absl::StatusOr<int64_t> reply) { last_reply = std::move(reply); };
-  loop_.Sleep(keep);
+  Sleep(keep);
   loop_.Wake(keep);
   Settle();
   workers_.sleep(1);
@@ -269,7 +203,7 @@ TEST_F(StepLoopTest, AFailedWakeStaysAsleepAndCanBeTriedAgain) {
 TEST_F(StepLoopTest, WakeIsNotTriedWhenTheSystemLacksTheRoom) {
   absl::StatusOr<int64_t> woken;
   headroom_bytes_ = 999;
-  loop_.Sleep([](const absl::StatusOr<int64_t>&) {});
+  Sleep([](const absl::StatusOr<int64_t>&) {});
   loop_.Wake([&](absl::StatusOr<int64_t> reply) { woken = std::move(reply); });
   Settle();
   workers_.sleep(1000);
@@ -286,7 +220,7 @@ class GpuStepLoopTest : public StepLoopTest {
 
 TEST_F(GpuStepLoopTest, WakeNeedsNoRoomOnTheHost) {
   headroom_bytes_ = 999;
-  loop_.Sleep([](const absl::StatusOr<int64_t>&) {});
+  Sleep([](const absl::StatusOr<int64_t>&) {});
   loop_.Wake([](const absl::StatusOr<int64_t>&) {});
   Settle();
   workers_.sleep(1000);
@@ -320,7 +254,7 @@ TEST_F(StepLoopTest, WorkersThatDieAsleepAreRestartedWhenThereIsRoomAndSleepAgai
 
 TEST_F(StepLoopTest, ASleepThatACrashInterruptsIsSentAgain) {
   absl::StatusOr<int64_t> freed_bytes;
-  loop_.Sleep([&](absl::StatusOr<int64_t> reply) { freed_bytes = std::move(reply); });
+  Sleep([&](absl::StatusOr<int64_t> reply) { freed_bytes = std::move(reply); });
   Settle();
   std::exchange(workers_.sleep, nullptr)(absl::UnavailableError("gone"));
   BringWorkersUp();
