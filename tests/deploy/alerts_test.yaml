@@ -161,3 +161,90 @@ tests:
         exp_alerts:
           - exp_labels: {job: cistern, severity: critical}
             exp_annotations: {summary: No server of cistern answers Prometheus.}
+
+  - name: down, when the last pod is gone
+    interval: 1m
+    input_series:
+      - {series: 'up{job="cistern", instance="bad", pod="a"}', values: 1x4 stale}
+      - {series: 'up{job="other", instance="bad"}', values: 1x20}
+    alert_rule_test:
+      - {alertname: CisternDown, eval_time: 9m}
+      - alertname: CisternDown
+        eval_time: 11m
+        exp_alerts: &down
+          - exp_labels: {job: cistern, severity: critical}
+            exp_annotations: {summary: No server of cistern answers Prometheus.}
+
+  - name: down, when pods come and go and none answers
+    interval: 1m
+    input_series:
+      - {series: 'up{job="cistern", instance="a", pod="a", service="cistern"}', values: 0 0 stale}
+      - {series: 'up{job="cistern", instance="b", pod="b", service="cistern"}', values: _x4 0 0 stale}
+    alert_rule_test:
+      - {alertname: CisternDown, eval_time: 5m, exp_alerts: *down}
+
+  - name: one replica down, but not for a download
+    interval: 1m
+    input_series:
+      - {series: 'up{job="cistern", instance="bad"}', values: 0x40}
+      - {series: 'up{job="cistern", instance="new"}', values: 0x20 1x19}
+    alert_rule_test:
+      - {alertname: CisternReplicaDown, eval_time: 20m}
+      - alertname: CisternReplicaDown
+        eval_time: 31m
+        exp_alerts:
+          - exp_labels: *warning
+            exp_annotations: {summary: bad has not answered Prometheus for half an hour.}
+
+  - name: restarting again and again
+    interval: 10m
+    input_series:
+      - {series: 'cistern_start_time_seconds{job="cistern", instance="bad"}', values: 0+600x5}
+      - {series: 'cistern_start_time_seconds{job="cistern", instance="upgraded"}', values: 0 600x4}
+    alert_rule_test:
+      - {alertname: CisternKeepsRestarting, eval_time: 25m}
+      - alertname: CisternKeepsRestarting
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: *critical
+            exp_annotations: {summary: bad has restarted three times in an hour.}
+
+  - name: stuck draining
+    interval: 1m
+    input_series:
+      - {series: 'cistern_server_state{job="cistern", instance="bad", state="draining"}', values: 1x15}
+      - {series: 'cistern_server_state{job="cistern", instance="slow", state="draining"}', values: 1x5 0x9}
+    alert_rule_test:
+      - {alertname: CisternStuckDraining, eval_time: 5m}
+      - alertname: CisternStuckDraining
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {job: cistern, instance: bad, state: draining, severity: critical}
+            exp_annotations: {summary: bad has refused requests for ten minutes while it drains.}
+
+  - name: overloaded, but not for a burst or for bad requests
+    interval: 1m
+    input_series:
+      - {series: 'cistern_requests_rejected_total{job="cistern", instance="bad", reason="overloaded"}', values: 0+9x15}
+      - {series: 'cistern_requests_rejected_total{job="cistern", instance="burst", reason="overloaded"}', values: 0 900x14}
+      - {series: 'cistern_requests_rejected_total{job="cistern", instance="strict", reason="invalid"}', values: 0+9x15}
+    alert_rule_test:
+      - {alertname: CisternOverloaded, eval_time: 9m}
+      - alertname: CisternOverloaded
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {job: cistern, instance: bad, reason: overloaded, severity: warning}
+            exp_annotations: {summary: bad has been turning requests away for ten minutes.}
+
+  - name: requests that fail, but not those that are cancelled
+    interval: 1m
+    input_series:
+      - {series: 'cistern_request_failure_total{job="cistern", instance="bad", reason="error"}', values: 0x4 1x5}
+      - {series: 'cistern_request_failure_total{job="cistern", instance="left", reason="cancelled"}', values: 0+9x10}
+    alert_rule_test:
+      - {alertname: CisternRequestsFailing, eval_time: 4m}
+      - alertname: CisternRequestsFailing
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {job: cistern, instance: bad, reason: error, severity: warning}
+            exp_annotations: {summary: Requests that bad had accepted ended in an error.}

@@ -50,6 +50,22 @@ groups:
         annotations:
           summary: "The queue of {{ $labels.instance }} has been growing for ten minutes."
 
+      # A queue that is full has stopped growing.
+      - alert: CisternOverloaded
+        expr: |
+          rate(cistern_requests_rejected_total{job="cistern", reason="overloaded"}[2m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has been turning requests away for ten minutes."
+
+      - alert: CisternRequestsFailing
+        expr: |
+          increase(cistern_request_failure_total{job="cistern", reason="error"}[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Requests that {{ $labels.instance }} had accepted ended in an error."
+
       - alert: CisternNoProgress
         expr: |
           cistern_num_requests_running{job="cistern"} + cistern_num_requests_waiting{job="cistern"} > 0
@@ -76,9 +92,35 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} has been waiting for its workers for twenty minutes."
 
+      - alert: CisternStuckDraining
+        expr: |
+          cistern_server_state{job="cistern", state="draining"} == 1
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has refused requests for ten minutes while it drains."
+
+      # Each restart resets the counters, and the waits of the alerts above.
+      - alert: CisternKeepsRestarting
+        expr: |
+          changes(cistern_start_time_seconds{job="cistern"}[1h]) >= 3
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has restarted three times in an hour."
+
+      - alert: CisternReplicaDown
+        expr: |
+          up{job="cistern"} == 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has not answered Prometheus for half an hour."
+
+      # With no pod there is no `up` at all. Both halves give the same labels, so pods that come
+      # and go do not restart the wait.
       - alert: CisternDown
         expr: |
-          max without (instance, pod) (up{job="cistern"}) == 0
+          max by (job, namespace) (up{job="cistern"}) == 0 or absent(up{job="cistern"})
         for: 5m
         labels: {severity: critical}
         annotations:
