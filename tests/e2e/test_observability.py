@@ -1,7 +1,9 @@
 """What operators see: the metrics and the log."""
 
 import json
+import math
 import subprocess
+from itertools import pairwise
 
 import pytest
 
@@ -24,8 +26,31 @@ def send_one_of_each(server):
         server.wait_for_requests(0)
     error_of(server.client.start(PROMPT, n=0))
     too_large = {"prompt": [[7]] * 16, "n": 128, "max_tokens": 250, "logprobs": 20}
-    assert server.post("/v1/completions", too_large).status in (400, 413)
+    assert server.post("/v1/completions", too_large).status == 413
     server.wait_until_idle()
+
+
+def buckets_of(metrics, name):
+    """Each bucket's upper bound, and how many observations are in it and in no lower one."""
+    totals = sorted(
+        (float(labels["le"]), count)
+        for found, labels, count in metrics.samples
+        if found == f"cistern_{name}_bucket"
+    )
+    return [(bound, count - below) for (_, below), (bound, count) in pairwise([(0, 0), *totals])]
+
+
+def bounds_of(metrics, name):
+    return [bound for bound, _ in buckets_of(metrics, name)]
+
+
+def assert_buckets_fit_the_sum(metrics, name):
+    least = most = 0
+    for (lower, _), (upper, count) in pairwise([(0, 0), *buckets_of(metrics, name)]):
+        assert count >= 0, name
+        if count:
+            least, most = least + count * lower, most + count * upper
+    assert least < metrics(f"{name}_sum") <= most < math.inf, name
 
 
 def test_counters_and_histograms_add_up(serve):
@@ -59,8 +84,9 @@ def test_counters_and_histograms_add_up(serve):
     }
     for name, count in counts.items():
         assert metrics(f"{name}_count") == metrics(f"{name}_bucket", le="+Inf") == count, name
-        assert metrics(f"{name}_sum") > 0
-    assert metrics("inter_token_latency_seconds_bucket", le="0.001") <= 2 * 9 + 2
+        assert_buckets_fit_the_sum(metrics, name)
+    assert bounds_of(metrics, "inter_token_latency_seconds")[:4] == [0.001, 0.0025, 0.005, 0.01]
+    assert bounds_of(metrics, "time_to_first_token_seconds")[0] == 0.001
 
 
 def test_gauges_follow_the_queue_and_are_scraped_while_a_step_is_stuck(serve):
