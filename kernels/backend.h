@@ -45,6 +45,11 @@ class Backend {
   // Host memory to read weights into, free for that until WarmUp.
   virtual std::span<std::byte> LoadBuffer() = 0;
 
+  // Runs each task once, for reading weights, on as many host threads as it has for that.
+  virtual void RunLoadTasks(int num_tasks, absl::FunctionRef<void(int task)> run) {
+    for (int task = 0; task < num_tasks; ++task) run(task);
+  }
+
   // These copy from the host to the arena. PackRows takes whole rows, in row-major order and in the
   // matrix's type, and stores them from `first_row` on.
   virtual absl::Status Store(std::span<const std::byte> bytes, std::byte* to) = 0;

@@ -60,6 +60,10 @@ class CpuBackend final : public Backend {
 
   std::span<std::byte> LoadBuffer() override { return load_buffer_; }
 
+  void RunLoadTasks(int num_tasks, absl::FunctionRef<void(int task)> run) override {
+    workspace_.ParallelFor(num_tasks, [run](int task, int /*thread*/) { run(task); });
+  }
+
   absl::Status Store(std::span<const std::byte> bytes, std::byte* to) override {
     std::ranges::copy(bytes, to);
     return absl::OkStatus();

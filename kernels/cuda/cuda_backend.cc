@@ -4,8 +4,10 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <functional>
 #include <string>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -85,6 +87,17 @@ class CudaBackend final : public Backend {
   Communicator* communicator() override { return communicator_.get(); }
 
   std::span<std::byte> LoadBuffer() override { return parts_.queue.pinned(); }
+
+  // Filling the pinned buffer takes far longer than starting a thread, and a second one more than
+  // repays hashing the weights.
+  void RunLoadTasks(int num_tasks, absl::FunctionRef<void(int task)> run) override {
+    std::atomic<int> next = 0;
+    const auto take_tasks = [&] {
+      for (int task = next++; task < num_tasks; task = next++) run(task);
+    };
+    const std::jthread helper = num_tasks > 1 ? std::jthread(take_tasks) : std::jthread();
+    take_tasks();
+  }
 
   absl::Status Store(std::span<const std::byte> bytes, std::byte* to) override {
     RETURN_IF_ERROR(UseDevice());
