@@ -66,15 +66,21 @@ def test_a_stream_that_waits_gets_comments_that_clients_skip(serve):
         openai.OpenAI(base_url=server.http_url + "/v1", api_key="unused") as client,
         RawConnection(server) as whole,
         RawConnection(server) as raw,
+        RawConnection(server) as go,
     ):
         with server.frozen():
             whole.send(post(CHAT, fields))
             stream = client.chat.completions.create(**fields, stream=True)
+            go.send(post(CHAT, fields | {"stream": True}, "X-Stainless-Lang: go"))
             raw.send(post("/generate", sglang))
             raw.socket.settimeout(40)
             assert raw.read_head().status == 200
             chunks = raw.chunks()
             assert next(chunks) == b": keep-alive\n\n"
+            assert go.read_head().status == 200
+            go_chunks = go.chunks()
+            assert next(go_chunks) == b": keep-alive\n"
         text = "".join(chunk.choices[0].delta.content for chunk in stream)
         assert text == whole.read().json()["choices"][0]["message"]["content"]
+        assert b"".join(go_chunks).endswith(b"data: [DONE]\n\n")
         assert b"".join(chunks).endswith(b"}\n\ndata: [DONE]\n\n")

@@ -67,6 +67,7 @@ def test_a_page_whose_name_resolves_to_the_server_cannot_read(tiny_server, sign)
             ["User-Agent: OpenAI/JS", "accept-language: *", "sec-fetch-mode: cors"],
         ),
         ("llm.example.com", ["User-Agent: Mozilla/5.0 (Windows NT 10.0) PowerShell/7.4"]),
+        ("llm.example.com", ["Accept-Language: en", "Accept-Encoding: gzip, deflate, br"]),
         ("llm.example.com", [CHROME, "Sec-Fetch-Site: none"]),
         ("cistern.default.svc:8000", ["User-Agent: Prometheus/2.42"]),
         ("192.0.2.7:8000", ["User-Agent: kube-probe/1.30"]),

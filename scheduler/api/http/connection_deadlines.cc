@@ -15,8 +15,10 @@ constexpr std::chrono::minutes kKeepAliveTimeout(15);
 // Proxies cut a reply that has been silent for as little as 15 seconds.
 constexpr std::chrono::seconds kLongestSilence(10);
 
-// It ends with a blank line, or clients that split a stream at those would drop the next event.
-constexpr std::string_view kStreamComment = ": keep-alive\n\n";
+// Clients that split a stream at blank lines need one after a comment, or they drop the next event.
+// Most versions of OpenAI's Go SDK take that line for an empty event, and fail.
+constexpr std::string_view kComment = ": keep-alive\n";
+constexpr std::string_view kCommentAndBlankLine = ": keep-alive\n\n";
 
 // While seats are short, an upload may pause for this fraction of the stall timeout.
 constexpr int kPausesPerTimeout = 30;
@@ -99,7 +101,7 @@ void Connection::CheckReader(TimePoint now, Shortage shortage) {
 void Connection::KeepStreamAlive(TimePoint now) {
   const bool is_stream = request_->head_sent && request_->exchange.content_type == kEventStreamType;
   if (!is_stream || now - last_write_ < kLongestSilence) return;
-  AddToBody(kStreamComment);
+  AddToBody(parser_->head().from_go_sdk ? kComment : kCommentAndBlankLine);
   Enter(State::kReplying);
   Flush();
 }

@@ -41,7 +41,9 @@ void NoteSender(std::string_view name, std::string_view value, SenderHeaders& se
   } else if (name == "sec-fetch-site") {
     sender.site = SiteOf(value);
   } else if (name == "sec-fetch-mode") {
-    sender.has_fetch_mode = true;
+    sender.has_secure_context_header = true;
+  } else if (name == "accept-encoding") {
+    sender.has_secure_context_header |= value.find("br") != std::string_view::npos;
   } else if (name == "sec-fetch-dest") {
     sender.opens_document = value == "document";
   } else if (name == "accept-language") {
@@ -63,6 +65,8 @@ void RequestHead::Note(std::string_view name, std::string_view value) {
     encoded |= !value.empty() && !Is(value, "identity");
   } else if (name == "transfer-encoding") {
     encoded |= !Is(value, "chunked");
+  } else if (name == "x-stainless-lang") {
+    from_go_sdk = value == "go";
   } else if (name == "x-request-id") {
     // One byte over the limit is enough for the validator to refuse it.
     request_id = value.substr(0, kMaxLabelBytes + 1);

@@ -17,9 +17,11 @@ struct SenderHeaders {
   std::string requested_headers;  // Of a CORS preflight.
   Site site = Site::kUnknown;
   bool asks_for_method = false;  // As a CORS preflight does.
-  bool has_fetch_mode = false;   // Sec-Fetch-Mode.
   bool opens_document = false;   // In a tab or a window, by Sec-Fetch-Dest.
   bool has_browser_header = false;
+  // Sec-Fetch-Mode, or Brotli in Accept-Encoding. No page can set either, and a browser sends them
+  // only along with Sec-Fetch-Site.
+  bool has_secure_context_header = false;
   bool has_proxy_header = false;
 };
 
@@ -37,6 +39,7 @@ struct RequestHead {
   bool expects_continue = false;
   bool encoded = false;  // Compressed, by Content-Encoding or Transfer-Encoding.
   bool chunked = false;
+  bool from_go_sdk = false;  // OpenAI's.
   uint64_t content_bytes = 0;
 };
 

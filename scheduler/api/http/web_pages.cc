@@ -7,10 +7,10 @@ namespace {
 
 using Site = SenderHeaders::Site;
 
-// Node's fetch has a browser's headers, but it sends Sec-Fetch-Mode without Sec-Fetch-Site. No
-// browser does that, and no page can set either.
+// Some libraries, such as Node's fetch, send a browser's headers in a mix that no browser would.
 bool IsBrowser(const SenderHeaders& sender) {
-  return sender.site != Site::kUnknown || (sender.has_browser_header && !sender.has_fetch_mode);
+  return sender.site != Site::kUnknown ||
+         (sender.has_browser_header && !sender.has_secure_context_header);
 }
 
 // Whether a stranger could have loaded a page under this name, and then pointed the name at this
