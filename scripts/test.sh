@@ -9,8 +9,8 @@ cd "$root"
 
 case $* in
   '') ;;
-  deploy | neon | package) exec "$root/scripts/test_$1.sh" ;;
-  *) die "test takes deploy, neon, package or nothing; docs/development.md shows how to run single tests" ;;
+  deploy | neon | package | sanitizers) exec "$root/scripts/test_$1.sh" ;;
+  *) die "test takes deploy, neon, package, sanitizers or nothing; docs/development.md shows how to run single tests" ;;
 esac
 
 # For the examples in clients/. Unless 1.5 is named, gRPC-Go comes with a protobuf that is too old.

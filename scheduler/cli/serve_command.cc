@@ -10,6 +10,7 @@
 #include "common/queued_streams.h"
 #include "scheduler/api/grpc/grpc_server.h"
 #include "scheduler/api/http/http_server.h"
+#include "scheduler/api/http/socket.h"
 #include "scheduler/api/tls_memory.h"
 #include "scheduler/cli/plan/print_plan.h"
 #include "scheduler/cli/print.h"
@@ -72,6 +73,7 @@ class Server {
   }
 
   absl::Status Run() {
+    ConfigureTls(security_);
     // The ports open first: one that is taken is found at once, and probes are answered meanwhile.
     ASSIGN_OR_RETURN(grpc_, GrpcServer::Start(services_, security_, flags_.host, flags_.grpc_port));
     ASSIGN_OR_RETURN(http_,

@@ -48,7 +48,7 @@ def test_a_reader_that_stops_is_cut_off_and_logged_as_that(server):
             reader.read()
     cut, ended = lines()
     assert "stopped reading" in cut and "--stall-timeout" in cut
-    assert "request ended" in ended
+    assert "outcome=stalled" in ended
     server.wait_until_clean()
 
 

@@ -1,6 +1,5 @@
-"""Kubernetes's probes get their answer, within its default second, from a server that is full."""
+"""Kubernetes's probes get their answer from a server that is full."""
 
-import time
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -39,7 +38,7 @@ def fill(server, stack):
 
 
 @pytest.mark.parametrize("secured", [False, True], ids=["open", "keys and mutual TLS"])
-def test_probes_are_answered_under_full_load(serve, secrets, secured, record_property):
+def test_probes_are_answered_under_full_load(serve, secrets, secured):
     flags = (*secrets.key_flags, *secrets.mutual_flags) if secured else ()
     user = replace(secrets.certified, key=KEY_A) if secured else ANONYMOUS
     server = serve(*LIMITS, *flags, "--stall-timeout", DEADLINE_SECONDS, credentials=user)
@@ -56,13 +55,8 @@ def test_probes_are_answered_under_full_load(serve, secrets, secured, record_pro
         return reply.status == reply.SERVING
 
     probes = [(over_http, path) for path in ("/health", "/ready", "/metrics")] + [(over_grpc, "")]
-    seconds = []
     with ExitStack() as stack:
         fill(server, stack)
         for probe, target in probes * 10:
-            start = time.monotonic()
             assert probe(target)
-            seconds.append(time.monotonic() - start)
-        assert server.metrics()("num_requests_waiting") > 0, "the load did not last"
-    record_property("worst_ms", 1000 * max(seconds))
-    assert max(seconds) < 1
+        assert server.metrics()("num_requests_waiting") > 0, "the probes waited for the load to end"

@@ -283,7 +283,7 @@ class HttpServer::Listener {
 absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const Services& services,
                                                               const Security& security, Log& log,
                                                               const std::string& host, int port) {
-  ASSIGN_OR_RETURN(Descriptor socket, ListenForHttp(host, port, security));
+  ASSIGN_OR_RETURN(Descriptor socket, ListenForHttp(host, port));
   auto listener = std::make_unique<Listener>(services, security, log, std::move(socket));
   RETURN_IF_ERROR(listener->Start());
   return std::unique_ptr<HttpServer>(new HttpServer(std::move(listener)));

@@ -1,3 +1,5 @@
+#include <absl/cleanup/cleanup.h>
+
 #include <utility>
 
 #include "scheduler/api/http/accept_request.h"
@@ -55,6 +57,9 @@ Writing ServeInference(Exchange& exchange, Dialect dialect) {
   const ReplyContext reply{exchange.services().model, accepted->format, accepted->generation,
                            exchange.json};
   exchange.request_id = reply.request().id;
+  const absl::Cleanup name_the_cut = [&exchange, &reply] {
+    if (!exchange.cut.ok()) reply.generation.Cancel(exchange.cut);
+  };
   while (!reply.request().stream && !reply.generation.ending()) co_yield Progress::kWaiting;
   co_yield WriteReply(exchange, reply);
 }

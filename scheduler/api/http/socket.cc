@@ -39,7 +39,11 @@ int TakeError(const SSL* tls, int result) {
   return error;
 }
 
-void ConfigureTls(SSL_CTX* context, bool wants_client_certificates) {
+}  // namespace
+
+void ConfigureTls(const Security& security) {
+  if (!security.uses_tls()) return;
+  SSL_CTX* const context = security.tls.context.get();
   SSL_CTX_set_min_proto_version(context, TLS1_2_VERSION);
   SSL_CTX_set_cipher_list(context, "ECDHE+AESGCM:ECDHE+CHACHA20");  // For TLS 1.2.
   // A connection keeps its buffers, so that it needs no more room once it is established.
@@ -54,10 +58,8 @@ void ConfigureTls(SSL_CTX* context, bool wants_client_certificates) {
   SSL_CTX_set_options(context, SSL_OP_NO_TICKET | SSL_OP_NO_RENEGOTIATION);
 
   // Probes have no certificate, so it is each route that insists on one.
-  if (wants_client_certificates) SSL_CTX_set_verify(context, SSL_VERIFY_PEER, nullptr);
+  if (security.wants_client_certificates()) SSL_CTX_set_verify(context, SSL_VERIFY_PEER, nullptr);
 }
-
-}  // namespace
 
 void Socket::FreeTls::operator()(SSL* tls) const { SSL_free(tls); }
 
@@ -150,13 +152,9 @@ void Socket::DiscardOnClose() {
   SetOption(descriptor_, SOL_SOCKET, SO_LINGER, linger{.l_onoff = 1, .l_linger = 0});
 }
 
-absl::StatusOr<Descriptor> ListenForHttp(const std::string& host, int port,
-                                         const Security& security) {
+absl::StatusOr<Descriptor> ListenForHttp(const std::string& host, int port) {
   ASSIGN_OR_RETURN(Descriptor listener, Listen("HTTP", host, port));
   SetOption(listener, IPPROTO_TCP, TCP_NOTSENT_LOWAT, kKernelUnsentBytes);
-  if (security.uses_tls()) {
-    ConfigureTls(security.tls.context.get(), security.wants_client_certificates());
-  }
   return listener;
 }
 

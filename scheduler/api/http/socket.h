@@ -75,8 +75,9 @@ class Socket {
   std::unique_ptr<ssl_st, FreeTls> tls_;
 };
 
-// Also sets up the TLS context, if there is one, for its sockets.
-absl::StatusOr<Descriptor> ListenForHttp(const std::string& host, int port,
-                                         const Security& security);
+// Sets up the TLS context, if there is one. Call it before any Socket is made.
+void ConfigureTls(const Security& security);
+
+absl::StatusOr<Descriptor> ListenForHttp(const std::string& host, int port);
 
 }  // namespace cistern
