@@ -9,6 +9,7 @@
 #include "scheduler/api/grpc/parse_message.h"
 #include "scheduler/api/http/batch_request.h"
 #include "scheduler/api/http/http_error.h"
+#include "scheduler/engine/field_error.h"
 
 namespace cistern::grpc_api {
 namespace {
@@ -51,6 +52,8 @@ class RunBatchRow final : public InferenceHandler {
       return absl::FailedPreconditionError(fmt::format(
           "model_fingerprint: the server now has another model, {}", services.model.name));
     }
+    RETURN_IF_ERROR(services.identity.Check(message->model_identity()));
+    const int job_max_model_len = message->max_model_len();
     absl::StatusOr<GenerationRequest> request =
         ParseBatchRequest(services, message->url(), message->body());
     message.reset();
@@ -66,6 +69,12 @@ class RunBatchRow final : public InferenceHandler {
       return Started{.reply = std::make_unique<BatchReply>(services.model, *std::move(accepted))};
     }
     services.metrics.CountRejection(accepted.status());
+    if (IsContextError(accepted.status()) && services.capacity.max_model_len < job_max_model_len) {
+      return absl::FailedPreconditionError(fmt::format(
+          "max_model_len: a row does not fit, as the server's context has shrunk from {} tokens to "
+          "{}; restart it with its earlier --max-model-len and --memory",
+          job_max_model_len, services.capacity.max_model_len));
+    }
     return Started{.refusal = accepted.status()};
   }
 

@@ -22,7 +22,7 @@ namespace {
 class GenerationHandler : public InferenceHandler {
  public:
   // How a method gets from its message to a request that the engine takes.
-  using Prepare = absl::StatusOr<ValidRequest> (*)(const Validator&, Body&, KeyId);
+  using Prepare = absl::StatusOr<ValidRequest> (*)(const Services&, Body&, KeyId);
 
   GenerationHandler(Call& call, const Services& services, Prepare prepare)
       : InferenceHandler(call, services), prepare_(prepare) {}
@@ -33,8 +33,7 @@ class GenerationHandler : public InferenceHandler {
     };
     const auto submit = [&services = services(), prepare = prepare_, body, key = call().key(),
                          listener] {
-      absl::StatusOr<ValidRequest> request =
-          prepare(services.validator.ForBody(body->size()), *body, key);
+      absl::StatusOr<ValidRequest> request = prepare(services, *body, key);
       absl::StatusOr<Generation> generation =
           request.ok() ? services.engine.Submit(*std::move(request), listener) : request.status();
       if (!generation.ok()) services.metrics.CountRejection(generation.status());
@@ -71,8 +70,10 @@ class Generate final : public GenerationHandler {
   Generate(Call& call, const Services& services) : GenerationHandler(call, services, Validate) {}
 
  private:
-  static absl::StatusOr<ValidRequest> Validate(const Validator& validator, Body& body, KeyId key) {
+  static absl::StatusOr<ValidRequest> Validate(const Services& services, Body& body, KeyId key) {
+    const Validator validator = services.validator.ForBody(body.size());
     ASSIGN_OR_RETURN(RequestDraft draft, DecodeGenerateRequest(body.Take()));
+    RETURN_IF_ERROR(services.identity.Check(draft.model_identity));
     draft.key = key;
     ASSIGN_OR_RETURN(ValidRequest request, validator.Validate(std::move(draft)));
     // One message can be on its way to the socket while the next waits for the client.
@@ -112,8 +113,10 @@ class Score final : public GenerationHandler {
   Score(Call& call, const Services& services) : GenerationHandler(call, services, Validate) {}
 
  private:
-  static absl::StatusOr<ValidRequest> Validate(const Validator& validator, Body& body, KeyId key) {
+  static absl::StatusOr<ValidRequest> Validate(const Services& services, Body& body, KeyId key) {
+    const Validator validator = services.validator.ForBody(body.size());
     ASSIGN_OR_RETURN(RequestDraft draft, DecodeScoreRequest(body.Take()));
+    RETURN_IF_ERROR(services.identity.Check(draft.model_identity));
     draft.key = key;
     absl::StatusOr<ValidRequest> request = validator.Validate(std::move(draft));
     if (!request.ok()) {
@@ -213,6 +216,7 @@ v1::GetModelInfoResponse ModelInfo(const Services& services) {
   info.set_max_request_bytes(services.limits.max_request_bytes);
   info.set_max_num_seqs(services.capacity.max_num_seqs);
   info.set_fingerprint(model.fingerprint);
+  info.set_identity(services.identity.Get().value_or(""));
   return info;
 }
 

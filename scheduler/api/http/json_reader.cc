@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <charconv>
 
+#include "scheduler/api/http/json_mistakes.h"
 #include "scheduler/engine/field_error.h"
 #include "scheduler/text/utf8.h"
 
@@ -82,8 +83,11 @@ class SyntaxChecker {
     if (CheckValue(0) && (rest_.empty() || Fail("more follows the JSON value"))) {
       return absl::OkStatus();
     }
-    return InvalidField(field_.empty() ? "body" : field_, "{} at byte {}", problem_,
-                        text_.size() - rest_.size());
+    const size_t offset = text_.size() - rest_.size();
+    const std::string_view mistake = problem_.empty() ? NameJsonMistake(text_, offset) : "";
+    return InvalidField(field_.empty() ? "body" : field_, "{} at byte {}{}{}",
+                        problem_.empty() ? "invalid JSON" : problem_, offset,
+                        mistake.empty() ? "" : ": ", mistake);
   }
 
  private:
@@ -159,7 +163,7 @@ class SyntaxChecker {
   std::string_view text_;
   std::string_view rest_;
   std::string_view field_;
-  std::string problem_ = "invalid JSON";
+  std::string problem_;  // Empty for a plain error of syntax.
 };
 
 // The next quote that has an even number of backslashes before it.

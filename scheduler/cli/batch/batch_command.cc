@@ -28,59 +28,117 @@ uint64_t RandomSeed() {
 
 absl::Status CheckStop(Shutdown& shutdown) {
   const std::optional<absl::Status> reason = shutdown.WaitFor({});
-  if (!reason) return absl::OkStatus();
-  return reason->ok() ? absl::CancelledError("interrupted") : *reason;
+  return reason ? AsInterruption(*reason) : absl::OkStatus();
 }
 
 absl::Status WithHowToGoOn(const absl::Status& failure, const OutputFile& output, bool overwrite) {
   if (failure.ok() || !output.is_file()) return failure;
+  const bool has_remedy = absl::IsInvalidArgument(failure);
   return {failure.code(),
-          fmt::format("{}. The finished rows are in {}: to go on, run the same command again{}",
-                      MessageOf(failure), output.name(), overwrite ? " without --overwrite" : "")};
+          fmt::format("{}. To go on from the rows that {} holds, {}{}", MessageOf(failure),
+                      output.name(),
+                      has_remedy ? "then run the job again" : "run the same command again",
+                      overwrite ? " without --overwrite" : "")};
 }
 
-absl::StatusOr<int64_t> RunRows(const BatchFlags& flags, BatchInput& input, OutputFile& output,
-                                Runner& runner, Shutdown& shutdown) {
-  const auto should_stop = [&shutdown] { return !CheckStop(shutdown).ok(); };
-  RowReader rows(input, runner.model().max_request_bytes);
-  RowDefaults defaults{flags.max_tokens, flags.temperature, flags.seed.value_or(RandomSeed())};
-  EarlierWork earlier;
-  if (output.is_file() && !flags.overwrite) {
-    const JobStamp stamp = JobStamp::Of(runner.model().fingerprint, defaults);
-    ASSIGN_OR_RETURN(
-        earlier, FindEarlierWork(output.name(), rows, stamp, flags.seed.has_value(), should_stop));
-    defaults.job_seed = earlier.job_seed.value_or(defaults.job_seed);
+// One run of a job, from checking what earlier runs wrote to checking that all of it is there.
+class BatchRun {
+ public:
+  BatchRun(const BatchFlags& flags, BatchInput& input, OutputFile& output, Runner& runner,
+           Shutdown& shutdown)
+      : flags_(flags), input_(input), output_(output), runner_(runner), shutdown_(shutdown) {}
+
+  // Returns the number of error rows.
+  absl::StatusOr<int64_t> Run() {
+    if (output_.is_file() && !flags_.overwrite) RETURN_IF_ERROR(Resume());
+
+    // The output is changed only once the model is known to load, and to be the same.
+    ASSIGN_OR_RETURN(const bool has_work, rows_.HasMoreRows());
+    const bool needs_identity = earlier_.stamp && !has_sampled_stamp();
+    if (has_work || needs_identity) RETURN_IF_ERROR(runner_.Begin());
+    if (needs_identity) {
+      RETURN_IF_ERROR(CheckIdentity(output_.name(), *earlier_.stamp, runner_.model().identity));
+    }
+    RETURN_IF_ERROR(output_.Begin(earlier_.num_bytes, should_stop_));
+    if (earlier_.lacks_newline) RETURN_IF_ERROR(output_.Write("\n"));
+
+    Tally tally({earlier_.num_rows, earlier_.num_failed}, input_.num_rows(),
+                /*draws_bar=*/isatty(STDERR_FILENO) == 1 && !output_.is_terminal());
+    absl::Status status = has_work ? RunRows(tally) : absl::OkStatus();
+    if (status.ok()) status = output_.Finish();
+    RETURN_IF_ERROR(WithHowToGoOn(status, output_, flags_.overwrite));
+    if (tally.rows().num_done == 0) {
+      tally.Say(fmt::format("Warning: {} is empty: it has no rows to run.", input_.name()));
+    }
+    tally.SaySummary(output_.name());
+    RETURN_IF_ERROR(last_word_.status());
+    if (!last_word_->empty()) tally.Say(*last_word_);
+    return tally.rows().num_failed;
   }
 
-  // The output is changed only once the model is known to load.
-  const bool has_work = input.num_rows() != earlier.num_rows;
-  if (has_work) RETURN_IF_ERROR(runner.Begin());
-  RETURN_IF_ERROR(output.Begin(earlier.num_bytes, should_stop));
-  if (earlier.lacks_newline) RETURN_IF_ERROR(output.Write("\n"));
+ private:
+  bool has_sampled_stamp() const {
+    return earlier_.stamp && earlier_.stamp->version == IdVersion::kSampledWeights;
+  }
 
-  Tally tally({earlier.num_rows, earlier.num_failed}, input.num_rows(),
-              /*draws_bar=*/isatty(STDERR_FILENO) == 1 && !output.is_terminal());
-  if (!has_work) {
-    RETURN_IF_ERROR(output.Sync());
-    tally.SaySummary(output.name());
-    return earlier.num_failed;
+  absl::Status Resume() {
+    const ResumingJob job{runner_.model().fingerprint, defaults_, flags_.seed.has_value()};
+    ASSIGN_OR_RETURN(earlier_, FindEarlierWork(output_.name(), rows_, job, should_stop_));
+    if (earlier_.stamp) defaults_.job_seed = earlier_.stamp->seed;
+    // If every row failed, a flag such as --max-model-len may have been the cause, and starting
+    // again loses nothing.
+    starts_again_ = earlier_.num_rows > 0 && !earlier_.successes.any && input_.is_file();
+    if (!starts_again_) return absl::OkStatus();
+    earlier_ = {};
+    return rows_.Rewind();
   }
-  if (input.is_json_read_as_text()) {
-    tally.Say("Each line is taken as a prompt, though it looks like JSON: see --input-format.");
+
+  void SayWhatRuns(Tally& tally) const {
+    if (input_.is_json_read_as_text()) {
+      tally.Say("Each line is taken as a prompt, though it looks like JSON: see --input-format.");
+    }
+    if (starts_again_) tally.Say("Starting again, as no row in the output had succeeded.");
+    if (earlier_.num_rows > 0) tally.Say(fmt::format("Resuming after row {}.", earlier_.num_rows));
+    if (has_sampled_stamp()) {
+      tally.Say("An older release began this output, so only samples of the weights are compared.");
+    }
+    tally.Say(fmt::format("Running {} on {}, with --seed {}.", input_.name(), runner_.model().name,
+                          defaults_.job_seed));
   }
-  if (earlier.num_rows > 0) tally.Say(fmt::format("Resuming after row {}.", earlier.num_rows));
-  tally.Say(fmt::format("Running {} on {}, with --seed {}.", input.name(), runner.model().name,
-                        defaults.job_seed));
-  Job job({.defaults = defaults,
-           .retry_timeout = FromSeconds(flags.retry_timeout_seconds),
-           .check_stop = [&shutdown] { return CheckStop(shutdown); }},
-          rows, runner, output, tally);
-  RETURN_IF_ERROR(WithHowToGoOn(job.Run(), output, flags.overwrite));
-  tally.SaySummary(output.name());
-  ASSIGN_OR_RETURN(const std::string last_word, runner.Finish());
-  if (!last_word.empty()) tally.Say(last_word);
-  return tally.rows().num_failed;
-}
+
+  // Goes round again if rows were appended to the input meanwhile.
+  absl::Status RunRows(Tally& tally) {
+    SayWhatRuns(tally);
+    const auto check_stop = [this] {
+      RETURN_IF_ERROR(CheckStop(shutdown_));
+      return input_.CheckUnchanged();
+    };
+    const JobStamp fresh = JobStamp::Of(runner_.model().identity, defaults_, input_.format());
+    const Job::Options options{.defaults = defaults_,
+                               .stamp = earlier_.stamp.value_or(fresh),
+                               .retry_timeout = FromSeconds(flags_.retry_timeout_seconds),
+                               .check_stop = check_stop};
+    for (bool has_more = true; has_more;) {
+      RETURN_IF_ERROR(Job(options, rows_, runner_, output_, tally, earlier_.successes).Run());
+      last_word_ = runner_.Finish();
+      ASSIGN_OR_RETURN(has_more, rows_.HasMoreRows());
+    }
+    return absl::OkStatus();
+  }
+
+  const BatchFlags& flags_;
+  BatchInput& input_;
+  OutputFile& output_;
+  Runner& runner_;
+  Shutdown& shutdown_;
+
+  const std::function<bool()> should_stop_ = [this] { return !CheckStop(shutdown_).ok(); };
+  RowReader rows_{input_, runner_.model().max_request_bytes};
+  RowDefaults defaults_{flags_.max_tokens, flags_.temperature, flags_.seed.value_or(RandomSeed())};
+  EarlierWork earlier_;
+  bool starts_again_ = false;
+  absl::StatusOr<std::string> last_word_ = "";  // The runner's, for after the summary.
+};
 
 }  // namespace
 
@@ -100,8 +158,9 @@ absl::StatusOr<int64_t> RunBatch(const BatchFlags& flags) {
   Log log(LogFormat::kText, LogLevel::kWarning);
   ASSIGN_OR_RETURN(
       const std::unique_ptr<Runner> runner,
-      model ? MakeLocalRunner(flags, *model, shutdown, log) : MakeRemoteRunner(flags.client));
-  return RunRows(flags, *input, output, *runner, shutdown);
+      model ? MakeLocalRunner(flags, *model, shutdown, log)
+            : MakeRemoteRunner(flags.client, FromSeconds(flags.retry_timeout_seconds), shutdown));
+  return BatchRun(flags, *input, output, *runner, shutdown).Run();
 }
 
 }  // namespace cistern

@@ -27,13 +27,14 @@ int MaxRunning(const Runner::Model& model) { return 2 * std::max(model.max_num_s
 
 }  // namespace
 
-Job::Job(Options options, RowReader& rows, Runner& runner, OutputFile& output, Tally& tally)
+Job::Job(Options options, RowReader& rows, Runner& runner, OutputFile& output, Tally& tally,
+         Successes& successes)
     : options_(std::move(options)),
       rows_(rows),
       runner_(runner),
       output_(output),
       tally_(tally),
-      stamp_(JobStamp::Of(runner.model().fingerprint, options_.defaults)),
+      successes_(successes),
       inbox_(std::make_shared<JobInbox>(WindowBytes(runner.model()))),
       throttle_(MaxRunning(runner.model())) {}
 
@@ -117,6 +118,7 @@ absl::Status Job::Settle(Slot& slot, absl::StatusOr<Attempt::Answer> answer) {
   slot.is_answered = true;
   slot.usage = answer->usage;
   slot.row.error = std::move(answer->error);
+  if (slot.row.error) slot.attempt.reset();
   std::string().swap(slot.row.body);
   const int64_t bytes = JobInbox::BytesOf(slot.row);
   inbox_->Release(std::exchange(slot.charged_bytes, bytes) - bytes);
@@ -148,10 +150,23 @@ absl::Status Job::BearWith(const absl::Status& trouble, Clock::duration lasted) 
   return absl::OkStatus();
 }
 
+// A server error waits for the answers to the rows behind it, which show whose fault it is.
+absl::StatusOr<bool> Job::MayWriteFront() const {
+  const Slot& front = window_.front();
+  if (!front.is_answered) return false;
+  RETURN_IF_ERROR(CheckForJobFault(front.row, successes_, runner_.model()));
+  const auto other = std::ranges::find_if_not(window_, HasServerError, &Slot::row);
+  RETURN_IF_ERROR(CheckServerErrors(front.row, other - window_.begin()));
+  return other == window_.end() || other->is_answered;
+}
+
 absl::Status Job::WriteAnsweredRows() {
-  while (!window_.empty() && window_.front().is_answered) {
+  while (!window_.empty()) {
+    ASSIGN_OR_RETURN(const bool may_write, MayWriteFront());
+    if (!may_write) break;
     const Slot& slot = window_.front();
-    RETURN_IF_ERROR(WriteRow(slot.row, stamp_, slot.attempt.get(), output_));
+    RETURN_IF_ERROR(WriteRow(slot.row, options_.stamp, slot.attempt.get(), output_));
+    if (!slot.row.error) successes_.Add(slot.row);
     tally_.Count(slot.row, slot.usage);
     const int64_t bytes = slot.charged_bytes;
     window_.pop_front();

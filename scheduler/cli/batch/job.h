@@ -8,6 +8,7 @@
 #include <set>
 #include <stop_token>
 
+#include "scheduler/cli/batch/job_fault.h"
 #include "scheduler/cli/batch/job_inbox.h"
 #include "scheduler/cli/batch/output_file.h"
 #include "scheduler/cli/batch/row_id.h"
@@ -24,12 +25,14 @@ class Job {
  public:
   struct Options {
     RowDefaults defaults;
+    JobStamp stamp;
     std::chrono::milliseconds retry_timeout{};  // Of refusals with no answer between them.
     std::function<absl::Status()> check_stop;   // An error ends the job, between two rows.
   };
 
   // The references must outlive it.
-  Job(Options options, RowReader& rows, Runner& runner, OutputFile& output, Tally& tally);
+  Job(Options options, RowReader& rows, Runner& runner, OutputFile& output, Tally& tally,
+      Successes& successes);
 
   // Runs the rest of the rows. However it ends, all that finished in order is on disk.
   absl::Status Run();
@@ -52,6 +55,7 @@ class Job {
   absl::Status ProbeIfSilent();
   absl::Status BearWith(const absl::Status& trouble, Throttle::Clock::duration lasted);
   absl::Status WriteAnsweredRows();
+  absl::StatusOr<bool> MayWriteFront() const;
   Slot& SlotOf(int64_t row_number) { return window_[row_number - window_.front().row.number]; }
 
   const Options options_;
@@ -59,8 +63,8 @@ class Job {
   Runner& runner_;
   OutputFile& output_;
   Tally& tally_;
+  Successes& successes_;
 
-  const JobStamp stamp_;
   const std::shared_ptr<JobInbox> inbox_;  // An attempt's end can be posted after the job is gone.
   std::deque<Slot> window_;
   std::set<int64_t> unstarted_;  // Row numbers.

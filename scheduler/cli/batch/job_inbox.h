@@ -31,6 +31,7 @@ class JobInbox {
   static int64_t BytesOf(const Row& row) {
     constexpr int64_t kFixedBytes = 640;
     return kFixedBytes + static_cast<int64_t>(row.custom_id.capacity() + row.body.capacity() +
+                                              row.model.capacity() +
                                               (row.error ? row.error->message.capacity() : 0));
   }
 

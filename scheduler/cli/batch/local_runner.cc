@@ -35,15 +35,18 @@ class LocalRunner final : public Runner {
       : hosted_(std::move(hosted)),
         services_(hosted_->services()),
         shutdown_(shutdown),
-        model_{services_.model.name, services_.model.fingerprint,
-               services_.limits.max_request_bytes, services_.capacity.max_num_seqs} {}
+        model_{.name = services_.model.name,
+               .fingerprint = services_.model.fingerprint,
+               .has_chat_template = services_.model.chat_template != nullptr,
+               .max_request_bytes = services_.limits.max_request_bytes,
+               .max_num_seqs = services_.capacity.max_num_seqs} {}
 
   const Model& model() const override { return model_; }
 
   absl::Status Begin() override {
-    const std::optional<absl::Status> reason = hosted_->Start();
-    if (!reason) return absl::OkStatus();
-    return reason->ok() ? absl::CancelledError("interrupted") : *reason;
+    if (const std::optional<absl::Status> reason = hosted_->Start()) return AsInterruption(*reason);
+    model_.identity = services_.identity.Get().value_or("");
+    return absl::OkStatus();
   }
 
   absl::StatusOr<std::unique_ptr<Attempt>> Start(std::string_view url, std::string_view body,

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/stat.h>
+
 #include <chrono>
 #include <cstdint>
 #include <functional>
@@ -8,11 +10,15 @@
 #include <utility>
 
 #include "common/descriptor.h"
+#include "common/stable_hash.h"
 #include "common/status.h"
 
 namespace cistern {
 
 // Where a job's rows go: a file, which is kept to whole rows and can be resumed, or a stream.
+//
+// A lock stops only other jobs, and on some file systems not even those. So every call fails if
+// another program has removed, replaced, shortened or extended the file, and Finish reads it back.
 class OutputFile {
  public:
   // "-" is stdout. It creates a missing file and changes no other. It refuses the job's own
@@ -26,8 +32,8 @@ class OutputFile {
   bool is_file() const { return is_file_; }
   bool is_terminal() const { return isatty(file_.get()) == 1; }
 
-  // Drops all but the file's first `num_kept_bytes`. Once `should_stop` returns true, a stream that
-  // nobody reads is given up on.
+  // Drops all but the file's first `num_kept_bytes`. It fails if the file has been written to since
+  // Open. Once `should_stop` returns true, a stream that nobody reads is given up on.
   absl::Status Begin(int64_t num_kept_bytes, std::function<bool()> should_stop);
 
   // A newline ends a row. After an error the file ends with its last whole one.
@@ -37,24 +43,37 @@ class OutputFile {
   absl::Status Flush();
   absl::Status Sync();
 
+  // Succeeds only if all that was kept and written is on disk, under the file's name.
+  absl::Status Finish();
+
  private:
   using Clock = std::chrono::steady_clock;
 
   OutputFile(std::string name, Descriptor file) : name_(std::move(name)), file_(std::move(file)) {}
 
+  static absl::StatusOr<OutputFile> OpenUnlocked(const std::string& path, const Descriptor& input);
+  bool is_regular() const { return S_ISREG(opened_.st_mode); }
+  absl::Status CheckUntouched() const;
+  absl::Status Touched(std::string_view how) const;
+  absl::StatusOr<StableHash> HashOfStart(int64_t num_bytes) const;
+  absl::Status PutOnDisk();
+  void CutBackTo(int64_t size_bytes);
   absl::Status WriteBuffer();
   absl::StatusOr<size_t> WriteSome(std::string_view text) const;
+  absl::Status CountWritten(std::string_view text);
 
   std::string name_;
   Descriptor file_;
-  bool is_file_ = false;
+  struct stat opened_{};
+  bool is_file_ = false;  // Regular, and not stdout, which is shared even if it goes to a file.
   bool is_unused_ = false;
   std::function<bool()> should_stop_;
 
   std::string buffer_;
   int64_t size_bytes_ = 0;
-  int64_t whole_bytes_ = 0;  // Up to the end of the last whole row.
-  int64_t synced_bytes_ = 0;
+  StableHash hash_;           // Of those bytes.
+  int64_t whole_bytes_ = 0;   // Up to the end of the last whole row.
+  int64_t synced_bytes_ = 0;  // Up to the end of the last whole row that is known to be on disk.
   Clock::time_point synced_at_ = Clock::now();
 };
 

@@ -51,7 +51,8 @@ class LineIterator {
 
 bool StartsAsARow(std::string_view start) {
   const std::string opening = fmt::format(R"({{"id":"{})", kRowIdPrefix);
-  return start.starts_with(opening) || opening.starts_with(start);
+  return opening.starts_with(start) ||
+         (start.starts_with(opening) && StartsWithIdVersion(start.substr(opening.size())));
 }
 
 }  // namespace

@@ -14,6 +14,7 @@ namespace {
 
 constexpr std::chrono::seconds kConnectTimeout(20);
 constexpr std::chrono::seconds kProbeTimeout(2);
+constexpr std::chrono::milliseconds kLoadPoll(200);
 constexpr int64_t kMaxUnreadBytes = 32 * kMiB;
 
 // The server says what is wrong with a row in a message, so any other failure of its call, such as
@@ -52,6 +53,7 @@ class RowCall final : public grpc::ClientReadReactor<v1::RunBatchRowResponse> {
  private:
   void OnReadDone(bool ok) override {
     if (!ok) return;
+    has_last_part_ = part_.has_error() || part_.has_usage();
     if (part_.has_error()) {
       const v1::BatchRowError& error = part_.error();
       so_far_.error = {error.status_code(), error.message(), error.param(), error.code()};
@@ -72,6 +74,8 @@ class RowCall final : public grpc::ClientReadReactor<v1::RunBatchRowResponse> {
       promise.set_value(absl::DataLossError(stored_.message()));
     } else if (!status.ok()) {
       promise.set_value(ToJobFailure(server_.Explain(status)));
+    } else if (!has_last_part_) {
+      promise.set_value(absl::UnavailableError("the server's reply was cut short"));
     } else {
       promise.set_value(std::move(so_far_));
     }
@@ -86,6 +90,7 @@ class RowCall final : public grpc::ClientReadReactor<v1::RunBatchRowResponse> {
 
   v1::RunBatchRowResponse part_;
   Attempt::Answer so_far_;
+  bool has_last_part_ = false;
   absl::Status stored_;
   std::promise<absl::StatusOr<Attempt::Answer>> promise_;
   std::future<absl::StatusOr<Attempt::Answer>> answer_ = promise_.get_future();
@@ -103,14 +108,36 @@ struct RemoteAttempt final : Attempt {
 
 class RemoteRunner final : public Runner {
  public:
-  explicit RemoteRunner(ServerChannel server) : server_(std::move(server)) {}
+  RemoteRunner(ServerChannel server, std::chrono::milliseconds load_timeout, Shutdown& shutdown)
+      : server_(std::move(server)), load_timeout_(load_timeout), shutdown_(shutdown) {}
 
   absl::Status AskForModel() {
     ASSIGN_OR_RETURN(const v1::GetModelInfoResponse info, GetModelInfo(kConnectTimeout));
-    if (info.fingerprint().empty()) {
-      return absl::UnimplementedError("the server is too old to run a batch: upgrade it");
+    if (!info.has_identity()) {
+      return absl::UnimplementedError("the server is too old to run this batch: upgrade it");
     }
-    model_ = {info.name(), info.fingerprint(), info.max_request_bytes(), info.max_num_seqs()};
+    model_ = {.name = info.name(),
+              .fingerprint = info.fingerprint(),
+              .identity = info.identity(),
+              .has_chat_template = info.has_chat_template(),
+              .max_request_bytes = info.max_request_bytes(),
+              .max_num_seqs = info.max_num_seqs()};
+    max_model_len_ = info.max_model_len();
+    return absl::OkStatus();
+  }
+
+  absl::Status Begin() override {
+    const auto deadline = std::chrono::steady_clock::now() + load_timeout_;
+    while (model_.identity.empty()) {
+      if (const auto reason = shutdown_.WaitFor(kLoadPoll)) return AsInterruption(*reason);
+      const absl::StatusOr<v1::GetModelInfoResponse> info = GetModelInfo(kProbeTimeout);
+      if (info.ok()) model_.identity = info->identity();
+      if (model_.identity.empty() && std::chrono::steady_clock::now() > deadline) {
+        return WithContext(
+            info.ok() ? absl::UnavailableError("the server is starting") : info.status(),
+            "gave up at --retry-timeout");
+      }
+    }
     return absl::OkStatus();
   }
 
@@ -122,6 +149,8 @@ class RemoteRunner final : public Runner {
     request.set_url(std::string(url));
     request.set_body(std::string(body));
     request.set_model_fingerprint(model_.fingerprint);
+    request.set_model_identity(model_.identity);
+    request.set_max_model_len(max_model_len_);
     auto attempt = std::make_unique<RemoteAttempt>(unread_bytes_);
     attempt->call = std::make_unique<RowCall>(server_, stub_, std::move(request), attempt->reply,
                                               std::move(on_end));
@@ -150,15 +179,20 @@ class RemoteRunner final : public Runner {
 
   ServerChannel server_;
   v1::InferenceService::Stub stub_{server_.channel()};
+  const std::chrono::milliseconds load_timeout_;
+  Shutdown& shutdown_;
   Model model_;
+  int max_model_len_ = 0;
   std::atomic<int64_t> unread_bytes_ = 0;
 };
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Runner>> MakeRemoteRunner(const ClientOptions& options) {
+absl::StatusOr<std::unique_ptr<Runner>> MakeRemoteRunner(const ClientOptions& options,
+                                                         std::chrono::milliseconds load_timeout,
+                                                         Shutdown& shutdown) {
   ASSIGN_OR_RETURN(ServerChannel server, ServerChannel::Open(options));
-  auto runner = std::make_unique<RemoteRunner>(std::move(server));
+  auto runner = std::make_unique<RemoteRunner>(std::move(server), load_timeout, shutdown);
   RETURN_IF_ERROR(runner->AskForModel());
   return runner;
 }

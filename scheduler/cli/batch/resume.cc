@@ -8,12 +8,19 @@
 namespace cistern {
 namespace {
 
-absl::Status CheckJob(const JobStamp& found, const JobStamp& job) {
-  if (found.model != job.model) return Invalid("was made by another model or chat template");
-  if (found.defaults != job.defaults) {
-    return Invalid("was made with other defaults (--max-tokens, --temperature)");
+absl::Status AnotherModel() {
+  return Invalid("was made by another model: its weights, tokenizer or chat template differed");
+}
+
+absl::Status CheckJob(const JobStamp& found, const ResumingJob& job, InputFormat format) {
+  if (found.version == IdVersion::kSampledWeights &&
+      found.model != HashOfModel(job.model_fingerprint)) {
+    return AnotherModel();
   }
-  if (found.seed != job.seed) return Invalid("was made with --seed {}", found.seed);
+  if (found.defaults != HashOfDefaults(found.version, job.defaults, format)) {
+    return Invalid("was made with other defaults (--max-tokens, --temperature, --input-format)");
+  }
+  if (found.seed != job.defaults.job_seed) return Invalid("was made with --seed {}", found.seed);
   return absl::OkStatus();
 }
 
@@ -42,8 +49,7 @@ absl::Status CheckTorn(const OutputLine& line, int64_t line_number, bool follows
 }
 
 absl::StatusOr<EarlierWork> Scan(const std::string& path, std::streambuf& file, RowReader& rows,
-                                 JobStamp job, bool seed_is_given,
-                                 const std::function<bool()>& should_stop) {
+                                 ResumingJob job, const std::function<bool()>& should_stop) {
   EarlierWork work;
   int64_t num_bytes = 0;
   for (int64_t line_number = 1; file.sgetc() != EOF; ++line_number) {
@@ -55,15 +61,30 @@ absl::StatusOr<EarlierWork> Scan(const std::string& path, std::streambuf& file, 
           Refusal(path, CheckTorn(line, line_number, work.num_rows > 0, file.sgetc() == EOF)));
       break;
     }
-    if (work.num_rows == 0 && !seed_is_given) job.seed = line.id->job.seed;
-    RETURN_IF_ERROR(Refusal(path, CheckJob(line.id->job, job)));
-    ASSIGN_OR_RETURN(const std::optional<Row> row, rows.Next(RowDefaults(), should_stop));
-    RETURN_IF_ERROR(Refusal(path, CheckRow(*line.id, row, rows.input().name())));
-    work = {.num_rows = work.num_rows + 1,
-            .num_failed = work.num_failed + (line.failed ? 1 : 0),
-            .num_bytes = num_bytes,
-            .lacks_newline = !line.has_newline,
-            .job_seed = job.seed};
+    const JobStamp& stamp = line.id->job;
+    if (!work.stamp) {
+      if (!job.seed_is_given) job.defaults.job_seed = stamp.seed;
+      RETURN_IF_ERROR(Refusal(path, CheckJob(stamp, job, rows.input().format())));
+      work.stamp = stamp;
+    } else if (stamp != *work.stamp) {
+      return Refusal(path, Invalid("has a row of another job at line {}", line_number));
+    }
+    ASSIGN_OR_RETURN(std::optional<Row> row, rows.Next(job.defaults, should_stop));
+    const absl::Status match = CheckRow(*line.id, row, rows.input().name());
+    if (!match.ok() && row && line.failed && file.sgetc() == EOF) {
+      // An input that ended in the middle of this row has been completed since.
+      rows.PutBack(*std::move(row));
+      break;
+    }
+    RETURN_IF_ERROR(Refusal(path, match));
+    ++work.num_rows;
+    work.num_bytes = num_bytes;
+    work.lacks_newline = !line.has_newline;
+    if (line.failed) {
+      ++work.num_failed;
+    } else {
+      work.successes.Add(*row);
+    }
   }
   return work;
 }
@@ -71,15 +92,23 @@ absl::StatusOr<EarlierWork> Scan(const std::string& path, std::streambuf& file, 
 }  // namespace
 
 absl::StatusOr<EarlierWork> FindEarlierWork(const std::string& path, RowReader& rows,
-                                            const JobStamp& job, bool seed_is_given,
+                                            const ResumingJob& job,
                                             const std::function<bool()>& should_stop) {
   std::filebuf file;
   if (file.open(path, std::ios::in | std::ios::binary) == nullptr) return SystemError(errno, path);
   try {
-    return Scan(path, file, rows, job, seed_is_given, should_stop);
+    return Scan(path, file, rows, job, should_stop);
   } catch (const std::ios::failure& error) {
     return absl::UnknownError(fmt::format("cannot read {}: {}", path, error.code().message()));
   }
+}
+
+absl::Status CheckIdentity(const std::string& path, const JobStamp& found,
+                           std::string_view model_identity) {
+  if (found.model == HashOfModel(model_identity)) {
+    return absl::OkStatus();
+  }
+  return Refusal(path, AnotherModel());
 }
 
 }  // namespace cistern

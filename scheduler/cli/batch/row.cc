@@ -18,6 +18,8 @@ namespace {
 using Type = JsonValue::Type;
 using Members = std::vector<std::pair<std::string, JsonValue>>;
 
+constexpr size_t kMaxModelBytes = 256;
+
 absl::Status TooLong(int64_t num_bytes, int64_t max_bytes) {
   return absl::OutOfRangeError(fmt::format(
       "the row has {} bytes, and --max-request-bytes leaves room for {}", num_bytes, max_bytes));
@@ -119,6 +121,9 @@ absl::Status ParseJsonRow(std::string_view text, const RowDefaults& defaults, Ro
   Fields fields(*json);
   RETURN_IF_ERROR(ReadCustomId(fields.Take("custom_id"), row));
   ASSIGN_OR_RETURN(const Members members, OpenEnvelope(fields, row));
+  for (const auto& [name, value] : members) {
+    if (name == "model") row.model = value.text().substr(0, kMaxModelBytes);
+  }
   BodyWriter body(members);
   if (row.url.empty()) {
     if (body.Has("prompt") == body.Has("messages")) {
@@ -180,6 +185,10 @@ Row ParseRow(const RowText& text, const RowDefaults& defaults, int64_t max_bytes
   if (!status.ok()) row.error = ToHttpError(status);
   row.digest =
       StableHash().Add(fmt::format("{} {} ", row.number, text.digest)).Add(row.custom_id).value();
+  // This comes after the digest, which stored output has with the default id for such a row.
+  if (row.error && text.format == InputFormat::kJson && !JsonValue::Parse(text.text).ok()) {
+    ReadCustomId(FindCustomId(text.text), row).IgnoreError();
+  }
   return row;
 }
 

@@ -25,7 +25,8 @@ struct Row {
   uint64_t digest = 0;  // Of its number, id and text.
 
   std::string_view url;
-  std::string body;  // With the defaults filled in.
+  std::string model;  // The start of the JSON of that field, if the body has it.
+  std::string body;   // With the defaults filled in.
   std::optional<HttpError> error;
 };
 

@@ -20,25 +20,39 @@ bool TakeHex(std::string_view& text, Number& number) {
 
 }  // namespace
 
-JobStamp JobStamp::Of(std::string_view model_fingerprint, const RowDefaults& defaults) {
+uint32_t HashOfModel(std::string_view model) { return ShortHash(model); }
+
+uint32_t HashOfDefaults(IdVersion version, const RowDefaults& defaults, InputFormat format) {
   std::string given;
   if (defaults.max_tokens) given += fmt::format("max_tokens={};", *defaults.max_tokens);
   if (defaults.temperature) given += fmt::format("temperature={:.17g};", *defaults.temperature);
-  return {defaults.job_seed, ShortHash(model_fingerprint), ShortHash(given)};
+  // A line of compact JSON has the same digest as a row and as a prompt.
+  if (version != IdVersion::kSampledWeights && format == InputFormat::kText) given += "text;";
+  return ShortHash(given);
+}
+
+JobStamp JobStamp::Of(std::string_view model_identity, const RowDefaults& defaults,
+                      InputFormat format) {
+  return {.version = IdVersion::kAllWeights,
+          .seed = defaults.job_seed,
+          .model = HashOfModel(model_identity),
+          .defaults = HashOfDefaults(IdVersion::kAllWeights, defaults, format)};
 }
 
 std::optional<RowId> RowId::Parse(std::string_view text) {
   if (!text.starts_with(kRowIdPrefix)) return std::nullopt;
   text.remove_prefix(kRowIdPrefix.size());
-  RowId id;
+  if (!StartsWithIdVersion(text)) return std::nullopt;
+  RowId id{.job = {.version = static_cast<IdVersion>(text.front())}};
+  text.remove_prefix(1);
   const bool parsed = TakeHex(text, id.job.seed) && TakeHex(text, id.job.model) &&
                       TakeHex(text, id.job.defaults) && TakeHex(text, id.row_digest);
   return parsed && text.empty() ? std::optional(id) : std::nullopt;
 }
 
 std::string RowId::ToString() const {
-  return fmt::format("{}{:016x}{:08x}{:08x}{:016x}", kRowIdPrefix, job.seed, job.model,
-                     job.defaults, row_digest);
+  return fmt::format("{}{}{:016x}{:08x}{:08x}{:016x}", kRowIdPrefix, static_cast<char>(job.version),
+                     job.seed, job.model, job.defaults, row_digest);
 }
 
 }  // namespace cistern

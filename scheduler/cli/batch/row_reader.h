@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <utility>
 
 #include "scheduler/cli/batch/batch_input.h"
 #include "scheduler/cli/batch/id_book.h"
@@ -22,6 +23,7 @@ class RowReader {
   // None at the end. It gives up with CANCELLED soon after `should_stop` returns true.
   absl::StatusOr<std::optional<Row>> Next(const RowDefaults& defaults,
                                           const std::function<bool()>& should_stop) {
+    if (put_back_) return std::exchange(put_back_, std::nullopt);
     ASSIGN_OR_RETURN(const std::optional<RowText> text, input_.Next(max_row_bytes_, should_stop));
     if (!text) return std::nullopt;
     Row row = ParseRow(*text, defaults, max_row_bytes_);
@@ -33,10 +35,25 @@ class RowReader {
     return row;
   }
 
+  // Next gives this row again.
+  void PutBack(Row row) { put_back_ = std::move(row); }
+
+  // These two are as in BatchInput.
+  absl::StatusOr<bool> HasMoreRows() {
+    if (put_back_) return true;
+    return input_.HasMoreRows();
+  }
+  absl::Status Rewind() {
+    ids_ = IdBook();
+    put_back_.reset();
+    return input_.Rewind();
+  }
+
  private:
   BatchInput& input_;
   int64_t max_row_bytes_;
   IdBook ids_;
+  std::optional<Row> put_back_;
 };
 
 }  // namespace cistern

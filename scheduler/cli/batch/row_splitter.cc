@@ -5,6 +5,7 @@
 
 #include "common/stable_hash.h"
 #include "common/units.h"
+#include "scheduler/api/http/json_mistakes.h"
 #include "scheduler/api/http/json_reader.h"
 
 namespace cistern {
@@ -56,7 +57,11 @@ absl::Status CheckFormat(std::string_view sample, InputFormat format) {
     return Invalid("is binary, or in an encoding other than UTF-8 and UTF-16");
   }
   if (format == InputFormat::kText || SkipSpaces(sample).empty()) return absl::OkStatus();
-  const bool is_table = TakeLine(sample).find_first_of(",;\t") != std::string_view::npos;
+  const std::string_view first = TakeLine(sample);
+  const std::string_view mistake = NameJsonMistake(first, 0);
+  if (!mistake.empty() && HasJsonRow(sample))
+    return Invalid("its first line is not JSON: {}", mistake);
+  const bool is_table = first.find_first_of(",;\t") != std::string_view::npos;
   return Invalid(
       "is not JSON Lines or a JSON array{}. For a prompt a line, name the file *.txt or give "
       "--input-format text",

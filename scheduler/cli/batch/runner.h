@@ -13,6 +13,11 @@
 
 namespace cistern {
 
+// A signal is an OK reason to shut down, but leaves a job unfinished.
+inline absl::Status AsInterruption(const absl::Status& shutdown_reason) {
+  return shutdown_reason.ok() ? absl::CancelledError("interrupted") : shutdown_reason;
+}
+
 // One try at a row's request. Dropping it cancels it.
 class Attempt {
  public:
@@ -37,7 +42,9 @@ class Runner {
  public:
   struct Model {
     std::string name;
-    std::string fingerprint;
+    std::string fingerprint;  // Made from a sample of the weights.
+    std::string identity;     // Made from all of them. Set by Begin.
+    bool has_chat_template = false;
     int64_t max_request_bytes = 0;
     int max_num_seqs = 0;
   };

@@ -4,7 +4,7 @@ import json
 import subprocess
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -82,6 +82,13 @@ class Job:
             lambda: self.output.exists() and self.output.read_bytes().count(b"\n") >= count,
             f"{count} rows",
         )
+
+
+def uninterrupted(job: Job, *flags: object) -> list[Any]:
+    """The answers that the job gives in one run, to another output."""
+    reference = replace(job, output=job.output.with_name("reference"))
+    reference.run("--overwrite", *flags)
+    return answers(reference.rows())
 
 
 def peak_bytes_until_exit(process: "subprocess.Popen[bytes]") -> int:

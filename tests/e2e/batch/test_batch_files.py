@@ -100,6 +100,7 @@ OTHERS = {
     "CSV": ("in.csv", b"custom_id,prompt\n1,hello\n"),
     "--input-format text": ("in.jsonl", b"hello\nthere\n"),
     "binary": ("in.txt", b"\x7fELF\x02\x01\x01\x00\x00"),
+    "code fence": ("in.json", f"```json\n{json.dumps(ROWS)}\n```".encode()),
     "cut short": ("in.json", json.dumps(ROWS, indent=2)[:-20].encode()),
 }
 
@@ -123,5 +124,7 @@ def test_a_missing_input_and_a_folder_are_named(job):
 
 def test_an_empty_input_is_done_at_once(job):
     job.input.write_text("\n")
-    assert "Done: 0 rows" in job.run()
+    log = job.run()
+    assert f"{job.input} is empty" in log
+    assert "Done: 0 rows" in log
     assert job.rows() == []

@@ -33,14 +33,31 @@ def fixed_model(tmp_path):
     return folder
 
 
+FLAGS = ("--max-tokens", 6, "--temperature", 0.7)
+
+
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("extension", ["jsonl", "txt"])
-def test_released_output_resumes(make_job, fixed_model, extension):
+def test_released_output_resumes(make_job, fixed_model, extension, version):
     job = make_job(model=fixed_model, name=f"in.{extension}")
     shutil.copy(RELEASED / f"1.{extension}", job.input)
-    *kept, last = (RELEASED / f"1.{extension}.out").read_bytes().splitlines(keepends=True)
+    *kept, last = (RELEASED / f"{version}.{extension}.out").read_bytes().splitlines(keepends=True)
     job.output.write_bytes(b"".join(kept) + last[:90])
-    log = job.run("--max-tokens", 6, "--temperature", 0.7, status=3)
+    log = job.run(*FLAGS, status=3)
     assert f"Resuming after row {len(kept)}." in log
     assert job.output.read_bytes().startswith(b"".join(kept))
     assert job.rows()[-1]["id"] == json.loads(last)["id"]
     assert answers(job.rows())[-1] == answers([json.loads(last)])[0]
+
+
+def test_version_1_is_checked_by_its_sample_of_the_weights_on_a_server_too(
+    make_job, serve, fixed_model, tiny_server
+):
+    job = make_job(server=serve("--kv-cache-tokens", 64, model=fixed_model))
+    shutil.copy(RELEASED / "1.jsonl", job.input)
+    first = (RELEASED / "1.jsonl.out").read_bytes().splitlines(keepends=True)[0]
+    job.output.write_bytes(first)
+    assert "another model" in make_job(server=tiny_server).run(*FLAGS, status=1)
+    log = job.run(*FLAGS, status=3)
+    assert "Resuming after row 1." in log
+    assert "only samples of the weights" in log

@@ -12,7 +12,7 @@ import time
 import psutil
 import pytest
 
-from tests.e2e.batch.jobs import answers, as_lines, prompts
+from tests.e2e.batch.jobs import answers, as_lines, prompts, uninterrupted
 from tests.e2e.choices import DEADLINE_SECONDS
 from tests.e2e.models import TinyModel
 from tests.e2e.server import is_alive, wait_for
@@ -20,12 +20,6 @@ from tests.e2e.server import is_alive, wait_for
 
 def printed_seed(log):
     return log.split("with --seed ")[1].split(".")[0]
-
-
-def uninterrupted(job, *flags):
-    reference = dataclasses.replace(job, output=job.output.with_name("reference"))
-    reference.run("--overwrite", *flags)
-    return answers(reference.rows())
 
 
 def test_twenty_kills_at_random_moments_change_nothing(make_job):

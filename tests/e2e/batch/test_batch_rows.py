@@ -57,6 +57,10 @@ def test_each_bad_row_gets_an_error_row_and_the_rest_go_on(either_job):
         (b'{"method": "GET", "body": {"prompt": "x"}}', 400, "method"),
         (b'{"max_tokens": 1, "body": {"prompt": "x"}}', 400, "max_tokens"),
         (b'{"body": "x"}', 400, "body"),
+        (b'{"prompt": "x", }', 400, "no comma before"),
+        (b"{'prompt': 'x'}", 400, "json.dumps"),
+        (b"// exported today", 400, "no comments"),
+        (b"```", 400, "code fence"),
         (b'{"prompt": %s}' % (b"[" * 100_000), 400, "not valid JSON"),
     ]
     either_job.input.write_bytes(b"".join(good + b"\n" + row + b"\n" for row, _, _ in bad) + good)
@@ -142,3 +146,17 @@ def test_wrong_usage_is_refused_before_any_file_is_touched(served_job, flags):
     served_job.write(prompts(1))
     served_job.run(*flags, status=2)
     assert not served_job.output.exists()
+
+
+def test_nan_and_infinity_are_named_with_a_remedy_in_a_row_and_a_request(served_job, tiny_server):
+    cases = [("prompt", "NaN"), ("top_p", "Infinity"), ("temperature", "-Infinity")]
+    bodies = [{"prompt": "x", field: float(value)} for field, value in cases]
+    served_job.write({"custom_id": f"row-{i}", **body} for i, body in enumerate(bodies))
+    served_job.run(status=3)
+    assert [row["custom_id"] for row in served_job.rows()] == ["row-0", "row-1", "row-2"]
+    for (field, value), body, row in zip(cases, bodies, served_job.rows(), strict=True):
+        reply = tiny_server.post(COMPLETIONS, body)
+        assert (reply.status, reply.json()["error"]["param"]) == (400, field)
+        for message in (row["error"]["message"], reply.json()["error"]["message"]):
+            assert f"JSON has no {value.lstrip('-')}" in message
+            assert "leave the field out" in message

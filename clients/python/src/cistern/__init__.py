@@ -13,6 +13,7 @@ from ._errors import (
     DeadlineError,
     Error,
     InvalidRequestError,
+    ModelChangedError,
     StartupError,
     UnavailableError,
 )
@@ -36,6 +37,7 @@ __all__ = [
     "InvalidRequestError",
     "Logprob",
     "Message",
+    "ModelChangedError",
     "ModelInfo",
     "Options",
     "Prompt",

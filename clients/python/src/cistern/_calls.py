@@ -1,5 +1,6 @@
 """What each method does, as coroutines. The two clients differ only in how they wait for them."""
 
+import asyncio
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Iterable, Mapping
@@ -26,6 +27,17 @@ R = TypeVar("R")
 # Twice the sequences of a default step, so that the engine stays full behind a slow prompt.
 DEFAULT_WINDOW = 512
 
+# Options that the server can refuse for one prompt and take for another.
+_PROMPT_BOUND_OPTIONS = {
+    "max_tokens",
+    "min_tokens",
+    "add_generation_prompt",
+    "continue_final_message",
+    "chat_template_kwargs",
+    "prompt_logprobs",
+    "prompt_logprobs_start",
+}
+
 
 class Job(ABC, Generic[R]):
     """The same thing done to each prompt of a batch."""
@@ -40,6 +52,8 @@ class Job(ABC, Generic[R]):
         self._keep_going = bool(fields.pop("keep_going", None))
         self._template = RequestTemplate(kind, fields)
         self._connection = connection
+        self._model: Any = None  # The server's GetModelInfo, as the batch began.
+        self._model_lock = asyncio.Lock()
 
     def prepare(self, prompt: object, index: int | None) -> Coroutine[Any, Any, R]:
         """Copies the prompt now, on the caller's thread: its iterator may go on to change it."""
@@ -53,6 +67,8 @@ class Job(ABC, Generic[R]):
             try:
                 if isinstance(plain, Error):
                     raise plain
+                if index is not None:
+                    await self._pin_model()
                 return await self._run(plain)
             except Error as error:
                 if index is not None:
@@ -61,6 +77,14 @@ class Job(ABC, Generic[R]):
                 return self._recover(None if isinstance(plain, Error) else plain, error)
 
         return run()
+
+    async def _pin_model(self) -> None:
+        """Requests are retried across a restart, so each names the model that must answer it."""
+        async with self._model_lock:
+            if self._model is None:
+                self._model = await self._connection.ask_for_loaded_model()
+                base = self._template.base
+                base.model_identity = base.model_identity or self._model.identity
 
     def _plain(self, prompt: object) -> PlainPrompt:
         return plain_prompt(prompt)
@@ -76,6 +100,7 @@ class Generating(Job[Completion]):
     def __init__(self, connection: Connection, options: BatchOptions) -> None:
         check_names(options, BatchOptions.__annotations__)
         super().__init__(connection, pb.GenerateRequest, options)
+        self._shared_options = options.keys() - _PROMPT_BOUND_OPTIONS
 
     async def _run(self, prompt: PlainPrompt) -> Completion:
         request = self._template.fill(prompt)
@@ -88,10 +113,19 @@ class Generating(Job[Completion]):
         return await self._connection.retrying(attempt)
 
     def _recover(self, prompt: PlainPrompt | None, error: Error) -> Completion:
-        # The other kinds are not this prompt's fault, and would fail all the rest as well.
-        if self._keep_going and type(error) in (InvalidRequestError, Error):
+        if self._keep_going and not self._fails_every_prompt(prompt, error):
             return failed_completion(self._template.base, prompt, error)
         raise error
+
+    def _fails_every_prompt(self, prompt: PlainPrompt | None, error: Error) -> bool:
+        if type(error) is not InvalidRequestError:
+            return type(error) is not Error
+        if prompt is None or self._model is None:
+            return False
+        field = str(error).partition(":")[0]
+        if field == "messages":
+            return not self._model.has_chat_template
+        return field in self._shared_options
 
 
 def mapping(connection: Connection, options: BatchOptions) -> Generating:

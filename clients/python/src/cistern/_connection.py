@@ -17,6 +17,7 @@ from ._errors import (
     DeadlineError,
     Error,
     InvalidRequestError,
+    ModelChangedError,
     UnavailableError,
 )
 from ._fork import claim_grpc, is_forked
@@ -110,6 +111,20 @@ class Connection:
         """Calls a unary method of the inference service."""
         return await self.retrying(lambda: self._call("Inference", method, request))
 
+    async def ask_for_loaded_model(self) -> Any:
+        """GetModelInfo. It waits for a server that is loading its model as for an absent one."""
+
+        async def attempt() -> Any:
+            info = await self._call("Inference", "GetModelInfo", pb.GetModelInfoRequest())
+            if info.HasField("identity") and not info.identity:
+                empty = grpc.aio.Metadata()
+                raise grpc.aio.AioRpcError(
+                    _Code.UNAVAILABLE, empty, empty, "the server is starting"
+                )
+            return info
+
+        return await self.retrying(attempt)
+
     async def ask_admin(self, method: str) -> Any:
         """Does not wait for an absent server. What Wake can lack is memory, which will not pass."""
         request = getattr(pb, f"{method}Request")()
@@ -159,6 +174,8 @@ class Connection:
     def _translate(self, error: Any) -> Error:
         kind = _ERRORS.get(error.code(), Error)
         details = error.details() or error.code().name
+        if error.code() == _Code.FAILED_PRECONDITION and details.startswith("model_identity:"):
+            return ModelChangedError(details)
         if kind is not UnavailableError:
             return kind(details)
         if self.server and self.server.ending:

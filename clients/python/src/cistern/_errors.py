@@ -24,6 +24,10 @@ class DeadlineError(Error, TimeoutError):
     """A request took longer than the client's `timeout`."""
 
 
+class ModelChangedError(Error):
+    """The server has another model than a batch began with, or than `model_identity` names."""
+
+
 class StartupError(Error):
     """A pipeline's server did not start. The message has the server's own."""
 

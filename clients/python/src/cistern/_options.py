@@ -48,6 +48,7 @@ class Options(PromptOptions, total=False):
     prompt_logprobs_start: int | None
     request_id: str | None
     cache_salt: str | None
+    model_identity: str | None
 
 
 class Pacing(TypedDict, total=False):
@@ -70,6 +71,7 @@ class ScoreOptions(PromptOptions, Pacing, total=False):
     top: int | None
     request_id: str | None
     cache_salt: str | None
+    model_identity: str | None
 
 
 class ConnectOptions(TypedDict, total=False):

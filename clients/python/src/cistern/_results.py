@@ -77,6 +77,7 @@ class ModelInfo(TypedDict):
     kv_cache_tokens: int
     eos_token_ids: list[int]
     has_chat_template: bool
+    identity: str
 
 
 class WorkerStatus(TypedDict):
@@ -194,6 +195,7 @@ def read_model_info(reply: Any) -> ModelInfo:
         "kv_cache_tokens": reply.kv_cache_tokens,
         "eos_token_ids": list(reply.eos_token_ids),
         "has_chat_template": reply.has_chat_template,
+        "identity": reply.identity,
     }
 
 

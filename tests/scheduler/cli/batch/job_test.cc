@@ -52,7 +52,7 @@ class FakeRunner final : public Runner {
     std::string body;
   };
 
-  const Model model_{"fake", "0", 64 * kKiB, 8};
+  const Model model_{.name = "fake", .max_request_bytes = 64 * kKiB, .max_num_seqs = 8};
   const int max_held_;
   int num_held_ = 0;
   std::bernoulli_distribution fails_;
@@ -71,12 +71,13 @@ class JobTest : public ::testing::Test {
     RETURN_IF_ERROR(output.Begin(0, [] { return false; }));
     RowReader rows(*input, runner.model().max_request_bytes);
     Tally tally({}, num_rows, /*draws_bar=*/false);
+    Successes successes;
     const auto each_turn = [&runner] {
       runner.EndSome();
       return absl::OkStatus();
     };
     return Job({.retry_timeout = retry_timeout, .check_stop = each_turn}, rows, runner, output,
-               tally)
+               tally, successes)
         .Run();
   }
 

@@ -1,0 +1,151 @@
+"""A fault of the command or of the server stops the job, and leaves no error rows behind."""
+
+import dataclasses
+import json
+import signal
+import socket
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import psutil
+import pytest
+
+from tests.e2e.batch.jobs import as_lines, prompts
+from tests.e2e.choices import DEADLINE_SECONDS
+from tests.e2e.models import TinyModel
+from tests.e2e.remote_worker import RemoteWorker, write_token
+from tests.e2e.server import wait_for
+
+CHAT = {"messages": [{"role": "user", "content": "hello"}], "max_tokens": 2}
+POISON = 300
+
+
+def test_rows_that_name_another_model_stop_it_at_the_first(either_job):
+    either_job.write(prompts(5, model="gpt-4o-mini"))
+    log = either_job.run(status=1)
+    assert 'line 1 names the model "gpt-4o-mini"' in log
+    assert "--served-model-name" in log
+    assert either_job.rows() == []
+
+
+def test_so_does_a_name_that_worked_before_it_was_resumed(job, served_job):
+    job = dataclasses.replace(job, where=["other" if w == "tiny" else w for w in job.where])
+    job.write(prompts(2, model="other"))
+    job.run()
+    job.write(prompts(4, model="other"))
+    assert "line 3 names the model" in served_job.run(status=1)
+    assert "Resuming after row 2" in job.run()
+
+
+def test_a_chat_stops_it_if_the_model_has_no_template(make_job, tmp_path):
+    model = TinyModel().write(tmp_path / "base")
+    config = json.loads((model / "tokenizer_config.json").read_text())
+    del config["chat_template"]
+    (model / "tokenizer_config.json").write_text(json.dumps(config))
+    job = make_job(model=model)
+    job.write([CHAT] * 3)
+    assert "--chat-template" in job.run(status=1)
+    assert job.rows() == []
+    job.run("--chat-template", "{{ messages[0].content }}")
+    assert len(job.rows()) == 3
+
+
+def test_a_few_server_errors_are_error_rows_and_many_stop_it(make_job, serve, tmp_path):
+    weights = TinyModel().weights()
+    weights["model.embed_tokens.weight"][POISON] = np.nan
+    job = make_job(server=serve(model=TinyModel().write(tmp_path / "poisoned", weights)))
+    good, bad = {"prompt": [POISON + 1]}, {"prompt": [POISON]}
+    job.write([bad, bad, good, *[bad] * 30])
+    log = job.run("--max-tokens", 1, status=1)
+    assert "starting at line 4: the model's logits" in log
+    assert [row["response"]["status_code"] for row in job.rows()] == [500, 500, 200]
+
+
+def test_an_output_of_only_error_rows_is_run_again(make_job, served_job):
+    cramped = make_job("--max-model-len", 16)
+    cramped.write(prompts(3, max_tokens=20))
+    cramped.run(status=3)
+    assert "Starting again" in served_job.run()
+    assert [row["error"] for row in served_job.rows()] == [None] * 3
+
+
+def test_output_is_not_resumed_in_another_input_format(served_job):
+    served_job.input.write_text('{"prompt":"a"}\n')
+    served_job.run()
+    served_job.input.write_text('{"prompt":"a"}\n{"prompt":"b"}\n')
+    assert "--input-format" in served_job.run("--input-format", "text", status=1)
+
+
+@pytest.fixture(scope="module")
+def retouched_model(tmp_path_factory):
+    """The tiny model but for ten rows of one tensor, which a sample of it misses."""
+    weights = TinyModel().weights()
+    weights["model.embed_tokens.weight"][100:110] *= -1
+    return TinyModel().write(tmp_path_factory.mktemp("retouched"), weights)
+
+
+def test_a_resume_with_a_few_changed_weights_is_refused(
+    make_job, served_job, serve, retouched_model
+):
+    served_job.write(prompts(2))
+    served_job.run()
+    made = served_job.output.read_bytes()
+    for job in (make_job(model=retouched_model), make_job(server=serve(model=retouched_model))):
+        for num_rows in (2, 4):
+            job.write(prompts(num_rows))
+            assert "another model" in job.run(status=1)
+            assert job.output.read_bytes() == made
+
+
+@pytest.mark.parametrize(
+    "cause", ["another model", "--served-model-name", "context has shrunk", "key"]
+)
+def test_a_server_that_comes_back_different_stops_it(
+    make_job, serve, tiny_model_dir, retouched_model, tmp_path, cause
+):
+    (keys := tmp_path / "keys").write_text("only-for-tests-0123456789\n")
+    name = ("--served-model-name", "tiny")
+    flags = {
+        "another model": name,
+        "--served-model-name": (),
+        "context has shrunk": (*name, "--max-model-len", 16),
+        "key": (*name, "--api-key-file", keys),
+    }[cause]
+    server = serve(*name)
+    job = dataclasses.replace(make_job(server=server), input="-")
+    rows = prompts(4, model="tiny", max_tokens=20)
+    with job.started(stdin=subprocess.PIPE) as process:
+        process.stdin.write(as_lines(rows[:2]).encode())
+        process.stdin.flush()
+        job.wait_for_rows(2)
+        server.stop()
+        model = retouched_model if cause == "another model" else tiny_model_dir
+        serve(*flags, "--grpc-port", server.grpc_address.rpartition(":")[2], model=model)
+        log = process.communicate(as_lines(rows[2:]).encode(), DEADLINE_SECONDS)[1].decode()
+    assert process.returncode == 1
+    assert cause in log
+    assert len(job.rows()) == 2
+
+
+def test_it_waits_for_a_server_that_is_loading_its_model(make_job, serve, build_dir, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    job = make_job(server=SimpleNamespace(grpc_address=f"127.0.0.1:{port}"))
+    job.write(prompts(2))
+    token = write_token(tmp_path)
+    with ThreadPoolExecutor() as threads, RemoteWorker(build_dir, "--token-file", token) as worker:
+        worker.process.send_signal(signal.SIGSTOP)
+        flags = ("--workers", worker.address, "--worker-token-file", token, "--grpc-port", port)
+        starting = threads.submit(serve, *flags)
+        wait_for(
+            lambda: "server is starting" in job.run("--retry-timeout", 0, status=1), "the port"
+        )
+        with job.started() as process:
+            wait_for(psutil.Process(process.pid).net_connections, "it to connect")
+            worker.process.send_signal(signal.SIGCONT)
+            assert process.wait(DEADLINE_SECONDS) == 0
+        job.write(prompts(3))
+        assert "Resuming after row 2" in job.run()
+        starting.result().stop()
