@@ -4,6 +4,7 @@
 #include <memory>
 #include <random>
 
+#include "common/queued_streams.h"
 #include "scheduler/cli/batch/job.h"
 #include "scheduler/cli/batch/local_runner.h"
 #include "scheduler/cli/batch/remote_runner.h"
@@ -143,6 +144,7 @@ class BatchRun {
 }  // namespace
 
 absl::StatusOr<int64_t> RunBatch(const BatchFlags& flags) {
+  QueueStderr();
   ASSIGN_OR_RETURN(const auto input, BatchInput::Open(flags.input, flags.input_format));
   ASSIGN_OR_RETURN(OutputFile output, OutputFile::Open(flags.output, input->file()));
   std::optional<PlannedModel> model;

@@ -1,6 +1,7 @@
 """Memory, release, retries and the progress report."""
 
 import dataclasses
+import fcntl
 import os
 import pty
 import re
@@ -180,3 +181,12 @@ def test_progress_is_a_bar_on_a_terminal_and_lines_elsewhere(make_job):
     process.wait()
     assert re.search(rb"\r\[=* *\] \d+/300 rows, [\d.]+ rows/s, [\w.]+ left", shown)
     assert b"Done: 300 rows" in shown
+
+
+def test_a_full_stderr_pipe_does_not_hold_up_the_job(served_job):
+    served_job.write(prompts(3))
+    unread, full = os.pipe()
+    os.write(full, bytes(fcntl.fcntl(full, fcntl.F_GETPIPE_SZ)))
+    with open(unread), open(full), served_job.started(stderr=full) as process:
+        assert process.wait(DEADLINE_SECONDS) == 0
+    assert len(served_job.rows()) == 3
