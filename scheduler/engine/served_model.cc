@@ -10,6 +10,7 @@
 #include "scheduler/engine/field_error.h"
 #include "scheduler/engine/sampling_check.h"
 #include "scheduler/text/chat_config.h"
+#include "scheduler/text/chat_encoder.h"
 
 namespace cistern {
 namespace {
@@ -119,7 +120,8 @@ absl::StatusOr<ServedModel> LoadServedModel(const std::filesystem::path& model_d
                                             std::string name, const ModelSpec& spec,
                                             const ChatTemplateOptions& chat_options) {
   ServedModel model{.name = std::move(name), .family = spec.family, .vocab_size = spec.vocab_size};
-  ASSIGN_OR_RETURN(model.tokenizer, Tokenizer::LoadFolder(model_dir));
+  ASSIGN_OR_RETURN(model.tokenizer, Tokenizer::LoadFolder(model_dir, spec.vocab_size));
+  model.notices = model.tokenizer->notices();
   ASSIGN_OR_RETURN(model.chat_template,
                    ChatTemplate::Load(model_dir, *model.tokenizer, chat_options));
   ASSIGN_OR_RETURN(ChatConfig config, ReadChatConfig(model_dir, chat_options.override_template));
@@ -130,6 +132,11 @@ absl::StatusOr<ServedModel> LoadServedModel(const std::filesystem::path& model_d
   if (config.default_template->text.find("messages") == std::string::npos) {
     return Invalid("{} is not a chat template: it never uses `messages`",
                    config.default_template->origin);
+  }
+  model.chat_encoder = std::make_shared<ChatEncoder>(*model.chat_template, *model.tokenizer,
+                                                     chat_options.override_template.has_value());
+  if (!model.chat_encoder->checks_messages()) {
+    model.notices.emplace_back("--chat-template does not write the text of a user's message");
   }
   AddEndOfTurnTokens(model);
   return model;

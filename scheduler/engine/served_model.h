@@ -14,6 +14,7 @@
 
 namespace cistern {
 
+class ChatEncoder;
 struct ModelSpec;
 
 // All that the scheduler knows of a model. It never sees the weights.
@@ -24,6 +25,7 @@ struct ServedModel {
   int vocab_size = 0;       // Rows of the output head. The tokenizer may know fewer ids.
   std::unique_ptr<const Tokenizer> tokenizer;
   std::unique_ptr<const ChatTemplate> chat_template;  // Null if the model has none.
+  std::shared_ptr<const ChatEncoder> chat_encoder;    // For that template.
   std::map<std::string, std::string> named_tokens;    // Such as {"bos_token", "<s>"}.
   std::vector<TokenId> eos_tokens;
   std::optional<TokenId> end_of_turn;  // Another, that ends only a chat.

@@ -8,6 +8,7 @@
 
 #include "scheduler/engine/field_error.h"
 #include "scheduler/engine/sampling_check.h"
+#include "scheduler/text/chat_encoder.h"
 #include "scheduler/text/utf8.h"
 
 namespace cistern {
@@ -199,8 +200,9 @@ absl::StatusOr<std::vector<TokenId>> Validator::TokensOf(Prompt prompt,
     tokens =
         TokensOfChat(std::get<Chat>(std::move(prompt)), add_special.value_or(false), max_tokens);
   }
-  if (absl::IsInvalidArgument(tokens.status()))
+  if (absl::IsInvalidArgument(tokens.status()) && FieldOf(tokens.status()).empty()) {
     return FieldError(field, MessageOf(tokens.status()));
+  }
   RETURN_IF_ERROR(tokens.status());
   for (const TokenId token : *tokens) RETURN_IF_ERROR(CheckToken(field, token, model_.vocab_size));
   return tokens;
@@ -208,15 +210,22 @@ absl::StatusOr<std::vector<TokenId>> Validator::TokensOf(Prompt prompt,
 
 absl::StatusOr<std::vector<TokenId>> Validator::TokensOfChat(Chat chat, bool add_special,
                                                              int64_t max_tokens) const {
-  if (model_.chat_template == nullptr) {
+  if (model_.chat_encoder == nullptr) {
     return Invalid("the model has no chat template: start the server with --chat-template");
   }
   if (chat.messages.empty()) return Invalid("is empty");
-  ASSIGN_OR_RETURN(const ChatTemplate::Rendered rendered,
-                   model_.chat_template->Render(std::move(chat), lane_bytes_ + kTemplateTextBytes));
-  return model_.tokenizer->Encode(
-      rendered.text,
-      {.add_special_tokens = add_special, .literal = rendered.literal, .max_tokens = max_tokens});
+  if (!model_.chat_encoder->TakesReasoningEffort(chat.reasoning_effort)) {
+    if (!model_.ignore_unknown_fields) {
+      return FieldError("reasoning_effort",
+                        R"(can only be "none", as the model's chat template has no such setting)");
+    }
+    chat.reasoning_effort.clear();
+  }
+  return model_.chat_encoder->Encode(std::move(chat),
+                                     {.add_special_tokens = add_special,
+                                      .max_bytes = lane_bytes_ + kTemplateTextBytes,
+                                      .max_tokens = max_tokens,
+                                      .effort_is_optional = model_.ignore_unknown_fields});
 }
 
 absl::StatusOr<std::string> Validator::Detokenize(std::span<const TokenId> tokens,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <optional>
 #include <string>
 #include <vector>
@@ -14,12 +15,21 @@ struct ChatMessage {
   jinja::Dict other_fields;  // name, tool_calls, tool_call_id, reasoning_content...
 };
 
+// The arguments of a tool call that came as the text of a JSON object.
+struct ParsedArguments {
+  size_t message = 0;
+  size_t call = 0;  // Its place in the message's tool_calls.
+  jinja::Value object;
+};
+
 // A conversation as a client sent it, before the model's template makes a prompt of it.
 struct Chat {
   std::vector<ChatMessage> messages;
   jinja::Dict template_kwargs;          // More variables for the template, `tools` among them.
   bool add_generation_prompt = true;    // End by opening the assistant's turn.
   bool continue_final_message = false;  // End inside the last message instead.
+  std::string reasoning_effort;         // Empty if unset.
+  std::vector<ParsedArguments> parsed_arguments;  // In order.
 };
 
 }  // namespace cistern

@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "scheduler/text/chat_config.h"
-#include "scheduler/text/jinja/template.h"
+#include "scheduler/text/chat_markers.h"
 #include "scheduler/text/jinja/text.h"
 #include "scheduler/text/jinja/unicode.h"
 
@@ -45,13 +45,15 @@ const Value* FindGiven(const Dict& dict, std::string_view key) {
 // Turns messages into the dicts that transformers gives to a template.
 class MessageConverter {
  public:
-  explicit MessageConverter(const Tokenizer& tokenizer) : tokenizer_(tokenizer) {}
+  MessageConverter(const Tokenizer& tokenizer, const RenderOptions& options)
+      : tokenizer_(tokenizer), options_(options) {}
 
   // The most that Convert allocates, with the message's place in a list. Text is moved, not copied.
-  static int64_t BytesFor(const ChatMessage& message) {
+  int64_t BytesFor(const ChatMessage& message) const {
     constexpr int64_t kObjectBytes = 336;  // The dict, the role and the content.
     return kObjectBytes +
-           static_cast<int64_t>(sizeof(Value) + MaxEntries(message) * sizeof(Dict::value_type));
+           static_cast<int64_t>(sizeof(Value) + MaxEntries(message) * sizeof(Dict::value_type) +
+                                CountOwnMarkers(message) * sizeof(jinja::Span));
   }
 
   Value Convert(ChatMessage message) const {
@@ -65,8 +67,10 @@ class MessageConverter {
     if (given == nullptr) given = FindGiven(others, "reasoning");
 
     if (given != nullptr) fields.emplace_back(thinking_, thinking != nullptr ? *thinking : *given);
+    const bool has_content = message.content.has_value();
+    Value content = has_content ? TakeContent(message) : Value();
     fields.emplace_back(role_, RoleValue(std::move(message.role)));
-    if (message.content) fields.emplace_back(content_, *std::move(message.content));
+    if (has_content || options_.null_content) fields.emplace_back(content_, std::move(content));
     for (const auto& [name, value] : others) {
       if (!value.is(Kind::kNone) && &value != thinking) fields.emplace_back(name, value);
     }
@@ -77,6 +81,24 @@ class MessageConverter {
  private:
   static size_t MaxEntries(const ChatMessage& message) {
     return message.other_fields.empty() ? 2 : message.other_fields.size() + 4;
+  }
+
+  size_t CountOwnMarkers(const ChatMessage& message) const {
+    size_t count = 0;
+    if (options_.markers != nullptr)
+      options_.markers->ForEachOwn(message, [&](ByteRange) { ++count; });
+    return count;
+  }
+
+  Value TakeContent(ChatMessage& message) const {
+    std::vector<jinja::Span> own;
+    if (const size_t count = CountOwnMarkers(message); count > 0) {
+      own.reserve(count);
+      options_.markers->ForEachOwn(message, [&](ByteRange range) {
+        own.push_back({static_cast<uint32_t>(range.begin), static_cast<uint32_t>(range.end)});
+      });
+    }
+    return jinja::PartlyAuthored(std::move(message.content).value_or(""), std::move(own));
   }
 
   // Some templates build a marker around the role, so a plain word counts as their own writing.
@@ -90,6 +112,7 @@ class MessageConverter {
   }
 
   const Tokenizer& tokenizer_;
+  const RenderOptions& options_;
   const Value role_ = "role";
   const Value content_ = "content";
   const Value thinking_ = "thinking";
@@ -112,22 +135,19 @@ absl::Status Validate(const Chat& chat) {
 }
 
 // What is left for the template once the chat has been turned into its variables.
-absl::StatusOr<jinja::Limits> LimitsFor(const Chat& chat, int64_t max_bytes) {
+absl::StatusOr<jinja::Limits> LimitsFor(const Chat& chat, const MessageConverter& converter,
+                                        int64_t max_bytes, int64_t held_bytes) {
   // Room for the named tokens, the evaluator itself and an error's message.
-  int64_t input_bytes = 64 * kKiB;
+  int64_t input_bytes = 64 * kKiB + held_bytes;
   input_bytes += std::ssize(chat.template_kwargs) * static_cast<int64_t>(sizeof(Dict::value_type));
-  for (const ChatMessage& message : chat.messages)
-    input_bytes += MessageConverter::BytesFor(message);
+  for (const ChatMessage& message : chat.messages) input_bytes += converter.BytesFor(message);
   int64_t max_text_bytes = max_bytes;
   if (chat.continue_final_message) {
     input_bytes += std::ssize(*chat.messages.back().content);
     max_text_bytes += kKiB;  // For the tag and the end of the turn, which are cut off.
   }
   const int64_t live_bytes = ChatTemplate::WorkingBytes(max_bytes) - input_bytes;
-  if (live_bytes <= 0) {
-    return absl::OutOfRangeError(
-        fmt::format("the chat is too large for a prompt of {} bytes", max_bytes));
-  }
+  if (live_bytes <= 0) return ChatTemplate::TooManyMessages(chat, max_bytes);
   return jinja::Limits{.max_text_bytes = max_text_bytes,
                        .max_live_bytes = live_bytes,
                        .max_steps = 4'000'000 + 4 * max_bytes};
@@ -180,13 +200,32 @@ absl::StatusOr<std::unique_ptr<ChatTemplate>> ChatTemplate::Load(
   return loaded;
 }
 
-absl::StatusOr<ChatTemplate::Rendered> ChatTemplate::Render(Chat chat, int64_t max_bytes) const {
+absl::Status ChatTemplate::TooManyMessages(const Chat& chat, int64_t max_bytes) {
+  return absl::OutOfRangeError(fmt::format(
+      "the chat is too large to render: its {} messages pass the limit of {} bytes of memory. "
+      "Join short messages, or raise --max-request-bytes",
+      chat.messages.size(), WorkingBytes(max_bytes)));
+}
+
+jinja::Template::Words ChatTemplate::Words() const {
+  jinja::Template::Words words;
+  template_->AddWordsTo(words);
+  if (tool_template_ != nullptr) tool_template_->AddWordsTo(words);
+  for (const auto& [name, token] : named_tokens_) {
+    if (words.variables.contains(name)) words.literals.insert(token);
+  }
+  return words;
+}
+
+absl::StatusOr<ChatTemplate::Rendered> ChatTemplate::Render(Chat chat, int64_t max_bytes,
+                                                            const RenderOptions& options) const {
   max_bytes = std::min(max_bytes, kGiB);
   RETURN_IF_ERROR(Validate(chat));
-  ASSIGN_OR_RETURN(const jinja::Limits limits, LimitsFor(chat, max_bytes));
+  const MessageConverter converter(tokenizer_, options);
+  ASSIGN_OR_RETURN(const jinja::Limits limits,
+                   LimitsFor(chat, converter, max_bytes, options.held_bytes));
   if (chat.continue_final_message) TagForContinuation(*chat.messages.back().content);
 
-  const MessageConverter converter(tokenizer_);
   jinja::List messages;
   messages.reserve(chat.messages.size());
   for (ChatMessage& message : chat.messages)

@@ -11,17 +11,24 @@
 #include "common/status.h"
 #include "common/units.h"
 #include "scheduler/text/chat.h"
+#include "scheduler/text/jinja/template.h"
 #include "scheduler/text/tokenizer.h"
 
 namespace cistern {
 
-namespace jinja {
-class Template;
-}  // namespace jinja
+class ChatMarkers;
 
 struct ChatTemplateOptions {
   std::optional<std::string> override_template;  // A file's path, or the template itself.
   bool allow_special_tokens = false;             // Let a client's text hold markers.
+};
+
+struct RenderOptions {
+  int64_t held_bytes = 0;     // Of WorkingBytes, what the caller is using.
+  bool null_content = false;  // Give a message with no content `none`, and do not leave it out.
+
+  // Says which markers in a message count as the template's own writing. May be null.
+  const ChatMarkers* markers = nullptr;
 };
 
 // Turns a chat into a prompt, byte for byte as transformers' `apply_chat_template` does.
@@ -35,8 +42,8 @@ class ChatTemplate {
     std::vector<ByteRange> literal;
   };
 
-  // Null if the model has no template. Syntax, filters and tests that are not supported are named
-  // here, with their line. The tokenizer must outlive the result.
+  // Null if the model has no template. An error in it is named here, with its line.
+  // The tokenizer must outlive the result.
   static absl::StatusOr<std::unique_ptr<ChatTemplate>> Load(const std::filesystem::path& model_dir,
                                                             const Tokenizer& tokenizer,
                                                             const ChatTemplateOptions& options);
@@ -49,7 +56,14 @@ class ChatTemplate {
   // INVALID_ARGUMENT, with the template's message, if it raises or cannot be evaluated on this
   // chat. OUT_OF_RANGE if the text would be over `max_bytes`, or takes too much work or memory to
   // make.
-  absl::StatusOr<Rendered> Render(Chat chat, int64_t max_bytes) const;
+  absl::StatusOr<Rendered> Render(Chat chat, int64_t max_bytes,
+                                  const RenderOptions& options = {}) const;
+
+  // The error for a chat whose messages alone would take more than WorkingBytes.
+  static absl::Status TooManyMessages(const Chat& chat, int64_t max_bytes);
+
+  // With the model's named tokens among the literals, if the template reads them.
+  jinja::Template::Words Words() const;
 
   // The special token that the template closes an assistant's turn with, if there is one.
   std::optional<TokenId> FindEndOfTurn() const;

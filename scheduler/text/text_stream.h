@@ -39,15 +39,25 @@ class TextRules {
  private:
   friend class TextStream;
 
+  // A stop string that spells a special token is searched for twice when such tokens are skipped:
+  // as it is, and "coded", with bytes that no text has in the place of each such token.
+  struct Stop {
+    StopString search;
+    std::string_view text;  // As the request gave it.
+    bool coded = false;
+  };
+
   const Tokenizer* tokenizer_;
   TextOptions options_;
-  std::vector<StopString> stops_;  // Views into `options_`, longest first.
+  std::vector<std::string> coded_stops_;
+  std::vector<Stop> stops_;  // Views into `options_` and `coded_stops_`, longest first.
 };
 
 // Turns one choice's tokens into text as they come. All that it appends, put together, is what
 // they add to Tokenizer::Decode of a prompt, a leading space included, cut at the first stop string
-// to be completed (the longest, if several end together); each part is valid UTF-8. Not
-// thread-safe. The rules must outlive it, and stay where they are.
+// to be completed (the longest, if several end together); each part is valid UTF-8. A special
+// token that is skipped counts only for a stop string that spells all of it. Not thread-safe.
+// The rules must outlive it, and stay where they are.
 class TextStream {
  public:
   explicit TextStream(const TextRules& rules);
@@ -69,14 +79,18 @@ class TextStream {
  private:
   void AppendCharacters(std::string_view text, std::string& out);
 
-  // Advances every search, and returns how many bytes they took: up to the end of a match, or all.
-  size_t Search(std::string_view text);
+  // Appends `held_` and then `text`, but for what a stop string has matched or may yet match.
+  void Release(std::string_view text, std::string& out);
+
+  // Advances the searches, and returns how many bytes they took: up to the end of a match, or all.
+  // A skipped token's code advances only the coded searches.
+  size_t Search(std::string_view text, bool is_code);
 
   const TextRules* rules_;
   Utf8Stream utf8_;
   std::vector<int> matched_;  // The state of the search for each stop string.
-  std::string_view held_;     // Withheld text. It is always the start of a stop string.
-  const StopString* match_ = nullptr;
+  std::string_view held_;     // Withheld text: the start of a stop string, which may be coded.
+  const TextRules::Stop* match_ = nullptr;
   int num_tokens_ = 0;
 };
 

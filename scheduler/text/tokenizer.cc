@@ -6,7 +6,9 @@
 
 #include "common/file.h"
 #include "common/json_file.h"
+#include "scheduler/text/pipeline/marker_set.h"
 #include "scheduler/text/pipeline/stages.h"
+#include "scheduler/text/pipeline/vocab_files.h"
 #include "scheduler/text/utf8.h"
 
 namespace cistern {
@@ -45,8 +47,8 @@ class TokenList {
   std::vector<TokenId> tokens_;
 };
 
-// What Tokenizer::FromSentencePiece takes as its settings.
-absl::StatusOr<nlohmann::json> ReadSentencePieceSettings(const std::filesystem::path& dir) {
+// The settings beside a tokenizer, as Tokenizer::FromSentencePiece describes them.
+absl::StatusOr<nlohmann::json> ReadSettings(const std::filesystem::path& dir) {
   nlohmann::json files = nlohmann::json::object();
   for (const std::string name :
        {"tokenizer_config", "special_tokens_map", "added_tokens", "generation_config"}) {
@@ -63,6 +65,37 @@ absl::StatusOr<TokenizerFile> ParseAndFree(std::string&& json) {
   return TokenizerFile::Parse(owned);
 }
 
+absl::StatusOr<Stages> StagesWithoutSettings(absl::StatusOr<TokenizerFile> file) {
+  const nlohmann::json no_files;
+  return Stages::FromJson(std::move(file), Setting(no_files), pipeline::kMaxVocabSize);
+}
+
+absl::StatusOr<Stages> ReadStages(const std::filesystem::path& dir, int model_vocab_size) {
+  ASSIGN_OR_RETURN(nlohmann::json files, ReadSettings(dir));
+  const auto naming = [&](const char* name,
+                          absl::StatusOr<Stages> stages) -> absl::StatusOr<Stages> {
+    if (!stages.ok()) return WithContext(stages.status(), (dir / name).string());
+    return stages;
+  };
+  absl::StatusOr<std::string> json = ReadTextFile(dir / "tokenizer.json");
+  if (!absl::IsNotFound(json.status())) {
+    RETURN_IF_ERROR(json.status());
+    return naming("tokenizer.json", Stages::FromJson(ParseAndFree(*std::move(json)), Setting(files),
+                                                     model_vocab_size));
+  }
+  const absl::StatusOr<std::string> model = ReadFile(dir / "tokenizer.model");
+  if (!absl::IsNotFound(model.status())) {
+    RETURN_IF_ERROR(model.status());
+    return naming("tokenizer.model", Stages::FromSentencePiece(*model, Setting(files)));
+  }
+  if (std::error_code error; !exists(dir / "vocab.json", error)) {
+    return absl::NotFoundError(
+        fmt::format("{}, and there is no tokenizer.model or vocab.json", MessageOf(json.status())));
+  }
+  ASSIGN_OR_RETURN(TokenizerFile file, pipeline::ReadVocabFiles(dir, files));
+  return naming("vocab.json", Stages::FromJson(std::move(file), Setting(files), model_vocab_size));
+}
+
 }  // namespace
 
 struct Tokenizer::Parts : Stages {
@@ -72,8 +105,8 @@ struct Tokenizer::Parts : Stages {
   void MeasureTokens();
 
   // Encodes text from which the tokens that are matched before normalizing have been taken.
-  absl::Status EncodeSegment(std::string_view text, bool starts_text, bool allow_special,
-                             TokenList& out) const;
+  absl::Status EncodeSegment(std::string_view text, bool starts_text, const TokenFinder& finder,
+                             bool allow_guarded, TokenList& out) const;
 
   // Whether a special token appears in the text only by normalizing, or might.
   bool NormalizesToSpecialToken(std::string_view text) const;
@@ -124,7 +157,8 @@ void Tokenizer::Parts::MeasureTokens() {
 }
 
 absl::Status Tokenizer::Parts::EncodeSegment(std::string_view text, bool starts_text,
-                                             bool allow_special, TokenList& out) const {
+                                             const TokenFinder& finder, bool allow_guarded,
+                                             TokenList& out) const {
   std::string storage;
   ASSIGN_OR_RETURN(const std::string_view normalized, normalizer.Apply(text, storage, starts_text));
   const pipeline::PreTokenizer::Context context{
@@ -133,8 +167,8 @@ absl::Status Tokenizer::Parts::EncodeSegment(std::string_view text, bool starts_
   const auto encode_word = [&](std::string_view word) {
     return model.Encode(word, [&](std::span<const TokenId> tokens) { return out.Append(tokens); });
   };
-  return after_normalizing.Partition(
-      normalized, allow_special ? std::span<const ByteRange>() : kWholeText,
+  return finder.Partition(
+      normalized, allow_guarded ? std::span<const ByteRange>() : kWholeText,
       [&](std::string_view plain) {
         return pre_tokenizer.ForEachWord(plain, context, encode_word);
       },
@@ -153,34 +187,22 @@ Tokenizer::Tokenizer(std::unique_ptr<const Parts> parts) : parts_(std::move(part
 
 Tokenizer::~Tokenizer() = default;
 
-absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::LoadFolder(const std::filesystem::path& dir) {
-  absl::StatusOr<std::unique_ptr<Tokenizer>> tokenizer = Load(dir / "tokenizer.json");
-  if (!absl::IsNotFound(tokenizer.status())) return tokenizer;
-
-  const std::filesystem::path path = dir / "tokenizer.model";
-  const absl::StatusOr<std::string> model = ReadFile(path);
-  if (absl::IsNotFound(model.status())) {
-    return absl::NotFoundError(
-        fmt::format("{}, and there is no tokenizer.model", MessageOf(tokenizer.status())));
-  }
-  RETURN_IF_ERROR(model.status());
-  ASSIGN_OR_RETURN(const nlohmann::json files, ReadSentencePieceSettings(dir));
-  tokenizer = Parts::Assemble(Stages::FromSentencePiece(*model, Setting(files)));
-  if (!tokenizer.ok()) return WithContext(tokenizer.status(), path.string());
-  return tokenizer;
+absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::LoadFolder(const std::filesystem::path& dir,
+                                                                 int model_vocab_size) {
+  return Parts::Assemble(ReadStages(dir, model_vocab_size));
 }
 
 absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::Load(
     const std::filesystem::path& tokenizer_json) {
   ASSIGN_OR_RETURN(std::string json, ReadTextFile(tokenizer_json));
   absl::StatusOr<std::unique_ptr<Tokenizer>> tokenizer =
-      Parts::Assemble(Stages::FromJson(ParseAndFree(std::move(json))));
+      Parts::Assemble(StagesWithoutSettings(ParseAndFree(std::move(json))));
   if (!tokenizer.ok()) return WithContext(tokenizer.status(), tokenizer_json.string());
   return tokenizer;
 }
 
 absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::FromJson(std::string_view json) {
-  return Parts::Assemble(Stages::FromJson(TokenizerFile::Parse(json)));
+  return Parts::Assemble(StagesWithoutSettings(TokenizerFile::Parse(json)));
 }
 
 absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::FromSentencePiece(std::string_view model,
@@ -193,18 +215,28 @@ absl::StatusOr<std::vector<TokenId>> Tokenizer::Encode(std::string_view text,
                                                        const EncodeOptions& options) const {
   if (!IsValidUtf8(text)) return Invalid("the text is not valid UTF-8");
   const bool has_literal = !options.literal.empty();
-  const TokenFinder& finder =
-      has_literal ? parts_->before_normalizing_or_special : parts_->before_normalizing;
+  const TokenFinder* before =
+      has_literal ? &parts_->before_normalizing_or_special : &parts_->before_normalizing;
+  const TokenFinder* after = &parts_->after_normalizing;
+  // Only for a text that needs it, as it changes where the normalizer starts afresh.
+  if (options.markers != nullptr &&
+      options.markers->IsQuotedIn(text, options.literal, parts_->normalizer)) {
+    before = &options.markers->before_normalizing();
+    after = &options.markers->after_normalizing();
+  }
 
   TokenList tokens(options.max_tokens);
-  if (options.add_special_tokens) RETURN_IF_ERROR(tokens.Append(parts_->post_processor.prefix));
-  RETURN_IF_ERROR(finder.Partition(
+  const pipeline::PostProcessor& framing = parts_->post_processor;
+  const bool has_prefix = framing.prefix_once && text.starts_with(TokenBytes(framing.prefix[0]));
+  if (options.add_special_tokens && !has_prefix) RETURN_IF_ERROR(tokens.Append(framing.prefix));
+  RETURN_IF_ERROR(before->Partition(
       text, options.literal,
       [&](std::string_view segment) {
-        return parts_->EncodeSegment(segment, segment.data() == text.data(), !has_literal, tokens);
+        return parts_->EncodeSegment(segment, segment.data() == text.data(), *after, !has_literal,
+                                     tokens);
       },
       [&](TokenId token) { return tokens.Append(token); }));
-  if (options.add_special_tokens) RETURN_IF_ERROR(tokens.Append(parts_->post_processor.suffix));
+  if (options.add_special_tokens) RETURN_IF_ERROR(tokens.Append(framing.suffix));
   return std::move(tokens).Take();
 }
 
@@ -255,6 +287,12 @@ std::vector<ByteRange> Tokenizer::FindSpecialTokens(std::string_view text) const
   }
   return ranges;
 }
+
+const pipeline::AddedTokens& Tokenizer::added_tokens() const { return parts_->added; }
+
+const TokenFinder& Tokenizer::special_token_finder() const { return parts_->special; }
+
+const std::vector<std::string>& Tokenizer::notices() const { return parts_->notices; }
 
 int Tokenizer::vocab_size() const { return parts_->num_ids; }
 

@@ -18,6 +18,12 @@
 
 namespace cistern {
 
+namespace pipeline {
+class AddedTokens;
+class MarkerSet;
+class TokenFinder;
+}  // namespace pipeline
+
 // Bytes [begin, end) of a text.
 struct ByteRange {
   size_t begin = 0;
@@ -35,6 +41,9 @@ struct EncodeOptions {
 
   // Encoding gives up, with OUT_OF_RANGE, as soon as there are more tokens than this.
   int64_t max_tokens = std::numeric_limits<int64_t>::max();
+
+  // More tokens that are plain text where they overlap `literal`. May be null.
+  const pipeline::MarkerSet* markers = nullptr;
 };
 
 // The longest word, as the tokenizer cuts them, that can be encoded.
@@ -57,9 +66,11 @@ constexpr int64_t EncodeWorkingBytes(int64_t text_bytes) {
 // thread-safe.
 class Tokenizer {
  public:
-  // From a model's tokenizer.json, or failing that its tokenizer.model and the settings beside it.
-  // A step or setting that is not supported is refused by name.
-  static absl::StatusOr<std::unique_ptr<Tokenizer>> LoadFolder(const std::filesystem::path& dir);
+  // From the first that a model has of tokenizer.json, tokenizer.model, and vocab.json with
+  // merges.txt, and from the settings beside it. NOT_FOUND if it has none. A step or setting that
+  // is not supported is refused by name. The settings add no id that the model lacks.
+  static absl::StatusOr<std::unique_ptr<Tokenizer>> LoadFolder(
+      const std::filesystem::path& dir, int model_vocab_size = std::numeric_limits<int>::max());
 
   static absl::StatusOr<std::unique_ptr<Tokenizer>> Load(
       const std::filesystem::path& tokenizer_json);
@@ -101,6 +112,12 @@ class Tokenizer {
   // Every place where a special token could match, sorted; places that overlap are joined.
   // One that appears only once the text is normalized makes the whole text such a place.
   std::vector<ByteRange> FindSpecialTokens(std::string_view text) const;
+
+  const pipeline::AddedTokens& added_tokens() const;
+  const pipeline::TokenFinder& special_token_finder() const;  // Takes them as they are written.
+
+  // Where its files disagree, and which of them counts.
+  const std::vector<std::string>& notices() const;
 
   int vocab_size() const;  // One more than the highest id.
   int max_token_bytes() const;

@@ -2,10 +2,13 @@
 
 #include <absl/container/flat_hash_map.h>
 
+#include <algorithm>
 #include <string>
 #include <utility>
 
 #include "scheduler/engine/field_error.h"
+#include "scheduler/engine/validator.h"
+#include "scheduler/text/tool_calls.h"
 
 namespace cistern {
 namespace {
@@ -18,40 +21,59 @@ constexpr int64_t kValueBytes = 192;
 constexpr int64_t kMessageBytes = sizeof(ChatMessage) + 64;
 
 // A string, or text parts, which are joined with newlines as vLLM joins them.
-absl::StatusOr<std::string> ToContent(JsonValue content, const std::string& path) {
+absl::StatusOr<std::string> ToContent(JsonValue content, const Fields& message) {
+  const std::string path = message.PathOf("content");
   if (content.is(Type::kString)) return content.AsString();
   if (!content.is(Type::kArray)) return WrongType(content, path, "a string or a list of parts");
   std::string text;
   text.reserve(content.text().size());
   int index = 0;
   for (const JsonValue item : content) {
-    Fields part(item, fmt::format("{}[{}]", path, index));
-    part.Refuse({"type"}, {R"("text")"});
-    part.Ignore({"cache_control", "prompt_cache_breakpoint"});
-    const JsonValue part_text = part.Take("text");
+    Fields part = message.Inner(item, fmt::format("{}[{}]", path, index));
+    const char* key = part.AllowNeutral({"type"}, {R"("refusal")"}) ? "refusal" : "text";
+    part.Refuse({"type"}, {R"("text")", R"("input_text")", R"("output_text")"});
+    part.Ignore({"cache_control", "prompt_cache_breakpoint", "annotations"});
+    const JsonValue part_text = part.Take(key);
     RETURN_IF_ERROR(part.Finish());
-    if (!part_text.is(Type::kString)) return WrongType(part_text, part.PathOf("text"), "a string");
+    if (!part_text.is(Type::kString)) return WrongType(part_text, part.PathOf(key), "a string");
     if (index++ > 0) text += '\n';
     part_text.AppendString(text);
   }
   return text;
 }
 
+// A message whose text is under a wrong name, such as "text" or "parts", would pass for empty.
+bool HasMisplacedText(const ChatMessage& message) {
+  if (message.content || message.role == "assistant") return false;
+  return std::ranges::any_of(message.other_fields, [](const auto& field) {
+    const std::string_view name = field.first.as_string();
+    return name != "name" && name != "tool_call_id" && name != "tools";
+  });
+}
+
 // Builds a chat, and counts what each part will take before it makes that part.
 class ChatBuilder {
  public:
-  explicit ChatBuilder(int64_t max_bytes) : bytes_left_(max_bytes) {}
+  explicit ChatBuilder(int64_t body_bytes)
+      : body_bytes_(body_bytes), bytes_left_(ChatStructureBytes(body_bytes)) {}
 
-  absl::Status AddMessages(JsonValue messages, Chat& chat) {
+  absl::Status AddMessages(JsonValue messages, const Fields& body, Chat& chat) {
     field_ = "messages";
     if (messages.is(Type::kNull)) return FieldError(field_, "is required");
     if (!messages.is(Type::kArray)) return WrongType(messages, field_, "a list");
     const size_t count = messages.CountItems();
+    if (const int64_t most = bytes_left_ / kMessageBytes; std::cmp_greater(count, most)) {
+      return absl::OutOfRangeError(
+          fmt::format("messages: has {} messages, and the limit for a body of {} bytes is {}. Join "
+                      "short messages",
+                      count, body_bytes_, most));
+    }
     RETURN_IF_ERROR(Spend(count * kMessageBytes));
     chat.messages.reserve(count);
     for (const JsonValue item : messages) {
-      Fields fields(item, fmt::format("messages[{}]", chat.messages.size()));
+      Fields fields = body.Inner(item, fmt::format("messages[{}]", chat.messages.size()));
       ASSIGN_OR_RETURN(chat.messages.emplace_back(), ToMessage(fields));
+      RETURN_IF_ERROR(ParseArguments(chat));
     }
     return absl::OkStatus();
   }
@@ -68,7 +90,27 @@ class ChatBuilder {
   absl::Status Spend(size_t bytes) {
     bytes_left_ -= static_cast<int64_t>(bytes);
     if (bytes_left_ >= 0) return absl::OkStatus();
-    return absl::OutOfRangeError(fmt::format("{}: has too many values", field_));
+    return absl::OutOfRangeError(fmt::format(
+        "{}: has too many values. In a body of {} bytes they may take {} bytes, at {} for a "
+        "message, {} for an item of a list and {} for a field",
+        field_, body_bytes_, ChatStructureBytes(body_bytes_), kMessageBytes, kValueBytes,
+        2 * kValueBytes));
+  }
+
+  // For the last message's tool calls. Text that is no JSON object stays text: a model wrote it.
+  absl::Status ParseArguments(Chat& chat) {
+    const auto calls = ToolCallsOf(chat.messages.back());
+    for (size_t call = 0; call < calls.size(); ++call) {
+      const jinja::Value* arguments = FindFunctionField(calls[call], "arguments");
+      if (arguments == nullptr || !arguments->is(jinja::Value::Kind::kString)) continue;
+      const std::string_view text = arguments->as_string();
+      const absl::StatusOr<JsonValue> json = JsonValue::Parse(text.empty() ? "{}" : text);
+      if (!json.ok() || !json->is(Type::kObject)) continue;
+      RETURN_IF_ERROR(Spend(text.size() + 2 * kValueBytes));
+      ASSIGN_OR_RETURN(jinja::Dict object, ToDict(*json));
+      chat.parsed_arguments.push_back({chat.messages.size() - 1, call, std::move(object)});
+    }
+    return absl::OkStatus();
   }
 
   absl::StatusOr<ChatMessage> ToMessage(Fields& fields) {
@@ -76,13 +118,16 @@ class ChatBuilder {
     fields.Read("role", role);
     if (!role) fields.Update(FieldError(fields.PathOf("role"), "is required"));
     fields.Refuse({"audio"}, {"null"});
-    const JsonValue content = fields.Take("content");
+    fields.Refuse({"images"}, {"[]"});
+    JsonValue content = fields.Take("content");
+    if (content.is(Type::kNull))
+      content = fields.Take("refusal");  // What an assistant said instead.
     auto others = fields.TakeRest();
     RETURN_IF_ERROR(fields.Finish());
 
     ChatMessage message{.role = *std::move(role)};
     if (!content.is(Type::kNull)) {
-      ASSIGN_OR_RETURN(message.content, ToContent(content, fields.PathOf("content")));
+      ASSIGN_OR_RETURN(message.content, ToContent(content, fields));
     }
     RETURN_IF_ERROR(Spend(others.size() * 2 * kValueBytes));
     message.other_fields.reserve(others.size());
@@ -90,6 +135,7 @@ class ChatBuilder {
       ASSIGN_OR_RETURN(jinja::Value value, ToValue(json));
       message.other_fields.emplace_back(std::move(name), std::move(value));
     }
+    if (HasMisplacedText(message)) return FieldError(fields.PathOf("content"), "is required");
     return message;
   }
 
@@ -142,20 +188,35 @@ class ChatBuilder {
     return dict;
   }
 
+  int64_t body_bytes_;
   int64_t bytes_left_;
   std::string_view field_;
 };
+
+void ReadReasoningEffort(Fields& fields, Chat& chat) {
+  // Other servers' ways to say "none".
+  const bool flag_is_off = fields.AllowNeutral({"enable_thinking", "think"}, {"false"});
+  const bool object_is_off = fields.AllowNeutral(
+      {"thinking", "reasoning"},
+      {R"({"type":"disabled"})", R"({"effort":"none"})", R"({"enabled":false})"});
+  if (flag_is_off || object_is_off) chat.reasoning_effort = "none";
+  fields.Read("reasoning_effort", chat.reasoning_effort);
+  if (std::ssize(chat.reasoning_effort) > kMaxLabelBytes) {
+    fields.Update(InvalidField("reasoning_effort", "is longer than {} bytes", kMaxLabelBytes));
+  }
+}
 
 }  // namespace
 
 Chat ReadChat(JsonValue messages, Fields& fields, int64_t body_bytes) {
   Chat chat;
-  ChatBuilder builder(ChatStructureBytes(body_bytes));
-  fields.Update(builder.AddMessages(messages, chat));
+  ChatBuilder builder(body_bytes);
+  fields.Update(builder.AddMessages(messages, fields, chat));
   fields.Update(builder.AddTemplateKwargs(fields.Take("chat_template_kwargs"), chat));
   fields.Read("continue_final_message", chat.continue_final_message);
   chat.add_generation_prompt = !chat.continue_final_message;
   fields.Read("add_generation_prompt", chat.add_generation_prompt);
+  ReadReasoningEffort(fields, chat);
   fields.Refuse({"tools", "functions", "documents"}, {"[]"});
   return chat;
 }

@@ -17,6 +17,25 @@ absl::StatusOr<Prompt> ToPrompt(JsonValue value, std::string_view field) {
   return Prompt(std::move(tokens));
 }
 
+// Samplers that Cistern lacks, mostly llama.cpp's, each at the value that turns it off.
+void ReadOtherSamplers(Fields& fields, SamplingDraft& sampling) {
+  // This turns off the model's own default too.
+  if (fields.AllowNeutral({"repeat_penalty"}, {"1"}) && !sampling.repetition_penalty) {
+    sampling.repetition_penalty = 1;
+  }
+  fields.AllowNeutral({"typical_p", "typical", "tfs_z", "tfs", "num_beams"}, {"1"});
+  fields.AllowNeutral({"top_a", "mirostat", "mirostat_mode", "dynatemp_range", "xtc_probability",
+                       "dry_multiplier", "smoothing_factor", "epsilon_cutoff", "eta_cutoff",
+                       "penalty_alpha", "no_repeat_ngram_size", "min_keep", "n_probs"},
+                      {"0"});
+  fields.AllowNeutral({"top_n_sigma"}, {"-1", "0"});
+  fields.AllowNeutral({"n_predict", "num_predict"}, {"-1"});
+  // These only tune one of the above.
+  fields.Ignore({"repeat_last_n", "penalize_nl", "mirostat_tau", "mirostat_eta",
+                 "dynatemp_exponent", "xtc_threshold", "dry_base", "dry_allowed_length",
+                 "dry_penalty_last_n", "dry_sequence_breakers"});
+}
+
 }  // namespace
 
 void ReadModel(Fields& fields, std::string_view served_name) {
@@ -46,6 +65,47 @@ void ReadSampling(Fields& fields, SamplingDraft& sampling) {
   fields.Read("skip_special_tokens", sampling.skip_special_tokens);
   // It has no effect in vLLM or SGLang either, on a model that has a tokenizer.json.
   fields.Ignore({"spaces_between_special_tokens"});
+  ReadOtherSamplers(fields, sampling);
+}
+
+void ReadOtherServersFields(Fields& fields) {
+  // Labels, and hints about caching, scheduling and routing.
+  fields.Ignore({"user",
+                 "metadata",
+                 "store",
+                 "service_tier",
+                 "safety_identifier",
+                 "priority",
+                 "prompt_cache_key",
+                 "prompt_cache_options",
+                 "prompt_cache_retention",
+                 "cache_prompt",
+                 "cache_control",
+                 "id_slot",
+                 "slot_id",
+                 "n_keep",
+                 "keep_alive",
+                 "ttl",
+                 "stream_interval",
+                 "timings_per_token",
+                 "return_progress",
+                 "session_id",
+                 "chat_id",
+                 "conversation_id",
+                 "provider",
+                 "usage"});
+  // Reasoning stays in the reply's text, as on a vLLM or SGLang server with no reasoning parser.
+  fields.Ignore(
+      {"include_reasoning", "separate_reasoning", "stream_reasoning", "reasoning_format"});
+  fields.AllowNeutral({"no_stop_trim", "return_hidden_states"}, {"false"});
+  fields.AllowNeutral({"extra_body", "extra_headers", "options", "vllm_xargs",
+                       "mm_processor_kwargs", "transforms", "plugins"},
+                      {"{}", "[]"});
+  fields.Refuse(
+      {"structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar",
+       "json_schema", "allowed_token_ids", "lora_path", "chat_template"},
+      {"null"});
+  fields.Refuse({"grammar", "regex", "ebnf"}, {R"("")"});
 }
 
 absl::StatusOr<std::vector<TokenId>> ToTokenIds(JsonValue list, std::string_view field) {

@@ -19,6 +19,10 @@ absl::Status UnknownModel(std::string_view served_name);
 // Those that OpenAI, vLLM and SGLang all spell the same way.
 void ReadSampling(Fields& fields, SamplingDraft& sampling);
 
+// Takes what clients send for other servers, where it cannot change the answer. Refuses what would
+// constrain the answer, even on a server that ignores unknown fields.
+void ReadOtherServersFields(Fields& fields);
+
 absl::StatusOr<std::vector<TokenId>> ToTokenIds(JsonValue list, std::string_view field);
 
 // A string, a list of token ids, or a batch: a list of either.

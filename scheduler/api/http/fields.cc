@@ -39,6 +39,11 @@ bool Equal(JsonValue left, JsonValue right) {
   return first == JsonValue::end() && second == JsonValue::end();
 }
 
+bool IsOneOf(JsonValue value, std::initializer_list<std::string_view> texts) {
+  return std::ranges::any_of(
+      texts, [&](std::string_view text) { return Equal(value, *JsonValue::Parse(text)); });
+}
+
 }  // namespace
 
 absl::Status WrongType(JsonValue value, std::string_view field, std::string_view expected) {
@@ -113,7 +118,8 @@ absl::Status Convert(JsonValue value, std::string_view field,
   return absl::OkStatus();
 }
 
-Fields::Fields(JsonValue object, std::string path) : path_(std::move(path)) {
+Fields::Fields(JsonValue object, std::string path, bool ignore_unknown)
+    : path_(std::move(path)), ignore_unknown_(ignore_unknown) {
   const std::string_view name = path_.empty() ? std::string_view("body") : path_;
   if (!object.is(Type::kObject)) {
     status_ = WrongType(object, name, "an object");
@@ -150,12 +156,21 @@ void Fields::Refuse(std::initializer_list<std::string_view> names,
                     std::initializer_list<std::string_view> neutral) {
   for (const std::string_view name : names) {
     const JsonValue value = Take(name);
-    const auto matches = [&](std::string_view text) {
-      return Equal(value, *JsonValue::Parse(text));
-    };
-    if (value.is(Type::kNull) || std::ranges::any_of(neutral, matches)) continue;
+    if (value.is(Type::kNull) || IsOneOf(value, neutral)) continue;
     Update(InvalidField(PathOf(name), "is not supported, except as {}", *neutral.begin()));
   }
+}
+
+bool Fields::AllowNeutral(std::initializer_list<std::string_view> names,
+                          std::initializer_list<std::string_view> neutral) {
+  bool taken = false;
+  for (auto& [key, value] : fields_) {
+    if (value.is(Type::kNull) || std::ranges::count(names, key) == 0) continue;
+    if (!IsOneOf(value, neutral)) continue;
+    value = {};
+    taken = true;
+  }
+  return taken;
 }
 
 std::vector<std::pair<std::string, JsonValue>> Fields::TakeRest() {
@@ -168,8 +183,10 @@ std::string Fields::PathOf(std::string_view name) const {
 }
 
 absl::Status Fields::Finish() {
-  if (const auto rest = TakeRest(); !rest.empty()) {
-    Update(FieldError(PathOf(rest.front().first), "is not supported"));
+  if (const auto rest = TakeRest(); !rest.empty() && !ignore_unknown_) {
+    Update(FieldError(PathOf(rest.front().first),
+                      "is not supported. Leave it out, or start the server with "
+                      "--ignore-unknown-fields"));
   }
   return status_;
 }

@@ -47,8 +47,14 @@ absl::Status WrongType(JsonValue value, std::string_view field, std::string_view
 // call has named: what is not understood might have changed the answer.
 class Fields {
  public:
-  // `path` names the object in errors, and is empty for the body.
-  explicit Fields(JsonValue object, std::string path = "");
+  // `path` names the object in errors, and is empty for the body. With `ignore_unknown`, Finish
+  // lets the fields pass that no call has named.
+  explicit Fields(JsonValue object, std::string path = "", bool ignore_unknown = false);
+
+  // For an object within this one.
+  Fields Inner(JsonValue object, std::string path) const {
+    return Fields(object, std::move(path), ignore_unknown_);
+  }
 
   // Null if the field is unset.
   JsonValue Take(std::string_view name);
@@ -68,6 +74,11 @@ class Fields {
   void Refuse(std::initializer_list<std::string_view> names,
               std::initializer_list<std::string_view> neutral);
 
+  // For other servers' fields. One that has a `neutral` value is taken, and any other is left as
+  // unknown. Returns whether one was taken.
+  bool AllowNeutral(std::initializer_list<std::string_view> names,
+                    std::initializer_list<std::string_view> neutral);
+
   // All that is set and has not been named yet.
   std::vector<std::pair<std::string, JsonValue>> TakeRest();
 
@@ -79,6 +90,7 @@ class Fields {
   std::string path_;
   std::vector<std::pair<std::string, JsonValue>> fields_;  // A value is null once it is taken.
   absl::Status status_;
+  bool ignore_unknown_;
 };
 
 }  // namespace cistern

@@ -44,9 +44,13 @@ struct GenerationRequest {
 };
 
 // These check types and refuse what is not supported; ranges are left to the validator. An unknown
-// model is NOT_FOUND. None holds more than HttpParseBytes, and no result refers to the body.
-absl::StatusOr<GenerationRequest> ParseCompletion(JsonValue body, std::string_view model_name);
-absl::StatusOr<GenerationRequest> ParseChatCompletion(JsonValue body, std::string_view model_name);
-absl::StatusOr<GenerationRequest> ParseSglangGenerate(JsonValue body, std::string_view model_name);
+// model is NOT_FOUND. None holds more than HttpParseBytes, and no result refers to the body. With
+// `ignore_unknown`, a field that they do not know is dropped.
+absl::StatusOr<GenerationRequest> ParseCompletion(JsonValue body, std::string_view model_name,
+                                                  bool ignore_unknown = false);
+absl::StatusOr<GenerationRequest> ParseChatCompletion(JsonValue body, std::string_view model_name,
+                                                      bool ignore_unknown = false);
+absl::StatusOr<GenerationRequest> ParseSglangGenerate(JsonValue body, std::string_view model_name,
+                                                      bool ignore_unknown = false);
 
 }  // namespace cistern

@@ -30,7 +30,9 @@ Pending<Charged<std::vector<TokenId>>> TokenizeOnIntake(Exchange& exchange) {
   return OnIntake<Result>(
       exchange, [services = exchange.services()](Body body) -> absl::StatusOr<Result> {
         ASSIGN_OR_RETURN(const JsonValue json, JsonValue::Parse(body.text));
-        ASSIGN_OR_RETURN(TokenizeRequest request, ParseTokenize(json, services.model.name));
+        ASSIGN_OR_RETURN(
+            TokenizeRequest request,
+            ParseTokenize(json, services.model.name, services.model.ignore_unknown_fields));
         ASSIGN_OR_RETURN(std::vector<TokenId> tokens,
                          services.validator.ForBody(std::ssize(body.text))
                              .Tokenize(std::move(request.prompt), request.add_special_tokens));
@@ -43,8 +45,9 @@ Pending<Charged<std::string>> DetokenizeOnIntake(Exchange& exchange) {
   return OnIntake<Result>(
       exchange, [services = exchange.services()](Body body) -> absl::StatusOr<Result> {
         ASSIGN_OR_RETURN(const JsonValue json, JsonValue::Parse(body.text));
-        ASSIGN_OR_RETURN(const DetokenizeRequest request,
-                         ParseDetokenize(json, services.model.name));
+        ASSIGN_OR_RETURN(
+            const DetokenizeRequest request,
+            ParseDetokenize(json, services.model.name, services.model.ignore_unknown_fields));
         ASSIGN_OR_RETURN(std::string text,
                          services.validator.Detokenize(request.tokens, request.skip_special_tokens,
                                                        services.limits.max_request_bytes));

@@ -17,7 +17,7 @@ void ReadStreaming(Fields& fields, GenerationRequest& request) {
   fields.Read("stream", request.draft.stream);
   const JsonValue object = fields.Take("stream_options");
   if (object.is(JsonValue::Type::kNull)) return;
-  Fields options(object, "stream_options");
+  Fields options = fields.Inner(object, "stream_options");
   options.Read("include_usage", request.format.include_usage);
   options.Read("continuous_usage_stats", request.format.continuous_usage);
   options.Ignore({"include_obfuscation"});
@@ -63,8 +63,7 @@ GenerationRequest ReadShared(Fields& fields, Dialect dialect, std::string_view m
   fields.Refuse({"use_beam_search", "early_stopping"}, {"false"});
   fields.Refuse({"length_penalty"}, {"1"});
   fields.Refuse({"bad_words", "logits_processors"}, {"[]"});
-  fields.Ignore({"user", "metadata", "store", "service_tier", "safety_identifier", "priority",
-                 "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"});
+  ReadOtherServersFields(fields);
   return request;
 }
 
@@ -90,8 +89,9 @@ void PrepareEcho(GenerationRequest& request) {
 
 }  // namespace
 
-absl::StatusOr<GenerationRequest> ParseCompletion(JsonValue body, std::string_view model_name) {
-  Fields fields(body);
+absl::StatusOr<GenerationRequest> ParseCompletion(JsonValue body, std::string_view model_name,
+                                                  bool ignore_unknown) {
+  Fields fields(body, "", ignore_unknown);
   GenerationRequest request = ReadShared(fields, Dialect::kCompletion, model_name);
   SamplingDraft& sampling = request.draft.sampling;
   if (!sampling.max_tokens) sampling.max_tokens = kDefaultCompletionTokens;
@@ -106,8 +106,9 @@ absl::StatusOr<GenerationRequest> ParseCompletion(JsonValue body, std::string_vi
   return request;
 }
 
-absl::StatusOr<GenerationRequest> ParseChatCompletion(JsonValue body, std::string_view model_name) {
-  Fields fields(body);
+absl::StatusOr<GenerationRequest> ParseChatCompletion(JsonValue body, std::string_view model_name,
+                                                      bool ignore_unknown) {
+  Fields fields(body, "", ignore_unknown);
   GenerationRequest request = ReadShared(fields, Dialect::kChat, model_name);
   request.draft.prompts.emplace_back(
       ReadChat(fields.Take("messages"), fields, static_cast<int64_t>(body.text().size())));

@@ -10,16 +10,17 @@ namespace {
 
 constexpr int64_t kDefaultMaxNewTokens = 128;
 
-absl::Status ReadSamplingParams(JsonValue object, SamplingDraft& sampling) {
+absl::Status ReadSamplingParams(Fields& body, SamplingDraft& sampling) {
+  const JsonValue object = body.Take("sampling_params");
   sampling.max_tokens = kDefaultMaxNewTokens;
   if (object.is(JsonValue::Type::kNull)) return absl::OkStatus();
-  Fields fields(object, "sampling_params");
+  Fields fields = body.Inner(object, "sampling_params");
   ReadSampling(fields, sampling);
   fields.Read("max_new_tokens", sampling.max_tokens);
   fields.Read("min_new_tokens", sampling.min_tokens);
   fields.Read("sampling_seed", sampling.seed);
   fields.Read("no_stop_trim", sampling.include_stop_str_in_output);
-  fields.Ignore({"stream_interval"});
+  ReadOtherServersFields(fields);
   return fields.Finish();
 }
 
@@ -57,7 +58,8 @@ absl::Status ReadPrompts(JsonValue text, JsonValue input_ids, GenerationRequest&
 
 }  // namespace
 
-absl::StatusOr<GenerationRequest> ParseSglangGenerate(JsonValue body, std::string_view model_name) {
+absl::StatusOr<GenerationRequest> ParseSglangGenerate(JsonValue body, std::string_view model_name,
+                                                      bool ignore_unknown) {
   GenerationRequest request;
   request.format.dialect = Dialect::kSglang;
   request.field_names = {{"max_tokens", "max_new_tokens"},
@@ -69,16 +71,17 @@ absl::StatusOr<GenerationRequest> ParseSglangGenerate(JsonValue body, std::strin
   RequestDraft& draft = request.draft;
   draft.stream = false;
 
-  Fields fields(body);
+  Fields fields(body, "", ignore_unknown);
   ReadModel(fields, model_name);
-  fields.Update(ReadSamplingParams(fields.Take("sampling_params"), draft.sampling));
+  fields.Update(ReadSamplingParams(fields, draft.sampling));
   ReadLogprobs(fields, request);
   fields.Read("stream", draft.stream);
   fields.Read("rid", draft.request_id);
   fields.Read("cache_salt", draft.cache_salt);
   fields.Refuse({"return_hidden_states", "return_routed_experts"}, {"false"});
   fields.Refuse({"image_data", "video_data", "audio_data", "token_ids_logprob"}, {"[]"});
-  fields.Ignore({"log_metrics", "priority"});
+  fields.Ignore({"log_metrics"});
+  ReadOtherServersFields(fields);
   const JsonValue text = fields.Take("text");
   const JsonValue input_ids = fields.Take("input_ids");
   RETURN_IF_ERROR(fields.Finish());

@@ -9,12 +9,14 @@
 
 namespace cistern {
 
-absl::StatusOr<TokenizeRequest> ParseTokenize(JsonValue body, std::string_view model_name) {
-  Fields fields(body);
+absl::StatusOr<TokenizeRequest> ParseTokenize(JsonValue body, std::string_view model_name,
+                                              bool ignore_unknown) {
+  Fields fields(body, "", ignore_unknown);
   ReadModel(fields, model_name);
   TokenizeRequest request;
   fields.Read("add_special_tokens", request.add_special_tokens);
   fields.Refuse({"return_token_strs"}, {"false"});
+  ReadOtherServersFields(fields);
   const JsonValue prompt = fields.Take("prompt");
   const JsonValue messages = fields.Take("messages");
   if (prompt.is(JsonValue::Type::kNull) == messages.is(JsonValue::Type::kNull)) {
@@ -28,8 +30,9 @@ absl::StatusOr<TokenizeRequest> ParseTokenize(JsonValue body, std::string_view m
   return request;
 }
 
-absl::StatusOr<DetokenizeRequest> ParseDetokenize(JsonValue body, std::string_view model_name) {
-  Fields fields(body);
+absl::StatusOr<DetokenizeRequest> ParseDetokenize(JsonValue body, std::string_view model_name,
+                                                  bool ignore_unknown) {
+  Fields fields(body, "", ignore_unknown);
   ReadModel(fields, model_name);
   DetokenizeRequest request;
   fields.Read("skip_special_tokens", request.skip_special_tokens);

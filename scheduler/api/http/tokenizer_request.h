@@ -22,7 +22,9 @@ struct DetokenizeRequest {
 };
 
 // As the parsers in generation_request.h.
-absl::StatusOr<TokenizeRequest> ParseTokenize(JsonValue body, std::string_view model_name);
-absl::StatusOr<DetokenizeRequest> ParseDetokenize(JsonValue body, std::string_view model_name);
+absl::StatusOr<TokenizeRequest> ParseTokenize(JsonValue body, std::string_view model_name,
+                                              bool ignore_unknown = false);
+absl::StatusOr<DetokenizeRequest> ParseDetokenize(JsonValue body, std::string_view model_name,
+                                                  bool ignore_unknown = false);
 
 }  // namespace cistern

@@ -46,15 +46,29 @@ int64_t Truncate(const Value& number) {
   return static_cast<int64_t>(number.as_float());
 }
 
-const NamedBuiltin& FilterNamed(std::string_view name) {
+const NamedBuiltin* FindFilter(std::string_view name) {
   const NamedBuiltin* found = FindIn(ScalarFilters(), name);
-  if (found == nullptr) found = FindIn(SequenceFilters(), name);
+  return found != nullptr ? found : FindIn(SequenceFilters(), name);
+}
+
+const NamedBuiltin* FindTest(std::string_view name) { return FindIn(Predicates(), name); }
+
+Value UnknownFilter(const Value& self, const Call& call) {
+  return FilterNamed(call.name).function(self, call);
+}
+
+Value UnknownTest(const Value& self, const Call& call) {
+  return TestNamed(call.name).function(self, call);
+}
+
+const NamedBuiltin& FilterNamed(std::string_view name) {
+  const NamedBuiltin* found = FindFilter(name);
   if (found == nullptr) Fail("unsupported filter '{}'", Excerpt(name));
   return *found;
 }
 
 const NamedBuiltin& TestNamed(std::string_view name) {
-  const NamedBuiltin* found = FindIn(Predicates(), name);
+  const NamedBuiltin* found = FindTest(name);
   if (found == nullptr) Fail("unsupported test '{}'", Excerpt(name));
   return *found;
 }

@@ -48,11 +48,18 @@ struct NamedBuiltin {
   Builtin function = nullptr;
 };
 
+// Each fails as the lookup of its call's name does. A template may name a filter or test that does
+// not exist, as long as it never reaches it.
+Value UnknownFilter(const Value& self, const Call& call);
+Value UnknownTest(const Value& self, const Call& call);
+
 // Each throws Error if there is none of that name.
 const NamedBuiltin& FilterNamed(std::string_view name);
 const NamedBuiltin& TestNamed(std::string_view name);
 
 // Each is null if there is none of that name.
+const NamedBuiltin* FindFilter(std::string_view name);
+const NamedBuiltin* FindTest(std::string_view name);
 const NamedBuiltin* FindMethod(Kind kind, std::string_view name);
 const NamedBuiltin* FindFunction(std::string_view name);
 

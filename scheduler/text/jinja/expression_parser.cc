@@ -45,10 +45,10 @@ ExprPtr Combine(Type type, Operands... operands) {
   return expr;
 }
 
-ExprPtr Apply(const NamedBuiltin& builtin, ExprPtr subject) {
+ExprPtr Apply(std::string_view name, Builtin function, ExprPtr subject) {
   ExprPtr expr = Combine(Type::kBuiltin, std::move(subject));
-  expr->value = builtin.name;
-  expr->builtin = builtin.function;
+  expr->value = name;
+  expr->builtin = function;
   return expr;
 }
 
@@ -225,13 +225,16 @@ ExprPtr ExpressionParser::Subscript(ExprPtr subject) {
 
 ExprPtr ExpressionParser::Filter(ExprPtr subject) {
   const std::string& name = tokens_.ExpectName();
-  return WithArguments(Apply(FilterNamed(name), std::move(subject)));
+  const NamedBuiltin* filter = FindFilter(name);
+  return WithArguments(
+      Apply(name, filter != nullptr ? filter->function : UnknownFilter, std::move(subject)));
 }
 
 ExprPtr ExpressionParser::Test(ExprPtr subject) {
   const bool negated = tokens_.Accept("not");
   const std::string& name = tokens_.ExpectName();
-  ExprPtr test = Apply(TestNamed(name), std::move(subject));
+  const NamedBuiltin* found = FindTest(name);
+  ExprPtr test = Apply(name, found != nullptr ? found->function : UnknownTest, std::move(subject));
   if (AtBareArgument(tokens_)) {
     AddOperand(*test, Postfix(Primary()));
   } else {

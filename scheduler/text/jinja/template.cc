@@ -2,8 +2,10 @@
 
 #include <algorithm>
 
+#include "scheduler/text/jinja/builtins.h"
 #include "scheduler/text/jinja/evaluator.h"
 #include "scheduler/text/jinja/parser.h"
+#include "scheduler/text/jinja/walk.h"
 #include "scheduler/text/utf8.h"
 
 namespace cistern::jinja {
@@ -37,6 +39,16 @@ absl::Status Validate(const Dict& variables) {
   return absl::OkStatus();
 }
 
+// Throws Error for the first that no condition guards, with `line` at its line.
+void RefuseUnknownBuiltins(const Body& body, int& line) {
+  ForEachExpression(body, [&line](const Expr& expr, Place place) {
+    if (place.conditional) return;
+    line = place.line;
+    if (expr.builtin == UnknownFilter) FilterNamed(expr.value.as_string());
+    if (expr.builtin == UnknownTest) TestNamed(expr.value.as_string());
+  });
+}
+
 // Takes the bytes out of `text`, which nothing else refers to.
 Template::Output TakeOutput(Budget& budget, const Value& text) {
   auto& object = ValueAccess::Get<TextObject>(text);
@@ -64,7 +76,9 @@ absl::StatusOr<std::unique_ptr<Template>> Template::Parse(std::string_view sourc
   if (!IsValidUtf8(source)) return Invalid("the template is not valid UTF-8");
   int line = 1;
   try {
-    return std::unique_ptr<Template>(new Template(ParseStatements(Tokenize(source, line), line)));
+    Body body = ParseStatements(Tokenize(source, line), line);
+    RefuseUnknownBuiltins(body, line);
+    return std::unique_ptr<Template>(new Template(std::move(body)));
   } catch (const Error& error) {
     return ToStatus(error, line);
   }
@@ -80,6 +94,14 @@ absl::StatusOr<Template::Output> Template::Render(const Dict& variables,
   } catch (const Error& error) {
     return ToStatus(error, line);
   }
+}
+
+void Template::AddWordsTo(Words& words) const {
+  ForEachExpression(body_, [&words](const Expr& expr, Place /*place*/) {
+    if (!expr.value.is(Kind::kString)) return;
+    if (expr.type == Expr::Type::kName) words.variables.emplace(expr.value.as_string());
+    if (expr.type == Expr::Type::kConstant) words.literals.emplace(expr.value.as_string());
+  });
 }
 
 }  // namespace cistern::jinja

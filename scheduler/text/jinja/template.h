@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -23,7 +24,15 @@ class Template {
     std::vector<ByteRange> foreign;  // What came from the variables, in order. See Authored().
   };
 
-  // An error is INVALID_ARGUMENT, and names the line and what is wrong or unsupported there.
+  // The variables that a template reads, and the strings and stretches of text that it holds.
+  struct Words {
+    std::set<std::string> variables;
+    std::set<std::string> literals;
+  };
+
+  // An error is INVALID_ARGUMENT, and names the line and what is wrong or unsupported there. As in
+  // Jinja, an unknown filter or test behind a condition is an error only of a render that reaches
+  // it.
   static absl::StatusOr<std::unique_ptr<Template>> Parse(std::string_view source);
 
   Template(const Template&) = delete;
@@ -33,6 +42,8 @@ class Template {
   // OUT_OF_RANGE at a limit. INVALID_ARGUMENT if the template raises or cannot be evaluated, or if
   // a variable is too deep or holds invalid UTF-8. The first of two variables of one name counts.
   absl::StatusOr<Output> Render(const Dict& variables, const Limits& limits) const;
+
+  void AddWordsTo(Words& words) const;
 
  private:
   explicit Template(std::vector<Statement> body);

@@ -23,6 +23,12 @@ Value Authored(std::string text) {
   return value;
 }
 
+Value PartlyAuthored(std::string text, std::vector<Span> parts) {
+  Value value(std::move(text));
+  ValueAccess::Get<TextObject>(value).authored = std::move(parts);
+  return value;
+}
+
 Value Substring(const Value& text, std::string_view part) {
   Value value = text;
   const size_t begin = part.empty() ? 0 : OffsetInObject(text, part);

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "scheduler/text/jinja/objects.h"
 
@@ -11,6 +12,9 @@ namespace cistern::jinja {
 
 // A string that counts as the template's own writing. Any other value built in C++ is foreign.
 Value Authored(std::string text);
+
+// A string of which only these parts do. They are sorted, and do not overlap.
+Value PartlyAuthored(std::string text, std::vector<Span> parts);
 
 // `part` must lie within `text.as_string()`. Copies nothing.
 Value Substring(const Value& text, std::string_view part);

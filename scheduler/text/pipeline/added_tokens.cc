@@ -9,32 +9,11 @@
 namespace cistern::pipeline {
 namespace {
 
-bool Overlaps(std::span<const ByteRange> ranges, ByteRange range) {
-  auto other = std::ranges::upper_bound(ranges, range.begin, {}, &ByteRange::end);
-  while (other != ranges.end() && other->begin == other->end && other->end < range.end) ++other;
-  return other != ranges.end() && other->begin < range.end;
-}
-
 bool TouchesWord(std::string_view text, ByteRange range) {
   std::string_view before = text.substr(0, range.begin);
   std::string_view after = text.substr(range.end);
   return (!before.empty() && IsWordCharacter(PopLastCharacter(before))) ||
          (!after.empty() && IsWordCharacter(PopFirstCharacter(after)));
-}
-
-// Everything but the id.
-absl::StatusOr<AddedToken> ReadToken(const Setting& setting, const Normalizer& normalizer,
-                                     const Decoder& decoder) {
-  ASSIGN_OR_RETURN(AddedToken token, AddedToken::Read(setting));
-  token.normalized_content = token.content;
-  if (token.normalized) {
-    std::string storage;
-    const absl::StatusOr<std::string_view> normalized = normalizer.Apply(token.content, storage);
-    if (!normalized.ok()) return Invalid("{}: {}", setting.path(), MessageOf(normalized.status()));
-    token.normalized_content = *normalized;
-  }
-  token.bytes = decoder.BytesOf(token.normalized_content);
-  return token;
 }
 
 // Passes on a text's parts, but for tokens that must be between spaces and are not. transformers
@@ -88,6 +67,12 @@ class SpaceRule {
 
 }  // namespace
 
+bool Overlaps(std::span<const ByteRange> ranges, ByteRange range) {
+  auto other = std::ranges::upper_bound(ranges, range.begin, {}, &ByteRange::end);
+  while (other != ranges.end() && other->begin == other->end && other->end < range.end) ++other;
+  return other != ranges.end() && other->begin < range.end;
+}
+
 absl::StatusOr<AddedToken> AddedToken::Read(const Setting& setting) {
   AddedToken token;
   ASSIGN_OR_RETURN(token.content, setting["content"].AsString());
@@ -126,7 +111,7 @@ std::optional<TokenFinder::Match> TokenFinder::Find(std::string_view text, size_
   for (size_t begin = from; begin < text.size(); ++begin) {
     if (!first_bytes_[static_cast<uint8_t>(text[begin])]) continue;
     if (const Entry* entry = LongestPrefixOf(text.substr(begin))) {
-      return Match{{begin, begin + entry->text.size()}, entry->token};
+      return Match{{begin, begin + entry->text.size()}, entry->token, entry->guarded};
     }
   }
   return std::nullopt;
@@ -139,8 +124,8 @@ absl::Status TokenFinder::Partition(std::string_view text, std::span<const ByteR
   size_t visited = 0;
   size_t end_of_space = 0;  // Kept, so that a run of white space is scanned only once.
   for (auto match = Find(text, 0); match; match = Find(text, match->range.end)) {
-    const auto [range, token] = *match;
-    if (token->special && Overlaps(literal, range)) continue;
+    const auto [range, token, guarded] = *match;
+    if (guarded && Overlaps(literal, range)) continue;
     if (token->single_word && TouchesWord(text, range)) continue;
 
     std::string_view before = text.substr(visited, std::max(range.begin, visited) - visited);
@@ -165,28 +150,43 @@ absl::StatusOr<AddedTokens> AddedTokens::Read(const Setting& list, const Vocabul
   if (list.is_null()) return result;
   ASSIGN_OR_RETURN(const std::vector<Setting> settings, list.AsList());
   result.tokens_.reserve(settings.size());
-
-  // As in the `tokenizers` library, the ids that the file states are not used: a token that the
-  // model lacks takes the next one.
-  TokenId next_id = vocabulary.num_tokens();
   for (const Setting& setting : settings) {
-    ASSIGN_OR_RETURN(AddedToken token, ReadToken(setting, normalizer, decoder));
-    if (token.content.empty()) continue;
-    const auto [entry, is_new] =
-        result.index_of_content_.try_emplace(token.content, result.tokens_.size());
-    if (is_new) {
-      const std::optional<TokenId> known = vocabulary.FindSpelling(token.content);
-      token.id = known ? *known : next_id++;
-      result.index_of_id_[token.id] = entry->second;
-      result.tokens_.push_back(std::move(token));
-    } else {
-      AddedToken& earlier = result.tokens_[entry->second];
-      token.id = earlier.id;
-      token.special = token.special || earlier.special;
-      earlier = std::move(token);
-    }
+    ASSIGN_OR_RETURN(AddedToken token, AddedToken::Read(setting));
+    RETURN_IF_ERROR(
+        WithContext(result.Add(std::move(token), vocabulary, normalizer, decoder), setting.path()));
   }
   return result;
+}
+
+TokenId AddedTokens::IdFor(const std::string& content, const Vocabulary& vocabulary) const {
+  if (const AddedToken* earlier = FindContent(content)) return earlier->id;
+  return vocabulary.FindSpelling(content).value_or(vocabulary.num_tokens() + num_new_ids_);
+}
+
+absl::Status AddedTokens::Add(AddedToken token, const Vocabulary& vocabulary,
+                              const Normalizer& normalizer, const Decoder& decoder) {
+  if (token.content.empty()) return absl::OkStatus();
+  token.normalized_content = token.content;
+  if (token.normalized) {
+    std::string storage;
+    const absl::StatusOr<std::string_view> normalized = normalizer.Apply(token.content, storage);
+    if (!normalized.ok()) return Invalid("{}", MessageOf(normalized.status()));
+    token.normalized_content = *normalized;
+  }
+  token.bytes = decoder.BytesOf(token.normalized_content);
+  token.id = IdFor(token.content, vocabulary);
+
+  const auto [entry, is_new] = index_of_content_.try_emplace(token.content, tokens_.size());
+  if (is_new) {
+    if (!vocabulary.FindSpelling(token.content)) ++num_new_ids_;
+    index_of_id_[token.id] = entry->second;
+    tokens_.push_back(std::move(token));
+  } else {
+    AddedToken& earlier = tokens_[entry->second];
+    token.special = token.special || earlier.special;
+    earlier = std::move(token);
+  }
+  return absl::OkStatus();
 }
 
 AddedTokens::AddedTokens(std::vector<AddedToken> tokens) : tokens_(std::move(tokens)) {
@@ -207,10 +207,12 @@ const AddedToken* AddedTokens::FindContent(std::string_view content) const {
 }
 
 TokenFinder AddedTokens::FinderFor(std::string AddedToken::* form,
-                                   absl::FunctionRef<bool(const AddedToken&)> test) const {
+                                   absl::FunctionRef<bool(const AddedToken&)> test,
+                                   const std::set<TokenId>& also_guarded) const {
   std::vector<TokenFinder::Entry> entries;
   for (const AddedToken& token : tokens_) {
-    if (test(token)) entries.push_back({token.*form, &token});
+    if (!test(token)) continue;
+    entries.push_back({token.*form, &token, token.special || also_guarded.contains(token.id)});
   }
   return TokenFinder(std::move(entries));
 }

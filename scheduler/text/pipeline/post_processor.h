@@ -14,6 +14,7 @@ struct PostProcessor {
 
   std::vector<TokenId> prefix;
   std::vector<TokenId> suffix;
+  bool prefix_once = false;  // A text that starts with the prefix is not given another.
 };
 
 }  // namespace cistern::pipeline

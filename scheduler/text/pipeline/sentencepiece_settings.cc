@@ -1,7 +1,6 @@
 #include "scheduler/text/pipeline/sentencepiece_settings.h"
 
 #include <absl/container/flat_hash_map.h>
-#include <absl/strings/numbers.h>
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -10,6 +9,8 @@
 #include <string>
 #include <utility>
 #include <vector>
+
+#include "scheduler/text/pipeline/declared_tokens.h"
 
 namespace cistern::pipeline {
 namespace {
@@ -39,12 +40,6 @@ absl::StatusOr<Prefix> ReadLlamaPrefix(const Setting& config) {
   return legacy ? Prefix::kAlways : Prefix::kFirst;
 }
 
-// A token is given as its text, or as an object.
-absl::StatusOr<std::string_view> ReadContent(const Setting& token) {
-  const absl::StatusOr<std::string_view> text = token.AsString();
-  return text.ok() ? text : token["content"].AsString();
-}
-
 // Gives added tokens their ids, as transformers does.
 class TokenList {
  public:
@@ -52,14 +47,9 @@ class TokenList {
 
   // From {"id": token}.
   absl::Status AddByIds(const Setting& setting) {
-    ASSIGN_OR_RETURN(const std::vector<std::string> keys, setting.Keys());
-    for (const std::string& key : keys) {
-      TokenId id = 0;
-      if (!absl::SimpleAtoi(key, &id) || id < 0 || id >= kMaxVocabSize) {
-        return Invalid("{} must have token ids under {} as its keys", setting.path(),
-                       kMaxVocabSize);
-      }
-      ASSIGN_OR_RETURN(AddedToken token, AddedToken::Read(setting[key]));
+    ASSIGN_OR_RETURN(std::vector<AddedToken> listed, ReadTokensByIds(setting));
+    for (AddedToken& token : listed) {
+      const TokenId id = token.id;
       token.normalized = false;
       token.between_spaces = std::exchange(token.single_word, false);
       Put(id, std::move(token));
@@ -97,18 +87,8 @@ class TokenList {
       if (!vocabulary_.FindSpelling(usual)) return std::nullopt;
       return AddSpecial(std::string(usual));
     }
-    ASSIGN_OR_RETURN(const std::string_view content, ReadContent(setting));
+    ASSIGN_OR_RETURN(const std::string_view content, ReadTokenText(setting));
     return AddSpecial(std::string(content));
-  }
-
-  // From a list of tokens, or an object that names them.
-  absl::Status AddAllSpecial(const Setting& setting) {
-    std::vector<Setting> items = setting.AsList().value_or(std::vector<Setting>());
-    for (const std::string& name : setting.Keys().value_or(std::vector<std::string>())) {
-      items.push_back(setting[name]);
-    }
-    for (const Setting& item : items) RETURN_IF_ERROR(AddNamed(item, "").status());
-    return absl::OkStatus();
   }
 
   // Baichuan's turns open with ordinary pieces. As special tokens, a message cannot forge them.
@@ -148,20 +128,18 @@ absl::StatusOr<SentencePieceSettings> SentencePieceSettings::Read(const Setting&
   const bool is_old = config["added_tokens_decoder"].is_null();
   RETURN_IF_ERROR(is_old ? tokens.AddByTexts(files["added_tokens"])
                          : tokens.AddByIds(config["added_tokens_decoder"]));
-  const auto find = [&](std::string_view key) {
-    const Setting mapped = files["special_tokens_map"][key];
-    return is_old && !mapped.is_null() ? mapped : config[key];
-  };
 
   ASSIGN_OR_RETURN(const bool add_bos, config["add_bos_token"].AsBool(true));
   ASSIGN_OR_RETURN(const bool add_eos, config["add_eos_token"].AsBool(false));
   for (const auto& [name, usual] : kNamedTokens) {
-    ASSIGN_OR_RETURN(const std::optional<TokenId> id, tokens.AddNamed(find(name), usual));
+    ASSIGN_OR_RETURN(const std::optional<TokenId> id,
+                     tokens.AddNamed(TokenSetting(files, name), usual));
     if (id && add_bos && name == "bos_token") settings.post_processor.prefix = {*id};
     if (id && add_eos && name == "eos_token") settings.post_processor.suffix = {*id};
   }
-  RETURN_IF_ERROR(tokens.AddAllSpecial(find("additional_special_tokens")));
-  RETURN_IF_ERROR(tokens.AddAllSpecial(find("extra_special_tokens")));
+  for (const Setting& extra : ExtraSpecialTokens(files)) {
+    RETURN_IF_ERROR(tokens.AddNamed(extra, "").status());
+  }
   RETURN_IF_ERROR(tokens.AddTurnMarker(files["generation_config"]["user_token_id"]));
   RETURN_IF_ERROR(tokens.AddTurnMarker(files["generation_config"]["assistant_token_id"]));
   settings.added_tokens = std::move(tokens).Take();

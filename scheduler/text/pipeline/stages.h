@@ -1,6 +1,8 @@
 #pragma once
 
+#include <string>
 #include <string_view>
+#include <vector>
 
 #include "common/status.h"
 #include "scheduler/text/pipeline/added_tokens.h"
@@ -15,9 +17,10 @@ namespace cistern::pipeline {
 
 // All that a tokenizer's files say, whichever kind they are.
 struct Stages {
-  static absl::StatusOr<Stages> FromJson(absl::StatusOr<TokenizerFile> file);
-
-  // SentencePieceSettings::Read describes `files`.
+  // `files` has the settings beside the tokenizer, each under its name less ".json". A token that
+  // only they declare is left out if its id would not be under `model_vocab_size`.
+  static absl::StatusOr<Stages> FromJson(absl::StatusOr<TokenizerFile> file, const Setting& files,
+                                         int model_vocab_size);
   static absl::StatusOr<Stages> FromSentencePiece(std::string_view model, const Setting& files);
 
   int vocab_size() const;  // One more than the highest id.
@@ -32,6 +35,8 @@ struct Stages {
   // The bytes of each of the model's tokens. Empty if it is byte-level: its vocabulary has them.
   StringList decoded;
   bool strips_leading_space = false;
+
+  std::vector<std::string> notices;  // Where the files disagree, and which of them counts.
 };
 
 }  // namespace cistern::pipeline

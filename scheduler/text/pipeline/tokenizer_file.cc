@@ -44,16 +44,10 @@ class TableReader {
 
   // A merge is either ["left", "right"] or "left right".
   void String(std::string_view text) {
-    const size_t space = text.find(' ');
     if (depth_ == 2) {
       tables_->merges.Append(text);
       ++num_parts_;
-    } else if (!is_vocab_ && text.starts_with("#version")) {
-      return;  // The heading of the merges.txt that the file was made from.
-    } else if (!is_vocab_ && space != std::string_view::npos && space == text.rfind(' ')) {
-      tables_->merges.Append(text.substr(0, space));
-      tables_->merges.Append(text.substr(space + 1));
-    } else {
+    } else if (is_vocab_ || !tables_->AddMerge(text)) {
       Reject();
     }
   }
@@ -78,6 +72,9 @@ class FileReader final : public Json::json_sax_t {
   FileReader(Json& settings, ModelTables& tables) : settings_(&settings), tables_(&tables) {}
 
   const absl::Status& status() const { return status_; }
+
+  // For a file that is the vocabulary alone.
+  void ExpectVocab() { table_.emplace(/*is_vocab=*/true, *tables_); }
 
   bool null() override { return Scalar(nullptr); }
   bool boolean(bool value) override { return Scalar(value); }
@@ -166,6 +163,26 @@ class FileReader final : public Json::json_sax_t {
 };
 
 }  // namespace
+
+bool ModelTables::AddMerge(std::string_view line) {
+  if (line.starts_with("#version")) return true;
+  const size_t space = line.find(' ');
+  if (space == std::string_view::npos || space != line.rfind(' ')) return false;
+  merges.Append(line.substr(0, space));
+  merges.Append(line.substr(space + 1));
+  return true;
+}
+
+absl::StatusOr<ModelTables> TokenizerFile::ParseVocab(std::string_view json) {
+  if (json.size() > kMaxFileBytes) return Invalid("a tokenizer file may have at most 1 GiB");
+  Json no_settings;
+  ModelTables tables;
+  FileReader reader(no_settings, tables);
+  reader.ExpectVocab();
+  if (!Json::sax_parse(json, &reader)) return reader.status();
+  if (!tables.status.ok()) return Invalid("must map tokens to ids under {}", kMaxVocabSize);
+  return tables;
+}
 
 absl::StatusOr<TokenizerFile> TokenizerFile::Parse(std::string_view json) {
   if (json.size() > kMaxFileBytes) return Invalid("a tokenizer file may have at most 1 GiB");

@@ -13,6 +13,9 @@ namespace cistern::pipeline {
 
 // model.vocab and model.merges, which are nearly all of a file, as the file spells them.
 struct ModelTables {
+  // Takes a line of a merges.txt, "left right" or its heading. False if it is neither.
+  bool AddMerge(std::string_view line);
+
   StringList tokens;
   std::vector<TokenId> ids;  // Of each of `tokens`.
   StringList merges;         // Two entries for each merge, best first.
@@ -25,8 +28,12 @@ struct ModelTables {
 struct TokenizerFile {
   static absl::StatusOr<TokenizerFile> Parse(std::string_view json);
 
+  // Reads a vocab.json, which is model.vocab alone.
+  static absl::StatusOr<ModelTables> ParseVocab(std::string_view json);
+
   std::shared_ptr<const nlohmann::json> settings;  // Everything but the tables.
   ModelTables tables;
+  bool from_vocab_files = false;  // It was put together from vocab.json and merges.txt.
 };
 
 }  // namespace cistern::pipeline

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "scheduler/engine/field_error.h"
+#include "scheduler/text/chat_encoder.h"
 #include "tests/scheduler/engine/byte_model.h"
 #include "tests/support/status_matchers.h"
 #include "tests/support/temp_dir.h"
@@ -94,6 +95,8 @@ TEST_F(ValidatorTest, ATemplateCannotTakeASmallBodyPastItsLanesMemory) {
   const TempDir no_files;
   model_.chat_template = *ChatTemplate::Load(no_files.path(), *model_.tokenizer,
                                              {.override_template = "{{ 'ab ' * 100000 }}"});
+  model_.chat_encoder =
+      std::make_shared<ChatEncoder>(*model_.chat_template, *model_.tokenizer, /*is_override=*/true);
   const Validator validator(model_, {}, {});
   const Chat chat{.messages = {{"user", "Hi"}}};
   EXPECT_TRUE(absl::IsOutOfRange(validator.ForBody(100).Tokenize(chat, false).status()));

@@ -101,6 +101,25 @@ TEST(TextStream, StopStringsThatAreNotTextNeverMatch) {
   EXPECT_THAT(Stream({kEuroStart, 0xAC}, {.stop = {"", "\x82"}}).parts, ElementsAre("", "€", ""));
 }
 
+TEST(TextStream, SkippedTokenCountsForAStopStringThatSpellsIt) {
+  const Streamed streamed = Stream({'x', 'a', kEnd, 'b', 'y'}, {.stop = {"a<end>b"}});
+  EXPECT_THAT(streamed.parts, ElementsAre("x", "", "", "", ""));
+  EXPECT_EQ(streamed.stop, "a<end>b");
+  EXPECT_EQ(Stream({'<', 'e', 'n', 'd', '>'}, {.stop = {"<end>"}}).stop, "<end>");
+}
+
+TEST(TextStream, NearMissOverASkippedTokenReleasesOnlyItsText) {
+  const TextOptions options{.stop = {"a<end>bc"}};
+  EXPECT_THAT(Stream({'a', kEnd, 'b', 'x'}, options).parts, ElementsAre("", "", "", "abx", ""));
+  EXPECT_THAT(Stream({'a', kEnd, 'b'}, options).parts, ElementsAre("", "", "", "ab"));
+}
+
+TEST(TextStream, OtherStopStringsDoNotSeeASkippedToken) {
+  const Streamed streamed = Stream({'x', 'a', kEnd, 'b'}, {.stop = {"end", "ab", "<end>c"}});
+  EXPECT_THAT(streamed.parts, ElementsAre("x", "", "", "", ""));
+  EXPECT_EQ(streamed.stop, "ab");
+}
+
 TEST(TextStream, TokensAfterAMatchAreIgnored) {
   const TextRules rules(TestTokenizer(), {.stop = {"a"}});
   TextStream stream(rules);

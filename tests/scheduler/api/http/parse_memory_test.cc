@@ -10,7 +10,7 @@
 namespace cistern {
 namespace {
 
-using Parser = absl::StatusOr<GenerationRequest> (*)(JsonValue, std::string_view);
+using Parser = absl::StatusOr<GenerationRequest> (*)(JsonValue, std::string_view, bool);
 
 // A body is `start`, then copies of `unit` with any # replaced by a count, then `end`.
 struct Shape {
@@ -33,14 +33,15 @@ struct Shape {
 absl::Status ParseWithinBound(Parser parser, const std::string& body) {
   const int64_t before = Heap().peak_bytes = Heap().live_bytes;
   const absl::StatusOr<JsonValue> json = JsonValue::Parse(body);
-  absl::Status status = json.ok() ? parser(*json, "model").status() : json.status();
+  absl::Status status = json.ok() ? parser(*json, "model", false).status() : json.status();
   const int64_t used = Heap().peak_bytes - before;
   EXPECT_LE(used, HttpParseBytes(std::ssize(body))) << body.size() << ": " << body.substr(0, 80);
   return status;
 }
 
 TEST(ParseMemory, TheCostliestBodiesStayWithinTheBound) {
-  const std::string message = R"({"messages":[{"role":"user",)";
+  const std::string message = R"({"messages":[{"role":"assistant",)";
+  const std::string calls = R"({"messages":[{"role":"assistant","tool_calls":[)";
   const std::string kwargs = R"({"messages":[],"chat_template_kwargs":{)";
   const std::string text(16, 't');  // The shortest that needs the heap.
   const std::vector<Shape> shapes = {
@@ -54,9 +55,13 @@ TEST(ParseMemory, TheCostliestBodiesStayWithinTheBound) {
       {ParseCompletion, "{", "\"#\":1,", "\"\":1}"},
       {ParseCompletion, "{", "\n", "!"},
       {ParseChatCompletion, R"({"messages":[)", R"({"role":""},)", R"({"role":""}]})"},
-      {ParseChatCompletion, R"({"messages":[)", R"({"role":"","a":""},)", R"({"role":""}]})"},
+      {ParseChatCompletion, R"({"messages":[)", R"({"role":"","content":"","a":""},)",
+       R"({"role":""}]})"},
       {ParseChatCompletion, message + R"("content":[)", R"({"text":"a"},)", R"({"text":""}]}]})"},
       {ParseChatCompletion, message + R"("a":[)", "[],", "0]}]}"},
+      {ParseChatCompletion, calls, R"({"arguments":""},)", "0]}]}"},
+      {ParseChatCompletion, calls + R"({"arguments":"{\"a\":[)", "[],", R"(0]}"}]}]})"},
+      {ParseChatCompletion, calls + R"({"arguments":"{\"a\":\")", "a", R"(\"}"}]}]})"},
       {ParseChatCompletion, message + R"("a":[)", '"' + text + "\",", "0]}]}"},
       {ParseChatCompletion, message + R"("a":[)", '"' + std::string(150, 't') + "\",", "0]}]}"},
       {ParseChatCompletion, kwargs, '"' + text + "#\":\"" + text + "\",", "\"\":0}}"},

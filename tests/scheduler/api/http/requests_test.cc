@@ -21,7 +21,7 @@ using Ids = std::vector<TokenId>;
 template <typename Parser>
 auto ParseWith(Parser parser, const std::string& fields) {
   const std::string text = "{" + fields + "}";
-  return parser(JsonValue::Parse(text).value(), "served");
+  return parser(JsonValue::Parse(text).value(), "served", /*ignore_unknown=*/false);
 }
 
 absl::StatusOr<GenerationRequest> Completion(const std::string& fields) {

@@ -1,6 +1,7 @@
 // Holds Render to WorkingBytes, by counting what passes through operator new.
 #include <gtest/gtest.h>
 
+#include "scheduler/text/chat_encoder.h"
 #include "scheduler/text/chat_template.h"
 #include "tests/scheduler/text/tokenizer_recipe.h"
 #include "tests/support/heap_use.h"
@@ -52,6 +53,32 @@ TEST(RenderMemory, TinyMessagesCountForWhatTheyTake) {
   ExpectWithinBound(kTurns, 16'000, 1, StatusCode::kOk);
   ExpectWithinBound(kTurns, 21'800, 1, StatusCode::kOutOfRange);
   ExpectWithinBound(kTurns, 100'000, 1, StatusCode::kOutOfRange);
+}
+
+TEST(RenderMemory, AChatsStandInAndMarkersCountToo) {
+  const TempDir dir;
+  const auto tokenizer = TokenizerRecipe{.added_tokens = R"([{"content": "<>"}])"}.Build();
+  const std::string source =
+      "{% for m in messages %}{{ m.content }}{{ m.tool_calls }}{% endfor %}<>";
+  const auto loaded = ChatTemplate::Load(dir.path(), *tokenizer, {source}).value();
+  const ChatEncoder encoder(*loaded, *tokenizer, /*is_override=*/false);
+  const jinja::Value call = jinja::Dict{{"function", jinja::Dict{{"name", "f"}}}};
+  std::string markers;
+  for (int i = 0; i < 1000; ++i) markers += "<>a";
+  const ChatMessage shapes[] = {{"user", "a"},
+                                {"assistant", markers},
+                                {"assistant", "", {{"tool_calls", jinja::List{call, call}}}}};
+  for (const ChatMessage& message : shapes) {
+    for (const int count : {500, 2000, 4000, 16'000}) {
+      Chat chat;
+      chat.messages.assign(count, message);
+      const int64_t before = Heap().peak_bytes = Heap().live_bytes;
+      const auto tokens =
+          encoder.Encode(std::move(chat), {.max_bytes = kMaxBytes, .max_tokens = 1});
+      EXPECT_EQ(tokens.status().code(), StatusCode::kOutOfRange);
+      EXPECT_LE(Heap().peak_bytes - before, ChatTemplate::WorkingBytes(kMaxBytes)) << count;
+    }
+  }
 }
 
 TEST(RenderMemory, GreedyTemplatesAreStoppedWithinTheBound) {

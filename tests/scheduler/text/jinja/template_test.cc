@@ -64,8 +64,6 @@ void RunOnPromisedStack(std::function<void()> function) {
 TEST(Template, NamesWhatIsUnsupportedWithItsLineEvenIfItNeverRuns) {
   const std::pair<std::string, std::string> cases[] = {
       {"{% include 'other' %}", "unsupported tag 'include'"},
-      {"{{ x | wordwrap }}", "unsupported filter 'wordwrap'"},
-      {"{{ x is escaped }}", "unsupported test 'escaped'"},
       {"{{ f(*x) }}", "unsupported syntax: unpacking arguments with '*'"},
       {"{% for x in y recursive %}{% endfor %}", "unsupported syntax: a 'recursive' loop"},
       {"{{ 99999999999999999999 }}", "unsupported number '99999999999999999999'"},
@@ -81,6 +79,20 @@ TEST(Template, NamesWhatIsUnsupportedWithItsLineEvenIfItNeverRuns) {
                 FailsWith("line 3: " + message));
   }
   EXPECT_THAT(Template::Parse("{% for x in y %}"), FailsWith("expected 'endfor'"));
+}
+
+TEST(Template, NamesAnUnknownFilterOrTestAtOnceUnlessAConditionGuardsIt) {
+  const std::pair<std::string, std::string> cases[] = {
+      {"{{ x | wordwrap }}", "line 2: unsupported filter 'wordwrap'"},
+      {"{{ x is escaped }}", "line 2: unsupported test 'escaped'"}};
+  const Limits limits{.max_text_bytes = kKiB, .max_live_bytes = kMiB, .max_steps = 1000};
+  for (const auto& [source, message] : cases) {
+    EXPECT_THAT(Template::Parse("{% for x in y %}\n" + source + "{% endfor %}"),
+                FailsWith(message));
+    const auto guarded = Template::Parse("{% if x %}\n" + source + "{% endif %}").value();
+    EXPECT_THAT(guarded->Render({{"x", false}}, limits), IsOk());
+    EXPECT_THAT(guarded->Render({{"x", true}}, limits), FailsWith(message));
+  }
 }
 
 TEST(Template, RefusesASourceThatIsTooLongOrNotUtf8) {

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <absl/functional/function_ref.h>
+
+#include "scheduler/text/jinja/ast.h"
+
+namespace cistern::jinja {
+
+// Where an expression stands in its template.
+struct Place {
+  int line = 0;
+  bool conditional = false;  // It is in an `if` or a macro, or after `and` or `or`.
+};
+
+// Visits every expression of a parsed template, each before its operands.
+void ForEachExpression(const Body& body, absl::FunctionRef<void(const Expr&, Place)> visit);
+
+}  // namespace cistern::jinja
