@@ -109,15 +109,32 @@ void Tighten(std::optional<T>& limit, std::optional<T> other) {
   if (other && (!limit || *other < *limit)) limit = other;
 }
 
+// Version 1 also reports the tightest limit of the ancestors, which a container cannot see. Its
+// soft limit acts only while the whole machine is short of memory, so that is no limit.
+std::optional<int64_t> HardMemoryLimit(const fs::path& folder, const MemoryController& controller) {
+  std::optional<int64_t> limit = PositiveNumber(folder / controller.limit_file);
+  Tighten(limit, NamedNumber(folder / "memory.stat", "hierarchical_memory_limit"));
+  return limit;
+}
+
+std::optional<int64_t> MemoryLimit(const fs::path& folder, const MemoryController& controller) {
+  std::optional<int64_t> limit = HardMemoryLimit(folder, controller);
+  Tighten(limit, PositiveNumber(folder / "memory.high"));
+  return limit;
+}
+
 }  // namespace
 
 CgroupLimits ReadCgroupLimits(const fs::path& root) {
   CgroupLimits limits;
+  std::optional<int64_t> hard_limit;
   for (const MemoryController& controller : kMemoryControllers) {
     for (const fs::path& folder : GroupFolders(root, controller.name)) {
-      Tighten(limits.memory_bytes, PositiveNumber(folder / controller.limit_file));
+      Tighten(limits.memory_bytes, MemoryLimit(folder, controller));
+      Tighten(hard_limit, HardMemoryLimit(folder, controller));
     }
   }
+  limits.memory_is_throttled = limits.memory_bytes != hard_limit;
   for (const fs::path& folder : GroupFolders(root, "")) {
     Tighten(limits.num_cpus,
             Ratio(PositiveNumber(folder / "cpu.max", 0), PositiveNumber(folder / "cpu.max", 1)));
@@ -134,7 +151,7 @@ std::optional<int64_t> ReadHeadroomBytes(const fs::path& root) {
   if (headroom) *headroom *= kKiB;
   for (const MemoryController& controller : kMemoryControllers) {
     for (const fs::path& folder : GroupFolders(root, controller.name)) {
-      const std::optional<int64_t> limit = PositiveNumber(folder / controller.limit_file);
+      const std::optional<int64_t> limit = MemoryLimit(folder, controller);
       if (!limit) continue;
       int64_t pinned = PositiveNumber(folder / controller.usage_file).value_or(0);
       for (const char* statistic : controller.file_page_statistics) {

@@ -9,8 +9,11 @@ namespace cistern {
 Machine InspectMachine() {
   Machine machine{.physical_bytes = int64_t{sysconf(_SC_PHYS_PAGES)} * getpagesize(),
                   .num_cpus = CountCpus()};
-  const std::optional<int64_t> limit_bytes = ReadCgroupLimits("/").memory_bytes;
-  if (limit_bytes < machine.physical_bytes) machine.cgroup_bytes = limit_bytes;
+  const CgroupLimits limits = ReadCgroupLimits("/");
+  if (limits.memory_bytes < machine.physical_bytes) {
+    machine.cgroup_bytes = limits.memory_bytes;
+    machine.cgroup_is_throttled = limits.memory_is_throttled;
+  }
   if (struct statvfs shm{}; statvfs("/dev/shm", &shm) == 0 && shm.f_blocks > 0) {
     machine.shm_bytes = static_cast<int64_t>(shm.f_blocks * shm.f_frsize);
   }

@@ -15,6 +15,7 @@ struct Machine {
   std::optional<int64_t> shm_bytes;       // The size of /dev/shm, if it has one.
   int num_cpus = 1;                       // The lesser of the affinity mask and the CPU quota.
   std::optional<int64_t> max_open_files;  // The hard limit, which `serve` raises the soft one to.
+  bool cgroup_is_throttled = false;       // `cgroup_bytes` is memory.high.
   std::optional<Gpu> gpu;                 // If set, plans are made for one of these a rank.
 };
 

@@ -77,6 +77,43 @@ TEST(Cgroup, Version1IsFoundWhereAContainerMountsItsOwnGroup) {
   EXPECT_EQ(limits.num_cpus, 0.5);
 }
 
+TEST(Cgroup, TheLowerOfMemoryHighAndMemoryMaxIsTheLimit) {
+  const TempDir root;
+  const auto write = [&](const char* path, const char* text) {
+    WriteFile(root.path() / path, text);
+  };
+  write("proc/self/cgroup", "0::/slice/app\n");
+  write("proc/self/mountinfo", "30 25 0:26 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw\n");
+  write("sys/fs/cgroup/slice/app/memory.max", "5000\n");
+  write("sys/fs/cgroup/slice/app/memory.high", "6000\n");
+  write("sys/fs/cgroup/slice/memory.high", "max\n");
+  EXPECT_EQ(ReadCgroupLimits(root.path()).memory_bytes, 5000);
+  EXPECT_FALSE(ReadCgroupLimits(root.path()).memory_is_throttled);
+
+  write("sys/fs/cgroup/slice/app/memory.high", "4000\n");
+  EXPECT_EQ(ReadCgroupLimits(root.path()).memory_bytes, 4000);
+
+  write("sys/fs/cgroup/slice/memory.high", "3000\n");
+  write("sys/fs/cgroup/slice/memory.current", "2500\n");
+  EXPECT_EQ(ReadCgroupLimits(root.path()).memory_bytes, 3000);
+  EXPECT_TRUE(ReadCgroupLimits(root.path()).memory_is_throttled);
+  EXPECT_EQ(ReadHeadroomBytes(root.path()), 500);
+}
+
+TEST(Cgroup, Version1TakesTheLimitOfAHiddenAncestorButNotTheSoftLimit) {
+  const TempDir root;
+  const auto write = [&](const char* path, const char* text) {
+    WriteFile(root.path() / path, text);
+  };
+  write("proc/self/cgroup", "4:memory:/task/app\n");
+  write("proc/self/mountinfo",
+        "41 36 0:36 /task/app /sys/fs/cgroup/memory ro - cgroup cgroup rw,memory\n");
+  write("sys/fs/cgroup/memory/memory.limit_in_bytes", "9223372036854771712\n");
+  write("sys/fs/cgroup/memory/memory.soft_limit_in_bytes", "1000\n");
+  write("sys/fs/cgroup/memory/memory.stat", "cache 0\nhierarchical_memory_limit 4096\n");
+  EXPECT_EQ(ReadCgroupLimits(root.path()).memory_bytes, 4096);
+}
+
 TEST(Cgroup, NoFilesMeanNoLimits) {
   const CgroupLimits limits = ReadCgroupLimits(TempDir().path());
   EXPECT_EQ(limits.memory_bytes, std::nullopt);
