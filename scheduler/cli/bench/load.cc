@@ -14,6 +14,8 @@
 #include "common/units.h"
 #include "scheduler/cli/bench/json_member.h"
 
+#include "scheduler/cli/hub/url_login.h"
+
 namespace cistern {
 namespace {
 
@@ -64,7 +66,9 @@ class Transfer {
     const char* cause = code == CURLE_UNSUPPORTED_PROTOCOL
                             ? "it does not speak HTTP; is it the gRPC port?"
                             : curl_easy_strerror(code);
-    return absl::UnavailableError(fmt::format("{}: {}", url_, cause));
+    std::string shown = url_;
+    TakeLogin(shown);
+    return absl::UnavailableError(fmt::format("{}: {}", shown, cause));
   }
 
  private:

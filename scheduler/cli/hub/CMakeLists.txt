@@ -1,4 +1,4 @@
 cistern_library(cistern_hub
-  SOURCES downloader.cc http_session.cc hub_client.cc hub_options.cc partial_blob.cc progress.cc
-          repo_cache.cc resolve_model.cc
-  DEPS cistern_common CURL::libcurl OpenSSL::Crypto)
+  SOURCES blob_check.cc downloader.cc http_session.cc hub_client.cc hub_options.cc model_files.cc
+          partial_blob.cc progress.cc repo_cache.cc resolve_model.cc
+  DEPS cistern_model_spec CURL::libcurl OpenSSL::Crypto)

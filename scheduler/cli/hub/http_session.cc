@@ -4,6 +4,7 @@
 
 #include <array>
 #include <chrono>
+#include <string_view>
 
 namespace cistern {
 namespace {
@@ -82,6 +83,28 @@ void SetSessionOptions(CURL* curl, const HubOptions& options) {
   if (!options.ca_dir.empty()) curl_easy_setopt(curl, CURLOPT_CAPATH, options.ca_dir.c_str());
 }
 
+// As in huggingface_hub, a login in the endpoint's URL is sent in place of the token.
+void SetCredentials(CURL* curl, const HubOptions& options) {
+  if (!options.login.empty()) {
+    char* login = curl_easy_unescape(curl, options.login.c_str(), 0, nullptr);
+    curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BASIC);
+    curl_easy_setopt(curl, CURLOPT_USERPWD, login);
+    curl_free(login);
+  } else if (!options.token.empty()) {
+    curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, options.token.c_str());
+  }
+}
+
+// libcurl quotes a proxy's URL that it cannot use, with any password in it.
+absl::Status NetworkError(CURLcode code, std::string_view details) {
+  if (details.find('@') != std::string_view::npos) {
+    return absl::UnavailableError(
+        "the proxy's URL cannot be used: check https_proxy, http_proxy and all_proxy, and "
+        "percent-encode any password");
+  }
+  return absl::UnavailableError(details.empty() ? curl_easy_strerror(code) : std::string(details));
+}
+
 }  // namespace
 
 HttpSession::HttpSession(const HubOptions& options)
@@ -102,17 +125,28 @@ std::string HttpSession::Header(const char* name) const {
   return header->value;
 }
 
+std::chrono::seconds HttpSession::RetryAfter() const {
+  curl_off_t seconds = 0;
+  curl_easy_getinfo(curl_.get(), CURLINFO_RETRY_AFTER, &seconds);
+  return std::chrono::seconds(seconds);
+}
+
 absl::StatusOr<HttpReply> HttpSession::Send(const std::string& url, int64_t offset,
                                             const BodySink* sink) {
   CURL* curl = curl_.get();
   if (curl == nullptr) return absl::InternalError("libcurl failed to start");
   const std::string origin = OriginOf(url);
   if (!origin.starts_with("http ") && !origin.starts_with("https ")) {
-    return Invalid("{} is not an http or https URL", url);
+    // The URL is not shown, as it may hold a password or a signature.
+    return Invalid("{} is not an http or https URL",
+                   url.starts_with(options_.endpoint) ? "HF_ENDPOINT" : "the hub's redirect");
   }
 
   Transfer transfer{
-      .curl = curl, .sink = sink, .offset = offset, .stall_timeout = options_.stall_timeout};
+      .curl = curl,
+      .sink = sink,
+      .offset = offset,
+      .stall_timeout = sink != nullptr ? options_.stall_timeout : options_.head_timeout};
   std::array<char, CURL_ERROR_SIZE> error{};
   curl_easy_reset(curl);
   SetSessionOptions(curl, options_);
@@ -122,18 +156,14 @@ absl::StatusOr<HttpReply> HttpSession::Send(const std::string& url, int64_t offs
   curl_easy_setopt(curl, CURLOPT_XFERINFODATA, &transfer);
   curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, error.data());
   if (offset > 0) curl_easy_setopt(curl, CURLOPT_RANGE, fmt::format("{}-", offset).c_str());
-  if (!options_.token.empty() && origin == OriginOf(options_.endpoint)) {
-    curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, options_.token.c_str());
-  }
+  if (origin == OriginOf(options_.endpoint)) SetCredentials(curl, options_);
 
   const CURLcode code = curl_easy_perform(curl);
   // Closing a connection later must not reach into this frame.
   curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, nullptr);
   curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 1L);
   RETURN_IF_ERROR(transfer.failure);
-  if (code != CURLE_OK) {
-    return absl::UnavailableError(error[0] != '\0' ? error.data() : curl_easy_strerror(code));
-  }
+  if (code != CURLE_OK) return NetworkError(code, error.data());
   const char* redirect = nullptr;
   curl_easy_getinfo(curl, CURLINFO_REDIRECT_URL, &redirect);
   return HttpReply{.status = StatusOf(curl), .redirect = redirect != nullptr ? redirect : ""};

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -21,7 +22,7 @@ struct HttpReply {
 };
 
 // Sends one request at a time over libcurl, reusing connections. Redirects are left to the caller,
-// and a request carries the token only if its scheme, host and port are the endpoint's.
+// and a request carries a token or login only if its scheme, host and port are the endpoint's.
 //
 // Any HTTP status is a reply; a failure of the network is UNAVAILABLE. Not thread-safe.
 class HttpSession {
@@ -34,6 +35,9 @@ class HttpSession {
 
   // A header of the latest reply. Empty if it has none of that name.
   std::string Header(const char* name) const;
+
+  // The latest reply's Retry-After, whether that is a number or a date. Zero if it has none.
+  std::chrono::seconds RetryAfter() const;
 
  private:
   absl::StatusOr<HttpReply> Send(const std::string& url, int64_t offset, const BodySink* sink);

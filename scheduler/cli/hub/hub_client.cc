@@ -3,14 +3,20 @@
 #include <absl/strings/match.h>
 #include <absl/strings/numbers.h>
 
+#include <algorithm>
+#include <cstdlib>
+#include <nlohmann/json.hpp>
 #include <utility>
 
+#include "common/json_file.h"
+#include "common/units.h"
 #include "scheduler/cli/hub/names.h"
 
 namespace cistern {
 namespace {
 
 constexpr int kMaxRedirects = 10;
+constexpr int64_t kMaxListBytes = 4 * kMiB;
 
 std::string PercentEncoded(const std::string& text) {
   std::string encoded;
@@ -84,13 +90,25 @@ absl::StatusOr<RemoteFile> HubClient::Describe(const std::string& revision,
 
   note(etag, "ETag");
   note(size, "Content-Length");
-  RemoteFile file{.name = name, .commit = commit, .exists = true, .hash = ValueOfEtag(etag)};
+  RemoteFile file{.name = name, .commit = commit, .exists = true};
   if (!IsCommit(file.commit)) {
-    return Invalid("{} does not answer like a hub: it names no commit", options_.endpoint);
+    return Invalid(
+        "{} does not answer like a hub: it names no commit; check HF_ENDPOINT and any proxy",
+        options_.endpoint);
   }
-  if (!IsSha1(file.hash) && !IsSha256(file.hash)) return Invalid("the hub gave no valid hash");
-  if (!absl::SimpleAtoi(size, &file.size_bytes) || file.size_bytes < 0) {
-    return Invalid("the hub gave no valid size");
+  if (!size.empty()) {
+    int64_t size_bytes = 0;
+    if (!absl::SimpleAtoi(size, &size_bytes) || size_bytes < 0) {
+      return Invalid("the hub gave no valid size");
+    }
+    file.size_bytes = size_bytes;
+  }
+  // A mirror may have ETags of its own making.
+  etag = ValueOfEtag(etag);
+  if (IsHash(etag)) {
+    file.hash = etag;
+  } else if (!IsPlainName(etag) || !file.size_bytes) {
+    return Invalid("the hub gave no valid hash");
   }
   return file;
 }
@@ -102,6 +120,38 @@ absl::Status HubClient::Read(const RemoteFile& file, int64_t offset, const BodyS
   return status == 200 || status == 206 ? absl::OkStatus() : Failure(status);
 }
 
+std::vector<std::string> HubClient::ListFiles(const std::string& revision) {
+  std::string text;
+  const BodySink sink = [&](int64_t position, std::string_view bytes) {
+    text += bytes;
+    return position + std::ssize(bytes) > kMaxListBytes ? Invalid("too long") : absl::OkStatus();
+  };
+  const std::string url = fmt::format("{}/api/models/{}/revision/{}", options_.endpoint, model_id_,
+                                      PercentEncoded(revision));
+  const auto get = [&](const std::string& next) { return session_.Get(next, 0, sink); };
+  if (FollowRedirects(url, get).value_or(0) != 200) return {};
+
+  const absl::StatusOr<nlohmann::json> model = ParseJsonObject(text);
+  if (!model.ok() || !model->contains("siblings")) return {};
+  std::vector<std::string> names;
+  for (const nlohmann::json& file : model->at("siblings")) {
+    const auto name = file.find("rfilename");
+    if (name != file.end() && name->is_string()) names.push_back(name->get<std::string>());
+  }
+  return names;
+}
+
+std::chrono::seconds HubClient::RequestedWait() const {
+  // In `RateLimit: "resolvers";r=0;t=55`, no requests remain for the next 55 seconds.
+  std::string limit = session_.Header("RateLimit");
+  std::erase(limit, ' ');
+  constexpr std::string_view kUsedUp = ";r=0;t=";
+  const size_t found = limit.find(kUsedUp);
+  const std::chrono::seconds until_reset(
+      found == std::string::npos ? 0 : std::strtoll(&limit[found + kUsedUp.size()], nullptr, 10));
+  return std::max({std::chrono::seconds(0), until_reset, session_.RetryAfter()});
+}
+
 std::string HubClient::UrlOf(const std::string& revision, const std::string& name) const {
   return fmt::format("{}/{}/resolve/{}/{}", options_.endpoint, model_id_, PercentEncoded(revision),
                      name);
@@ -111,6 +161,7 @@ absl::Status HubClient::Failure(int status) const {
   const std::string reason = session_.Header("X-Error-Code");
   const char* advice =
       options_.token.empty() ? "set HF_TOKEN" : "check that your token gives access to it";
+  if (options_.withholds_token) advice = "unset HF_HUB_DISABLE_IMPLICIT_TOKEN to send a token";
   if (reason == "GatedRepo") {
     return absl::PermissionDeniedError(
         fmt::format("the model is gated: ask for access at {}/{}, and {}", options_.endpoint,
@@ -120,7 +171,7 @@ absl::Status HubClient::Failure(int status) const {
     return absl::NotFoundError(fmt::format("the model has no revision {}", options_.revision));
   }
   if (reason == "RepoNotFound" && status == 404) {
-    return absl::NotFoundError(
+    return absl::PermissionDeniedError(
         fmt::format("the hub has no such model; if it is private, {}", advice));
   }
   // To someone who is not logged in, the hub does not tell a private model from a missing one.

@@ -1,26 +1,20 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "common/status.h"
 #include "scheduler/cli/hub/http_session.h"
 #include "scheduler/cli/hub/hub_options.h"
+#include "scheduler/cli/hub/remote_file.h"
 
 namespace cistern {
 
-// What the hub says of one file. `commit` and `hash` are hexadecimal, so they are safe in a path.
-struct RemoteFile {
-  std::string name;
-  std::string commit;  // Empty for a missing file, unless the hub vouches that the commit lacks it.
-  bool exists = false;
-  std::string hash;  // SHA-256 for a file in LFS, git's SHA-1 of the blob for any other.
-  int64_t size_bytes = 0;
-};
-
 // Asks the hub about one model, with one attempt a call. What may work on another attempt is
-// UNAVAILABLE, a refusal is PERMISSION_DENIED, and an unknown model or revision is NOT_FOUND.
-// Not thread-safe.
+// UNAVAILABLE, a refusal or an unknown model is PERMISSION_DENIED, and an unknown revision is
+// NOT_FOUND. Not thread-safe.
 class HubClient {
  public:
   // `options` must outlive the client.
@@ -30,6 +24,12 @@ class HubClient {
 
   // Asks for the file from `offset` on. OK does not promise that all of it came.
   absl::Status Read(const RemoteFile& file, int64_t offset, const BodySink& sink);
+
+  // Empty if the hub gives no list, or one of over 4 MiB.
+  std::vector<std::string> ListFiles(const std::string& revision);
+
+  // How long the latest reply asked its client to wait before another request. Zero if it did not.
+  std::chrono::seconds RequestedWait() const;
 
  private:
   std::string UrlOf(const std::string& revision, const std::string& name) const;

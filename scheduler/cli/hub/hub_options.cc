@@ -7,10 +7,12 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <cstring>
 #include <initializer_list>
 #include <iostream>
 
 #include "common/file.h"
+#include "scheduler/cli/hub/url_login.h"
 
 namespace cistern {
 namespace {
@@ -30,10 +32,31 @@ std::filesystem::path HomeFolder() {
   return user != nullptr ? user->pw_dir : "/";
 }
 
-// No shell has expanded the "~" in a value that comes from a Dockerfile or a unit file.
+// Replaces $NAME and ${NAME}, unless the variable is not set.
+std::string ExpandVariables(std::string text) {
+  const auto is_in_name = [](char letter) { return absl::ascii_isalnum(letter) || letter == '_'; };
+  for (size_t start = text.find('$'); start != std::string::npos; start = text.find('$', start)) {
+    const size_t num_braces = text[start + 1] == '{' ? 1 : 0;
+    const size_t name = start + 1 + num_braces;
+    size_t end = name;
+    while (is_in_name(text[end])) ++end;
+    const char* value = std::getenv(text.substr(name, end - name).c_str());
+    if (value == nullptr || (num_braces == 1 && text[end] != '}')) {
+      start = end;
+    } else {
+      text.replace(start, end + num_braces - start, value);
+      start += std::strlen(value);
+    }
+  }
+  return text;
+}
+
+// No shell has expanded the "~" or "$HOME" in a value that comes from a pod's or a unit's file.
 std::filesystem::path PathVariable(std::initializer_list<const char*> names,
                                    const std::filesystem::path& fallback) {
-  std::string value = Variable(names, fallback);
+  std::string value = ExpandVariables(Variable(names));
+  if (value.empty()) return fallback;
+  if (value == "~") return HomeFolder();
   if (value.starts_with("~/")) return HomeFolder() / value.substr(2);
   return value;
 }
@@ -50,19 +73,7 @@ absl::StatusOr<std::string> ReadTokenFile(const std::filesystem::path& path) {
   return Invalid("{}: has characters that no token has; save it as UTF-8", path.string());
 }
 
-}  // namespace
-
-HubOptions HubOptionsFromEnvironment() {
-  const std::filesystem::path user_cache =
-      PathVariable({"XDG_CACHE_HOME"}, HomeFolder() / ".cache");
-  const std::filesystem::path hub_home = PathVariable({"HF_HOME"}, user_cache / "huggingface");
-
-  HubOptions options;
-  options.cache_dir = PathVariable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, hub_home / "hub");
-  options.offline = IsTrue(Variable({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}));
-  options.endpoint = Variable({"HF_ENDPOINT"}, options.endpoint);
-  while (options.endpoint.ends_with('/')) options.endpoint.pop_back();
-
+void FindToken(const std::filesystem::path& hub_home, HubOptions& options) {
   options.token = Variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"});
   std::erase_if(options.token, absl::ascii_isspace);
   if (options.token.empty()) {
@@ -73,13 +84,36 @@ HubOptions HubOptionsFromEnvironment() {
       options.token_notice = fmt::format("Going on without a token: {}", MessageOf(token.status()));
     }
   }
+}
+
+std::chrono::seconds SecondsVariable(const char* name, std::chrono::seconds fallback) {
+  int seconds = 0;
+  const bool is_set = absl::SimpleAtoi(Variable({name}), &seconds) && seconds > 0;
+  return is_set ? std::chrono::seconds(seconds) : fallback;
+}
+
+}  // namespace
+
+HubOptions HubOptionsFromEnvironment() {
+  const std::filesystem::path user_cache =
+      PathVariable({"XDG_CACHE_HOME"}, HomeFolder() / ".cache");
+  const std::filesystem::path hub_home = PathVariable({"HF_HOME"}, user_cache / "huggingface");
+
+  HubOptions options;
+  options.cache_dir = PathVariable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, hub_home / "hub");
+  options.use_symlinks = !IsTrue(Variable({"HF_HUB_DISABLE_SYMLINKS"}));
+  options.offline = IsTrue(Variable({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}));
+  options.endpoint = Variable({"HF_ENDPOINT"}, options.endpoint);
+  while (options.endpoint.ends_with('/')) options.endpoint.pop_back();
+  options.login = TakeLogin(options.endpoint);
+
+  options.withholds_token = IsTrue(Variable({"HF_HUB_DISABLE_IMPLICIT_TOKEN"}));
+  if (!options.withholds_token) FindToken(hub_home, options);
 
   options.ca_file = Variable({"SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"});
   options.ca_dir = Variable({"SSL_CERT_DIR"});
-  if (int seconds = 0;
-      absl::SimpleAtoi(Variable({"HF_HUB_DOWNLOAD_TIMEOUT"}), &seconds) && seconds > 0) {
-    options.stall_timeout = std::chrono::seconds(seconds);
-  }
+  options.stall_timeout = SecondsVariable("HF_HUB_DOWNLOAD_TIMEOUT", options.stall_timeout);
+  options.head_timeout = SecondsVariable("HF_HUB_ETAG_TIMEOUT", options.stall_timeout);
 
   options.progress = &std::cerr;
   options.progress_is_terminal = isatty(STDERR_FILENO) == 1;

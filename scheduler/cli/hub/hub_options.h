@@ -12,9 +12,12 @@ struct HubOptions {
   bool weights = true;            // False fetches only the settings and the tokenizer.
 
   std::string endpoint = "https://huggingface.co";
-  std::string token;         // Sent to the endpoint, and never to a host that it redirects to.
-  std::string token_notice;  // Why a token file is not used. Said before the hub is asked.
+  std::string login;  // "user:password", if the endpoint's URL had that. Sent as the token is.
+  std::string token;  // Sent to the endpoint, and never to a host that it redirects to.
+  std::string token_notice;      // Why a token file is not used. Said before the hub is asked.
+  bool withholds_token = false;  // The user has asked that none be sent.
   std::filesystem::path cache_dir;
+  bool use_symlinks = true;
   bool offline = false;
 
   // Certificates to trust in place of the system's.
@@ -22,6 +25,7 @@ struct HubOptions {
   std::string ca_dir;
 
   std::chrono::seconds stall_timeout{30};      // A transfer that is silent this long has failed.
+  std::chrono::seconds head_timeout{30};       // The same for a question about a file.
   std::chrono::milliseconds retry_delay{500};  // Doubles with each failure in a row.
 
   std::ostream* progress = nullptr;  // Null says nothing.

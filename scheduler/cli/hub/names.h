@@ -9,12 +9,15 @@
 
 namespace cistern {
 
+inline constexpr const char* kAdapterFile = "adapter_config.json";
+
 inline bool IsLowerHex(std::string_view text) {
   return text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
 }
 
 inline bool IsSha1(std::string_view text) { return text.size() == 40 && IsLowerHex(text); }
 inline bool IsSha256(std::string_view text) { return text.size() == 64 && IsLowerHex(text); }
+inline bool IsHash(std::string_view text) { return IsSha1(text) || IsSha256(text); }
 inline bool IsCommit(std::string_view text) { return IsSha1(text); }
 
 inline bool IsNameCharacter(char letter) {

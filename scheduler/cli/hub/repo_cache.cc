@@ -1,29 +1,25 @@
 #include "scheduler/cli/hub/repo_cache.h"
 
-#include <absl/cleanup/cleanup.h>
 #include <absl/strings/ascii.h>
 #include <absl/strings/str_replace.h>
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <fstream>
 #include <random>
+#include <utility>
 
 #include "common/file.h"
 #include "scheduler/cli/hub/names.h"
+#include "scheduler/cli/hub/partial_blob.h"
 
 namespace cistern {
 namespace {
 
 namespace fs = std::filesystem;
-
-absl::Status MakeFolders(const fs::path& folder) {
-  std::error_code error;
-  fs::create_directories(folder, error);
-  return error ? SystemError(error.value(), folder.string()) : absl::OkStatus();
-}
 
 bool IsFile(const fs::path& path) {
   std::error_code ignored;
@@ -41,11 +37,26 @@ void TryToReplace(const fs::path& path, const std::string& text) {
   if (out.fail() || rename(draft.c_str(), path.c_str()) != 0) unlink(draft.c_str());
 }
 
+// False if the file system has no links, or the link cannot be made for any other reason.
+bool TryToLink(const std::string& target, const fs::path& link) {
+  // Another process may have made the link, or it may be there and lead nowhere.
+  if (symlink(target.c_str(), link.c_str()) == 0 || IsFile(link)) return true;
+  unlink(link.c_str());
+  return symlink(target.c_str(), link.c_str()) == 0 || IsFile(link);
+}
+
 }  // namespace
 
-RepoCache::RepoCache(const fs::path& cache_dir, const std::string& model_id)
-    : root_(cache_dir / ("models--" + absl::StrReplaceAll(model_id, {{"/", "--"}}))),
-      locks_(cache_dir / ".locks" / root_.filename()) {}
+absl::Status MakeFolders(const fs::path& folder) {
+  std::error_code error;
+  fs::create_directories(folder, error);
+  return error ? SystemError(error.value(), folder.string()) : absl::OkStatus();
+}
+
+RepoCache::RepoCache(const HubOptions& options, const std::string& model_id)
+    : root_(options.cache_dir / ("models--" + absl::StrReplaceAll(model_id, {{"/", "--"}}))),
+      locks_(options.cache_dir / ".locks" / root_.filename()),
+      use_symlinks_(options.use_symlinks) {}
 
 std::optional<std::string> RepoCache::CommitOf(const std::string& revision) const {
   if (IsCommit(revision)) return revision;
@@ -55,8 +66,23 @@ std::optional<std::string> RepoCache::CommitOf(const std::string& revision) cons
   return commit;
 }
 
-bool RepoCache::Has(const std::string& commit, const std::string& name) const {
-  return IsFile(Snapshot(commit) / name);
+bool RepoCache::Has(const std::string& commit, const std::string& name) {
+  return IsFile(Snapshot(commit) / name) && !IsDamaged(commit, name);
+}
+
+bool RepoCache::HasBlob(const RemoteFile& file) {
+  std::error_code error;
+  const uintmax_t size_bytes = fs::file_size(Blob(file), error);
+  if (error || (file.size_bytes && std::cmp_not_equal(size_bytes, *file.size_bytes))) return false;
+  return Check(Blob(file), file.name) != BlobCondition::kDamaged;
+}
+
+bool RepoCache::IsDamaged(const std::string& commit, const std::string& name) {
+  return Check(BlobBehind(commit, name), name) == BlobCondition::kDamaged;
+}
+
+bool RepoCache::IsEdited(const std::string& commit, const std::string& name) {
+  return Check(BlobBehind(commit, name), name) == BlobCondition::kEdited;
 }
 
 bool RepoCache::IsMarkedMissing(const std::string& commit, const std::string& name) const {
@@ -71,34 +97,46 @@ void RepoCache::MarkMissing(const std::string& commit, const std::string& name) 
   TryToReplace(root_ / ".no_exist" / commit / name, "");
 }
 
-absl::Status RepoCache::WithBlobLock(const std::string& hash, const std::function<void()>& on_wait,
-                                     const std::function<absl::Status()>& work) const {
-  RETURN_IF_ERROR(MakeFolders(Blob(hash).parent_path()));
-  RETURN_IF_ERROR(MakeFolders(locks_));
-  const fs::path path = locks_ / (hash + ".lock");
-  const int file = open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0664);
-  if (file < 0) return SystemError(errno, path.string());
-  const absl::Cleanup unlock = [file] { close(file); };
-
-  if (flock(file, LOCK_EX | LOCK_NB) != 0) {
-    if (errno == EWOULDBLOCK) on_wait();
-    while (flock(file, LOCK_EX) != 0) {
-      if (errno != EINTR) return SystemError(errno, path.string());
-    }
+Descriptor RepoCache::TryToLock(const RemoteFile& file,
+                                const std::function<void()>& on_wait) const {
+  MakeFolders(locks_).IgnoreError();
+  const fs::path path = locks_ / (file.BlobName() + ".lock");
+  Descriptor lock(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0664));
+  if (!lock.valid())
+    lock = Descriptor(open(path.c_str(), O_RDONLY | O_CLOEXEC));  // Another user's.
+  if (lock.valid() && flock(lock.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    on_wait();
+    while (flock(lock.get(), LOCK_EX) != 0 && errno == EINTR) continue;
   }
-  return work();
+  return lock;
 }
 
-absl::Status RepoCache::Link(const std::string& commit, const std::string& name,
-                             const std::string& hash) const {
-  if (Has(commit, name)) return absl::OkStatus();
-  RETURN_IF_ERROR(MakeFolders(Snapshot(commit)));
-  const fs::path link = Snapshot(commit) / name;
-  unlink(link.c_str());  // It may be there and lead nowhere.
-  if (symlink(("../../blobs/" + hash).c_str(), link.c_str()) != 0) {
-    return SystemError(errno, link.string());
+absl::Status RepoCache::AddToSnapshot(const RemoteFile& file, bool is_new) const {
+  RETURN_IF_ERROR(MakeFolders(Snapshot(file.commit)));
+  const fs::path path = Snapshot(file.commit) / file.name;
+  if (IsFile(path) || (use_symlinks_ && TryToLink("../../blobs/" + file.BlobName(), path))) {
+    return absl::OkStatus();
   }
-  return absl::OkStatus();
+  const fs::path source = is_new ? Blob(file) : NewPartialPath(Blob(file));
+  std::error_code error;
+  if (!is_new) fs::copy_file(Blob(file), source, error);
+  if (!error) fs::rename(source, path, error);
+  if (!is_new) unlink(source.c_str());
+  return !error || IsFile(path) ? absl::OkStatus() : SystemError(error.value(), path.string());
+}
+
+fs::path RepoCache::BlobBehind(const std::string& commit, const std::string& name) const {
+  std::error_code error;
+  const fs::path target = fs::read_symlink(Snapshot(commit) / name, error);
+  return error ? fs::path() : Blobs() / target.filename();
+}
+
+BlobCondition RepoCache::Check(const fs::path& blob, const std::string& name) {
+  struct stat info{};
+  if (stat(blob.c_str(), &info) != 0) return BlobCondition::kSound;
+  const auto [entry, is_new] = conditions_.try_emplace({blob.string(), info.st_ino, info.st_size});
+  if (is_new) entry->second = ConditionOf(blob, name);
+  return entry->second;
 }
 
 }  // namespace cistern

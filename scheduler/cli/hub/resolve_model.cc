@@ -1,13 +1,16 @@
 #include "scheduler/cli/hub/resolve_model.h"
 
-#include <array>
-#include <functional>
-#include <nlohmann/json.hpp>
-#include <set>
+#include <absl/strings/ascii.h>
+#include <absl/strings/match.h>
 
-#include "common/json_file.h"
-#include "common/model/formats/file_names.h"
+#include <algorithm>
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "common/model/formats/other_layouts.h"
 #include "scheduler/cli/hub/downloader.h"
+#include "scheduler/cli/hub/model_files.h"
 #include "scheduler/cli/hub/names.h"
 #include "scheduler/cli/hub/progress.h"
 #include "scheduler/cli/hub/repo_cache.h"
@@ -17,135 +20,135 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::array kOptionalFiles = {"generation_config.json", "tokenizer_config.json",
-                                       "special_tokens_map.json", "chat_template.jinja"};
-
-// Makes sure that a snapshot has a file. False if there is no such file to be had.
-using Provider = std::function<absl::StatusOr<bool>(const std::string& name)>;
-
-absl::StatusOr<std::set<std::string>> ShardsIn(const fs::path& index_path) {
-  ASSIGN_OR_RETURN(const nlohmann::json index, ReadJsonObject(index_path));
-  const std::string index_name = index_path.filename();
-  const auto weight_map = index.find("weight_map");
-  if (weight_map == index.end() || !weight_map->is_object() || weight_map->empty()) {
-    return Invalid("{} has no weight_map", index_name);
-  }
-  std::set<std::string> shards;
-  for (const nlohmann::json& shard : *weight_map) {
-    const std::string* name = shard.get_ptr<const std::string*>();
-    if (name == nullptr || !IsPlainName(*name)) {
-      return Invalid("{} names a shard {}, which is not a plain file name", index_name,
-                     shard.dump());
-    }
-    shards.insert(*name);
-  }
-  return shards;
+absl::Status RefuseAsGguf(std::string_view what) {
+  return RefuseOtherLayouts(what, std::vector<std::string>{"model.gguf"});
 }
 
-// Goes through the files that a model needs. Of two that do the same job it takes one.
-struct Gatherer {
-  absl::Status Gather(bool weights) const {
-    // Optional files come before a required one, so that a snapshot that was interrupted among them
-    // does not pass for complete.
-    RETURN_IF_ERROR(Require("config.json"));
-    for (const char* name : kOptionalFiles) RETURN_IF_ERROR(Provide(name).status());
-    RETURN_IF_ERROR(GatherTokenizer());
-    return weights ? GatherWeights() : absl::OkStatus();
-  }
+// Finds the snapshot of one hub model. Used once.
+class HubModel {
+ public:
+  HubModel(const std::string& id, const HubOptions& options, const CheckBeforeWeights& check)
+      : id_(id), options_(options), check_(check), cache_(options, id), progress_(options) {}
 
-  absl::Status GatherTokenizer() const {
-    ASSIGN_OR_RETURN(const bool has_json, Provide("tokenizer.json"));
-    if (has_json) return absl::OkStatus();
-    RETURN_IF_ERROR(Provide("added_tokens.json").status());
-    ASSIGN_OR_RETURN(const bool has_model, Provide("tokenizer.model"));
-    return has_model ? absl::OkStatus() : Missing("tokenizer.json or tokenizer.model");
-  }
-
-  absl::Status GatherWeights() const {
-    for (const CheckpointNames* names : kCheckpointNames) {
-      ASSIGN_OR_RETURN(const bool is_one_file, Provide(names->single_file));
-      if (is_one_file) return absl::OkStatus();
-      ASSIGN_OR_RETURN(const bool is_sharded, Provide(names->index));
-      if (!is_sharded) continue;
-      ASSIGN_OR_RETURN(const std::set<std::string> shards, ShardsIn(snapshot / names->index));
-      for (const std::string& shard : shards) RETURN_IF_ERROR(Require(shard));
-      return absl::OkStatus();
+  absl::StatusOr<fs::path> Resolve() {
+    const absl::StatusOr<std::string> commit = FindUsableCommit();
+    RETURN_IF_ERROR(refusal_);
+    if (!commit.ok()) {
+      return WithContext(commit.status(), id_ + " (not a folder, so taken for a hub id)");
     }
-    return Missing(fmt::format("{}, {} or index of either", kSafetensorsNames.single_file,
-                               kTorchNames.single_file));
+    const fs::path snapshot = cache_.Snapshot(*commit);
+    const auto note_if_edited = [&](const std::string& name) {
+      if (!cache_.IsEdited(*commit, name)) return;
+      progress_.Say(
+          fmt::format("Using {}, which differs from the hub's copy. To restore that, "
+                      "delete the file that it links to.",
+                      (snapshot / name).string()));
+    };
+    for (const char* name : {"config.json", "tokenizer.json"}) note_if_edited(name);
+    std::ranges::for_each(kOptionalFiles, note_if_edited);
+    return snapshot;
   }
 
-  absl::StatusOr<bool> Provide(const std::string& name) const {
-    absl::StatusOr<bool> found = provider(name);
-    if (!found.ok()) return WithContext(found.status(), name);
-    return found;
+ private:
+  absl::StatusOr<std::string> FindUsableCommit() {
+    if (!IsRevision(options_.revision)) {
+      return Invalid("\"{}\" is not a branch, a tag or a commit", options_.revision);
+    }
+    absl::StatusOr<std::string> cached = FindCachedCommit();
+    if (options_.offline) {
+      if (!cached.ok()) return WithContext(cached.status(), "HF_HUB_OFFLINE is set");
+      return cached;
+    }
+
+    if (!options_.token_notice.empty()) progress_.Say(options_.token_notice);
+    Downloader downloader(id_, options_, cache_, progress_,
+                          cached.ok() ? std::optional(*cached) : std::nullopt);
+    absl::StatusOr<std::string> fresh = Download(downloader, cached.ok());
+    if (fresh.ok() || !refusal_.ok()) return fresh;
+    if (absl::IsNotFound(fresh.status()) && !(cached.ok() && downloader.saw_bare_404())) {
+      refusal_ = RefuseOtherKinds(downloader.ListFiles());
+      return fresh;
+    }
+    // A refusal by the hub counts too: a gated model is often cached by one account and served by
+    // another.
+    if (!cached.ok()) return fresh;
+    progress_.Say(fmt::format("Using the cached copy of {}: {}", id_, MessageOf(fresh.status())));
+    return cached;
   }
 
-  absl::Status Require(const std::string& name) const {
-    ASSIGN_OR_RETURN(const bool found, Provide(name));
-    return found ? absl::OkStatus() : Missing(name);
+  absl::StatusOr<std::string> FindCachedCommit() {
+    const std::optional<std::string> found = cache_.CommitOf(options_.revision);
+    if (!found) {
+      return absl::NotFoundError(fmt::format("revision {} is not in the cache at {}",
+                                             options_.revision, options_.cache_dir.string()));
+    }
+    const std::string& commit = *found;
+    if (options_.offline && cache_.Has(commit, kAdapterFile)) {
+      refusal_ = RefuseOtherKinds({kAdapterFile});
+    }
+    const auto has = [&](const std::string& name) -> absl::StatusOr<bool> {
+      if (!cache_.IsDamaged(commit, name)) return cache_.Has(commit, name);
+      return absl::DataLossError(
+          "the cached copy is damaged; a start that can reach the hub will replace it");
+    };
+    const ModelFiles files{cache_.Snapshot(commit), has, has, "the cache"};
+    RETURN_IF_ERROR(files.GatherSettings(/*needs_tokenizer=*/options_.weights));
+    if (options_.weights) RETURN_IF_ERROR(files.FindWeights().status());
+    return commit;
   }
 
-  absl::Status Missing(std::string_view what) const {
-    return absl::NotFoundError(fmt::format("{} has no {}", owner, what));
+  absl::StatusOr<std::string> Download(Downloader& downloader, bool has_fallback) {
+    ASSIGN_OR_RETURN(std::string commit, downloader.FindCommit());
+    const ModelFiles files{
+        cache_.Snapshot(commit), [&](const std::string& name) { return downloader.Exists(name); },
+        [&](const std::string& name) { return downloader.Fetch(name); }, "the model"};
+    RETURN_IF_ERROR(files.GatherSettings(/*needs_tokenizer=*/options_.weights));
+    if (options_.weights) {
+      ASSIGN_OR_RETURN(const std::set<std::string> weights, files.FindWeights());
+      const auto is_cached = [&](const std::string& name) { return cache_.Has(commit, name); };
+      if (!std::ranges::all_of(weights, is_cached)) {
+        ASSIGN_OR_RETURN(const DownloadSize size, downloader.SizeOf(weights));
+        if (check_) RETURN_IF_ERROR(refusal_ = check_(files.snapshot, size.total_bytes));
+        RETURN_IF_ERROR(CheckRoom(files.snapshot, size.left_bytes));
+        RETURN_IF_ERROR(files.Gather(weights));
+      }
+      RemoveAbandonedPartials(cache_.Blobs());
+    }
+    // A revision moves only to a snapshot with weights, or it would lose the one that works
+    // offline.
+    if (options_.weights || !has_fallback) cache_.SetCommitOf(options_.revision, commit);
+    return commit;
   }
 
-  fs::path snapshot;
-  Provider provider;
-  std::string_view owner;  // Of the files, for messages.
+  // Says so if the repository holds an adapter or GGUF files. With no list, its name must tell.
+  absl::Status RefuseOtherKinds(const std::vector<std::string>& names) const {
+    if (names.empty() && absl::EndsWithIgnoreCase(id_, "gguf")) return RefuseAsGguf(id_);
+    return RefuseOtherLayouts(id_, names);
+  }
+
+  const std::string& id_;
+  const HubOptions& options_;
+  const CheckBeforeWeights& check_;
+  RepoCache cache_;
+  DownloadProgress progress_;
+  absl::Status refusal_;  // Of the model itself, as opposed to a failure to fetch it.
 };
 
-absl::StatusOr<fs::path> FindCachedSnapshot(const RepoCache& cache, const HubOptions& options) {
-  const std::optional<std::string> commit = cache.CommitOf(options.revision);
-  if (!commit) {
-    return absl::NotFoundError(fmt::format("revision {} is not in the cache at {}",
-                                           options.revision, options.cache_dir.string()));
-  }
-  const auto has = [&](const std::string& name) { return cache.Has(*commit, name); };
-  const Gatherer gatherer{cache.Snapshot(*commit), has, "the cache"};
-  RETURN_IF_ERROR(gatherer.Gather(options.weights));
-  return cache.Snapshot(*commit);
-}
-
-absl::StatusOr<fs::path> DownloadSnapshot(Downloader& downloader, const RepoCache& cache,
-                                          const HubOptions& options, bool has_fallback) {
-  ASSIGN_OR_RETURN(const std::string commit, downloader.FindCommit(/*retry=*/!has_fallback));
-  const auto fetch = [&](const std::string& name) { return downloader.Fetch(commit, name); };
-  const Gatherer gatherer{cache.Snapshot(commit), fetch, "the model"};
-  RETURN_IF_ERROR(gatherer.Gather(options.weights));
-
-  // A revision moves only to a snapshot with weights, or it would lose the one that works offline.
-  if (options.weights || !has_fallback) cache.SetCommitOf(options.revision, commit);
-  return cache.Snapshot(commit);
-}
-
-absl::StatusOr<fs::path> ResolveHubModel(const std::string& model_id, const HubOptions& options) {
-  if (!IsRevision(options.revision)) {
-    return Invalid("\"{}\" is not a branch, a tag or a commit", options.revision);
-  }
-  const RepoCache cache(options.cache_dir, model_id);
-  absl::StatusOr<fs::path> cached = FindCachedSnapshot(cache, options);
-  if (options.offline) {
-    if (!cached.ok()) return WithContext(cached.status(), "HF_HUB_OFFLINE is set");
-    return cached;
-  }
-
-  DownloadProgress progress(options);
-  if (!options.token_notice.empty()) progress.Say(options.token_notice);
-  Downloader downloader(model_id, options, cache, progress);
-  absl::StatusOr<fs::path> fresh = DownloadSnapshot(downloader, cache, options, cached.ok());
-  // A refusal counts too: a gated model is often cached by one account and served by another.
-  const absl::Status& failure = fresh.status();
-  if (cached.ok() && (absl::IsUnavailable(failure) || absl::IsPermissionDenied(failure))) {
-    progress.Say(fmt::format("Using the cached copy of {}: {}", model_id, MessageOf(failure)));
-    return cached;
-  }
-  return fresh;
+// "model.gguf" anywhere, or "owner/name:Q4_K_M" as llama.cpp and Ollama write it.
+bool NamesGguf(const std::string& text) {
+  const size_t colon = text.rfind(':');
+  if (colon == std::string::npos) return absl::EndsWithIgnoreCase(text, ".gguf");
+  const std::string tag = absl::AsciiStrToUpper(text.substr(colon + 1));
+  const size_t q = tag.find('Q');
+  const bool is_quantisation = q != std::string::npos && absl::ascii_isdigit(tag[q + 1]);
+  return is_quantisation || tag.ends_with("F16") || tag.ends_with("GGUF") ||
+         absl::EndsWithIgnoreCase(text.substr(0, colon), "gguf");
 }
 
 }  // namespace
 
-absl::StatusOr<fs::path> ResolveModel(const std::string& folder_or_id, const HubOptions& options) {
+absl::StatusOr<fs::path> ResolveModel(const std::string& folder_or_id, const HubOptions& options,
+                                      const CheckBeforeWeights& check) {
   fs::path path = folder_or_id;
   std::error_code error;
   if (fs::is_directory(path, error)) return path;
@@ -153,9 +156,14 @@ absl::StatusOr<fs::path> ResolveModel(const std::string& folder_or_id, const Hub
     return SystemError(error.value(), folder_or_id);
   }
   if (fs::exists(path, error)) {
-    return Invalid("{} is a file; give the folder that holds config.json", folder_or_id);
+    if (!options.weights && path.filename() == "config.json") {
+      return path.has_parent_path() ? path.parent_path() : ".";
+    }
+    if (fs::is_regular_file(path, error)) RETURN_IF_ERROR(RefuseOtherLayouts(path));
+    return Invalid("{} is not a folder; give the one that holds config.json", folder_or_id);
   }
   if (!IsModelId(folder_or_id)) {
+    if (NamesGguf(folder_or_id)) return RefuseAsGguf(folder_or_id);
     return absl::NotFoundError(fmt::format(
         "\"{}\" is neither a folder nor a hub id of the form owner/name", folder_or_id));
   }
@@ -164,10 +172,7 @@ absl::StatusOr<fs::path> ResolveModel(const std::string& folder_or_id, const Hub
         fmt::format("the folder {} has no {}; if that is a hub id, run from another folder",
                     path.parent_path().string(), path.filename().string()));
   }
-
-  absl::StatusOr<fs::path> snapshot = ResolveHubModel(folder_or_id, options);
-  if (snapshot.ok()) return snapshot;
-  return WithContext(snapshot.status(), folder_or_id + " (not a folder, so taken for a hub id)");
+  return HubModel(folder_or_id, options, check).Resolve();
 }
 
 }  // namespace cistern

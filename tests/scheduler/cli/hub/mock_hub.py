@@ -1,6 +1,7 @@
 """A Hugging Face hub on loopback that serves one model and misbehaves on request."""
 
 import hashlib
+import json
 import re
 import threading
 from collections import defaultdict
@@ -33,6 +34,8 @@ class Fault:
     status: int | None = None
     cut_after: int | None = None
     hold: threading.Event | None = None  # Wait for this before cutting.
+    goes_on: bool = False  # After the hold, send the rest and do not cut.
+    headers: dict | None = None  # To go with `status`.
     ignore_range: bool = False
     body: bytes | None = None
 
@@ -47,13 +50,17 @@ class Handler(BaseHTTPRequestHandler):
     def reply(self, status, headers, body=b""):
         self.send_response(status)
         for name, value in ({"Content-Length": len(body)} | headers).items():
-            self.send_header(name, str(value))
+            if value is not None:
+                self.send_header(name, str(value))
         self.end_headers()
         if self.command == "GET":
             self.wfile.write(body)
 
     def do_GET(self):
         hub = self.server.hub
+        if hub.lists_files and self.path == f"/api/models/{MODEL}/revision/main":
+            siblings = [{"rfilename": name} for name in hub.commits[hub.refs["main"]]]
+            return self.reply(200, {}, json.dumps({"siblings": siblings}).encode())
         route = re.fullmatch(r"/(.+)/(resolve|bytes)/([^/]+)/(.+)", self.path)
         if route is None:
             return self.reply(404, {})
@@ -93,10 +100,12 @@ class Handler(BaseHTTPRequestHandler):
         headers = {"X-Repo-Commit": commit, "ETag": f'"{hash_of(name, data)}"'}
         if self.server is hub.store:
             headers = {"ETag": '"the-stores-own"'}
+        if self.command == "HEAD" and hub.hides_sizes:
+            return self.reply(200, headers | {"Content-Length": None})
         faults = hub.faults[name]
         fault = faults.pop(0) if faults and self.command == "GET" else Fault()
         if fault.status:
-            return self.reply(fault.status, {}, b"An error page.")
+            return self.reply(fault.status, fault.headers or {}, b"An error page.")
 
         status, body = 200, data if fault.body is None else fault.body
         if self.headers["Range"] and not fault.ignore_range:
@@ -106,6 +115,8 @@ class Handler(BaseHTTPRequestHandler):
         self.reply(status, headers | {"Content-Length": len(body)}, body[: fault.cut_after])
         if fault.hold:
             fault.hold.wait(60)
+        if fault.goes_on:
+            return self.wfile.write(body[fault.cut_after :])
         self.close_connection = fault.cut_after is not None
         return None
 
@@ -118,6 +129,8 @@ class MockHub:
         self.faults = defaultdict(list)  # By file name; each is used once.
         self.header_overrides = {}  # By file name.
         self.forced_reply = None  # A status and headers for every request.
+        self.lists_files = False
+        self.hides_sizes = False  # Of the files that are not in LFS.
         self.after_lookup = lambda: None
         self.front, self.url = self.listen(tls)
         self.store, self.store_url = self.listen(None)

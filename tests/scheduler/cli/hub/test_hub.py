@@ -1,9 +1,7 @@
 """ResolveModel against a mock hub, with huggingface_hub as the reference for the cache."""
 
-import json
 import os
 import pty
-import random
 import ssl
 import subprocess
 import threading
@@ -14,72 +12,17 @@ from huggingface_hub import hf_hub_download, scan_cache_dir, try_to_load_from_ca
 from huggingface_hub.utils import WeakFileLock
 
 from tests.conftest import REAL_MODEL
+from tests.scheduler.cli.hub.driver import (
+    FILES,
+    HASH,
+    INDEX,
+    NAME,
+    SETTINGS,
+    WEIGHTS,
+    contents,
+    index_of,
+)
 from tests.scheduler.cli.hub.mock_hub import MODEL, Fault, MockHub, hash_of
-
-NAME = "model.safetensors"
-INDEX = "model.safetensors.index.json"
-WEIGHTS = random.Random(1).randbytes(2 << 20)
-HASH = hash_of(NAME, WEIGHTS)
-SETTINGS = {
-    "config.json": b'{"model_type": "llama"}',
-    "tokenizer.json": b'{"model": {}}',
-    "tokenizer_config.json": b"{}",
-    "chat_template.jinja": b"",
-}
-FILES = SETTINGS | {NAME: WEIGHTS}
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
-def index_of(*shards):
-    return json.dumps({"weight_map": {f"w{i}": name for i, name in enumerate(shards)}}).encode()
-
-
-class Client:
-    """Runs the driver in a home folder of its own, with no variable but those given."""
-
-    def __init__(self, driver, home, hub):
-        self.driver = driver
-        self.home = home
-        self.cache = home / ".cache/huggingface/hub"
-        self.blobs = self.cache / "models--acme--tiny/blobs"
-        self.env = {"HOME": str(home), "HF_ENDPOINT": hub.url}
-
-    def start(self, model=MODEL, revision="main", weights=True, env=None, limit=None, **options):
-        command = [self.driver, model, revision, "weights" if weights else "no-weights"]
-        command = ["prlimit", limit, *command] if limit else command
-        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
-        env = self.env | (env or {})
-        return subprocess.Popen(command, cwd=self.home, env=env, text=True, **options)
-
-    def finish(self, process, expected_status=0):
-        output, self.log = process.communicate()
-        assert process.returncode == expected_status, self.log
-        return Path(output.strip())
-
-    def resolve(self, *arguments, **options):
-        return self.finish(self.start(*arguments, **options))
-
-    def error(self, *arguments, **options):
-        self.finish(self.start(*arguments, **options), expected_status=1)
-        last_line = self.log.splitlines()[-1]
-        assert last_line.startswith("error: ")
-        return last_line
-
-
-@pytest.fixture
-def hub():
-    hub = MockHub()
-    hub.publish(FILES | {"README.md": b"Not needed."})
-    yield hub
-    hub.close()
-
-
-@pytest.fixture
-def client(build_dir, tmp_path, hub):
-    return Client(build_dir / "test-bin/resolve_model_driver", tmp_path, hub)
 
 
 def test_a_local_folder_is_returned_as_it_is(client, hub):
@@ -121,7 +64,9 @@ def test_the_shards_in_the_index_are_downloaded(client, hub):
 
 TORCH_FILE = {"pytorch_model.bin": b"T"}
 TORCH_SHARDS = {"pytorch_model.bin.index.json": index_of("a.bin"), "a.bin": b"A"}
-SENTENCEPIECE = {"tokenizer.model": b"S", "added_tokens.json": b"{}"}
+ADDED_TOKENS = {"added_tokens.json": b"{}"}
+SENTENCEPIECE = {"tokenizer.model": b"S"} | ADDED_TOKENS
+BYTE_PAIRS = {"vocab.json": b"{}", "merges.txt": b"M"}
 
 
 @pytest.mark.parametrize("weights", [TORCH_FILE, TORCH_SHARDS], ids=["one_file", "shards"])
@@ -135,8 +80,19 @@ def test_a_model_may_have_only_the_older_formats(client, hub, weights):
 
 @pytest.mark.parametrize("weights", [{NAME: b"W"}, {INDEX: index_of("w"), "w": b"W"}])
 def test_of_two_formats_only_one_is_downloaded(client, hub, weights):
-    hub.publish(SETTINGS | weights | TORCH_FILE | TORCH_SHARDS | SENTENCEPIECE)
-    assert contents(client.resolve()) == SETTINGS | weights
+    hub.publish(SETTINGS | weights | TORCH_FILE | TORCH_SHARDS | SENTENCEPIECE | BYTE_PAIRS)
+    assert contents(client.resolve()) == SETTINGS | weights | ADDED_TOKENS
+
+
+def test_one_file_of_weights_is_taken_before_shards(client, hub):
+    hub.publish(FILES | {INDEX: index_of("a.safetensors"), "a.safetensors": b"A"})
+    assert contents(client.resolve()) == FILES
+
+
+def test_a_tokenizer_may_be_a_vocabulary_and_its_merges(client, hub):
+    files = {"config.json": b"{}", NAME: b"W"} | BYTE_PAIRS | ADDED_TOKENS
+    hub.publish(files)
+    assert contents(client.resolve()) == files
 
 
 def test_a_model_without_a_tokenizer_is_refused_before_its_weights_are_fetched(client, hub):

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+namespace cistern {
+
+// What the hub says of one file. Every field is safe in a path. Some mirrors give no hash and some
+// proxies no size, but a file that exists has at least one of them.
+struct RemoteFile {
+  std::string name;
+  std::string commit;  // Empty for a missing file, unless the hub vouches that the commit lacks it.
+  bool exists = false;
+  std::string hash;  // SHA-256 for a file in LFS, git's SHA-1 of the blob for any other.
+  std::optional<int64_t> size_bytes;
+
+  std::string BlobName() const { return hash.empty() ? commit + "-" + name : hash; }
+
+  // Only a hash can show that pieces from different attempts belong together.
+  bool CanResume() const { return !hash.empty() && size_bytes; }
+};
+
+}  // namespace cistern
