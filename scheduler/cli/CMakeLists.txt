@@ -3,8 +3,8 @@ add_subdirectory(hub)
 add_subdirectory(plan)
 
 add_executable(cistern
-  hosted_model.cc main.cc model_identity.cc plan_command.cc planned_model.cc security_flags.cc
-  serve_command.cc shutdown.cc this_process.cc)
+  flags/unknown_flags.cc hosted_model.cc main.cc model_identity.cc plan_command.cc planned_model.cc
+  security_flags.cc serve_command.cc shutdown.cc this_process.cc)
 target_link_libraries(cistern PRIVATE
   cistern_client_commands cistern_grpc_api cistern_http_api cistern_hub cistern_plan
   cistern_worker_client CLI11::CLI11)

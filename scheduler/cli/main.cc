@@ -8,6 +8,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "common/allocator.h"
 #include "scheduler/api/grpc/grpc_server.h"
@@ -15,6 +16,7 @@
 #include "scheduler/cli/flags/bench_flags.h"
 #include "scheduler/cli/flags/client_flags.h"
 #include "scheduler/cli/flags/serve_flags.h"
+#include "scheduler/cli/flags/unknown_flags.h"
 
 namespace cistern {
 namespace {
@@ -54,6 +56,7 @@ class CommandLine {
     try {
       app_.parse(argc, argv);
     } catch (const CLI::ParseError& error) {
+      if (error.get_exit_code() != 0 && ReportUnknownFlags()) return kExitUsage;
       return app_.exit(error) == 0 ? 0 : kExitUsage;
     }
     if (!chosen_) {
@@ -64,6 +67,18 @@ class CommandLine {
   }
 
  private:
+  // An unknown flag is the likely cause of any other error, as its value is taken for an argument.
+  bool ReportUnknownFlags() const {
+    const std::vector<CLI::App*> commands = app_.get_subcommands();
+    const CLI::App& command = commands.empty() ? app_ : *commands.front();
+    const std::string lines = ExplainUnknownFlags(
+        app_.remaining(/*recurse=*/true),
+        [&](const std::string& flag) { return command.get_option_no_throw(flag) != nullptr; });
+    if (lines.empty()) return false;
+    std::fprintf(stderr, "%sRun with --help for more information.\n", lines.c_str());
+    return true;
+  }
+
   CLI::App app_{"An LLM inference server that never runs out of memory after start-up.", "cistern"};
   std::function<int()> chosen_;
 };

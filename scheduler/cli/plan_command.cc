@@ -13,9 +13,13 @@ absl::Status RunPlan(const PlanFlags& flags) {
   const auto note = [](const std::string& text) {
     std::fprintf(stderr, "Note: %s.\n", text.c_str());
   };
-  if (flags.model.device != Device::kCpu) note(model.device_summary);
+  if (flags.model.device != Device::kCpu && !model.device_summary.empty()) {
+    note(model.device_summary);
+  }
+  for (const std::string& assumption : model.assumptions) note(assumption);
+  for (const std::string& notice : model.layout.notices) note(notice);
   for (const std::string& notice : plan.notices) note(notice);
-  return Print(flags.json ? PlanAsJson(plan) : PlanAsTable(plan));
+  return Print(flags.json ? PlanAsJson(plan, model.assumptions) : PlanAsTable(plan));
 }
 
 }  // namespace cistern

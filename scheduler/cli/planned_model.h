@@ -21,6 +21,7 @@ struct ModelFlags {
   ChatTemplateOptions chat;
   Device device = Device::kAuto;
   bool no_prefix_cache = false;
+  bool ignore_unknown_fields = false;
   std::vector<std::string> remote_workers;  // Their addresses, by rank.
   SizingFlags sizing;
 };
@@ -33,9 +34,13 @@ struct PlannedModel {
   std::string device_summary;
   uint64_t fingerprint = 0;  // Only for a model that is to run.
   ModelLayout layout;
+
+  // What a plan that is only shown had to assume. Without a tokenizer, `served` is empty.
+  std::vector<std::string> assumptions;
 };
 
-// Chooses the device and downloads what is missing, but weights only to run them. Reads none.
+// Chooses the device and downloads what is missing. Weights are downloaded only to run them, and
+// only once the other files have shown that the model is supported and fits. Reads none.
 absl::StatusOr<PlannedModel> PlanModel(const ModelFlags& flags, Purpose purpose);
 
 }  // namespace cistern

@@ -13,8 +13,6 @@
 
 namespace cistern {
 
-inline constexpr int kMaxRanks = 64;
-
 inline void AddDeviceFlags(CLI::App& command, ModelFlags& flags) {
   SizingFlags& sizing = flags.sizing;
   AddChoice(command, "--device", flags.device,
@@ -154,6 +152,8 @@ inline void AddHostFlags(CLI::App& command, HostFlags& flags) {
                      "A Jinja file, or the template itself, in place of the model's");
   command.add_flag("--allow-special-tokens-in-chat", flags.model.chat.allow_special_tokens,
                    "Let marker text in a message become a special token");
+  command.add_flag("--ignore-unknown-fields", flags.model.ignore_unknown_fields,
+                   "Drop request fields that Cistern does not know, and do not refuse them");
 }
 
 }  // namespace cistern

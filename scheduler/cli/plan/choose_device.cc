@@ -1,5 +1,7 @@
 #include "scheduler/cli/plan/choose_device.h"
 
+#include <algorithm>
+
 #include "common/model/cuda_memory.h"
 #include "scheduler/cli/plan/arithmetic.h"
 #include "scheduler/cli/plan/byte_size.h"
@@ -8,6 +10,7 @@ namespace cistern {
 namespace {
 
 constexpr int64_t kAssumedResidentBytes = 512 * kMiB;
+constexpr int kLeastPoolTokens = 256;
 
 DeviceChoice CpuBecause(std::string_view reason) {
   return {.summary = fmt::format("chose the CPU, as {}", reason)};
@@ -17,6 +20,7 @@ DeviceChoice AssumeGpu(int64_t bytes, std::string_view reason) {
   return {.gpu = Gpu{.available_bytes = bytes,
                      .context_bytes = kMaxContextBytes,
                      .resident_bytes = kAssumedResidentBytes},
+          .is_assumed = true,
           .summary =
               fmt::format("assumed a GPU on which CUDA takes {}, and {} more on the host, as {}",
                           FormatMiB(kMaxContextBytes), FormatMiB(kAssumedResidentBytes), reason)};
@@ -28,6 +32,49 @@ absl::StatusOr<DeviceChoice> ChooseRemoteDevice(bool is_open, const SizingFlags&
   if (!flags.gpu_memory_bytes) return Invalid("--device cuda with --workers needs --gpu-memory");
   RETURN_IF_ERROR(CheckGpuTakesTypes(flags));
   return AssumeGpu(*flags.gpu_memory_bytes, "the workers are remote");
+}
+
+// Whether each rank's part fits on a GPU like the machine's or, with none, in `host_bytes`.
+bool RanksFit(const ModelLayout& model, SizingFlags flags, Machine machine, int64_t host_bytes) {
+  // As remote ranks with no budget, they leave the scheduler's memory out of the question.
+  flags.ranks_are_remote = true;
+  flags.memory_bytes.reset();
+  machine.cgroup_bytes.reset();
+  flags.kv_cache_tokens =
+      flags.kv_cache_tokens.value_or(flags.max_model_len.value_or(kLeastPoolTokens));
+  const absl::StatusOr<MemoryPlan> plan = PlanMemory(model, /*tokenizer_bytes=*/0, flags, machine);
+  if (!plan.ok()) return false;
+  return machine.gpu || std::ranges::all_of(plan->remote_hosts, [&](const MemoryAccount& rank) {
+           return rank.total_bytes() <= host_bytes;
+         });
+}
+
+// A sentence to follow a plan's failure to fit. Empty unless more ranks would help.
+std::string AdviceOnRanks(const ModelLayout& model, SizingFlags flags, const Machine& machine) {
+  if (flags.ranks_are_remote && !machine.gpu) return "";  // Their hosts' sizes are unknown.
+  const int64_t host_bytes =
+      flags.memory_bytes.value_or(machine.cgroup_bytes.value_or(machine.physical_bytes));
+  if (!machine.gpu) flags.num_ranks = 1;  // Local ranks share the host.
+  if (RanksFit(model, flags, machine, host_bytes)) return "";
+  while (++flags.num_ranks <= kMaxRanks) {
+    if (!RanksFit(model, flags, machine, host_bytes)) continue;
+    const bool is_local = machine.gpu && !flags.ranks_are_remote;
+    return fmt::format(". With {} of this size the model needs at least {} ranks: {}",
+                       machine.gpu ? "GPUs" : "hosts", flags.num_ranks,
+                       is_local ? fmt::format("--tensor-parallel-size {}", flags.num_ranks)
+                                : "give --workers that many addresses");
+  }
+  return "";
+}
+
+absl::Status WithAdvice(const absl::Status& failure, const ModelLayout& model,
+                        const SizingFlags& flags, const Machine& machine) {
+  if (!absl::IsFailedPrecondition(failure)) return failure;
+  return absl::FailedPreconditionError(fmt::format(
+      "{}{}{}", MessageOf(failure), AdviceOnRanks(model, flags, machine),
+      machine.cgroup_is_throttled
+          ? ". The cgroup's limit is its memory.high, over which the kernel slows it down"
+          : ""));
 }
 
 }  // namespace
@@ -57,6 +104,12 @@ absl::StatusOr<DeviceChoice> ChooseDevice(Device asked, const SizingFlags& flags
   if (purpose == Purpose::kShow && flags.gpu_memory_bytes && types.ok()) {
     return AssumeGpu(*flags.gpu_memory_bytes, MessageOf(gpu.status()));
   }
+  if (purpose == Purpose::kShow && types.ok()) {
+    return absl::Status(gpu.status().code(),
+                        fmt::format("--device cuda: {}. To plan for another machine's GPU, give "
+                                    "its size, as in --gpu-memory 80GiB",
+                                    MessageOf(gpu.status())));
+  }
   return WithContext(gpu.status(), asked == Device::kCuda ? "--device cuda" : "--gpu-memory");
 }
 
@@ -69,11 +122,12 @@ absl::StatusOr<MemoryPlan> PlanForDevice(const ModelLayout& model, int64_t token
     if (!dtype.ok()) return WithContext(dtype, choice.summary);
     Machine machine = host;
     machine.gpu = choice.gpu;
-    ASSIGN_OR_RETURN(MemoryPlan plan, PlanMemory(model, tokenizer_bytes, flags, machine));
-    absl::Status fits = CheckFitsMachine(plan, machine);
+    absl::StatusOr<MemoryPlan> plan = PlanMemory(model, tokenizer_bytes, flags, machine);
+    absl::Status fits = WithAdvice(plan.ok() ? CheckFitsMachine(*plan, machine) : plan.status(),
+                                   model, flags, machine);
     if (fits.ok()) return plan;
-    if (purpose == Purpose::kRun || choice.may_fall_back) return fits;
-    plan.notices.emplace_back(MessageOf(fits));
+    if (!plan.ok() || purpose == Purpose::kRun || choice.may_fall_back) return fits;
+    plan->notices.emplace_back(MessageOf(fits));
     return plan;
   };
 

@@ -1,5 +1,7 @@
 #include "scheduler/cli/plan/print_plan.h"
 
+#include <nlohmann/json.hpp>
+
 #include "scheduler/cli/plan/byte_size.h"
 
 namespace cistern {
@@ -29,6 +31,11 @@ std::string JsonOf(const std::vector<MemoryAccount>& accounts) {
   for (const MemoryAccount& account : accounts)
     list += (list.empty() ? "" : ", ") + JsonOf(account);
   return "[" + list + "]";
+}
+
+// A text may quote a GPU's name or a library's complaint, which need not be UTF-8.
+std::string JsonOf(const std::vector<std::string>& texts) {
+  return nlohmann::json(texts).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
 }
 
 std::string TablesOf(const MemoryPlan& plan) {
@@ -88,14 +95,15 @@ std::string PlanAsTable(const MemoryPlan& plan) {
   return table;
 }
 
-std::string PlanAsJson(const MemoryPlan& plan) {
+std::string PlanAsJson(const MemoryPlan& plan, const std::vector<std::string>& assumptions) {
   const std::string remote_hosts =
       plan.remote_hosts.empty() ? "" : R"(, "remote_hosts": )" + JsonOf(plan.remote_hosts);
   return fmt::format(R"({{"kv_cache_tokens": {}, "block_size": {}, "max_model_len": {}, )"
-                     R"("host": {}, "devices": {}{}}})"
+                     R"("host": {}, "devices": {}{}, "assumptions": {}, "notices": {}}})"
                      "\n",
                      plan.num_kv_cache_tokens(), kBlockSize, plan.capacity.max_model_len,
-                     JsonOf(plan.host), JsonOf(plan.devices), remote_hosts);
+                     JsonOf(plan.host), JsonOf(plan.devices), remote_hosts, JsonOf(assumptions),
+                     JsonOf(plan.notices));
 }
 
 }  // namespace cistern

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "common/memory_plan.h"
 
@@ -10,6 +11,6 @@ namespace cistern {
 std::string PlanAsTable(const MemoryPlan& plan);
 
 // One line, with sizes in bytes.
-std::string PlanAsJson(const MemoryPlan& plan);
+std::string PlanAsJson(const MemoryPlan& plan, const std::vector<std::string>& assumptions);
 
 }  // namespace cistern
