@@ -25,4 +25,4 @@ find_library(GLOO_LIBRARY gloo REQUIRED)
 pkg_check_modules(pcre2 REQUIRED IMPORTED_TARGET libpcre2-8)
 pkg_check_modules(prometheus REQUIRED IMPORTED_TARGET prometheus-cpp-core)
 pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
-pkg_check_modules(xxhash REQUIRED libxxhash>=0.8)  # Only its header.
+pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash>=0.8)

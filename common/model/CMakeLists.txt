@@ -4,6 +4,6 @@ cistern_library(cistern_model_spec
           families/llama.cc families/mistral.cc families/phi3.cc families/qwen.cc
           files_stamp.cc input_file.cc part_reader.cc rope.cc shard.cc spare_tensors.cc
           weight_digest.cc weight_table.cc weights_check.cc worker_memory.cc
-  DEPS absl::function_ref absl::strings cistern_common)
+  DEPS absl::function_ref absl::strings cistern_common PkgConfig::xxhash)
 
 add_subdirectory(formats)

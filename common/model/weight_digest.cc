@@ -1,7 +1,11 @@
 #include "common/model/weight_digest.h"
 
-#define XXH_INLINE_ALL  // Pieces can be as short as 64 bytes, where a call would cost as much.
 #include <xxhash.h>
+
+// Gives the same hashes with the widest vectors that the CPU has.
+#if defined(__x86_64__) && __has_include(<xxh_x86dispatch.h>)
+#include <xxh_x86dispatch.h>
+#endif
 
 #include <algorithm>
 #include <vector>

@@ -27,6 +27,11 @@ struct WeightDigest {
   void AddRows(const Weight& weight, const WeightPart& part, int first_row,
                std::span<const std::byte> rows);
 
+  void Add(const WeightDigest& other) {
+    held += other.held;
+    share += other.share;
+  }
+
   uint64_t held = 0;   // Of all that the rank holds.
   uint64_t share = 0;  // Without what an earlier rank holds too.
 

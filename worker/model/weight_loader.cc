@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <mutex>
 #include <utility>
 #include <vector>
 
@@ -92,6 +93,32 @@ absl::Status StoreRows(const Weight& weight, int first_row, std::span<std::byte>
                        std::as_writable_bytes(route.row_factors.subspan(first_row)).data());
 }
 
+// Fills `out` with rows in their stored type. Each task hashes what it has just read, while that is
+// in its core's cache.
+absl::Status ReadAndHash(const InputFile& file, const Weight& weight, const WeightPart& part,
+                         int first_row, std::span<std::byte> out, Backend& backend,
+                         WeightDigest& digest) {
+  constexpr int64_t kTaskBytes = 128 * kKiB;
+  const int64_t row_bytes = int64_t{weight.cols} * BytesOf(part.dtype);
+  const auto num_rows = static_cast<int>(std::ssize(out) / row_bytes);
+  // Transposed rows take a read for each column, however few they are.
+  const int task_rows =
+      weight.transposed ? num_rows : static_cast<int>(CeilDiv(kTaskBytes, row_bytes));
+  std::mutex mutex;
+  absl::Status status;
+  backend.RunLoadTasks(CeilDiv(num_rows, task_rows), [&](int task) {
+    const int row = task * task_rows;
+    const auto rows = out.subspan(row * row_bytes, std::min(task_rows, num_rows - row) * row_bytes);
+    const absl::Status read = ReadRows(file, part, first_row + row, weight.cols, rows);
+    WeightDigest own;
+    own.AddRows(weight, part, first_row + row, rows);
+    const std::scoped_lock lock(mutex);
+    status.Update(read);
+    digest.Add(own);
+  });
+  return status;
+}
+
 // Moves a part to its place, as many rows at a time as the buffer holds.
 absl::Status LoadPart(const InputFile& file, const Weight& weight, const WeightPart& part,
                       const Route& route, Backend& backend, WeightDigest& digest) {
@@ -105,8 +132,7 @@ absl::Status LoadPart(const InputFile& file, const Weight& weight, const WeightP
   for (int row = 0; row < part.rows; row += batch_rows) {
     const int count = std::min(batch_rows, part.rows - row);
     const auto rows_as = [&](DType dtype) { return route.buffer.first(count * row_bytes(dtype)); };
-    RETURN_IF_ERROR(ReadRows(file, part, row, weight.cols, rows_as(part.dtype)));
-    digest.AddRows(weight, part, row, rows_as(part.dtype));
+    RETURN_IF_ERROR(ReadAndHash(file, weight, part, row, rows_as(part.dtype), backend, digest));
     if (converted) ConvertInPlace(part.dtype, weight.dtype, rows_as(DType::kF32));
     RETURN_IF_ERROR(StoreRows(weight, part.first_row + row, rows_as(weight.dtype), route, backend));
   }

@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "common/allocator.h"
+#include "common/queued_streams.h"
 #include "common/rpc/worker_address.h"
 #include "worker/runtime/worker.h"
 #include "worker/service/ping.h"
@@ -35,6 +36,8 @@ absl::Status Serve(const WorkerFlags& flags, const WorkerProgram& program) {
   pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGHUP, SIG_IGN);
+  QueueStdout();
+  QueueStderr();
 
   WorkerServer::Options options{.address = flags.listen,
                                 .model_dir = flags.model_dir,
@@ -55,9 +58,10 @@ absl::Status Serve(const WorkerFlags& flags, const WorkerProgram& program) {
 
   // A worker holds nothing worth saving, so it does not wait for its step.
   if (!on_tcp) unlink(flags.listen.substr(kUnixScheme.size()).c_str());
-  if (received != kDeviceLostSignal) _exit(EXIT_SUCCESS);
-  std::this_thread::sleep_for(kLastReplyTime);
-  _exit(EXIT_FAILURE);
+  const bool is_lost = received == kDeviceLostSignal;
+  if (is_lost) std::this_thread::sleep_for(kLastReplyTime);
+  FlushQueuedStreams();
+  _exit(is_lost ? EXIT_FAILURE : EXIT_SUCCESS);
 }
 
 absl::Status Run(const WorkerFlags& flags, const WorkerProgram& program) {

@@ -33,7 +33,6 @@ namespace proto = worker::v1;
 constexpr std::chrono::milliseconds kStreamPoll(200);
 constexpr int64_t kMaxStepTimeoutMs = std::numeric_limits<int32_t>::max();
 
-// A worker outlives its terminal, so a write that fails is no error.
 void Say(std::string_view line) {
   std::fputs(fmt::format("cistern-worker: {}\n", line).c_str(), stderr);
 }

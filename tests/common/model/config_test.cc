@@ -166,7 +166,8 @@ TEST(ConfigTest, EachFamilyRefusesWhatItDoesNotImplement) {
       {"phi3", R"("partial_rotary_factor": 0.25)", "must leave an even number of a head's 12"},
       {"phi3", R"("partial_rotary_factor": 2)", "partial_rotary_factor"},
       {"baichuan", R"("tie_word_embeddings": true)", "tie_word_embeddings: only false"},
-      {"gpt2", R"("n_embd": 48, "n_layer": 1, "n_head": 5)", "5 does not divide n_embd, 48"},
+      {"gpt2", R"("n_embd": 48, "n_layer": 1, "n_head": 5, "num_attention_heads": null)",
+       "5 does not divide n_embd, 48"},
       {"gpt2", R"("n_embd": 48, "n_layer": 1, "n_head": 4, "add_cross_attention": true)",
        "add_cross_attention"},
   };
