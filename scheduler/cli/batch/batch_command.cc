@@ -48,6 +48,8 @@ class BatchRun {
   BatchRun(const BatchFlags& flags, BatchInput& input, OutputFile& output, Runner& runner,
            Shutdown& shutdown)
       : flags_(flags), input_(input), output_(output), runner_(runner), shutdown_(shutdown) {}
+  BatchRun(const BatchRun&) = delete;
+  BatchRun& operator=(const BatchRun&) = delete;
 
   // Returns the number of error rows.
   absl::StatusOr<int64_t> Run() {

@@ -57,7 +57,7 @@ absl::StatusOr<std::string> BlockChecksums::ReadBlock(const Descriptor& file, in
   if (ChecksumOf(block) == expected) return block;
   return absl::DataLossError(fmt::format(
       "the input was {} while the job ran; the rows that have answers must stay as they were",
-      std::ssize(block) < size ? "cut short" : "changed"));
+      std::ssize(block) < size ? "cut short or rewritten" : "changed"));
 }
 
 absl::Status BlockChecksums::Verify(const Descriptor& file) const {

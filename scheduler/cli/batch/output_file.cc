@@ -165,7 +165,10 @@ absl::Status OutputFile::CheckUntouched() const {
 }
 
 absl::Status OutputFile::Touched(std::string_view how) const {
-  return absl::DataLossError(fmt::format("{}: the output was {} while the job ran", name_, how));
+  const std::string_view remedy =
+      how == kWrittenByAnother ? "; take out any line that is not one of the job's rows" : "";
+  return absl::DataLossError(
+      fmt::format("{}: the output was {} while the job ran{}", name_, how, remedy));
 }
 
 absl::StatusOr<StableHash> OutputFile::HashOfStart(int64_t num_bytes) const {
