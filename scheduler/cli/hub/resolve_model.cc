@@ -33,10 +33,8 @@ class HubModel {
   absl::StatusOr<fs::path> Resolve() {
     const absl::StatusOr<std::string> commit = FindUsableCommit();
     RETURN_IF_ERROR(refusal_);
-    if (!commit.ok()) {
-      return WithContext(commit.status(), id_ + " (not a folder, so taken for a hub id)");
-    }
-    const fs::path snapshot = cache_.Snapshot(*commit);
+    if (!commit.ok()) return Explain(commit.status());
+    fs::path snapshot = cache_.Snapshot(*commit);
     const auto note_if_edited = [&](const std::string& name) {
       if (!cache_.IsEdited(*commit, name)) return;
       progress_.Say(
@@ -66,7 +64,7 @@ class HubModel {
     absl::StatusOr<std::string> fresh = Download(downloader, cached.ok());
     if (fresh.ok() || !refusal_.ok()) return fresh;
     if (absl::IsNotFound(fresh.status()) && !(cached.ok() && downloader.saw_bare_404())) {
-      refusal_ = RefuseOtherKinds(downloader.ListFiles());
+      refusal_ = RefuseOtherLayouts(id_, downloader.ListFiles());
       return fresh;
     }
     // A refusal by the hub counts too: a gated model is often cached by one account and served by
@@ -84,7 +82,7 @@ class HubModel {
     }
     const std::string& commit = *found;
     if (options_.offline && cache_.Has(commit, kAdapterFile)) {
-      refusal_ = RefuseOtherKinds({kAdapterFile});
+      refusal_ = RefuseOtherLayouts(id_, std::vector<std::string>{kAdapterFile});
     }
     const auto has = [&](const std::string& name) -> absl::StatusOr<bool> {
       if (!cache_.IsDamaged(commit, name)) return cache_.Has(commit, name);
@@ -120,10 +118,15 @@ class HubModel {
     return commit;
   }
 
-  // Says so if the repository holds an adapter or GGUF files. With no list, its name must tell.
-  absl::Status RefuseOtherKinds(const std::vector<std::string>& names) const {
-    if (names.empty() && absl::EndsWithIgnoreCase(id_, "gguf")) return RefuseAsGguf(id_);
-    return RefuseOtherLayouts(id_, names);
+  absl::Status Explain(const absl::Status& failure) const {
+    std::string message =
+        fmt::format("{} (not a folder, so taken for a hub id): {}", id_, MessageOf(failure));
+    // When the repository's files cannot be seen, its name may still tell why it would not load.
+    if (absl::EndsWithIgnoreCase(id_, "gguf") &&
+        (absl::IsNotFound(failure) || absl::IsPermissionDenied(failure))) {
+      message += fmt::format(". {}", MessageOf(RefuseAsGguf("Going by its name")));
+    }
+    return {failure.code(), message};
   }
 
   const std::string& id_;

@@ -105,6 +105,12 @@ def test_a_repository_of_gguf_files_is_named(run, hub, files, has_config):
     assert "GGUF format" in run("serve", status=1).stderr
 
 
+@pytest.mark.parametrize("status", [403, 404])
+def test_a_gguf_repository_that_cannot_be_seen_is_named_by_its_name(run, hub, status):
+    hub.forced_reply = (status, {})
+    assert "GGUF format" in run("serve", model="acme/tiny-GGUF", status=1).stderr
+
+
 @pytest.mark.parametrize(
     "model", ["tiny.gguf", "sha256-0a1b", f"{MODEL}:Q4_K_M", f"{MODEL}/tiny.gguf"]
 )
