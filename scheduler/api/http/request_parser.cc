@@ -154,9 +154,9 @@ std::optional<HttpError> RequestParser::AddHeader(std::string_view line) {
   if (colon == std::string_view::npos || !IsToken(line.substr(0, colon))) {
     return Malformed("a header has no valid name");
   }
-  const std::string name = absl::AsciiStrToLower({line.data(), colon});
-  const absl::string_view value =
-      absl::StripAsciiWhitespace(absl::string_view(line.data(), line.size()).substr(colon + 1));
+  const absl::string_view text(line.data(), line.size());
+  const std::string name = absl::AsciiStrToLower(text.substr(0, colon));
+  const absl::string_view value = absl::StripAsciiWhitespace(text.substr(colon + 1));
   head().Note(name, {value.data(), value.size()});
   after_framing_line_ = IsFraming(name);
   if (!after_framing_line_) return std::nullopt;
