@@ -26,6 +26,17 @@ void UseParsedArguments(Chat& chat) {
   }
 }
 
+// The client's own chat_template_kwargs come first, and so win.
+void PassReasoningEffort(Chat& chat) {
+  if (chat.reasoning_effort.empty()) return;
+  const bool reasons = chat.reasoning_effort != "none";
+  jinja::Dict& kwargs = chat.template_kwargs;
+  kwargs.reserve(kwargs.size() + 3);
+  kwargs.emplace_back("reasoning_effort", chat.reasoning_effort);
+  kwargs.emplace_back("enable_thinking", reasons);
+  if (!reasons) kwargs.emplace_back("thinking", false);  // DeepSeek's and Granite's name for it.
+}
+
 }  // namespace
 
 ChatEncoder::ChatEncoder(const ChatTemplate& chat_template, const Tokenizer& tokenizer,
@@ -52,6 +63,7 @@ bool ChatEncoder::TakesReasoningEffort(std::string_view effort) const {
 }
 
 absl::StatusOr<std::vector<TokenId>> ChatEncoder::Encode(Chat chat, const Options& options) const {
+  RETURN_IF_ERROR(CheckVariables(chat));
   // This covers the stand-in, and before it the copies of the calls.
   const int64_t copy_bytes = StandInBytes(chat);
   if (copy_bytes > ChatTemplate::WorkingBytes(options.max_bytes) / 2) {
@@ -97,15 +109,18 @@ void ChatEncoder::Adapt(ChatMessage& message) const {
   }
 }
 
-// The client's own chat_template_kwargs come first, and so win.
-void ChatEncoder::PassReasoningEffort(Chat& chat) const {
-  if (chat.reasoning_effort.empty()) return;
-  const bool reasons = chat.reasoning_effort != "none";
-  jinja::Dict& kwargs = chat.template_kwargs;
-  kwargs.reserve(kwargs.size() + 3);
-  kwargs.emplace_back("reasoning_effort", chat.reasoning_effort);
-  kwargs.emplace_back("enable_thinking", reasons);
-  if (!reasons) kwargs.emplace_back("thinking", false);  // DeepSeek's and Granite's name for it.
+// Other variables are settings, which clients send to any model. These two hold text for the model.
+absl::Status ChatEncoder::CheckVariables(const Chat& chat) const {
+  for (const char* name : {"tools", "documents"}) {
+    const Value* given = jinja::Find(chat.template_kwargs, name);
+    if (given == nullptr || !given->is(Value::Kind::kList) || given->as_list().empty()) continue;
+    if (variables_.contains(name)) continue;
+    return Invalid(
+        "the model's chat template leaves out chat_template_kwargs.{}. Put them in a message, or "
+        "start the server with another --chat-template",
+        name);
+  }
+  return absl::OkStatus();
 }
 
 absl::Status ChatEncoder::CheckMessages(const Chat& chat, int64_t max_bytes,

@@ -47,7 +47,7 @@ class ChatEncoder {
 
  private:
   void Adapt(ChatMessage& message) const;
-  void PassReasoningEffort(Chat& chat) const;
+  absl::Status CheckVariables(const Chat& chat) const;
   absl::Status CheckMessages(const Chat& chat, int64_t max_bytes, RenderOptions options) const;
 
   const ChatTemplate& template_;

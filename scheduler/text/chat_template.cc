@@ -244,8 +244,12 @@ absl::StatusOr<ChatTemplate::Rendered> ChatTemplate::Render(Chat chat, int64_t m
     variables.emplace_back(name, jinja::Authored(token));
 
   const bool for_tools = tool_template_ != nullptr && FindGiven(variables, "tools") != nullptr;
-  ASSIGN_OR_RETURN(jinja::Template::Output output,
-                   (for_tools ? tool_template_ : template_)->Render(variables, limits));
+  auto rendered = (for_tools ? tool_template_ : template_)->Render(variables, limits);
+  // If the messages left less than the output alone may need, they are the cause to name.
+  if (absl::IsOutOfRange(rendered.status()) && limits.max_live_bytes < 2 * max_bytes) {
+    return TooManyMessages(chat, max_bytes);
+  }
+  ASSIGN_OR_RETURN(jinja::Template::Output output, std::move(rendered));
   if (chat.continue_final_message) RETURN_IF_ERROR(CutAtTag(final_message, output));
   if (std::ssize(output.text) > max_bytes) {
     return absl::OutOfRangeError(fmt::format("the rendered text is over {} bytes", max_bytes));

@@ -1,6 +1,7 @@
 """All of a chat reaches the model or the chat is refused, and a message cannot forge a turn."""
 
 import json
+import re
 
 import grpc
 import pytest
@@ -152,6 +153,18 @@ def test_a_chat_is_refused_if_part_of_it_would_be_left_out(server, messages, cau
     assert cause in refusal_of(server, messages)
 
 
+def test_documents_that_the_template_does_not_read_are_refused(server):
+    kwargs = {"documents": [{"text": "a"}]}
+    assert "kwargs.documents" in refusal_of(server, [HI], chat_template_kwargs=kwargs)
+
+
+@pytest.mark.parametrize("flag", ["prefix", "partial"])
+def test_a_last_message_that_is_marked_as_a_prefix_is_continued(server, reference, flag):
+    start = say("assistant", "it is")
+    continued = reference.apply_chat_template([HI, start], continue_final_message=True)
+    assert prompt_of(server, [HI, {**start, flag: True}]) == continued["input_ids"]
+
+
 OTHER_TEMPLATES = {
     "names_developer": (
         "{% for m in messages %}{{ 'D' if m.role == 'developer' else 'U' }}{{ m.content }}"
@@ -258,9 +271,10 @@ def test_a_reasoning_effort_reaches_the_template_or_is_refused(server, serve):
 
 def test_many_short_messages_are_served_up_to_a_limit_that_is_named(server):
     assert server.post("/tokenize", {"messages": [HI] * 8389}).json()["count"] == 2 * 8389 + 1
-    reply = server.post("/tokenize", {"messages": [HI] * 50_000})
-    assert reply.status == 413
-    assert "has 50000 messages, and the limit for" in reply.json()["error"]["message"]
+    for count in (30_000, 50_000):  # Past the limit of rendering, and of parsing.
+        reply = server.post("/tokenize", {"messages": [HI] * count})
+        assert reply.status == 413
+        assert re.search(f"{count} messages.* the limit", reply.json()["error"]["message"])
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.e2e.batch.jobs import Job
 from tests.e2e.models import TinyModel
 
 SAMPLING = {"temperature": 0, "ignore_eos": True}
@@ -49,3 +50,29 @@ def test_a_repeat_penalty_of_one_turns_off_the_models_own(serve, tiny_server):
     server = serve(model=TinyModel(generation_config={"repetition_penalty": 0.2}))
     assert answer(server, CHAT) != answer(tiny_server, CHAT)
     assert answer(server, {**CHAT, "repeat_penalty": 1}) == answer(tiny_server, CHAT)
+
+
+def test_a_server_can_ignore_unknown_fields_but_not_constraints(serve):
+    server = serve("--ignore-unknown-fields")
+    for route, body in BODIES.items():
+        assert answer(server, {**body, "mirostat": 2}, route) == answer(server, body, route)
+    nested = {
+        "messages": [{"role": "user", "content": [{"type": "text", "text": "hi", "x": 1}]}],
+        "stream_options": {"x": 1},
+        "reasoning_effort": "high",
+    }
+    assert answer(server, {**CHAT, **nested}) == answer(server, CHAT)
+    constraints = {"tools": [{}], "response_format": {"type": "json_object"}, "guided_regex": "a"}
+    for field, value in constraints.items():
+        reply = server.post("/v1/chat/completions", {**CHAT, field: value})
+        assert (reply.status, reply.json()["error"]["param"]) == (400, field)
+
+
+def test_a_batch_can_ignore_unknown_fields(build_dir, tiny_model_dir, tmp_path):
+    flags = [tiny_model_dir, "--device", "cpu", "--threads", 1, "--kv-cache-tokens", 2048]
+    job = Job(build_dir / "bin" / "cistern", flags, tmp_path / "in.jsonl", tmp_path / "out.jsonl")
+    url = "/v1/chat/completions"
+    job.write({"url": url, "body": body} for body in (CHAT, {**CHAT, "mirostat": 2}))
+    job.run("--ignore-unknown-fields")
+    plain, with_field = (row["response"]["body"]["choices"] for row in job.rows())
+    assert with_field == plain

@@ -23,9 +23,11 @@ int64_t ReplyBytes(const Services& services, const ValidRequest& request, Dialec
 absl::StatusOr<GenerationRequest> ParseBody(const Services& services, Dialect dialect,
                                             std::string_view body) {
   ASSIGN_OR_RETURN(const JsonValue json, JsonValue::Parse(body));
-  if (dialect == Dialect::kSglang) return ParseSglangGenerate(json, services.model.name);
-  if (dialect == Dialect::kChat) return ParseChatCompletion(json, services.model.name);
-  return ParseCompletion(json, services.model.name);
+  const std::string_view name = services.model.name;
+  const bool ignore_unknown = services.model.ignore_unknown_fields;
+  if (dialect == Dialect::kSglang) return ParseSglangGenerate(json, name, ignore_unknown);
+  if (dialect == Dialect::kChat) return ParseChatCompletion(json, name, ignore_unknown);
+  return ParseCompletion(json, name, ignore_unknown);
 }
 
 absl::StatusOr<Accepted> Accept(const Services& services, GenerationRequest request,

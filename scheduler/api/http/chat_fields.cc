@@ -3,6 +3,7 @@
 #include <absl/container/flat_hash_map.h>
 
 #include <algorithm>
+#include <array>
 #include <string>
 #include <utility>
 
@@ -193,6 +194,15 @@ class ChatBuilder {
   std::string_view field_;
 };
 
+// How Mistral's, DeepSeek's and Moonshot's clients ask to go on with the last message.
+bool EndsWithPrefix(const Chat& chat) {
+  if (chat.messages.empty()) return false;
+  return std::ranges::any_of(std::array{"prefix", "partial"}, [&](const char* name) {
+    const jinja::Value* flag = jinja::Find(chat.messages.back().other_fields, name);
+    return flag != nullptr && flag->is(jinja::Value::Kind::kBool) && flag->as_bool();
+  });
+}
+
 void ReadReasoningEffort(Fields& fields, Chat& chat) {
   // Other servers' ways to say "none".
   const bool flag_is_off = fields.AllowNeutral({"enable_thinking", "think"}, {"false"});
@@ -213,9 +223,11 @@ Chat ReadChat(JsonValue messages, Fields& fields, int64_t body_bytes) {
   ChatBuilder builder(body_bytes);
   fields.Update(builder.AddMessages(messages, fields, chat));
   fields.Update(builder.AddTemplateKwargs(fields.Take("chat_template_kwargs"), chat));
+  std::optional<bool> add_generation_prompt;
+  fields.Read("add_generation_prompt", add_generation_prompt);
+  chat.continue_final_message = EndsWithPrefix(chat) && !add_generation_prompt.value_or(false);
   fields.Read("continue_final_message", chat.continue_final_message);
-  chat.add_generation_prompt = !chat.continue_final_message;
-  fields.Read("add_generation_prompt", chat.add_generation_prompt);
+  chat.add_generation_prompt = add_generation_prompt.value_or(!chat.continue_final_message);
   ReadReasoningEffort(fields, chat);
   fields.Refuse({"tools", "functions", "documents"}, {"[]"});
   return chat;

@@ -97,7 +97,7 @@ void ReadOtherServersFields(Fields& fields) {
   // Reasoning stays in the reply's text, as on a vLLM or SGLang server with no reasoning parser.
   fields.Ignore(
       {"include_reasoning", "separate_reasoning", "stream_reasoning", "reasoning_format"});
-  fields.AllowNeutral({"no_stop_trim", "return_hidden_states"}, {"false"});
+  fields.AllowNeutral({"no_stop_trim", "return_hidden_states", "safe_prompt"}, {"false"});
   fields.AllowNeutral({"extra_body", "extra_headers", "options", "vllm_xargs",
                        "mm_processor_kwargs", "transforms", "plugins"},
                       {"{}", "[]"});

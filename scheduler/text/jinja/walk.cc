@@ -11,7 +11,7 @@ class Walker {
   void Walk(const Body& body, Place place) const {
     for (const Statement& statement : body) {
       place.line = statement.line;
-      std::visit([&](const auto& node) { Walk(node, place); }, statement.node);
+      std::visit([&](const auto& node) { this->Walk(node, place); }, statement.node);
     }
   }
 

@@ -115,7 +115,7 @@ absl::StatusOr<std::vector<DeclaredToken>> ReadDeclaredTokens(const Setting& fil
   ASSIGN_OR_RETURN(std::vector<AddedToken> listed,
                    is_old ? ReadTokensByTexts(files["added_tokens"], present)
                           : ReadTokensByIds(files["tokenizer_config"]["added_tokens_decoder"]));
-  std::ranges::stable_sort(listed, {}, &AddedToken::id);
+  std::ranges::sort(listed, {}, &AddedToken::id);
   std::vector<DeclaredToken> declared;
   declared.reserve(listed.size());
   for (AddedToken& token : listed) {
