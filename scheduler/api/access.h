@@ -35,9 +35,6 @@ class AccessPolicy {
   // The id of the caller's key or certificate; or UNAUTHENTICATED, or PERMISSION_DENIED. The time
   // taken does not depend on which key matches, or on how nearly.
   absl::StatusOr<KeyId> Check(Privilege needed, const Caller& caller) const;
-  absl::StatusOr<KeyId> Check(Privilege needed, std::string_view authorization) const {
-    return Check(needed, Caller{.authorization = authorization, .certificate = Digest{}});
-  }
 
   // Whether the value of an Authorization header has any of the keys.
   bool HasValidKey(std::string_view authorization) const;

@@ -17,10 +17,10 @@ constexpr int64_t HttpTlsBytes(const ServingLimits& limits) {
   return limits.max_http_connections * (48 * kKiB) + 4 * kMiB;
 }
 
-// Every connection in a handshake. On a call, one unread byte keeps 8 KiB of input alive.
+// Every connection in a handshake, and room for costly ones that grows with the limit on calls.
 constexpr int64_t GrpcTlsBytes(const ServingLimits& limits) {
   return limits.max_grpc_connections * (160 * kKiB) +
-         (limits.max_grpc_calls + MaxControlCalls(limits)) * (8 * kKiB);
+         (limits.max_grpc_calls + MaxControlCalls(limits)) * (8 * kKiB) + 2 * kMiB;
 }
 
 // Takes over OpenSSL's allocations, for the rest to have any effect. Fails once it has made one.
@@ -30,7 +30,7 @@ absl::Status TakeOverTlsHeap();
 void LimitTlsBuffers();
 
 // Also refuses the calling thread a buffer that would take its total past `bytes`. That fails a
-// handshake, and never an established connection. Not for gRPC's threads: it aborts.
+// handshake, and never an established connection. Not for the gRPC library's threads: it aborts.
 void LimitThreadTlsHeap(int64_t bytes);
 
 // Whether that leaves room for some more handshakes. True if there is no limit.

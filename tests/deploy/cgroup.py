@@ -34,6 +34,14 @@ class Cgroup:
         events = self.folder / ("memory.oom_control" if self.version == 1 else "memory.events")
         return int(dict(map(str.split, events.read_text().splitlines()))["oom_kill"])
 
+    def kernel_bytes(self) -> int:
+        """What the kernel holds for the group now, its socket buffers included."""
+        if self.version == 1:
+            names = ("memory.kmem.usage_in_bytes", "memory.kmem.tcp.usage_in_bytes")
+            return sum(int((self.folder / name).read_text()) for name in names)
+        stat = dict(map(str.split, (self.folder / "memory.stat").read_text().splitlines()))
+        return int(stat["kernel"]) + int(stat["sock"])
+
     def is_empty(self) -> bool:
         return not (self.folder / "cgroup.procs").read_text()
 
@@ -47,6 +55,8 @@ def memory_cgroup(limit_bytes: int) -> Iterator[Cgroup]:
     try:
         limit = group.folder / ("memory.limit_in_bytes" if version == 1 else "memory.max")
         limit.write_text(str(limit_bytes))
+        if version == 1:  # It counts TCP's buffers only once they have a limit.
+            (group.folder / "memory.kmem.tcp.limit_in_bytes").write_text(str(1 << 40))
         yield group
         assert group.num_oom_kills() == 0, "there was an OOM kill"
     finally:

@@ -22,7 +22,7 @@ from tests.e2e.client import (
 )
 from tests.e2e.models import random_tokens
 from tests.e2e.raw_grpc import RawConnection, framed
-from tests.e2e.server import MIB, wait_for
+from tests.e2e.server import KIB, MIB, wait_for
 
 GENERATE = "/cistern.v1.InferenceService/Generate"
 SCORE = "/cistern.v1.InferenceService/Score"
@@ -104,9 +104,7 @@ def test_oversized_messages_are_refused(watched, stack, path, size, count, num_c
     clients = [stack.enter_context(Client(server.grpc_address)) for _ in range(num_connections)]
     with Bystander(server):
         calls = start_all(clients, path, padded(pb.ScoreRequest(), size), count)
-        # On a busy machine this process can pause for long enough to count as an idle sender.
-        codes = {call.code() for call in calls} - {StatusCode.DEADLINE_EXCEEDED}
-        assert codes == {StatusCode.OUT_OF_RANGE}
+        assert {call.code() for call in calls} == {StatusCode.OUT_OF_RANGE}
     assert clients[0].tokenize("a") == [97]
 
 
@@ -155,7 +153,9 @@ def test_every_call_and_connection_at_its_worst_fits_the_plan(watched, stack):
         connection.send(connection.open(GENERATE, **metadata), start[:-1])
     for connection in connections * 5:
         connection.send(connection.open(GENERATE, **metadata), start[: connection.server_window])
-    assert sum(connection.num_ended() for connection in connections) == 0
+    # None is refused. A few give way, as they hold room that the others wait for.
+    assert sum(connection.num_ended() for connection in connections) < len(connections)
+    assert all(b"too slowly" in ending for each in connections for ending in each.endings)
     stack.close()
 
 
@@ -182,7 +182,7 @@ def test_too_much_metadata_is_refused(tiny_server):
         assert b"metadata" in connection.ending(connection.open(HEALTH, key="x" * 5000))
 
 
-def test_connections_past_the_limit_are_closed_until_one_leaves(serve):
+def test_connections_past_the_limit_are_closed_while_all_are_busy(serve):
     server = serve("--max-grpc-connections", 2)
 
     def connects():
@@ -192,8 +192,11 @@ def test_connections_past_the_limit_are_closed_until_one_leaves(serve):
         except ConnectionError:
             return False
 
-    with RawConnection(server.grpc_address):
-        with RawConnection(server.grpc_address):
+    with Client(server.grpc_address) as first, server.frozen():
+        calls = [first.start("abc")]
+        with Client(server.grpc_address) as second:
+            calls.append(second.start("abc"))
+            server.wait_for_requests(2)
             assert not connects()
         wait_for(connects, "a free place")
 
@@ -216,9 +219,12 @@ def test_silent_connection_and_stalled_sender_time_out(serve):
 def test_idle_senders_give_way_long_before_the_stall_timeout(serve, stack):
     server = serve(*PATIENT)
     for _ in range(2 * NUM_READS):
-        stack.enter_context(RawConnection(server.grpc_address)).open(GENERATE)
+        connection = stack.enter_context(RawConnection(server.grpc_address))
+        start = framed(bytes(MAX_MESSAGE_BYTES))[: connection.server_window]
+        connection.send(connection.open(GENERATE), start)
     server.wait_for_status(lambda now: now["request_memory"]["used"] >= 3 * MAX_MESSAGE_BYTES)
-    assert len(server.client.generate("abc", max_tokens=2, **GREEDY).tokens) == 2
+    largest = padded(pb.ScoreRequest(text="abc"), MAX_MESSAGE_BYTES)
+    assert start_all([server.client], SCORE, largest, 1)[0].code() == StatusCode.OK
 
 
 def test_admin_calls_pass_waiting_bodies_and_cancelled_ones_leave_the_queue(serve, stack):
@@ -226,10 +232,14 @@ def test_admin_calls_pass_waiting_bodies_and_cancelled_ones_leave_the_queue(serv
     connections = [
         stack.enter_context(RawConnection(server.grpc_address)) for _ in range(NUM_READS)
     ]
-    for connection in connections:
-        connection.send(connection.open(GENERATE), framed(bytes(MAX_MESSAGE_BYTES))[:-1])
     steps = server.status()["steps"]
-    assert error_of(server.client.start("abc", timeout=0.2)).code() == StatusCode.DEADLINE_EXCEEDED
+    for connection in connections:
+        connection.send(connection.open(GENERATE), framed(bytes(MAX_MESSAGE_BYTES))[: 64 * KIB])
+    with RawConnection(server.grpc_address) as waiting:
+        stream = waiting.open(GENERATE)
+        waiting.send(stream, framed(bytes(MIB))[: waiting.server_window])
+        waiting.cancel(stream)
+        waiting.num_ended()
     status = server.client.admin.GetStatus(pb.GetStatusRequest(), timeout=DEADLINE_SECONDS)
     assert status.request_memory.used == NUM_READS * MAX_MESSAGE_BYTES
     for connection in connections:

@@ -54,7 +54,7 @@ def test_every_connection_and_call_at_its_worst_is_served_within_the_plan(watche
     server = watched.server
     unread = head("GET", "/tokenizer_info", "X-Request-Id: " + "i" * 300) * 40
     metadata = {f"key{index}": "x" * 80 for index in range(32)}
-    start = raw_grpc.framed(bytes(MIB))
+    start = raw_grpc.framed(bytes(64 * KIB))
     with ExitStack() as stack:
         for _ in range(NUM_HTTP - 1):
             stack.enter_context(RawConnection(server, unread, small_buffer=True))

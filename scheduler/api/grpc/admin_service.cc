@@ -47,8 +47,12 @@ void AddAdminMethods(const Services& services, std::vector<Method>& methods) {
                                                       &Engine::GetStatus, ToProto));
   methods.push_back(AdminMethod<v1::FlushCacheRequest>("FlushCache", Privilege::kControl, engine,
                                                        &Engine::FlushCache, FlushCacheResponse));
-  methods.push_back(AdminMethod<v1::SleepRequest>("Sleep", Privilege::kControl, engine,
-                                                  &Engine::Sleep, SleepResponse));
+  // A caller that leaves drops the hold, which calls off a sleep that still waits.
+  const auto sleep = [&engine](const Asked<v1::SleepRequest>& asked, Respond respond) {
+    *asked.hold = engine.BeginSleep(Encoded(std::move(respond), SleepResponse));
+  };
+  methods.push_back(Needing(Privilege::kControl, ControlMethod<v1::SleepRequest>(
+                                                     "/cistern.v1.AdminService/Sleep", sleep)));
   methods.push_back(AdminMethod<v1::WakeRequest>("Wake", Privilege::kControl, engine, &Engine::Wake,
                                                  WakeResponse));
 }

@@ -1,4 +1,4 @@
-// What a method's handler sees of gRPC. All of it is used on the server's one thread.
+// What a method's handler sees of gRPC. All of it is used under the server's one lock.
 #pragma once
 
 #include <cstdint>
@@ -22,7 +22,7 @@ class Body {
 
   virtual int64_t size() const = 0;
 
-  // Joins the pieces and frees them. Only once.
+  // Only once.
   virtual std::string Take() = 0;
 };
 
@@ -60,7 +60,8 @@ class Handler {
   virtual void OnMessage(std::shared_ptr<Body> body) = 0;
   virtual void OnEndOfInput() { call_.Finish(Invalid("the call has no request message")); }
   virtual void OnWritten() {}
-  virtual void OnTick() {}  // Ten times a second.
+  virtual void OnCut(const absl::Status& /*reason*/) {}  // The server is about to destroy it.
+  virtual void OnTick() {}                               // Ten times a second.
 
  protected:
   Call& call() const { return call_; }

@@ -18,6 +18,7 @@ template <typename Request>
 struct Asked {
   Request request;
   KeyId key = KeyId::kNone;
+  std::shared_ptr<void>* hold = nullptr;  // What `serve` puts here lasts as long as the call.
 };
 
 // A unary control method. `serve(asked, respond)` must not block.
@@ -28,7 +29,7 @@ Method ControlMethod(std::string path, std::function<void(const Asked<Request>&,
     Unary(Call& call, const decltype(serve)& method) : Handler(call), serve_(method) {}
 
     void OnMessage(std::shared_ptr<Body> body) override {
-      Asked<Request> asked{.key = call().key()};
+      Asked<Request> asked{.key = call().key(), .hold = &hold_};
       if (const absl::Status parsed = ParseMessage(body->Take(), asked.request); !parsed.ok()) {
         call().Finish(parsed);
         return;
@@ -40,6 +41,7 @@ Method ControlMethod(std::string path, std::function<void(const Asked<Request>&,
 
    private:
     const decltype(serve)& serve_;
+    std::shared_ptr<void> hold_;
   };
   return {std::move(path), Lane::kControl,
           [serve = std::move(serve)](Call& call) { return std::make_unique<Unary>(call, serve); }};

@@ -1,22 +1,23 @@
 #include "scheduler/api/grpc/dispatcher.h"
 
+#include <algorithm>
 #include <chrono>
+#include <mutex>
 #include <utility>
 #include <vector>
 
 #include "scheduler/api/grpc/grpc_memory.h"
 #include "scheduler/api/grpc/methods.h"
+#include "scheduler/api/shortage.h"
 #include "scheduler/engine/field_error.h"
 
 namespace cistern::grpc_api {
 namespace {
 
 constexpr auto kTick = std::chrono::milliseconds(100);
-constexpr auto kReadCheck = std::chrono::milliseconds(2);
 
-// The gate is checked when no event is waiting, so that it knows of every call whose bytes it sees,
-// but never more than this late.
-constexpr auto kMaxCheckDelay = std::chrono::milliseconds(10);
+// Newcomers that may have taken the places of calls that are still ending.
+constexpr int kMaxEarlyPlaces = 4;
 
 gpr_timespec ToDeadline(Clock::time_point time) {
   return gpr_time_from_nanos(std::chrono::nanoseconds(time - Clock::now()).count(), GPR_TIMESPAN);
@@ -24,21 +25,20 @@ gpr_timespec ToDeadline(Clock::time_point time) {
 
 }  // namespace
 
-Dispatcher::Dispatcher(const Services& services, const AccessPolicy& access,
-                       const Listener& listener, grpc::AsyncGenericService& service,
-                       grpc::ServerCompletionQueue& queue)
+Dispatcher::Dispatcher(const Services& services, const Security& security, Relay& relay,
+                       grpc::AsyncGenericService& service, grpc::ServerCompletionQueue& queue)
     : services_(services),
-      access_(access),
-      listener_(listener),
+      security_(security),
+      relay_(relay),
       service_(service),
       queue_(queue),
-      gate_(services.memory.bodies(), services.limits),
-      shared_{.inbox = std::make_shared<Inbox>([this] {
-                inbox_alarm_.Set(&queue_, gpr_inf_past(GPR_CLOCK_MONOTONIC), &inbox_alarm_);
-              }),
-              .gate = gate_,
-              .metrics = services.metrics,
-              .stall_timeout = services.limits.stall_timeout},
+      shared_{{.inbox = std::make_shared<Inbox>([this] {
+                 inbox_alarm_.Set(&queue_, gpr_inf_past(GPR_CLOCK_MONOTONIC), &inbox_alarm_);
+               }),
+               .bodies = services.memory.bodies(),
+               .limits = services.limits,
+               .clock = relay.clock()},
+              services.metrics},
       next_(std::make_unique<ServerCall>(shared_, service, queue)) {
   std::vector<Method> methods;
   AddInferenceMethods(services, methods);
@@ -49,30 +49,29 @@ Dispatcher::Dispatcher(const Services& services, const AccessPolicy& access,
 }
 
 void Dispatcher::Run() {
-  Clock::time_point checked = Clock::now();
-  Clock::time_point ticked = checked;
+  Clock::time_point next_tick = Clock::now() + kTick;
   while (next_ || !calls_.empty()) {
-    const Clock::time_point due = gate_.reading() ? checked + kReadCheck : ticked + kTick;
     void* tag = nullptr;
     bool ok = false;
-    const bool idle =
-        queue_.AsyncNext(&tag, &ok, ToDeadline(due)) != grpc::CompletionQueue::GOT_EVENT;
-    if (!idle) Dispatch(tag, ok);
-
-    const Clock::time_point now = Clock::now();
-    if (idle || now > checked + kMaxCheckDelay) {
-      gate_.Check(now);
-      checked = now;
-    }
-    if (now >= ticked + kTick) {
-      for (const auto& [call, owner] : calls_) call->OnTick(now);
-      ticked = now;
+    const auto outcome = queue_.AsyncNext(&tag, &ok, ToDeadline(next_tick));
+    const std::scoped_lock lock(relay_.mutex());
+    if (outcome == grpc::CompletionQueue::GOT_EVENT) Dispatch(tag, ok);
+    if (Clock::now() >= next_tick) {
+      Tick(relay_.clock().Now());
+      next_tick = Clock::now() + kTick;
     }
   }
 }
 
+void Dispatcher::Tick(Clock::time_point now) {
+  const bool crowded = num_inference_calls_ >= services_.limits.max_grpc_calls ||
+                       OthersNeedMemory(services_, refusing_);
+  relay_.set_crowded(crowded);
+  for (const auto& [call, owner] : calls_) call->OnTick(now, crowded);
+}
+
 void Dispatcher::WaitForCalls(Clock::duration timeout) {
-  std::unique_lock lock(mutex_);
+  std::unique_lock lock(relay_.mutex());
   no_calls_.wait_for(lock, timeout, [this] { return calls_.empty(); });
 }
 
@@ -96,47 +95,57 @@ void Dispatcher::OnArrival(bool ok) {
     return;
   }
   ServerCall& call = *next_;
-  {
-    const std::scoped_lock lock(mutex_);
-    calls_.emplace(&call, std::move(next_));
-  }
+  calls_.emplace(&call, std::move(next_));
   next_ = std::make_unique<ServerCall>(shared_, service_, queue_);
   if (const absl::Status refusal = Admit(call); !refusal.ok()) call.Finish(refusal);
 }
 
 absl::Status Dispatcher::Admit(ServerCall& call) {
-  std::shared_ptr<const Descriptor> socket = listener_.Find(call.peer());
-  if (!socket) return absl::UnavailableError("the connection has closed");
-  gate_.NoteCall(socket.get());
+  const StreamTag tag = call.stream_tag().value_or(StreamTag());
+  RelayConnection* const connection = relay_.Find(tag.connection);
+  std::shared_ptr<Upload> upload =
+      connection != nullptr ? connection->filter().FindUnadmitted(tag.stream) : nullptr;
+  if (!upload || upload->cancelled) return absl::CancelledError("the client has left");
   const auto found = methods_.find(call.path());
   if (found == methods_.end()) return absl::UnimplementedError("there is no such method");
   const Method& method = found->second;
   RETURN_IF_ERROR(call.CheckMetadata());
 
-  const absl::StatusOr<KeyId> key = TakePlace(call, method);
-  if (key.ok()) {
-    call.Serve(method, *key, std::move(socket));
+  Caller caller = call.caller();
+  if (security_.uses_tls()) caller.host = {};
+  caller.certificate = connection->certificate();
+  caller.connection = &connection->tcp();
+  const absl::StatusOr<KeyId> key = security_.access.Check(method.privilege, caller);
+  absl::Status admission = key.ok() ? TakePlace(method.lane, *upload) : key.status();
+  if (admission.ok()) {
+    connection->filter().Admit(tag.stream);
+    call.Serve(method, *key, std::move(upload));
   } else if (method.lane == Lane::kInference) {
-    services_.metrics.CountRejection(key.status());
+    services_.metrics.CountRejection(admission);
   }
-  return key.status();
+  return admission;
 }
 
-absl::StatusOr<KeyId> Dispatcher::TakePlace(const ServerCall& call, const Method& method) {
-  ASSIGN_OR_RETURN(const KeyId key, access_.Check(method.privilege, call.authorization()));
-  const bool inference = method.lane == Lane::kInference;
+absl::Status Dispatcher::TakePlace(Lane lane, const Upload& upload) {
+  const bool inference = lane == Lane::kInference;
   if (inference && refusing_) return ShuttingDown();
   const int limit = inference ? services_.limits.max_grpc_calls : MaxControlCalls(services_.limits);
-  if (NumCallsIn(method.lane) >= limit) {
+  const Clock::time_point now = relay_.clock().Now();
+  const auto gives_way = [&](const auto& entry) {
+    ServerCall& other = *entry.second;
+    return other.served() && other.lane() == lane && other.GiveWayTo(upload, now);
+  };
+  const int count = NumCallsIn(lane);
+  if (count >= limit &&
+      (count >= limit + kMaxEarlyPlaces || std::ranges::none_of(calls_, gives_way))) {
     return absl::ResourceExhaustedError(fmt::format("the server has its limit of {} calls", limit));
   }
-  ++NumCallsIn(method.lane);
-  return key;
+  ++NumCallsIn(lane);
+  return absl::OkStatus();
 }
 
 void Dispatcher::Remove(ServerCall& call) {
   if (call.served()) --NumCallsIn(call.lane());
-  const std::scoped_lock lock(mutex_);
   calls_.erase(&call);
   if (calls_.empty()) no_calls_.notify_all();
 }

@@ -6,23 +6,21 @@
 #include <atomic>
 #include <condition_variable>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <unordered_map>
 
-#include "scheduler/api/grpc/listener.h"
-#include "scheduler/api/grpc/read_gate.h"
+#include "scheduler/api/grpc/relay.h"
 #include "scheduler/api/grpc/server_call.h"
 #include "scheduler/api/services.h"
 
 namespace cistern::grpc_api {
 
-// The server's one thread: takes calls as they arrive, and runs them and their handlers. It uses a
+// Takes calls as they arrive, and runs them and their handlers, under the relay's mutex. It uses a
 // completion queue, because the threads behind gRPC's callbacks sleep for 100 ms whenever they have
 // been idle for a second.
 class Dispatcher {
  public:
-  Dispatcher(const Services& services, const AccessPolicy& access, const Listener& listener,
+  Dispatcher(const Services& services, const Security& security, Relay& relay,
              grpc::AsyncGenericService& service, grpc::ServerCompletionQueue& queue);
 
   // Returns once the gRPC server has been shut down and every call is gone.
@@ -42,21 +40,21 @@ class Dispatcher {
   void Dispatch(void* tag, bool ok);
   void OnArrival(bool ok);
   absl::Status Admit(ServerCall& call);
-  absl::StatusOr<KeyId> TakePlace(const ServerCall& call, const Method& method);
+  absl::Status TakePlace(Lane lane, const Upload& upload);
+  void Tick(Clock::time_point now);
   void Remove(ServerCall& call);
   std::atomic<int>& NumCallsIn(Lane lane) {
     return lane == Lane::kInference ? num_inference_calls_ : num_control_calls_;
   }
 
   const Services& services_;
-  const AccessPolicy& access_;
-  const Listener& listener_;
+  const Security& security_;
+  Relay& relay_;
   grpc::AsyncGenericService& service_;
   grpc::ServerCompletionQueue& queue_;
 
   std::unordered_map<std::string, Method> methods_;  // By path.
   grpc::Alarm inbox_alarm_;
-  ReadGate gate_;
   const ServerCall::Shared shared_;
 
   std::unique_ptr<ServerCall> next_;  // Yet to arrive. Null once the server has been shut down.
@@ -64,9 +62,7 @@ class Dispatcher {
   std::atomic<int> num_control_calls_ = 0;
   std::atomic<bool> refusing_ = false;
 
-  // Only this thread changes the map, so it alone may read it without the lock.
-  std::mutex mutex_;
-  std::condition_variable no_calls_;
+  std::condition_variable_any no_calls_;
   std::unordered_map<ServerCall*, std::unique_ptr<ServerCall>> calls_;
 };
 

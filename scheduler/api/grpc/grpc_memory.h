@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <chrono>
 #include <cstdint>
 
 #include "common/serving_limits.h"
@@ -12,11 +13,28 @@ namespace cistern {
 // What a client may send on a call before the server starts to read it.
 inline constexpr int64_t kStreamWindowBytes = 4 * kKiB;
 
-// gRPC reads a socket into buffers of at most this size. One unread byte keeps a whole one alive.
+// gRPC and the relay read their local sockets in pieces of at most this size.
 inline constexpr int64_t kSocketReadBytes = 4 * kKiB;
 
 inline constexpr int64_t kMaxMetadataBytes = 4 * kKiB;
 inline constexpr int kMaxMetadataEntries = 32;  // Each costs gRPC four times what it counts.
+
+// A call's headers as they are sent. It is well over the limit on metadata, which ends only the
+// call, because this one ends the connection.
+inline constexpr size_t kMaxHeaderBlockBytes = 8 * kKiB;
+
+// Once the library has this many calls that have no place yet, each connection may add only one.
+inline constexpr int kMaxUnadmittedCalls = 16;
+
+// So many connections at once may hold what was sent before the client had read our settings.
+inline constexpr int kMaxOverdrafts = 8;
+
+// How long a call must have waited for its client before a newcomer may take its place.
+inline constexpr std::chrono::milliseconds kMinPauseToGiveWay(1000);
+
+// A connection has the client's socket, and both ends of the local one to the library.
+inline constexpr int64_t kGrpcConnectionDescriptors = 3;
+inline constexpr int64_t kRelayKernelBytes = 40 * kKiB;
 
 // Health, reflection, admin and the other calls that carry no prompt are control calls. They have
 // places of their own: one for each connection's health watch, and some to spare.
@@ -30,11 +48,19 @@ inline constexpr int64_t kMaxListedNumbers = 1 << 20;
 inline constexpr int64_t kMaxListedObjects = 10'000;  // Messages, strings and unknown fields.
 inline constexpr int64_t kMaxTemplateKwargsBytes = 32 * kKiB;
 
-// gRPC's own buffers, calls and connections, with every limit reached. Measured, a connection takes
-// 17 KiB, and a call from 15 KiB to 33 KiB with all of its metadata and a full window.
+// Measured, a connection takes 17 KiB, and a call up to this with all of its metadata and a full
+// window.
+inline constexpr int64_t kGrpcCallBytes = 30 * kKiB;
+
+// For the parts of frames that connections hold while they wait for a peer.
+constexpr int64_t RelayHeldBytes(const ServingLimits& limits) {
+  return (limits.max_grpc_calls + MaxControlCalls(limits)) * (3 * kKiB);
+}
+
+// All of that with every limit reached, and the overdrafts and calls that have no place yet.
 constexpr int64_t GrpcMemoryBytes(const ServingLimits& limits) {
-  return (limits.max_grpc_calls + MaxControlCalls(limits)) * (33 * kKiB) +
-         limits.max_grpc_connections * (17 * kKiB) + kMiB;
+  return (limits.max_grpc_calls + MaxControlCalls(limits)) * kGrpcCallBytes +
+         limits.max_grpc_connections * (17 * kKiB) + RelayHeldBytes(limits) + kMiB;
 }
 
 // The most working memory that parsing a message of this size into a RequestDraft takes, the draft

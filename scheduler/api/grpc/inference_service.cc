@@ -47,6 +47,10 @@ class GenerationHandler : public InferenceHandler {
 
   void OnWritten() final { Resume(); }
 
+  void OnCut(const absl::Status& reason) final {
+    if (generation_) generation_->Cancel(reason);
+  }
+
  protected:
   // Called whenever the generation may have more and the call can take it.
   virtual void Advance(std::shared_ptr<Generation>& generation) = 0;

@@ -8,7 +8,7 @@
 
 namespace cistern::grpc_api {
 
-// Work that other threads have left for the server's thread. Thread-safe.
+// Work that other threads have left for the dispatcher. Thread-safe.
 class Inbox {
  public:
   using Work = std::function<void()>;
@@ -40,14 +40,14 @@ class Inbox {
   std::vector<Work> work_;
 };
 
-// The way back to an object that lives on the server's thread. Any thread may hold one, for any
+// The way back to an object that lives under the server's lock. Any thread may hold one, for any
 // length of time: it keeps nothing of the object alive.
 class Mailbox {
  public:
   Mailbox(std::shared_ptr<Inbox> inbox, std::weak_ptr<void> target)
       : inbox_(std::move(inbox)), target_(std::move(target)) {}
 
-  // Runs `work` on the server's thread if the target still exists then, so it may point to it.
+  // Runs `work` under that lock if the target still exists then, so it may point to it.
   template <typename Work>
   void Post(Work work) const {
     inbox_->Post([target = target_, work = std::move(work)] {

@@ -2,8 +2,8 @@
 
 #include <grpc/grpc.h>
 
+#include <algorithm>
 #include <utility>
-#include <vector>
 
 #include "common/rpc/grpc_status.h"
 #include "scheduler/api/grpc/grpc_memory.h"
@@ -12,33 +12,11 @@
 namespace cistern::grpc_api {
 namespace {
 
-class ChargedBody final : public Body {
- public:
-  ChargedBody(grpc::ByteBuffer& buffer, Charge charge)
-      : charge_(std::move(charge)), size_(static_cast<int64_t>(buffer.Length())) {
-    buffer_.Swap(&buffer);
-    charge_.ShrinkTo(size_);
-  }
+// A program's time goes by the message, and a token's is much shorter here than in JSON. So for the
+// pace of reading, a message counts as at least this.
+constexpr int64_t kMinPacedBytes = 128;
 
-  int64_t size() const override { return size_; }
-
-  std::string Take() override {
-    std::vector<grpc::Slice> pieces;
-    static_cast<void>(buffer_.Dump(&pieces));  // Fails only for a buffer that was never filled.
-    buffer_.Clear();
-    std::string bytes;
-    bytes.reserve(size_);
-    for (const grpc::Slice& piece : pieces) {
-      bytes.append(reinterpret_cast<const char*>(piece.begin()), piece.size());
-    }
-    return bytes;
-  }
-
- private:
-  Charge charge_;
-  int64_t size_;
-  grpc::ByteBuffer buffer_;
-};
+std::string_view ViewOf(const grpc::string_ref& text) { return {text.data(), text.size()}; }
 
 // Without a copy.
 grpc::ByteBuffer ToBuffer(std::string message) {
@@ -52,117 +30,146 @@ grpc::ByteBuffer ToBuffer(std::string message) {
 
 ServerCall::ServerCall(const Shared& shared, grpc::AsyncGenericService& service,
                        grpc::ServerCompletionQueue& queue)
-    : shared_(shared) {
+    : shared_(shared), read_pace_(shared.limits.stall_timeout) {
   context_.AsyncNotifyWhenDone(TagOf(Event::kClosed));
   service.RequestCall(&context_, &stream_, &queue, &queue, TagOf(Event::kArrived));
 }
 
-// gRPC applies its own limit only once the client has acknowledged it.
+ServerCall::~ServerCall() {
+  if (upload_) upload_->on_change = nullptr;
+}
+
+// The relay's is the last, should the client have sent one of the same name.
+std::optional<StreamTag> ServerCall::stream_tag() const {
+  const auto [first, end] =
+      context_.client_metadata().equal_range({StreamTag::kName.data(), StreamTag::kName.size()});
+  return first == end ? std::nullopt : StreamTag::Parse(ViewOf(std::prev(end)->second));
+}
+
+// gRPC limits only the bytes.
 absl::Status ServerCall::CheckMetadata() const {
-  int64_t bytes = 0;
-  for (const auto& [key, value] : context_.client_metadata()) bytes += key.size() + value.size();
-  if (bytes <= kMaxMetadataBytes && std::ssize(context_.client_metadata()) <= kMaxMetadataEntries) {
-    return absl::OkStatus();
+  const int64_t num_sent = std::ssize(context_.client_metadata()) - 1;  // Less the stream's tag.
+  if (num_sent <= kMaxMetadataEntries) return absl::OkStatus();
+  return absl::OutOfRangeError(
+      fmt::format("the metadata has more than {} entries", kMaxMetadataEntries));
+}
+
+Caller ServerCall::caller() const {
+  Caller caller{.host = context_.host()};
+  for (const auto& [name, value] : context_.client_metadata()) {
+    if (name == "authorization" && caller.authorization.empty())
+      caller.authorization = ViewOf(value);
+    if (IsProxyHeader(ViewOf(name))) caller.relayed = true;
   }
-  return absl::OutOfRangeError(fmt::format("the metadata has more than {} entries or {} bytes",
-                                           kMaxMetadataEntries, kMaxMetadataBytes));
+  return caller;
 }
 
-std::string_view ServerCall::authorization() const {
-  const auto [first, end] = context_.client_metadata().equal_range("authorization");
-  if (first == end) return {};
-  return {first->second.data(), first->second.size()};
-}
-
-void ServerCall::Serve(const Method& method, KeyId key, std::shared_ptr<const Descriptor> socket) {
+void ServerCall::Serve(const Method& method, KeyId key, std::shared_ptr<Upload> upload) {
   lane_ = method.lane;
   key_ = key;
-  socket_ = std::move(socket);
+  is_probe_ = method.privilege == Privilege::kNone;
+  upload_ = std::move(upload);
+  upload_->on_change = [this] { OnInput(); };
   handler_ = method.make_handler(*this);
   Read();
 }
 
 void ServerCall::OnEvent(Event event, bool ok) {
-  if (event == Event::kRead) {
-    OnRead(ok);
-  } else if (event == Event::kClosed) {
+  if (event == Event::kClosed) {
     OnClosed();
-  } else {
-    sending_since_.reset();
-    if (ok && !ending_) handler_->OnWritten();
+    return;
   }
+  sending_since_.reset();
+  read_pace_.Note(bytes_written_, shared_.clock.Now());
+  if (ok && !ending_) handler_->OnWritten();
 }
 
-void ServerCall::OnTick(Clock::time_point now) {
-  if (sending_since_ && now - *sending_since_ > shared_.stall_timeout) {
+void ServerCall::OnTick(Clock::time_point now, bool crowded) {
+  if (sending_since_ && read_pace_.HasStalled(*sending_since_, now, crowded)) {
     Cut(absl::DeadlineExceededError("the reply was left unread for too long"));
+  }
+  if (const absl::Status pace = reader_ ? reader_->CheckPace(now) : absl::OkStatus(); !pace.ok()) {
+    Cut(pace);
   }
   if (!ending_) handler_->OnTick();
 }
 
+bool ServerCall::GiveWayTo(const Upload& newcomer, Clock::time_point now) {
+  if (ending_) return false;
+  const bool is_idle = upload_->idle_since && now - *upload_->idle_since >= kMinPauseToGiveWay;
+  const bool same_connection = upload_->large_uploads == newcomer.large_uploads;
+  if (is_idle && reader_) {
+    Cut(absl::DeadlineExceededError("the request was sent too slowly while others waited"));
+  } else if (is_idle || (reader_ && reader_->behind_another() && !same_connection)) {
+    Cut(absl::ResourceExhaustedError("the server has its limit of calls: try again shortly"));
+  }
+  return ending_;
+}
+
 void ServerCall::Read() {
-  in_gate_ = true;
-  shared_.gate.Enter(*this);
+  if (ending_) return;
+  reader_ = std::make_shared<MessageReader>(shared_, *upload_, lane_);
+  OnInput();
 }
 
 void ServerCall::Write(std::string message) {
   if (ending_) return;
-  sending_since_ = Clock::now();
+  bytes_written_ += std::max(std::ssize(message), kMinPacedBytes);
+  BeginSending();
   stream_.Write(ToBuffer(std::move(message)), TagOf(Event::kWritten));
 }
 
 void ServerCall::Finish(const absl::Status& status) {
-  if (std::exchange(ending_, true)) return;
-  sending_since_ = Clock::now();
+  if (!BeginEnding()) return;
+  BeginSending();
   stream_.Finish(ToGrpcStatus(status), TagOf(Event::kFinished));
 }
 
 void ServerCall::FinishWith(std::string last_message) {
-  if (std::exchange(ending_, true)) return;
-  sending_since_ = Clock::now();
+  if (!BeginEnding()) return;
+  BeginSending();
   stream_.WriteAndFinish(ToBuffer(std::move(last_message)), {}, grpc::Status::OK,
                          TagOf(Event::kFinished));
 }
 
-void ServerCall::StartRead(Charge charge) {
-  charge_ = std::move(charge);
-  reading_ = true;
-  stream_.Read(&incoming_, TagOf(Event::kRead));
-}
-
-void ServerCall::Cut(const absl::Status& reason) {
-  if (!std::exchange(ending_, true)) {
-    if (reading_) CountRejection(reason);
-    handler_.reset();
-  }
-  // Unlike Finish this does not wait its turn, and unlike TryCancel it tells the client why.
-  grpc_call_cancel_with_status(context_.c_call(), static_cast<grpc_status_code>(reason.code()),
-                               std::string(MessageOf(reason)).c_str(), nullptr);
-}
-
-void ServerCall::OnRead(bool ok) {
-  reading_ = in_gate_ = false;
-  auto body = std::make_shared<ChargedBody>(incoming_, std::move(charge_));
-  shared_.gate.Leave(*this, body->size());
-  if (ending_) return;
-  if (!ok) {
-    handler_->OnEndOfInput();
-  } else if (const absl::Status size = shared_.gate.CheckSize(lane_, body->size()); !size.ok()) {
-    CountRejection(size);
-    Finish(size);
-  } else {
+void ServerCall::OnInput() {
+  std::optional<MessageReader::Result> result = reader_ ? reader_->Advance() : std::nullopt;
+  if (!result) return;
+  reader_ = nullptr;
+  // A health watch lasts as long as its channel, which is idle all the same.
+  if (is_probe_) upload_->idle_since = shared_.clock.Now();
+  if (!result->ok()) {
+    CountRejection(result->status());
+    Finish(result->status());
+  } else if (std::shared_ptr<Body> body = *std::move(*result)) {
     handler_->OnMessage(std::move(body));
+  } else {
+    handler_->OnEndOfInput();
   }
 }
 
 void ServerCall::OnClosed() {
   closed_ = true;
   // A handler that has finished holds only the charge for a reply, which gRPC may still hold too.
-  if (!std::exchange(ending_, true)) handler_.reset();
-  if (in_gate_ && !reading_) {
-    in_gate_ = false;
-    shared_.gate.Leave(*this, 0);
-  }
+  if (BeginEnding()) handler_.reset();
+}
+
+void ServerCall::BeginSending() { sending_since_ = shared_.clock.Now(); }
+
+// False if it had already begun. Whatever the client has sent, or still sends, is dropped.
+bool ServerCall::BeginEnding() {
+  if (std::exchange(ending_, true)) return false;
+  if (upload_) upload_->Cancel();
+  reader_ = nullptr;
+  return true;
+}
+
+void ServerCall::Cut(const absl::Status& reason) {
+  if (reader_) CountRejection(reason);
+  if (BeginEnding()) std::exchange(handler_, nullptr)->OnCut(reason);
+  // Unlike Finish this does not wait its turn, and unlike TryCancel it tells the client why.
+  grpc_call_cancel_with_status(context_.c_call(), static_cast<grpc_status_code>(reason.code()),
+                               std::string(MessageOf(reason)).c_str(), nullptr);
 }
 
 void ServerCall::CountRejection(const absl::Status& refusal) {

@@ -8,9 +8,11 @@
 #include <string>
 #include <string_view>
 
+#include "scheduler/api/caller.h"
 #include "scheduler/api/grpc/call.h"
-#include "scheduler/api/grpc/listener.h"
-#include "scheduler/api/grpc/read_gate.h"
+#include "scheduler/api/grpc/frame_filter.h"
+#include "scheduler/api/grpc/message_reader.h"
+#include "scheduler/api/read_pace.h"
 
 namespace cistern {
 class Metrics;
@@ -18,19 +20,17 @@ class Metrics;
 
 namespace cistern::grpc_api {
 
-// One call, from before it arrives until gRPC has answered every operation on it. It belongs to the
-// server's thread, which passes it each event whose tag is one of its own.
-class ServerCall final : public Call, public Reader {
+// One call, from before it arrives until gRPC has answered every operation on it. The dispatcher
+// passes it each event whose tag is one of its own. Its messages come from the relay, and never
+// through gRPC. Use it only under the relay's mutex.
+class ServerCall final : public Call {
  public:
   // What all of a server's calls share.
-  struct Shared {
-    std::shared_ptr<Inbox> inbox;
-    ReadGate& gate;
+  struct Shared : MessageReader::Shared {
     Metrics& metrics;
-    Clock::duration stall_timeout;
   };
 
-  enum class Event : uint8_t { kArrived, kRead, kWritten, kFinished, kClosed };
+  enum class Event : uint8_t { kArrived, kWritten, kFinished, kClosed };
   struct Tag {
     ServerCall* call;
     Event event;
@@ -39,21 +39,27 @@ class ServerCall final : public Call, public Reader {
   // Asks `service` for the next call to arrive.
   ServerCall(const Shared& shared, grpc::AsyncGenericService& service,
              grpc::ServerCompletionQueue& queue);
+  ~ServerCall() override;
 
   // Once it has arrived, it must be given to either Serve or Finish.
   const std::string& path() const { return context_.method(); }
-  std::string peer() const { return context_.peer(); }
+  std::optional<StreamTag> stream_tag() const;
   absl::Status CheckMetadata() const;
-  std::string_view authorization() const;
-  void Serve(const Method& method, KeyId key, std::shared_ptr<const Descriptor> socket);
-  bool served() const { return socket_ != nullptr; }
+  Caller caller() const;  // As far as its metadata shows.
+  void Serve(const Method& method, KeyId key, std::shared_ptr<Upload> upload);
+  bool served() const { return upload_ != nullptr; }
+  Lane lane() const { return lane_; }
 
   // For every event but kArrived.
   void OnEvent(Event event, bool ok);
-  void OnTick(Clock::time_point now);
+  void OnTick(Clock::time_point now, bool crowded);
+
+  // Ends the call, if the server is doing no work for it and `newcomer` has a better use for its
+  // place. Returns whether it did.
+  bool GiveWayTo(const Upload& newcomer, Clock::time_point now);
 
   // Whether it can be destroyed.
-  bool done() const { return closed_ && !reading_ && !sending_since_; }
+  bool done() const { return closed_ && !sending_since_; }
 
   void Read() override;
   void Write(std::string message) override;
@@ -63,36 +69,34 @@ class ServerCall final : public Call, public Reader {
   KeyId key() const override { return key_; }
   Mailbox mailbox() const override { return {shared_.inbox, handler_}; }
 
-  Lane lane() const override { return lane_; }
-  const void* connection() const override { return socket_.get(); }
-  int64_t ConnectionBytesRead() const override { return BytesRead(*socket_); }
-  void StartRead(Charge charge) override;
-  void Cut(const absl::Status& reason) override;
-
  private:
-  void OnRead(bool ok);
+  void OnInput();
   void OnClosed();
+  void BeginSending();
+  bool BeginEnding();
+  void Cut(const absl::Status& reason);
   void CountRejection(const absl::Status& refusal);
   Tag* TagOf(Event event) { return &tags_[static_cast<int>(event)]; }
 
   const Shared& shared_;
   grpc::GenericServerContext context_;
   grpc::GenericServerAsyncReaderWriter stream_{&context_};
-  Tag tags_[5] = {{this, Event::kArrived},
-                  {this, Event::kRead},
+  Tag tags_[4] = {{this, Event::kArrived},
                   {this, Event::kWritten},
                   {this, Event::kFinished},
                   {this, Event::kClosed}};
 
   Lane lane_ = Lane::kControl;
   KeyId key_ = KeyId::kNone;
-  std::shared_ptr<const Descriptor> socket_;
-  std::shared_ptr<Handler> handler_;  // Mailboxes hold it weakly, and nothing else holds it.
-  Charge charge_;
-  grpc::ByteBuffer incoming_;
+  bool is_probe_ = false;
+  std::shared_ptr<Upload> upload_;
 
-  bool in_gate_ = false;
-  bool reading_ = false;
+  // Mailboxes hold these two weakly, and nothing else holds them.
+  std::shared_ptr<Handler> handler_;
+  std::shared_ptr<MessageReader> reader_;  // Set while a message is wanted.
+
+  ReadPace read_pace_;
+  int64_t bytes_written_ = 0;
   std::optional<Clock::time_point> sending_since_;  // Set while a write or the status is under way.
   bool ending_ = false;  // It has been finished, cut or closed: the handler hears no more.
   bool closed_ = false;

@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "scheduler/api/http/connection.h"
+#include "scheduler/api/shortage.h"
 #include "scheduler/api/tls_memory.h"
 
 namespace cistern {
@@ -221,13 +222,8 @@ class HttpServer::Listener {
   }
 
   Connection::Shortage CurrentShortage() const {
-    const Services& services = context_.services;
-    const ByteBudget& bodies = services.memory.bodies();
-    const int64_t result_bytes = services.memory.used_bytes() - bodies.used_bytes();
-    const bool sleep_waits =
-        !context_.draining && services.engine.state() == ServerState::kDraining;
     return {.seats = seats_.used_bytes() == seats_.total_bytes(),
-            .memory = result_bytes > services.limits.request_memory_bytes / 4 * 3 || sleep_waits};
+            .memory = OthersNeedMemory(context_.services, context_.draining)};
   }
 
   void Tick() {

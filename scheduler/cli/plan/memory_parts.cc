@@ -21,7 +21,7 @@ namespace {
 // were measured.
 constexpr int64_t kSchedulerRuntimeBytes = 36 * kMiB;
 constexpr int64_t kWorkerRuntimeBytes = 22 * kMiB;
-constexpr int64_t kTlsRuntimeBytes = 4 * kMiB;
+constexpr int64_t kTlsRuntimeBytes = 2 * kMiB;
 constexpr int64_t kBytesPerComputeThread = 128 * kKiB;
 
 // For each rank of several on CPUs: Gloo's code and thread.

@@ -10,6 +10,7 @@
 #include "common/model/shard.h"
 #include "common/model/worker_memory.h"
 #include "scheduler/cli/plan/byte_size.h"
+#include "scheduler/cli/plan/connection_limits.h"
 
 namespace cistern {
 namespace {
@@ -27,11 +28,6 @@ constexpr int kMaxPoolTokens = 1 << 30;
 // If the budget cannot hold a context of this length, the limits on clients are cut.
 constexpr int kUsefulContextTokens = 8192;
 constexpr int kLeanestPercent = 25;
-
-// A cgroup also pays for the kernel's socket buffers and page tables, which are in no RSS.
-int64_t BudgetWithin(int64_t cgroup_bytes) {
-  return cgroup_bytes - std::min(cgroup_bytes / 8, 128 * kMiB) - cgroup_bytes / 256;
-}
 
 // The smallest limit on a cgroup that leaves this budget.
 int64_t LimitMiBFor(int64_t budget_bytes) {
@@ -130,9 +126,22 @@ absl::StatusOr<int> MostBlocksOnGpu(const Budget& budget, int most, const Planne
   });
 }
 
+// A --memory near the cgroup's limit would leave socket buffers no room. So the pool gives up what
+// it can without shortening the context. A plan that is over the limit is left to be refused.
+int BlocksLeavingSocketRoom(int num_blocks, int percent, int64_t cgroup_bytes,
+                            const Planner& planner) {
+  const auto bytes_with = [&](int blocks) {
+    return planner.WithBlocks(blocks, percent).host.total_bytes();
+  };
+  if (bytes_with(num_blocks) > cgroup_bytes) return num_blocks;
+  const int least = planner.LeastBlocks(num_blocks * kBlockSize);
+  const auto fits = [&](int blocks) { return bytes_with(blocks) <= BudgetWithin(cgroup_bytes); };
+  return fits(least) ? MostBlocks(least, num_blocks, fits) : least;
+}
+
 // The plan with the largest pool, up to `most` blocks, that the host's budget allows.
 absl::StatusOr<MemoryPlan> PlanWithin(const Budget& budget, int most, const Planner& planner,
-                                      const SizingFlags& flags, bool gpu_has_own_memory) {
+                                      const SizingFlags& flags, const Machine& machine) {
   const int least = planner.LeastBlocks(kMinContextTokens);
   RETURN_IF_ERROR(
       CheckBudget(budget, planner.WithBlocks(least, kLeanestPercent).host, least, flags));
@@ -144,15 +153,26 @@ absl::StatusOr<MemoryPlan> PlanWithin(const Budget& budget, int most, const Plan
   const int useful_blocks = std::min(most, planner.LeastBlocks(kUsefulContextTokens));
   while (percent > kLeanestPercent && !fits(useful_blocks)) --percent;
 
-  MemoryPlan plan = planner.WithBlocks(MostBlocks(least, most, fits), percent);
+  const int affordable = MostBlocks(least, most, fits);
+  const int num_blocks =
+      machine.cgroup_bytes
+          ? BlocksLeavingSocketRoom(affordable, percent, *machine.cgroup_bytes, planner)
+          : affordable;
+  MemoryPlan plan = planner.WithBlocks(num_blocks, percent);
   plan.host.budget_bytes = budget.bytes;
+  if (num_blocks < affordable) {
+    plan.notices.push_back(
+        fmt::format("--memory leaves too little of the cgroup's limit for socket buffers, so the "
+                    "pool is lowered from {} tokens",
+                    affordable * kBlockSize));
+  }
   if (percent < 100) {
     plan.notices.push_back(fmt::format(
         "the budget is tight, so the default limits on bodies, request memory, connections and "
         "calls are cut to {}%",
         percent));
   }
-  if (gpu_has_own_memory && plan.capacity.num_blocks < most) {
+  if (machine.gpu && !machine.gpu->shares_host_memory && affordable < most) {
     plan.notices.push_back(fmt::format(
         "the GPU has room for {} tokens, but {} leaves the host room to keep track of only {}",
         most * kBlockSize, budget.source, plan.num_kv_cache_tokens()));
@@ -228,15 +248,16 @@ absl::StatusOr<MemoryPlan> PlanMemory(const ModelLayout& model, int64_t tokenize
   if (machine.gpu) {
     ASSIGN_OR_RETURN(most, MostBlocksOnGpu(gpu_budget, most, planner, flags));
   }
-  ASSIGN_OR_RETURN(MemoryPlan plan,
-                   host_budget ? PlanWithin(*host_budget, most, planner, flags, gpu_has_own_memory)
-                               : planner.WithBlocks(most));
+  ASSIGN_OR_RETURN(MemoryPlan plan, host_budget
+                                        ? PlanWithin(*host_budget, most, planner, flags, machine)
+                                        : planner.WithBlocks(most));
   for (MemoryAccount& device : plan.devices) device.budget_bytes = gpu_budget.bytes;
   if (gpu_has_own_memory && machine.gpu->drives_display && !flags.gpu_memory_bytes) {
     plan.notices.push_back(
         fmt::format("the GPU drives a display, so {} of it stays free unless --gpu-memory is given",
                     FormatMiB(machine.gpu->available_bytes - gpu_budget.bytes)));
   }
+  FitConnections(machine, plan);
   NoteChangesToModel(model, planner, plan);
   return plan;
 }

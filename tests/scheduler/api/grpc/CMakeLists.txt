@@ -1,1 +1,1 @@
-cistern_test(grpc_api_test SOURCES codec_test.cc read_gate_test.cc DEPS cistern_grpc_api)
+cistern_test(grpc_api_test SOURCES codec_test.cc frame_filter_test.cc DEPS cistern_grpc_api)

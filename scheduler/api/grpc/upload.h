@@ -1,0 +1,70 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <list>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "scheduler/api/grpc/grpc_memory.h"
+#include "scheduler/engine/byte_budget.h"
+
+namespace cistern::grpc_api {
+
+using Clock = std::chrono::steady_clock;
+
+// What a client has sent on one call. The connection's FrameFilter fills it, and the call's
+// MessageReader empties it. Either may outlive the other.
+struct Upload {
+  std::string bytes;  // Messages with their prefixes, from the first that has not been taken.
+  bool ended = false;
+  bool cancelled = false;
+
+  // How much more HTTP/2's flow control lets the client send. It is negative after a client has
+  // sent more before it knew our settings, and `overdraft` then pays for the excess.
+  int64_t window_bytes = kStreamWindowBytes;
+  std::shared_ptr<Charge> overdraft;
+
+  // Set while the server is doing no work for the call, which may therefore be closed for a
+  // newcomer. It is when the client last sent anything on it.
+  std::optional<Clock::time_point> idle_since;
+
+  // The connection's uploads that have a large message to send. Only the first may ask for room.
+  std::shared_ptr<std::list<Upload*>> large_uploads;
+
+  std::function<void()> on_change;           // Set while the call exists.
+  std::function<void(int64_t)> send_window;  // Set while the stream is open.
+
+  void Notify() const {
+    if (on_change) on_change();
+  }
+
+  // Frees what has come, and has the rest dropped.
+  void Cancel() {
+    cancelled = true;
+    std::string().swap(bytes);
+    overdraft.reset();
+  }
+
+  // Unlike std::string's own, this never rounds up.
+  void Reserve(size_t size) {
+    if (size <= bytes.capacity()) return;
+    std::string larger;
+    larger.reserve(size);
+    bytes = std::move(larger.append(bytes));
+  }
+
+  // Lets the client go on until `bytes` has this size.
+  void AllowUpTo(int64_t size) {
+    const int64_t missing = size - std::ssize(bytes) - window_bytes;
+    if (missing <= 0) return;
+    window_bytes += missing;
+    if (window_bytes >= 0) overdraft.reset();
+    if (send_window) send_window(missing);
+  }
+};
+
+}  // namespace cistern::grpc_api

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "scheduler/api/services.h"
+
+namespace cistern {
+
+// Whether what a slow reader's request holds is needed: request memory is nearly full, or a sleep
+// is waiting for every request to end.
+inline bool OthersNeedMemory(const Services& services, bool shutting_down) {
+  const ByteBudget& results = services.memory.results();
+  const bool sleep_waits = !shutting_down && services.engine.state() == ServerState::kDraining;
+  return results.used_bytes() > results.total_bytes() / 4 * 3 || sleep_waits;
+}
+
+}  // namespace cistern
