@@ -35,6 +35,7 @@ void CompareWithNlohmann(std::string_view text, const absl::StatusOr<JsonValue>&
   try {
     const Json tree = Json::parse(text);
     CISTERN_CHECK(value.ok() && ToTree(*value) == tree);
+    if (const auto ids = value->AsIds()) CISTERN_CHECK(Json(*ids) == tree);
   } catch (const Json::parse_error&) {
     CISTERN_CHECK(!value.ok());
   } catch (const Json::out_of_range&) {

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cstring>
 
 #include "scheduler/api/http/json_mistakes.h"
 #include "scheduler/engine/field_error.h"
@@ -178,8 +179,9 @@ size_t FindClosingQuote(std::string_view text, size_t quote) {
 size_t ItemSize(std::string_view text) {
   int depth = 0;
   for (size_t size = 0;; ++size) {
+    // A bracket closes the container, so the search ends inside the text.
+    if (depth > 0 && IsDigit(text[size])) size += std::strcspn(&text[size], "\"[]{}");
     const char byte = text[size];
-    if (IsDigit(byte)) continue;
     if (byte == '"') {
       size = FindClosingQuote(text, size);
     } else if (byte == '[' || byte == '{') {
@@ -244,6 +246,27 @@ std::string JsonValue::AsString() const {
 std::optional<int64_t> JsonValue::AsInt() const { return ToInt<int64_t>(text_); }
 
 std::optional<uint64_t> JsonValue::AsUnsigned() const { return ToInt<uint64_t>(text_); }
+
+std::optional<std::vector<int32_t>> JsonValue::AsIds() const {
+  constexpr int32_t kNineDigits = 100'000'000;
+  if (!is(Type::kArray)) return std::nullopt;
+  std::vector<int32_t> ids;
+  ids.reserve(std::min<size_t>(std::ranges::count(text_, ',') + 1, text_.size() / 2));
+  for (const char* next = &text_[1]; *next != ']';) {
+    if (*next == ',' || IsSpace(*next)) {
+      ++next;
+      continue;
+    }
+    if (!IsDigit(*next)) return std::nullopt;
+    int32_t id = 0;
+    for (; IsDigit(*next); ++next) {
+      if (id >= kNineDigits) return std::nullopt;
+      id = (10 * id) + (*next - '0');
+    }
+    ids.push_back(id);
+  }
+  return ids;
+}
 
 JsonValue::Iterator JsonValue::begin() const {
   return Iterator(is(Type::kArray) || is(Type::kObject) ? text_ : "[]");

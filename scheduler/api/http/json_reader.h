@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "common/status.h"
 
@@ -40,6 +41,10 @@ class JsonValue {
   // Unset unless this is a number that is written as an integer and fits.
   std::optional<int64_t> AsInt() const;
   std::optional<uint64_t> AsUnsigned() const;
+
+  // An array's items in one pass, for long prompts of token ids. Unset unless each is just digits,
+  // and at most nine of them.
+  std::optional<std::vector<int32_t>> AsIds() const;
 
   // An array's items, or an object's values. Anything else has none. Each step scans one of them.
   Iterator begin() const;

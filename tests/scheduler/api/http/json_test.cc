@@ -95,6 +95,18 @@ TEST(JsonWriter, ANumberThatIsNotFiniteIsNull) {
   EXPECT_EQ(JsonWriter().Number(std::nan("")).Number(-INFINITY).Take(), "null,null");
 }
 
+RC_GTEST_PROP(JsonReader, ReadsAListOfIdsInOnePass, (std::vector<int32_t> ids, bool spaced)) {
+  for (int32_t& id : ids) id = std::abs(id % 1'000'000'000);
+  RC_ASSERT(JsonValue::Parse(Json(ids).dump(spaced ? 1 : -1))->AsIds() == ids);
+}
+
+TEST(JsonReader, OtherListsAreNotIds) {
+  for (const char* text :
+       {"[1,-2]", "[1.0]", "[1e2]", "[1000000000]", "[[1]]", R"([1,"2"])", "1"}) {
+    EXPECT_FALSE(JsonValue::Parse(text)->AsIds()) << text;
+  }
+}
+
 RC_GTEST_PROP(JsonWriter, NumbersReadBackWithTheSameBits, (uint64_t bits, int64_t integer)) {
   const double number = std::bit_cast<double>(bits * 0x9E3779B97F4A7C15);
   RC_PRE(std::isfinite(number));
