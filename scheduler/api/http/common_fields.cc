@@ -110,6 +110,7 @@ void ReadOtherServersFields(Fields& fields) {
 
 absl::StatusOr<std::vector<TokenId>> ToTokenIds(JsonValue list, std::string_view field) {
   if (!list.is(Type::kArray)) return WrongType(list, field, "a list of token ids");
+  if (std::optional<std::vector<TokenId>> ids = list.AsIds()) return *std::move(ids);
   std::vector<TokenId> tokens;
   tokens.reserve(list.CountItems());
   for (const JsonValue item : list) {
