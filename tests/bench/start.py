@@ -11,7 +11,7 @@ from pathlib import Path
 
 
 def seconds_to_start(build_dir: Path, model: str) -> float:
-    flags = "--device cpu --kv-cache-tokens 4096 --grpc-port 0 --http-port 0".split()
+    flags = ["--device=cpu", "--kv-cache-tokens=4096", "--grpc-port=0", "--http-port=0"]
     command = [str(build_dir / "bin" / "cistern"), "serve", model, *flags]
     began = time.monotonic()
     with subprocess.Popen(
