@@ -114,29 +114,9 @@ def test_only_a_map_shows_progress_unless_told(client, capsys):
     assert not shown(client.map(["a"] * 3, max_tokens=1, progress=False))
 
 
-@pytest.mark.parametrize("option", [{"top_p": 3}, {"logit_bias": {5000: 1}}, {"stop": ""}], ids=str)
-def test_keep_going_does_not_cover_an_option_that_fails_every_prompt(cistern, client, option):
-    with pytest.raises(cistern.InvalidRequestError, match=next(iter(option))):
-        list(client.map(["a", "b"], keep_going=True, **SHORT, **option))
-
-
-def test_keep_going_covers_a_max_tokens_that_only_one_prompt_has_no_room_for(client):
-    full = [300] * (client.info()["max_model_len"] - 1)
-    refused, good = client.map([full, "a"], keep_going=True, **SHORT)
-    assert refused["error"].startswith("max_tokens")
-    assert good["error"] is None
-
-
-def test_keep_going_does_not_cover_a_missing_chat_template(cistern, serve, tmp_path):
-    model = TinyModel().write(tmp_path)
-    config = json.loads((model / "tokenizer_config.json").read_text())
-    del config["chat_template"]
-    (model / "tokenizer_config.json").write_text(json.dumps(config))
-    with (
-        cistern.connect(serve(model=model).grpc_address) as client,
-        pytest.raises(cistern.InvalidRequestError, match="no chat template"),
-    ):
-        client.chat(["a", "b"], keep_going=True, **SHORT)
+def test_keep_going_covers_an_option_that_the_server_refuses_for_every_prompt(client):
+    results = client.map(["a", "b"], keep_going=True, top_p=3, **SHORT)
+    assert [result["error"].partition(":")[0] for result in results] == ["top_p", "top_p"]
 
 
 def test_a_map_never_mixes_the_answers_of_two_models(cistern, serve, tmp_path):

@@ -27,17 +27,6 @@ R = TypeVar("R")
 # Twice the sequences of a default step, so that the engine stays full behind a slow prompt.
 DEFAULT_WINDOW = 512
 
-# Options that the server can refuse for one prompt and take for another.
-_PROMPT_BOUND_OPTIONS = {
-    "max_tokens",
-    "min_tokens",
-    "add_generation_prompt",
-    "continue_final_message",
-    "chat_template_kwargs",
-    "prompt_logprobs",
-    "prompt_logprobs_start",
-}
-
 
 class Job(ABC, Generic[R]):
     """The same thing done to each prompt of a batch."""
@@ -52,7 +41,7 @@ class Job(ABC, Generic[R]):
         self._keep_going = bool(fields.pop("keep_going", None))
         self._template = RequestTemplate(kind, fields)
         self._connection = connection
-        self._model: Any = None  # The server's GetModelInfo, as the batch began.
+        self._is_model_pinned = bool(self._template.base.model_identity)
         self._model_lock = asyncio.Lock()
 
     def prepare(self, prompt: object, index: int | None) -> Coroutine[Any, Any, R]:
@@ -81,10 +70,9 @@ class Job(ABC, Generic[R]):
     async def _pin_model(self) -> None:
         """Requests are retried across a restart, so each names the model that must answer it."""
         async with self._model_lock:
-            if self._model is None:
-                self._model = await self._connection.ask_for_loaded_model()
-                base = self._template.base
-                base.model_identity = base.model_identity or self._model.identity
+            if not self._is_model_pinned:
+                self._template.base.model_identity = await self._connection.ask_for_model_identity()
+                self._is_model_pinned = True
 
     def _plain(self, prompt: object) -> PlainPrompt:
         return plain_prompt(prompt)
@@ -100,7 +88,6 @@ class Generating(Job[Completion]):
     def __init__(self, connection: Connection, options: BatchOptions) -> None:
         check_names(options, BatchOptions.__annotations__)
         super().__init__(connection, pb.GenerateRequest, options)
-        self._shared_options = options.keys() - _PROMPT_BOUND_OPTIONS
 
     async def _run(self, prompt: PlainPrompt) -> Completion:
         request = self._template.fill(prompt)
@@ -113,19 +100,10 @@ class Generating(Job[Completion]):
         return await self._connection.retrying(attempt)
 
     def _recover(self, prompt: PlainPrompt | None, error: Error) -> Completion:
-        if self._keep_going and not self._fails_every_prompt(prompt, error):
+        # The other kinds are not this prompt's fault, and would fail all the rest as well.
+        if self._keep_going and type(error) in (InvalidRequestError, Error):
             return failed_completion(self._template.base, prompt, error)
         raise error
-
-    def _fails_every_prompt(self, prompt: PlainPrompt | None, error: Error) -> bool:
-        if type(error) is not InvalidRequestError:
-            return type(error) is not Error
-        if prompt is None or self._model is None:
-            return False
-        field = str(error).partition(":")[0]
-        if field == "messages":
-            return not self._model.has_chat_template
-        return field in self._shared_options
 
 
 def mapping(connection: Connection, options: BatchOptions) -> Generating:

@@ -111,17 +111,17 @@ class Connection:
         """Calls a unary method of the inference service."""
         return await self.retrying(lambda: self._call("Inference", method, request))
 
-    async def ask_for_loaded_model(self) -> Any:
-        """GetModelInfo. It waits for a server that is loading its model as for an absent one."""
+    async def ask_for_model_identity(self) -> str:
+        """Waits for a server that is loading its model as for an absent one."""
 
-        async def attempt() -> Any:
+        async def attempt() -> str:
             info = await self._call("Inference", "GetModelInfo", pb.GetModelInfoRequest())
             if info.HasField("identity") and not info.identity:
                 empty = grpc.aio.Metadata()
                 raise grpc.aio.AioRpcError(
                     _Code.UNAVAILABLE, empty, empty, "the server is starting"
                 )
-            return info
+            return str(info.identity)
 
         return await self.retrying(attempt)
 
