@@ -54,6 +54,7 @@ class BatchRun {
   // Returns the number of error rows.
   absl::StatusOr<int64_t> Run() {
     if (output_.is_file() && !flags_.overwrite) RETURN_IF_ERROR(Resume());
+    RETURN_IF_ERROR(output_.Keep(earlier_.num_bytes, should_stop_));
 
     // The output is changed only once the model is known to load, and to be the same.
     ASSIGN_OR_RETURN(const bool has_work, rows_.HasMoreRows());
@@ -62,7 +63,7 @@ class BatchRun {
     if (needs_identity) {
       RETURN_IF_ERROR(CheckIdentity(output_.name(), *earlier_.stamp, runner_.model().identity));
     }
-    RETURN_IF_ERROR(output_.Begin(earlier_.num_bytes, should_stop_));
+    RETURN_IF_ERROR(output_.Begin());
     if (earlier_.lacks_newline) RETURN_IF_ERROR(output_.Write("\n"));
 
     Tally tally({earlier_.num_rows, earlier_.num_failed}, input_.num_rows(),

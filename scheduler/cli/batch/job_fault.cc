@@ -20,12 +20,13 @@ absl::Status CheckForJobFault(const Row& row, const Successes& earlier,
         "out of the rows that have no answer yet",
         row.place, row.model, row.error->message, row.model);
   }
+  // Once a row has succeeded, a run with a template could not resume the output.
   if (row.url == kChatCompletionsUrl && row.error->param == "messages" &&
-      !model.has_chat_template) {
+      !model.has_chat_template && !earlier.any) {
     return Invalid(
         "{} is a chat, and {} has no chat template. Give the rows a \"prompt\" in place of "
-        "\"messages\", or run the model with --chat-template{}",
-        row.place, model.name, earlier.any ? " and give another output" : "");
+        "\"messages\", or run the model with --chat-template",
+        row.place, model.name);
   }
   return absl::OkStatus();
 }

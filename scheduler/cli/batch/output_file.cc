@@ -88,22 +88,27 @@ OutputFile::~OutputFile() {
   if (is_unused_ && file_.valid() && CheckUntouched().ok()) unlink(name_.c_str());
 }
 
-absl::Status OutputFile::Begin(int64_t num_kept_bytes, std::function<bool()> should_stop) {
+absl::Status OutputFile::Keep(int64_t num_bytes, std::function<bool()> should_stop) {
   should_stop_ = std::move(should_stop);
+  if (num_bytes == 0) return absl::OkStatus();
+  whole_bytes_ = synced_bytes_ = num_bytes;
+  RETURN_IF_ERROR(CheckUntouched());
+  ASSIGN_OR_RETURN(hash_, HashOfStart(num_bytes));
+  // Those must be the bytes that the caller has checked.
+  if (struct stat now{}; fstat(file_.get(), &now) == 0 && !IsSameVersion(now, opened_)) {
+    return Touched(kWrittenByAnother);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status OutputFile::Begin() {
   is_unused_ = false;
   if (!is_file_) return absl::OkStatus();
   RETURN_IF_ERROR(CheckUntouched());
-  if (num_kept_bytes > 0) {
-    ASSIGN_OR_RETURN(hash_, HashOfStart(num_kept_bytes));
-    // Those must be the bytes that the caller has checked.
-    if (struct stat now{}; fstat(file_.get(), &now) == 0 && !IsSameVersion(now, opened_)) {
-      return Touched(kWrittenByAnother);
-    }
-  }
-  if (size_bytes_ > num_kept_bytes && ftruncate(file_.get(), num_kept_bytes) != 0) {
+  if (size_bytes_ > whole_bytes_ && ftruncate(file_.get(), whole_bytes_) != 0) {
     return SystemError(errno, name_);
   }
-  size_bytes_ = whole_bytes_ = synced_bytes_ = num_kept_bytes;
+  size_bytes_ = whole_bytes_;
   return SyncFolderOf(name_);
 }
 

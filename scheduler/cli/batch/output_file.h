@@ -32,9 +32,13 @@ class OutputFile {
   bool is_file() const { return is_file_; }
   bool is_terminal() const { return isatty(file_.get()) == 1; }
 
-  // Drops all but the file's first `num_kept_bytes`. It fails if the file has been written to since
-  // Open. Once `should_stop` returns true, a stream that nobody reads is given up on.
-  absl::Status Begin(int64_t num_kept_bytes, std::function<bool()> should_stop);
+  // Takes the file's first `num_bytes` as the job's own, and changes nothing. It fails if the file
+  // has been written to since Open. Once `should_stop` returns true, reading the file back and
+  // waiting for a stream's reader are given up on.
+  absl::Status Keep(int64_t num_bytes, std::function<bool()> should_stop);
+
+  // Drops all that was not kept.
+  absl::Status Begin();
 
   // A newline ends a row. After an error the file ends with its last whole one.
   absl::Status Write(std::string_view text);

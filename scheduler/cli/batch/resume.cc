@@ -105,9 +105,7 @@ absl::StatusOr<EarlierWork> FindEarlierWork(const std::string& path, RowReader& 
 
 absl::Status CheckIdentity(const std::string& path, const JobStamp& found,
                            std::string_view model_identity) {
-  if (found.model == HashOfModel(model_identity)) {
-    return absl::OkStatus();
-  }
+  if (found.model == HashOfModel(model_identity)) return absl::OkStatus();
   return Refusal(path, AnotherModel());
 }
 

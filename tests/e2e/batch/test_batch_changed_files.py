@@ -13,7 +13,7 @@ import pytest
 
 from tests.e2e.batch.jobs import answers, as_lines, prompts, uninterrupted
 from tests.e2e.choices import DEADLINE_SECONDS
-from tests.e2e.remote_worker import write_token
+from tests.e2e.remote_worker import RemoteWorker, write_token
 from tests.e2e.server import wait_for
 
 FLAGS = ("--seed", 1, "--max-tokens", 2)
@@ -113,6 +113,26 @@ def test_touching_reading_and_copying_the_output_change_nothing(served_job):
     assert answers(served_job.rows()) == uninterrupted(served_job, *FLAGS)
 
 
+@pytest.mark.parametrize(
+    ("change", "status"), [(os.utime, 0), (OUTPUT_CHANGES["changed in place"][0], 1)]
+)
+def test_while_the_model_loads_the_output_may_be_touched_but_not_changed(
+    make_job, served_job, build_dir, tmp_path, change, status
+):
+    served_job.write(ROWS[:3])
+    served_job.run(*FLAGS)
+    served_job.write(ROWS)
+    token = write_token(tmp_path)
+    with RemoteWorker(build_dir, "--token-file", token) as worker:
+        worker.process.send_signal(signal.SIGSTOP)
+        job = make_job("--workers", worker.address, "--worker-token-file", token)
+        with job.started(*FLAGS) as process:
+            wait_for(psutil.Process(process.pid).net_connections, "it to call the worker")
+            change(job.output)
+            worker.process.send_signal(signal.SIGCONT)
+            assert finish(process)[0] == status
+
+
 def test_stderr_is_never_the_output(served_job):
     served_job.write(ROWS)
     with served_job.output.open("ab") as file, served_job.started(stderr=file) as process:
@@ -170,6 +190,7 @@ def test_a_cut_in_a_part_that_is_not_read_yet_makes_no_error_row(served_job, run
 
 HARMLESS = {
     "removed": os.unlink,
+    "moved": lambda path: path.rename(path.with_name("elsewhere")),
     "touched": os.utime,
     "saved unchanged": lambda path: save_by_rename(path, path.read_bytes()),
 }

@@ -39,7 +39,7 @@ def test_so_does_a_name_that_worked_before_it_was_resumed(job, served_job):
     assert "Resuming after row 2" in job.run()
 
 
-def test_a_chat_stops_it_if_the_model_has_no_template(make_job, tmp_path):
+def test_a_chat_with_no_template_stops_it_unless_a_row_has_succeeded(make_job, tmp_path):
     model = TinyModel().write(tmp_path / "base")
     config = json.loads((model / "tokenizer_config.json").read_text())
     del config["chat_template"]
@@ -50,6 +50,9 @@ def test_a_chat_stops_it_if_the_model_has_no_template(make_job, tmp_path):
     assert job.rows() == []
     job.run("--chat-template", "{{ messages[0].content }}")
     assert len(job.rows()) == 3
+    job.write([{"prompt": "a"}, CHAT, {"prompt": "b"}])
+    job.run("--overwrite", status=3)
+    assert [row["response"]["status_code"] for row in job.rows()] == [200, 400, 200]
 
 
 def test_a_few_server_errors_are_error_rows_and_many_stop_it(make_job, serve, tmp_path):

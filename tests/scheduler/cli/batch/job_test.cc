@@ -68,7 +68,8 @@ class JobTest : public ::testing::Test {
     WriteFile(dir_.path() / "in.txt", prompts);
     ASSIGN_OR_RETURN(const auto input, BatchInput::Open(dir_.path() / "in.txt", std::nullopt));
     ASSIGN_OR_RETURN(OutputFile output, OutputFile::Open(dir_.path() / "out", input->file()));
-    RETURN_IF_ERROR(output.Begin(0, [] { return false; }));
+    RETURN_IF_ERROR(output.Keep(0, [] { return false; }));
+    RETURN_IF_ERROR(output.Begin());
     RowReader rows(*input, runner.model().max_request_bytes);
     Tally tally({}, num_rows, /*draws_bar=*/false);
     Successes successes;
