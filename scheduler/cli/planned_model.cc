@@ -121,7 +121,8 @@ absl::StatusOr<PlannedModel> PlanToShow(fs::path dir, const ModelFlags& flags, c
 
 }  // namespace
 
-absl::StatusOr<PlannedModel> PlanModel(const ModelFlags& flags, Purpose purpose) {
+absl::StatusOr<PlannedModel> PlanModel(const ModelFlags& flags, Purpose purpose,
+                                       const std::function<absl::Status()>& check_before_download) {
   const Machine host = InspectMachine();
   const auto probe = [&] {
     return ProbeGpus(WorkerProgram(DeviceKind::kCuda), kProbeTimeout, flags.sizing.num_ranks);
@@ -132,7 +133,8 @@ absl::StatusOr<PlannedModel> PlanModel(const ModelFlags& flags, Purpose purpose)
   HubOptions hub = HubOptionsFromEnvironment();
   hub.revision = flags.revision;
   hub.weights = purpose == Purpose::kRun;
-  const auto check = [&](const fs::path& dir, int64_t checkpoint_bytes) {
+  const auto check = [&](const fs::path& dir, int64_t checkpoint_bytes) -> absl::Status {
+    RETURN_IF_ERROR(check_before_download());
     return CheckWithoutWeights(dir, checkpoint_bytes, flags, host, device);
   };
   ASSIGN_OR_RETURN(fs::path dir, ResolveModel(flags.model, hub, check));

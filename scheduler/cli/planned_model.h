@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -41,6 +42,9 @@ struct PlannedModel {
 
 // Chooses the device and downloads what is missing. Weights are downloaded only to run them, and
 // only once the other files have shown that the model is supported and fits. Reads none.
-absl::StatusOr<PlannedModel> PlanModel(const ModelFlags& flags, Purpose purpose);
+// `check_before_download` lets the command refuse first for a reason of its own.
+absl::StatusOr<PlannedModel> PlanModel(
+    const ModelFlags& flags, Purpose purpose,
+    const std::function<absl::Status()>& check_before_download = absl::OkStatus);
 
 }  // namespace cistern

@@ -11,6 +11,7 @@
 #include "scheduler/api/grpc/grpc_server.h"
 #include "scheduler/api/http/http_server.h"
 #include "scheduler/api/http/socket.h"
+#include "scheduler/api/tcp.h"
 #include "scheduler/api/tls_memory.h"
 #include "scheduler/cli/plan/print_plan.h"
 #include "scheduler/cli/print.h"
@@ -28,6 +29,12 @@ constexpr milliseconds kDrainPoll(5);
 std::string AddressOf(const std::string& host, int port) {
   const bool is_ipv6 = host.find(':') != std::string::npos && !host.starts_with('[');
   return is_ipv6 ? fmt::format("[{}]:{}", host, port) : fmt::format("{}:{}", host, port);
+}
+
+// The ports are closed again, as nothing would answer on them during a download.
+absl::Status CheckPortsAreFree(const ServeFlags& flags) {
+  ASSIGN_OR_RETURN(const Descriptor grpc, Listen("gRPC", flags.host, flags.grpc_port));
+  return Listen("HTTP", flags.host, flags.http_port).status();
 }
 
 // What the two clients in the announcement need, to be let in.
@@ -159,7 +166,8 @@ absl::Status RunServe(const ServeFlags& flags) {
   if (flags.stop_with_pid) RETURN_IF_ERROR(StopWithProcess(*flags.stop_with_pid));
   if (flags.model.sizing.tls) RETURN_IF_ERROR(TakeOverTlsHeap());
   ASSIGN_OR_RETURN(const LoadedSecurity loaded, LoadSecurity(flags.security, flags.host));
-  ASSIGN_OR_RETURN(PlannedModel planned, PlanModel(flags.model, Purpose::kRun));
+  const auto check_ports = [&flags] { return CheckPortsAreFree(flags); };
+  ASSIGN_OR_RETURN(PlannedModel planned, PlanModel(flags.model, Purpose::kRun, check_ports));
   planned.plan.limits.stall_timeout = FromSeconds(flags.stall_timeout_seconds);
   LimitTlsBuffers();  // Not before the download, as libcurl may ask for larger ones.
 

@@ -91,6 +91,11 @@ def test_ranks_are_not_advised_when_the_host_is_what_is_short(cistern, large_mod
     assert "--memory of 600.0 MiB is too small" in message and "ranks" not in message
 
 
+def test_ranks_are_not_advised_for_hosts_too_small_for_the_scheduler(cistern, real_model_dir):
+    message = cistern("plan", real_model_dir, "--device", "cpu", "--memory", "100MiB", status=1)
+    assert "is too small" in message.stderr and "ranks" not in message.stderr
+
+
 @pytest.mark.parametrize(
     ("words", "remedy"),
     [

@@ -36,9 +36,9 @@ absl::StatusOr<DeviceChoice> ChooseRemoteDevice(bool is_open, const SizingFlags&
 
 // Whether each rank's part fits on a GPU like the machine's or, with none, in `host_bytes`.
 bool RanksFit(const ModelLayout& model, SizingFlags flags, Machine machine, int64_t host_bytes) {
-  // As remote ranks with no budget, they leave the scheduler's memory out of the question.
+  // They are planned as remote ranks, so the budget is only for the scheduler, on one more host.
   flags.ranks_are_remote = true;
-  flags.memory_bytes.reset();
+  flags.memory_bytes = machine.gpu ? std::nullopt : std::optional(host_bytes);
   machine.cgroup_bytes.reset();
   flags.kv_cache_tokens =
       flags.kv_cache_tokens.value_or(flags.max_model_len.value_or(kLeastPoolTokens));

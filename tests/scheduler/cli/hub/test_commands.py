@@ -1,6 +1,7 @@
 """What `serve`, `batch` and `plan` download from the hub, and what they refuse first."""
 
 import json
+import socket
 import subprocess
 
 import pytest
@@ -64,6 +65,17 @@ def with_config(files, **changes):
 def test_a_refusal_comes_before_the_weights(run, hub, files, command, changes, flags, cause):
     hub.publish(with_config(files, **changes))
     assert cause in run(command, *flags, status=1).stderr.splitlines()[-1]
+    assert hub.ranges_sent() == []
+
+
+@pytest.mark.parametrize("flag", ["--http-port", "--grpc-port"])
+def test_a_taken_port_is_refused_before_the_weights(run, hub, files, monkeypatch, flag):
+    hub.publish(files)
+    other = "--grpc-port" if flag == "--http-port" else "--http-port"
+    monkeypatch.setitem(COMMANDS, "serve", [other, "0"])
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        assert f"{port}: Address already in use" in run("serve", flag, port, status=1).stderr
     assert hub.ranges_sent() == []
 
 
