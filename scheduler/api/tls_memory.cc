@@ -67,4 +67,6 @@ void LimitThreadTlsHeap(int64_t bytes) { limit_bytes = bytes; }
 
 bool ThreadTlsHeapHasRoom() { return used_bytes + kHandshakeRoomBytes <= limit_bytes; }
 
+bool ThreadTlsHeapIsFull() { return used_bytes > limit_bytes; }
+
 }  // namespace cistern

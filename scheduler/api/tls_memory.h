@@ -36,4 +36,7 @@ void LimitThreadTlsHeap(int64_t bytes);
 // Whether that leaves room for some more handshakes. True if there is no limit.
 bool ThreadTlsHeapHasRoom();
 
+// Whether small allocations, which are never refused, have taken the thread past its limit.
+bool ThreadTlsHeapIsFull();
+
 }  // namespace cistern

@@ -1,5 +1,6 @@
 """A gRPC client made of bare HTTP/2 frames, for stalling where a real one never would."""
 
+import ctypes
 import itertools
 import socket
 import ssl
@@ -16,6 +17,7 @@ END_STREAM = ACK = 1
 END_HEADERS, PADDED = 4, 8
 INITIAL_WINDOW_SIZE = 4
 MAX_FRAME_BYTES = 16384
+SO_ATTACH_FILTER, BPF_RETURN = 26, 6
 
 
 def framed(message: bytes) -> bytes:
@@ -158,6 +160,16 @@ class RawConnection:
     def endings(self) -> list[bytes]:
         """The trailers that have been read so far."""
         return list(self._endings.values())
+
+    def has_ended(self, stream: int) -> bool:
+        self.num_ended()
+        return stream in self._endings
+
+    def drop_all_packets(self) -> None:
+        """From now on its system acknowledges nothing, as if its network had gone."""
+        accept_nothing = ctypes.create_string_buffer(struct.pack("HBBI", BPF_RETURN, 0, 0, 0))
+        program = struct.pack("HP", 1, ctypes.addressof(accept_nothing))
+        self._socket.setsockopt(socket.SOL_SOCKET, SO_ATTACH_FILTER, program)
 
     def num_ended(self) -> int:
         """How many calls the server had ended by the time that it got to this one's ping."""

@@ -22,7 +22,7 @@ from tests.e2e.raw_grpc import (
     frame,
     framed,
 )
-from tests.e2e.server import KIB, MIB, Server, wait_for
+from tests.e2e.server import KIB, MIB, Server, is_idle, wait_for
 
 GENERATE = "/cistern.v1.InferenceService/Generate"
 TOKENIZE = "/cistern.v1.InferenceService/Tokenize"
@@ -145,30 +145,27 @@ def test_uploads_that_stall_at_once_hold_no_room_and_need_not_be_cut(patient, st
 
 
 def test_small_call_passes_stalled_uploads_of_every_size(serve, stack):
-    """More stall than could be cut off before the deadline, and most are still there afterwards."""
+    """The calls end before most of the large ones have even had their turn."""
     server = serve(*PATIENT)
-    connections = [stack.enter_context(connect(server)) for _ in range(4)]
-    for size, connection in zip((4 * MIB, MIB, 64 * KIB, 8 * KIB), connections):
-        start = framed(bytes(size))[: connection.server_window]
-        for _ in range(300):
+    connections = [stack.enter_context(connect(server)) for _ in range(100)]
+    for size in (4 * MIB, MIB, 64 * KIB, 64 * KIB, 8 * KIB):
+        start = framed(bytes(size))[: connections[0].server_window]
+        for connection in connections:
             connection.send(connection.open(GENERATE), start)
-    with Client(server.grpc_address) as client:
-        assert len(client.generate("abc", max_tokens=1, **GREEDY).tokens) == 1
+    assert len(server.client.generate("abc", max_tokens=1, **GREEDY).tokens) == 1
     assert server.post("/tokenize", {"prompt": "a"}).status == 200
-    assert connections[0].num_ended() < 100
+    assert sum(connection.has_ended(1) for connection in connections) < 50
 
 
 def test_stalled_uploads_give_up_their_places_for_calls(serve):
-    server = serve(*PATIENT, "--max-grpc-calls", 4)
+    server = serve(*PATIENT, "--max-grpc-calls", 1)
     with connect(server) as connection:
-        for _ in range(4):
-            connection.send(connection.open(GENERATE), b"\0")
+        connection.send(connection.open(GENERATE), b"\0")
         assert connection.num_ended() == 0
         call = server.client.channel.unary_unary(TOKENIZE)
         message = pb.TokenizeRequest(text="a").SerializeToString()
         wait_for(lambda: not call.future(message).exception(), "a place", 20)
-        assert connection.num_ended() == 1
-        assert b"too slowly" in connection.endings[0]
+        assert b"too slowly" in connection.ending(1)
 
 
 def test_longest_idle_connection_gives_way_and_a_busy_one_never(serve, stack):
@@ -210,6 +207,35 @@ def test_reader_that_is_slow_but_never_stops_is_served_to_the_end(serve):
         assert collect(parts) == [server.client.generate("abc", **BULKY)]
 
 
+def test_one_long_reply_may_take_many_timeouts_to_read(serve):
+    server = serve("--stall-timeout", 0.5)
+    with connect(server, window=16 * KIB) as connection:
+        stream = connection.open(TOKENIZE)
+        request = pb.TokenizeRequest(text="\1" * 100_000).SerializeToString()
+        connection.send(stream, framed(request), end=True)
+        for _ in range(7):
+            time.sleep(0.25)
+            connection.widen(stream, 16 * KIB)
+        connection.ending(stream)
+        (reply,) = connection.messages(stream)
+        assert pb.TokenizeResponse.FromString(reply).token_ids == [1] * 100_000
+
+
+def test_client_whose_network_is_lost_does_not_get_a_slow_readers_time(serve):
+    server = serve("--stall-timeout", 1)
+    with connect(server) as connection:
+        request = pb.TokenizeRequest(text="\1" * 300_000).SerializeToString()
+        stream = connection.open(TOKENIZE)
+        connection.send(stream, framed(request), end=True)
+        connection.ending(stream)  # That has earned it 64 timeouts.
+        with server.frozen():
+            request = generate_request("abc", **{**BULKY, "n": 4}).SerializeToString()
+            connection.send(connection.open(GENERATE), framed(request), end=True)
+            server.wait_for_requests(1)
+            connection.drop_all_packets()
+        wait_for(lambda: is_idle(server.status()), "the call to be dropped", 40)
+
+
 def test_message_that_came_in_time_is_served_after_the_server_was_suspended(serve):
     server = serve("--stall-timeout", 2)
     message = framed(pb.TokenizeRequest(text="\1" * 3000).SerializeToString())
@@ -229,7 +255,6 @@ def test_message_that_came_in_time_is_served_after_the_server_was_suspended(serv
 
 def test_dead_worker_comes_back_while_clients_hold_all_the_descriptors_they_can(serve, stack):
     server = serve(*PATIENT, launcher=["prlimit", "--nofile=256"])
-    assert "open files (ulimit -Hn) is 256" in server.log() + server.output()
     epoch = server.status()["epoch"]
     for _ in range(100):
         stack.enter_context(connect(server))
@@ -239,3 +264,4 @@ def test_dead_worker_comes_back_while_clients_hold_all_the_descriptors_they_can(
     server.wait_for_epoch(epoch)
     with Client(server.grpc_address) as client:
         assert len(client.generate("abc", max_tokens=2, **GREEDY).tokens) == 2
+    assert "open files (ulimit -Hn) is 256" in server.log() + server.output()

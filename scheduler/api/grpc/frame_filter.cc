@@ -266,6 +266,9 @@ void FrameFilter::NoteLibraryFrame() {
   if (header.type == FrameType::kData || CarriesHeaders(header.type)) {
     AddCredit(kCreditPerReplyByte * bytes);
   }
+  if (header.type == FrameType::kData && uploads_.contains(header.stream)) {
+    uploads_.at(header.stream)->reply_bytes_taken += bytes;
+  }
   if (CarriesHeaders(header.type)) library_in_block_ = !header.has(kEndHeadersFlag);
   if (header.type == FrameType::kResetStream ||
       (header.type == FrameType::kHeaders && header.has(kEndStreamFlag))) {

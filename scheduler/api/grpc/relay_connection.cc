@@ -1,5 +1,7 @@
 #include "scheduler/api/grpc/relay_connection.h"
 
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <sys/epoll.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
@@ -9,6 +11,8 @@
 #include <cerrno>
 #include <chrono>
 #include <utility>
+
+#include "scheduler/api/tls_memory.h"
 
 namespace cistern::grpc_api {
 namespace {
@@ -26,6 +30,14 @@ constexpr int kToLibraryBufferBytes = 2 * kKiB;
 constexpr int kFromLibraryBufferBytes = 8 * kKiB;
 
 bool WouldBlock(ssize_t result) { return result < 0 && (errno == EAGAIN || errno == EINTR); }
+
+// A slow reader's system still acknowledges what it is sent, if only to say that it has no room.
+bool HasVanished(const Descriptor& connection, std::chrono::milliseconds timeout) {
+  tcp_info info{};
+  socklen_t size = sizeof info;
+  getsockopt(connection.get(), IPPROTO_TCP, TCP_INFO, &info, &size);
+  return info.tcpi_retransmits > 0 && std::chrono::milliseconds(info.tcpi_last_ack_recv) >= timeout;
+}
 
 void DropSent(std::string& bytes, size_t size) {
   bytes.erase(0, size);
@@ -115,7 +127,10 @@ int64_t RelayConnection::held_bytes() {
 bool RelayConnection::ShakeHands() {
   const Socket::Handshake progress = client_->socket.ShakeHands();
   client_is_full_ = progress == Socket::Handshake::kWantsToWrite;
-  if (progress != Socket::Handshake::kDone) return progress != Socket::Handshake::kFailed;
+  if (progress != Socket::Handshake::kDone) {
+    // What OpenSSL makes of a peer's certificates cannot be refused, but it need not be kept.
+    return progress != Socket::Handshake::kFailed && !ThreadTlsHeapIsFull();
+  }
   certificate_ = client_->socket.client_certificate();
 
   std::array<int, 2> ends{};
@@ -198,6 +213,8 @@ bool RelayConnection::IsReaderStalled(Clock::time_point now, bool crowded) {
   if (now < std::max(last_write_ + period, next_pace_check_)) return false;
   next_pace_check_ = now + period;
   if (client_->socket.delivered()) return false;
+  const std::chrono::milliseconds timeout = limits_.stall_timeout;
+  if (now - last_write_ >= timeout && HasVanished(tcp(), timeout)) return true;
   read_pace_.Note(client_->socket.TakenBytes(), now);
   return read_pace_.HasStalled(last_write_, now, crowded);
 }

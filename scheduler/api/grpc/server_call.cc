@@ -80,11 +80,11 @@ void ServerCall::OnEvent(Event event, bool ok) {
     return;
   }
   sending_since_.reset();
-  read_pace_.Note(bytes_written_, shared_.clock.Now());
   if (ok && !ending_) handler_->OnWritten();
 }
 
 void ServerCall::OnTick(Clock::time_point now, bool crowded) {
+  if (upload_) read_pace_.Note(upload_->reply_bytes_taken + rounding_bytes_, now);
   if (sending_since_ && read_pace_.HasStalled(*sending_since_, now, crowded)) {
     Cut(absl::DeadlineExceededError("the reply was left unread for too long"));
   }
@@ -114,7 +114,7 @@ void ServerCall::Read() {
 
 void ServerCall::Write(std::string message) {
   if (ending_) return;
-  bytes_written_ += std::max(std::ssize(message), kMinPacedBytes);
+  rounding_bytes_ += std::max<int64_t>(0, kMinPacedBytes - std::ssize(message));
   BeginSending();
   stream_.Write(ToBuffer(std::move(message)), TagOf(Event::kWritten));
 }

@@ -96,7 +96,7 @@ class ServerCall final : public Call {
   std::shared_ptr<MessageReader> reader_;  // Set while a message is wanted.
 
   ReadPace read_pace_;
-  int64_t bytes_written_ = 0;
+  int64_t rounding_bytes_ = 0;  // What short messages count for beyond their size.
   std::optional<Clock::time_point> sending_since_;  // Set while a write or the status is under way.
   bool ending_ = false;  // It has been finished, cut or closed: the handler hears no more.
   bool closed_ = false;

@@ -22,6 +22,7 @@ struct Upload {
   std::string bytes;  // Messages with their prefixes, from the first that has not been taken.
   bool ended = false;
   bool cancelled = false;
+  int64_t reply_bytes_taken = 0;  // So far, by the connection, in the other direction.
 
   // How much more HTTP/2's flow control lets the client send. It is negative after a client has
   // sent more before it knew our settings, and `overdraft` then pays for the excess.

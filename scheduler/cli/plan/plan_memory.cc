@@ -154,10 +154,12 @@ absl::StatusOr<MemoryPlan> PlanWithin(const Budget& budget, int most, const Plan
   while (percent > kLeanestPercent && !fits(useful_blocks)) --percent;
 
   const int affordable = MostBlocks(least, most, fits);
-  const int num_blocks =
-      machine.cgroup_bytes
-          ? BlocksLeavingSocketRoom(affordable, percent, *machine.cgroup_bytes, planner)
-          : affordable;
+  const bool gpu_has_own_memory = machine.gpu && !machine.gpu->shares_host_memory;
+  const bool pool_is_in_cgroup =
+      machine.cgroup_bytes && !gpu_has_own_memory && !flags.ranks_are_remote;
+  const int num_blocks = pool_is_in_cgroup ? BlocksLeavingSocketRoom(affordable, percent,
+                                                                     *machine.cgroup_bytes, planner)
+                                           : affordable;
   MemoryPlan plan = planner.WithBlocks(num_blocks, percent);
   plan.host.budget_bytes = budget.bytes;
   if (num_blocks < affordable) {
@@ -172,7 +174,7 @@ absl::StatusOr<MemoryPlan> PlanWithin(const Budget& budget, int most, const Plan
         "calls are cut to {}%",
         percent));
   }
-  if (machine.gpu && !machine.gpu->shares_host_memory && affordable < most) {
+  if (gpu_has_own_memory && affordable < most) {
     plan.notices.push_back(fmt::format(
         "the GPU has room for {} tokens, but {} leaves the host room to keep track of only {}",
         most * kBlockSize, budget.source, plan.num_kv_cache_tokens()));
