@@ -136,7 +136,7 @@ absl::StatusOr<ServedModel> LoadServedModel(const std::filesystem::path& model_d
   model.chat_encoder = std::make_shared<ChatEncoder>(*model.chat_template, *model.tokenizer,
                                                      chat_options.override_template.has_value());
   if (!model.chat_encoder->checks_messages()) {
-    model.notices.emplace_back("--chat-template does not write the text of a user's message");
+    model.notices.emplace_back("--chat-template does not write the text of any message");
   }
   AddEndOfTurnTokens(model);
   return model;

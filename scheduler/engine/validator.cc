@@ -45,7 +45,9 @@ absl::StatusOr<int> CheckMaxTokens(const SamplingDraft& draft, std::optional<int
   const int room = capacity.max_model_len - num_prompt_tokens;
   const int64_t max_tokens =
       draft.max_tokens.value_or(std::max(1, std::min(room, model_default.value_or(room))));
-  if (max_tokens < 0) return InvalidField("max_tokens", "must not be negative");
+  if (max_tokens < 0) {
+    return InvalidField("max_tokens", "must not be negative. Leave it out for the default");
+  }
   if (!capacity.Fits(num_prompt_tokens, max_tokens)) {
     return ContextError(
         "max_tokens", capacity.max_model_len,
@@ -80,7 +82,7 @@ absl::Status CheckStopStrings(const std::vector<std::string>& stops) {
     return InvalidField("stop", "has more than {} strings", kMaxStopStrings);
   }
   for (const std::string& stop : stops) {
-    if (stop.empty()) return FieldError("stop", "has an empty string");
+    if (stop.empty()) return FieldError("stop", "has an empty string. Leave that out");
     RETURN_IF_ERROR(CheckText("stop", stop, kMaxStopStringBytes));
   }
   return absl::OkStatus();

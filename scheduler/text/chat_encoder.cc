@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "scheduler/text/chat_markers.h"
 #include "scheduler/text/jinja/unicode.h"
 #include "scheduler/text/tool_calls.h"
 
@@ -43,20 +42,16 @@ ChatEncoder::ChatEncoder(const ChatTemplate& chat_template, const Tokenizer& tok
                          bool is_override)
     : template_(chat_template),
       tokenizer_(tokenizer),
-      markers_(std::make_unique<ChatMarkers>(ChatMarkers::Find(chat_template, tokenizer))),
-      call_form_(FindCallForm(chat_template)) {
+      call_form_(FindCallForm(chat_template)),
+      markers_(ChatMarkers::Find(chat_template, tokenizer, call_form_)),
+      checks_calls_(!WritesCallsWithoutNames(chat_template, call_form_)) {
   jinja::Template::Words words = chat_template.Words();
-  knows_developer_ =
-      words.literals.contains("developer") &&
-      RenderRoles(chat_template, {"developer", "user"}).find(TagOf(0)) != std::string::npos;
+  knows_developer_ = words.literals.contains("developer") &&
+                     HasTag(RenderRoles(chat_template, {"developer", "user"}), 0);
   variables_ = std::move(words.variables);
-  if (is_override) {
-    const std::string prompt = RenderRoles(chat_template, {"user"});
-    checks_messages_ = prompt.empty() || prompt.find(TagOf(0)) != std::string::npos;
-  }
+  // Any string in the template may be a role that it tests for.
+  checks_messages_ = !is_override || !WritesNoText(chat_template, words.literals);
 }
-
-ChatEncoder::~ChatEncoder() = default;
 
 bool ChatEncoder::TakesReasoningEffort(std::string_view effort) const {
   return effort.empty() || effort == "none" || variables_.contains("reasoning_effort");
@@ -73,14 +68,13 @@ absl::StatusOr<std::vector<TokenId>> ChatEncoder::Encode(Chat chat, const Option
   for (ChatMessage& message : chat.messages) Adapt(message);
   PassReasoningEffort(chat);
 
-  const bool null_content = call_form_.null_content;
-  RETURN_IF_ERROR(CheckMessages(chat, options.max_bytes,
-                                {.held_bytes = copy_bytes, .null_content = null_content}));
+  RETURN_IF_ERROR(CheckMessages(chat, options.max_bytes, copy_bytes));
   const bool must_not_reason =
       chat.reasoning_effort == "none" && chat.add_generation_prompt && !options.effort_is_optional;
-  ASSIGN_OR_RETURN(const ChatTemplate::Rendered prompt,
-                   template_.Render(std::move(chat), options.max_bytes,
-                                    {.null_content = null_content, .markers = markers_.get()}));
+  ASSIGN_OR_RETURN(
+      const ChatTemplate::Rendered prompt,
+      template_.Render(std::move(chat), options.max_bytes,
+                       {.null_content = call_form_.null_content, .markers = &markers_}));
   if (must_not_reason && jinja::WithoutTrailingSpace(prompt.text).ends_with("<think>")) {
     return Invalid(
         "reasoning_effort is 'none', but the model's chat template starts its reasoning all the "
@@ -89,7 +83,7 @@ absl::StatusOr<std::vector<TokenId>> ChatEncoder::Encode(Chat chat, const Option
   return tokenizer_.Encode(prompt.text, {.add_special_tokens = options.add_special_tokens,
                                          .literal = prompt.literal,
                                          .max_tokens = options.max_tokens,
-                                         .markers = &markers_->all()});
+                                         .markers = &markers_.all()});
 }
 
 void ChatEncoder::Adapt(ChatMessage& message) const {
@@ -124,13 +118,16 @@ absl::Status ChatEncoder::CheckVariables(const Chat& chat) const {
 }
 
 absl::Status ChatEncoder::CheckMessages(const Chat& chat, int64_t max_bytes,
-                                        RenderOptions options) const {
+                                        int64_t stand_in_bytes) const {
   if (!checks_messages_) return absl::OkStatus();
-  const auto rendered = template_.Render(StandInFor(chat), max_bytes, options);
+  const auto rendered = template_.Render(StandInFor(chat), max_bytes,
+                                         {.held_bytes = stand_in_bytes,
+                                          .extra_bytes = TagBytes(chat),
+                                          .null_content = call_form_.null_content});
   // The template may raise over the text that the tags replace. The chat itself will show that.
   if (absl::IsInvalidArgument(rendered.status())) return absl::OkStatus();
   RETURN_IF_ERROR(rendered.status());
-  return CheckNothingIsLeftOut(chat, rendered->text);
+  return CheckNothingIsLeftOut(chat, rendered->text, checks_calls_);
 }
 
 }  // namespace cistern

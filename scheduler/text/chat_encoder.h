@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
 #include <set>
 #include <string>
 #include <string_view>
@@ -9,13 +8,12 @@
 
 #include "common/ids.h"
 #include "common/status.h"
+#include "scheduler/text/chat_markers.h"
 #include "scheduler/text/chat_probe.h"
 #include "scheduler/text/chat_template.h"
 #include "scheduler/text/tokenizer.h"
 
 namespace cistern {
-
-class ChatMarkers;
 
 // Turns a chat as clients send it into tokens. It gives the chat the form that the template
 // expects, refuses one of which the template would leave out a part, and keeps a client's text from
@@ -30,11 +28,9 @@ class ChatEncoder {
   };
 
   // The template and the tokenizer must outlive it. `is_override` says that the operator chose the
-  // template: if such a one never writes a user's text, that is taken as meant.
+  // template: if such a one writes the text of no message, whatever its role, that is taken as
+  // meant.
   ChatEncoder(const ChatTemplate& chat_template, const Tokenizer& tokenizer, bool is_override);
-  ChatEncoder(const ChatEncoder&) = delete;
-  ChatEncoder& operator=(const ChatEncoder&) = delete;
-  ~ChatEncoder();
 
   // Whether the template can do what this `reasoning_effort` asks. Encode needs that.
   bool TakesReasoningEffort(std::string_view effort) const;
@@ -48,13 +44,14 @@ class ChatEncoder {
  private:
   void Adapt(ChatMessage& message) const;
   absl::Status CheckVariables(const Chat& chat) const;
-  absl::Status CheckMessages(const Chat& chat, int64_t max_bytes, RenderOptions options) const;
+  absl::Status CheckMessages(const Chat& chat, int64_t max_bytes, int64_t stand_in_bytes) const;
 
   const ChatTemplate& template_;
   const Tokenizer& tokenizer_;
-  std::unique_ptr<const ChatMarkers> markers_;
-  std::set<std::string> variables_;  // Those that the template reads.
   CallForm call_form_;
+  ChatMarkers markers_;
+  bool checks_calls_;
+  std::set<std::string> variables_;  // Those that the template reads.
   bool knows_developer_ = false;
   bool checks_messages_ = true;
 };

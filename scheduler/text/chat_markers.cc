@@ -4,7 +4,6 @@
 #include <string_view>
 #include <utility>
 
-#include "scheduler/text/chat_probe.h"
 #include "scheduler/text/pipeline/unicode.h"
 #include "scheduler/text/utf8.h"
 
@@ -48,7 +47,8 @@ std::string_view After(size_t message, std::string_view prompt) {
 
 }  // namespace
 
-ChatMarkers ChatMarkers::Find(const ChatTemplate& chat_template, const Tokenizer& tokenizer) {
+ChatMarkers ChatMarkers::Find(const ChatTemplate& chat_template, const Tokenizer& tokenizer,
+                              CallForm call_form) {
   const pipeline::AddedTokens& added = tokenizer.added_tokens();
   const TokenFinder between_turns = added.FinderFor(&AddedToken::content, CouldBeMarker);
   const TokenFinder anywhere = added.FinderFor(&AddedToken::content, [](const AddedToken& token) {
@@ -62,7 +62,7 @@ ChatMarkers ChatMarkers::Find(const ChatTemplate& chat_template, const Tokenizer
     AddMatches(anywhere, literal, all);
 
   // Prompts show the markers that a template builds from pieces, and where each one stands.
-  AddMatches(anywhere, RenderCall(chat_template, FindCallForm(chat_template)), all);
+  AddMatches(anywhere, RenderCall(chat_template, call_form), all);
   const std::string with_system = RenderRoles(chat_template, {"system", "user"});
   AddMatches(anywhere, with_system, all);
   AddMatches(between_turns, After(0, with_system), before_others);

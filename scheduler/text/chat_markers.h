@@ -5,6 +5,7 @@
 #include <set>
 
 #include "common/ids.h"
+#include "scheduler/text/chat_probe.h"
 #include "scheduler/text/chat_template.h"
 #include "scheduler/text/pipeline/marker_set.h"
 
@@ -15,7 +16,8 @@ namespace cistern {
 class ChatMarkers {
  public:
   // The tokenizer must outlive the result.
-  static ChatMarkers Find(const ChatTemplate& chat_template, const Tokenizer& tokenizer);
+  static ChatMarkers Find(const ChatTemplate& chat_template, const Tokenizer& tokenizer,
+                          CallForm call_form);
 
   const pipeline::MarkerSet& all() const { return all_; }
 

@@ -1,5 +1,6 @@
 #include "scheduler/text/chat_probe.h"
 
+#include <algorithm>
 #include <charconv>
 #include <utility>
 #include <vector>
@@ -19,6 +20,12 @@ constexpr size_t kTagDigits = 8;
 
 // Tags are numbered through the chat: a message's text, its `function_call`, then its `tool_calls`.
 size_t NumTags(const ChatMessage& message) { return 2 + ToolCallsOf(message).size(); }
+
+size_t NumTags(const Chat& chat) {
+  size_t count = 0;
+  for (const ChatMessage& message : chat.messages) count += NumTags(message);
+  return count;
+}
 
 bool HasText(const ChatMessage& message) { return message.content && !message.content->empty(); }
 
@@ -106,21 +113,25 @@ int64_t StandInBytes(const Chat& chat) {
   return static_cast<int64_t>(bytes);
 }
 
-absl::Status CheckNothingIsLeftOut(const Chat& chat, std::string_view stand_in_prompt) {
-  size_t num_tags = 0;
-  for (const ChatMessage& message : chat.messages) num_tags += NumTags(message);
-  const std::vector<bool> shown = FindTags(stand_in_prompt, num_tags);
+int64_t TagBytes(const Chat& chat) {
+  return static_cast<int64_t>(NumTags(chat) * (kTagPrefix.size() + kTagDigits));
+}
+
+absl::Status CheckNothingIsLeftOut(const Chat& chat, std::string_view stand_in_prompt,
+                                   bool check_calls) {
+  const std::vector<bool> shown = FindTags(stand_in_prompt, NumTags(chat));
 
   size_t first_tag = 0;
   for (size_t index = 0; index < chat.messages.size(); ++index) {
     const ChatMessage& message = chat.messages[index];
     bool has_calls = HasName(FunctionCallOf(message));
-    if (has_calls && !shown[first_tag + 1]) return CallIsLeftOut(index, "function_call");
+    if (check_calls && has_calls && !shown[first_tag + 1])
+      return CallIsLeftOut(index, "function_call");
     const auto calls = ToolCallsOf(message);
     for (size_t call = 0; call < calls.size(); ++call) {
       if (!HasName(&calls[call])) continue;
       has_calls = true;
-      if (shown[first_tag + 2 + call]) continue;
+      if (!check_calls || shown[first_tag + 2 + call]) continue;
       return CallIsLeftOut(index, fmt::format("tool_calls[{}]", call));
     }
     if (HasText(message) && !has_calls && !shown[first_tag]) {
@@ -141,6 +152,18 @@ std::string RenderRoles(const ChatTemplate& chat_template,
   return rendered.ok() ? std::move(rendered->text) : "";
 }
 
+bool WritesNoText(const ChatTemplate& chat_template, const std::set<std::string>& other_roles) {
+  const std::string prompt = RenderRoles(chat_template, {"user"});
+  if (prompt.empty() || HasTag(prompt, 0)) return false;
+  return std::ranges::none_of(other_roles, [&](const std::string& role) {
+    return HasTag(RenderRoles(chat_template, {role}), 0);
+  });
+}
+
+bool HasTag(std::string_view prompt, size_t number) {
+  return prompt.find(TagOf(number)) != std::string_view::npos;
+}
+
 std::string RenderCall(const ChatTemplate& chat_template, CallForm form) {
   const std::string value = TagOf(1);
   const Value arguments = form.arguments_as_text ? Value(fmt::format(R"({{"key": "{}"}})", value))
@@ -148,7 +171,7 @@ std::string RenderCall(const ChatTemplate& chat_template, CallForm form) {
   const Value id = "a12345678";  // Mistral's templates want nine characters.
   const Dict call = {{"id", id},
                      {"type", "function"},
-                     {"function", Dict{{"name", "tool"}, {"arguments", arguments}}}};
+                     {"function", Dict{{"name", TagOf(0)}, {"arguments", arguments}}}};
   Chat chat{.messages = {{"user", "Hello."},
                          {"assistant", "", {{"tool_calls", List{Value(call)}}}},
                          {"tool", "Done.", {{"name", "tool"}, {"tool_call_id", id}}}}};
@@ -164,10 +187,16 @@ CallForm FindCallForm(const ChatTemplate& chat_template) {
       const std::string prompt = RenderCall(chat_template, form);
       // A template that prints an object where it expects text writes Python's form of it.
       const bool is_python = prompt.find("{'key': ") != std::string::npos;
-      if (!is_python && prompt.find(TagOf(1)) != std::string::npos) return form;
+      if (!is_python && HasTag(prompt, 1)) return form;
     }
   }
   return {};
+}
+
+bool WritesCallsWithoutNames(const ChatTemplate& chat_template, CallForm form) {
+  if (chat_template.source().find("arguments") == std::string::npos) return false;
+  const std::string prompt = RenderCall(chat_template, form);
+  return !prompt.empty() && !HasTag(prompt, 0);
 }
 
 }  // namespace cistern

@@ -136,12 +136,12 @@ absl::Status Validate(const Chat& chat) {
 
 // What is left for the template once the chat has been turned into its variables.
 absl::StatusOr<jinja::Limits> LimitsFor(const Chat& chat, const MessageConverter& converter,
-                                        int64_t max_bytes, int64_t held_bytes) {
+                                        int64_t max_bytes, const RenderOptions& options) {
   // Room for the named tokens, the evaluator itself and an error's message.
-  int64_t input_bytes = 64 * kKiB + held_bytes;
+  int64_t input_bytes = 64 * kKiB + options.held_bytes;
   input_bytes += std::ssize(chat.template_kwargs) * static_cast<int64_t>(sizeof(Dict::value_type));
   for (const ChatMessage& message : chat.messages) input_bytes += converter.BytesFor(message);
-  int64_t max_text_bytes = max_bytes;
+  int64_t max_text_bytes = max_bytes + options.extra_bytes;
   if (chat.continue_final_message) {
     input_bytes += std::ssize(*chat.messages.back().content);
     max_text_bytes += kKiB;  // For the tag and the end of the turn, which are cut off.
@@ -222,8 +222,7 @@ absl::StatusOr<ChatTemplate::Rendered> ChatTemplate::Render(Chat chat, int64_t m
   max_bytes = std::min(max_bytes, kGiB);
   RETURN_IF_ERROR(Validate(chat));
   const MessageConverter converter(tokenizer_, options);
-  ASSIGN_OR_RETURN(const jinja::Limits limits,
-                   LimitsFor(chat, converter, max_bytes, options.held_bytes));
+  ASSIGN_OR_RETURN(const jinja::Limits limits, LimitsFor(chat, converter, max_bytes, options));
   if (chat.continue_final_message) TagForContinuation(*chat.messages.back().content);
 
   jinja::List messages;
@@ -251,7 +250,7 @@ absl::StatusOr<ChatTemplate::Rendered> ChatTemplate::Render(Chat chat, int64_t m
   }
   ASSIGN_OR_RETURN(jinja::Template::Output output, std::move(rendered));
   if (chat.continue_final_message) RETURN_IF_ERROR(CutAtTag(final_message, output));
-  if (std::ssize(output.text) > max_bytes) {
+  if (std::ssize(output.text) > max_bytes + options.extra_bytes) {
     return absl::OutOfRangeError(fmt::format("the rendered text is over {} bytes", max_bytes));
   }
   if (allow_special_tokens_) output.foreign.clear();

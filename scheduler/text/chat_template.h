@@ -25,6 +25,7 @@ struct ChatTemplateOptions {
 
 struct RenderOptions {
   int64_t held_bytes = 0;     // Of WorkingBytes, what the caller is using.
+  int64_t extra_bytes = 0;    // The text may pass `max_bytes` by this much. WorkingBytes stays.
   bool null_content = false;  // Give a message with no content `none`, and do not leave it out.
 
   // Says which markers in a message count as the template's own writing. May be null.

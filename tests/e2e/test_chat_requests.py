@@ -190,6 +190,12 @@ OTHER_TEMPLATES = {
         [HI, calling('{"a":true}', content=None)],
         'hif{"a": true}',
     ),
+    "calls_without_names": (
+        "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}"
+        "{{ c.function.arguments.city }}{% endfor %}{% endfor %}",
+        [HI, calling('{"city":"Oslo"}', content=None)],
+        "hiOslo",
+    ),
     "unknown_filter": (
         "{% for m in messages %}{% if m.role == 'tool' %}{{ m.content | from_json }}"
         "{% else %}{{ m.content if true else m is unheard_of }}{% endif %}{% endfor %}",
@@ -203,6 +209,22 @@ OTHER_TEMPLATES = {
 def test_other_templates_get_the_form_that_they_ask_for(serve, template, messages, text):
     server = serve("--chat-template", template)
     assert prompt_of(server, messages) == server.client.tokenize(text)
+
+
+def test_a_template_with_roles_of_its_own_does_not_drop_a_users_message(serve):
+    template = "{% for m in messages if m.role == 'human' %}{{ m.content }}{% endfor %}:"
+    server = serve("--chat-template", template)
+    assert prompt_of(server, [say("human", "hi")]) == server.client.tokenize("hi:")
+    assert "messages[0], whose role is 'user'" in refusal_of(server, [HI])
+
+
+def test_the_check_for_what_is_left_out_does_not_lower_the_limit_on_text(serve):
+    """A body of under 64 KiB may render to 128 KiB."""
+    server = serve(
+        "--chat-template", "{% for m in messages %}{{ m.content + '.' * 128 }}{% endfor %}"
+    )
+    reply = server.post("/tokenize", {"messages": [HI] * 1000})
+    assert reply.json().get("tokens") == server.client.tokenize(("hi" + "." * 128) * 1000)
 
 
 def count_markers(tokens):

@@ -60,6 +60,7 @@ def test_a_server_can_ignore_unknown_fields_but_not_constraints(serve):
         "messages": [{"role": "user", "content": [{"type": "text", "text": "hi", "x": 1}]}],
         "stream_options": {"x": 1},
         "reasoning_effort": "high",
+        "verbosity": "low",
     }
     assert answer(server, {**CHAT, **nested}) == answer(server, CHAT)
     constraints = {"tools": [{}], "response_format": {"type": "json_object"}, "guided_regex": "a"}

@@ -126,7 +126,7 @@ absl::StatusOr<GenerationRequest> ParseChatCompletion(JsonValue body, std::strin
 
   fields.Refuse({"tool_choice", "function_call"}, {R"("none")", R"("auto")"});
   fields.Refuse({"modalities"}, {R"(["text"])"});
-  fields.Refuse({"verbosity"}, {R"("medium")"});
+  fields.AllowNeutral({"verbosity"}, {R"("medium")"});
   fields.Refuse({"echo"}, {"false"});
   fields.Ignore({"parallel_tool_calls", "prediction"});
   RETURN_IF_ERROR(fields.Finish());
