@@ -6,6 +6,7 @@
 
 #include "common/file.h"
 #include "common/json_file.h"
+#include "scheduler/text/pipeline/declared_tokens.h"
 #include "scheduler/text/pipeline/marker_set.h"
 #include "scheduler/text/pipeline/stages.h"
 #include "scheduler/text/pipeline/vocab_files.h"
@@ -52,6 +53,7 @@ absl::StatusOr<nlohmann::json> ReadSettings(const std::filesystem::path& dir) {
   nlohmann::json files = nlohmann::json::object();
   for (const std::string name :
        {"tokenizer_config", "special_tokens_map", "added_tokens", "generation_config"}) {
+    if (name == "added_tokens" && !pipeline::HasOldLayout(Setting(files))) continue;
     absl::StatusOr<nlohmann::json> file = ReadJsonObject(dir / (name + ".json"));
     if (absl::IsNotFound(file.status())) continue;
     ASSIGN_OR_RETURN(files[name], std::move(file));

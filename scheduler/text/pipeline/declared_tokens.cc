@@ -9,11 +9,6 @@
 namespace cistern::pipeline {
 namespace {
 
-// Before there was an added_tokens_decoder, two other files held the tokens.
-bool HasOldLayout(const Setting& files) {
-  return files["tokenizer_config"]["added_tokens_decoder"].is_null();
-}
-
 std::vector<std::string> KeysOf(const Setting& object) {
   return object.Keys().value_or(std::vector<std::string>());
 }
@@ -51,13 +46,14 @@ absl::StatusOr<std::vector<AddedToken>> ReadTokensByTexts(const Setting& file,
 absl::Status AddSpecial(const Setting& setting, const AddedTokens& present, bool overrides,
                         std::vector<DeclaredToken>& declared) {
   const std::string text(ReadTokenText(setting).value_or(""));
-  if (text.empty() || present.FindContent(text) != nullptr) return absl::OkStatus();
+  if (text.empty()) return absl::OkStatus();
   const auto earlier = std::ranges::find_if(
       declared, [&](const DeclaredToken& each) { return each.token.content == text; });
   if (earlier != declared.end()) {
     earlier->token.special = earlier->token.special || overrides;
     return absl::OkStatus();
   }
+  if (present.FindContent(text) != nullptr) return absl::OkStatus();
   AddedToken token{.content = text};
   if (!setting.AsString().ok()) {
     ASSIGN_OR_RETURN(token, AddedToken::Read(setting));
@@ -69,6 +65,10 @@ absl::Status AddSpecial(const Setting& setting, const AddedTokens& present, bool
 }
 
 }  // namespace
+
+bool HasOldLayout(const Setting& files) {
+  return files["tokenizer_config"]["added_tokens_decoder"].is_null();
+}
 
 Setting TokenSetting(const Setting& files, std::string_view key) {
   Setting mapped = files["special_tokens_map"][key];
@@ -123,6 +123,9 @@ absl::StatusOr<std::vector<DeclaredToken>> ReadDeclaredTokens(const Setting& fil
     declared.push_back({std::move(token), id});
   }
   for (const Setting& named : NamedTokens(files)) {
+    // In the old layout, the tokenizer's own file stands in for added_tokens_decoder.
+    const AddedToken* own = present.FindContent(ReadTokenText(named).value_or(""));
+    if (is_old && own != nullptr) declared.push_back({*own});
     RETURN_IF_ERROR(AddSpecial(named, present, /*overrides=*/true, declared));
   }
   for (const Setting& extra : ExtraSpecialTokens(files)) {

@@ -13,6 +13,9 @@
 
 namespace cistern::pipeline {
 
+// Before there was an added_tokens_decoder, two other files held the tokens.
+bool HasOldLayout(const Setting& files);
+
 // A setting such as "bos_token", from the file that transformers takes it from.
 Setting TokenSetting(const Setting& files, std::string_view key);
 

@@ -125,9 +125,8 @@ absl::StatusOr<SentencePieceSettings> SentencePieceSettings::Read(const Setting&
 
   // Before there was an added_tokens_decoder, two other files held the tokens.
   TokenList tokens(vocabulary);
-  const bool is_old = config["added_tokens_decoder"].is_null();
-  RETURN_IF_ERROR(is_old ? tokens.AddByTexts(files["added_tokens"])
-                         : tokens.AddByIds(config["added_tokens_decoder"]));
+  RETURN_IF_ERROR(HasOldLayout(files) ? tokens.AddByTexts(files["added_tokens"])
+                                      : tokens.AddByIds(config["added_tokens_decoder"]));
 
   ASSIGN_OR_RETURN(const bool add_bos, config["add_bos_token"].AsBool(true));
   ASSIGN_OR_RETURN(const bool add_eos, config["add_eos_token"].AsBool(false));

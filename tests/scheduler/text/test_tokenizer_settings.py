@@ -66,6 +66,23 @@ def test_tokens_that_only_the_settings_declare_match(compare, tmp_path, files):
     compare_with(compare, tmp_path, "PreTrainedTokenizerFast", TEXTS)
 
 
+@pytest.mark.parametrize("decoder", [None, {}, {"1024": token("<new>")}], ids=str)
+def test_a_named_token_that_is_not_flagged_as_special_matches(compare, tmp_path, decoder):
+    TinyModel().write_without_weights(tmp_path)
+    added = json.loads((tmp_path / "tokenizer.json").read_text())["added_tokens"]
+    edit(tmp_path, "tokenizer", added_tokens=[*added, {"id": 1024, **token("<new>")}])
+    settings = {} if decoder is None else {"added_tokens_decoder": decoder}
+    edit(tmp_path, "tokenizer_config", eos_token="<new>", **settings)
+    compare_with(compare, tmp_path, "PreTrainedTokenizerFast", TEXTS)
+
+
+def test_an_added_tokens_file_that_is_superseded_is_not_read(compare, tmp_path):
+    TinyModel().write_without_weights(tmp_path)
+    edit(tmp_path, "tokenizer_config", added_tokens_decoder={"1024": token("<new>")})
+    (tmp_path / "added_tokens.json").touch()
+    compare_with(compare, tmp_path, "PreTrainedTokenizerFast", TEXTS)
+
+
 @pytest.fixture
 def vocab_folder(hub_file, tmp_path):
     model = json.loads(hub_file(MODEL, "tokenizer.json").read_text())["model"]
