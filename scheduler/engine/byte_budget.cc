@@ -27,7 +27,7 @@ void Charge::ShrinkTo(int64_t bytes) {
 }
 
 ChargeWaiter::ChargeWaiter(ChargeWaiter&& other) noexcept
-    : budget_(std::exchange(other.budget_, nullptr)), ticket_(other.ticket_) {}
+    : budget_(std::exchange(other.budget_, nullptr)), ticket_(std::move(other.ticket_)) {}
 
 ChargeWaiter& ChargeWaiter::operator=(ChargeWaiter&& other) noexcept {
   ChargeWaiter old(std::move(other));

@@ -99,6 +99,13 @@ def test_oversized_message_is_refused_from_its_first_five_bytes(patient):
         assert b"larger than 4194304 bytes" in connection.ending(stream)
 
 
+def test_header_that_cannot_be_parsed_leaves_no_line_in_the_log(patient):
+    with connect(patient) as connection:
+        connection.ending(connection.open(TOKENIZE, te="a stranger's words"))
+    assert patient.client.tokenize("a") == [97]
+    assert "a stranger's words" not in patient.log()
+
+
 def test_padded_and_split_frames_are_understood(patient):
     message = framed(pb.TokenizeRequest(text="\1" * 3000).SerializeToString())
     with connect(patient) as connection:

@@ -1,9 +1,10 @@
 #include "scheduler/api/grpc/frame_filter.h"
 
+#include <absl/strings/numbers.h>
+#include <absl/strings/str_split.h>
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <charconv>
 #include <utility>
 
 namespace cistern::grpc_api {
@@ -19,10 +20,6 @@ constexpr size_t kMaxControlFrameBytes = kKiB;
 
 // The library queues an answer to each ping and each change of settings, read or not.
 constexpr int kMaxUnanswered = 32;
-
-// Filler is whatever a client sends besides messages and headers. It may be this far ahead of the
-// useful bytes that the connection has carried.
-constexpr int64_t kMaxFillerBytes = 256 * kKiB;
 
 // A client may answer a small reply with window updates that are larger than it.
 constexpr int64_t kCreditPerReplyByte = 4;
@@ -53,11 +50,12 @@ std::string LiteralField(std::string_view name, std::string_view value) {
 std::string StreamTag::Format() const { return fmt::format("{}-{}", connection, stream); }
 
 std::optional<StreamTag> StreamTag::Parse(std::string_view text) {
-  const size_t dash = text.find('-');
-  if (dash == std::string_view::npos) return std::nullopt;
+  const std::pair<std::string, std::string> parts = absl::StrSplit(std::string(text), '-');
   StreamTag tag;
-  std::from_chars(text.data(), text.data() + dash, tag.connection);
-  std::from_chars(text.data() + dash + 1, text.data() + text.size(), tag.stream);
+  if (!absl::SimpleAtoi(parts.first, &tag.connection) ||
+      !absl::SimpleAtoi(parts.second, &tag.stream)) {
+    return std::nullopt;
+  }
   return tag;
 }
 
@@ -65,8 +63,7 @@ FrameFilter::FrameFilter(uint64_t connection_id, Shared& shared, std::function<v
     : connection_id_(connection_id),
       shared_(shared),
       wake_(std::move(wake)),
-      last_closed_(shared.clock.Now()),
-      credit_bytes_(kMaxFillerBytes) {}
+      last_closed_(shared.clock.Now()) {}
 
 FrameFilter::~FrameFilter() {
   while (!uploads_.empty()) Forget(uploads_.begin()->first);

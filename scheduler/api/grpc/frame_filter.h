@@ -79,6 +79,10 @@ class FrameFilter {
   std::optional<Clock::time_point> idle_since() const;
 
  private:
+  // Filler is whatever a client sends besides messages and headers. It may be this far ahead of the
+  // useful bytes that the connection has carried.
+  static constexpr int64_t kMaxFillerBytes = 256 * kKiB;
+
   bool Step(std::string_view& input);
   bool BeginFrame();
   size_t TakeData(std::string_view piece);
@@ -120,8 +124,8 @@ class FrameFilter {
   uint32_t last_stream_ = 0;
   Clock::time_point last_closed_;
 
-  int64_t credit_bytes_;    // How much filler it may still send.
-  int64_t data_bytes_ = 0;  // Since the connection's window was last topped up.
+  int64_t credit_bytes_ = kMaxFillerBytes;  // How much filler it may still send.
+  int64_t data_bytes_ = 0;                  // Since the connection's window was last topped up.
   int64_t overdrawn_bytes_ = 0;
   int num_unanswered_ = 0;  // Pings and settings.
   bool started_ = false;

@@ -19,8 +19,8 @@ inline constexpr int64_t kSocketReadBytes = 4 * kKiB;
 inline constexpr int64_t kMaxMetadataBytes = 4 * kKiB;
 inline constexpr int kMaxMetadataEntries = 32;  // Each costs gRPC four times what it counts.
 
-// A call's headers as they are sent. It is well over the limit on metadata, which ends only the
-// call, because this one ends the connection.
+// A call's headers as they are sent. It is well over the limit on metadata, so that a client that
+// is a little over that one gets gRPC's error before its connection closes.
 inline constexpr size_t kMaxHeaderBlockBytes = 8 * kKiB;
 
 // Once the library has this many calls that have no place yet, each connection may add only one.

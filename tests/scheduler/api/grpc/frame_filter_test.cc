@@ -126,7 +126,7 @@ class Readers : public testing::Test {
     return reader;
   }
 
-  ~Readers() override {
+  void TearDown() override {
     for (const std::shared_ptr<Upload>& upload : uploads_) upload->on_change = nullptr;
   }
 
