@@ -47,10 +47,9 @@ Digest DigestOf(std::string_view bytes) {
 }
 
 bool IsProxyHeader(std::string_view name) {
-  const std::string lower = Lowered(name);
-  return std::ranges::count(kProxyHeaders, lower) > 0 ||
+  return std::ranges::count(kProxyHeaders, name) > 0 ||
          std::ranges::any_of(kProxyHeaderPrefixes,
-                             [&](std::string_view prefix) { return lower.starts_with(prefix); });
+                             [&](std::string_view prefix) { return name.starts_with(prefix); });
 }
 
 std::string HostNameOf(std::string_view host) {

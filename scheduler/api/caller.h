@@ -28,7 +28,7 @@ struct Caller {
   const Descriptor* connection = nullptr;
 };
 
-// Whether proxies add a header of this name, and clients do not.
+// Whether proxies add a header of this name, and clients do not. `name` is in lower case.
 bool IsProxyHeader(std::string_view name);
 
 // Of "NAME:PORT" or "[ADDRESS]:PORT": the name or address alone, in lower case, with no final dot.

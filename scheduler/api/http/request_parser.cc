@@ -41,6 +41,8 @@ bool IsFraming(std::string_view name) {
 
 HttpError Malformed(std::string_view why) { return {400, fmt::format("malformed HTTP: {}", why)}; }
 
+HttpError BadLineEnd() { return Malformed("a line must end with CR LF"); }
+
 HttpError TooLong(std::string_view what, size_t limit) {
   return {431, fmt::format("{} over {} bytes", what, limit)};
 }
@@ -114,28 +116,36 @@ std::optional<HttpError> RequestParser::Parse(std::string_view& input, std::stri
 
 std::optional<HttpError> RequestParser::ParseHead(std::string_view& input) {
   while (!input.empty() && !head_done()) {
-    const char c = input.front();
-    input.remove_prefix(1);
-    if (++head_bytes_ > kMaxHeadBytes) return TooLong("the headers are", kMaxHeadBytes);
-    if (std::exchange(after_cr_, c == '\r') != (c == '\n')) {
-      return Malformed("a line must end with CR LF");
-    }
-    const bool is_first_line = !beast_->got_some();
-    if (c == '\n') {
-      if (std::optional<HttpError> error = EndLine()) return error;
-    } else if (absl::ascii_iscntrl(c) && c != '\t') {
-      if (c != '\r') return Malformed("the head has a control character");
-    } else if (is_first_line && line_.size() == kMaxRequestLineBytes) {
-      return TooLong("the request line is", kMaxRequestLineBytes);
-    } else if (is_first_line || line_.size() <= kMaxFieldBytes) {
-      line_ += c;
-    }
+    const std::string_view part = input.substr(0, input.find('\n'));
+    const bool ends_line = part.size() < input.size();
+    input.remove_prefix(part.size() + ends_line);
+    head_bytes_ += part.size() + ends_line;
+    if (head_bytes_ > kMaxHeadBytes) return TooLong("the headers are", kMaxHeadBytes);
+    std::optional<HttpError> error = AddToLine(part);
+    if (!error && ends_line) error = EndLine();
+    if (error) return error;
   }
   line_.shrink_to_fit();
   return std::nullopt;
 }
 
+// `part` has no LF, and may end with the line's CR.
+std::optional<HttpError> RequestParser::AddToLine(std::string_view part) {
+  if (part.empty()) return std::nullopt;
+  if (std::exchange(after_cr_, part.ends_with('\r'))) return BadLineEnd();
+  if (after_cr_) part.remove_suffix(1);
+  if (std::ranges::any_of(part, [](char c) { return absl::ascii_iscntrl(c) && c != '\t'; })) {
+    return Malformed("the head has a control character");
+  }
+  const bool is_first_line = !beast_->got_some();
+  const size_t limit = is_first_line ? kMaxRequestLineBytes : kMaxFieldBytes;
+  line_ += part.substr(0, limit + 1 - line_.size());
+  if (is_first_line && line_.size() > limit) return TooLong("the request line is", limit);
+  return std::nullopt;
+}
+
 std::optional<HttpError> RequestParser::EndLine() {
+  if (!std::exchange(after_cr_, false)) return BadLineEnd();
   const std::string line = std::exchange(line_, {});
   const bool is_first_line = !beast_->got_some();
   if (!is_first_line && !line.empty()) return AddHeader(line);

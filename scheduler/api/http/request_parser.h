@@ -45,6 +45,7 @@ class RequestParser {
   class Beast;
 
   std::optional<HttpError> ParseHead(std::string_view& input);
+  std::optional<HttpError> AddToLine(std::string_view part);
   std::optional<HttpError> EndLine();
   std::optional<HttpError> AddHeader(std::string_view line);
   std::optional<HttpError> FeedFraming();
