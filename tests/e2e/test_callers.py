@@ -2,6 +2,7 @@
 
 import os
 import socket
+import subprocess
 from dataclasses import replace
 
 import grpc
@@ -73,6 +74,19 @@ def test_a_proxy_that_leaves_no_trace_is_known_by_its_account(tiny_server, user,
         connection.connect(tiny_server.http_address)
         connection.sendall(head("POST", "/flush_cache"))
         assert reply.readline().split()[1] == status
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can run a program as another user")
+@pytest.mark.parametrize(("user", "allowed"), [(WWW_DATA, False), (1000, True)])
+def test_the_account_counts_over_grpc_too(tiny_server, user, allowed):
+    # By descriptor, as that user may be unable to enter the build's folder.
+    with tiny_server.binary.open("rb") as binary:
+        command = [f"/proc/self/fd/{binary.fileno()}", "flush"]
+        command += ["--server", tiny_server.grpc_address]
+        result = subprocess.run(
+            command, user=user, pass_fds=[binary.fileno()], capture_output=True, text=True
+        )
+    assert (result.returncode == 0, "account" in result.stderr) == (allowed, not allowed)
 
 
 def test_an_ssh_tunnel_may_control(tiny_server):

@@ -118,7 +118,7 @@ def test_a_body_waits_unread_for_room_and_gives_up_its_place_by_leaving(serve):
         assert [holder.read_head().status for holder in holders] == [100] * 3
         leaver, stayer = ask(largest + b" " * 9000), ask(largest)
         assert server.post(COMPLETIONS, SMALL).status == 200
-        assert server.status()["request_memory"]["used"] == 3 * LIMIT
+        server.wait_for_status(lambda status: status["request_memory"]["used"] == 3 * LIMIT)
 
         # Only the sending side, so that the server's closing can be seen.
         leaver.socket.shutdown(socket.SHUT_WR)
