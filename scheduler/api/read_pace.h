@@ -24,16 +24,15 @@ class ReadPace {
   explicit ReadPace(TimePoint::duration stall_timeout, int64_t taken_bytes = 0)
       : timeout_(stall_timeout), taken_bytes_(taken_bytes) {}
 
-  // Records how much the client has taken so far.
+  // Records how much the client has taken so far. The time that it earns adds up, so this suits a
+  // caller that sees a buffer go a piece at a time.
   void Note(int64_t taken_bytes, TimePoint now) {
-    if (taken_bytes <= taken_bytes_) return;
-    const int64_t bytes =
-        std::min(taken_bytes - taken_bytes_, kMaxEarnedTimeouts * kBytesPerTimeout);
-    taken_bytes_ = taken_bytes;
-    last_taken_ = now;
-    busy_until_ = std::min(std::max(busy_until_, now) + timeout_ / kBytesPerTimeout * bytes,
-                           now + kMaxEarnedTimeouts * timeout_);
+    Earn(taken_bytes, std::max(busy_until_, now), now);
   }
+
+  // For a caller that looks only when a write has been waiting, and so sees a whole buffer go at
+  // once. The time does not add up, so a client that takes little and often saves none.
+  void NoteWhileBlocked(int64_t taken_bytes, TimePoint now) { Earn(taken_bytes, now, now); }
 
   // For a write that has been waiting since `blocked_since`. Earned time does not count while the
   // server is `crowded`, as other clients then need what this one holds.
@@ -42,6 +41,16 @@ class ReadPace {
   }
 
  private:
+  void Earn(int64_t taken_bytes, TimePoint from, TimePoint now) {
+    if (taken_bytes <= taken_bytes_) return;
+    const int64_t bytes =
+        std::min(taken_bytes - taken_bytes_, kMaxEarnedTimeouts * kBytesPerTimeout);
+    taken_bytes_ = taken_bytes;
+    last_taken_ = now;
+    busy_until_ = std::clamp(from + timeout_ / kBytesPerTimeout * bytes, busy_until_,
+                             now + kMaxEarnedTimeouts * timeout_);
+  }
+
   TimePoint::duration timeout_;
   int64_t taken_bytes_;
   TimePoint last_taken_;

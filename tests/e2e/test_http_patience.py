@@ -52,11 +52,13 @@ def test_a_reader_that_stops_is_cut_off_and_logged_as_that(server):
     server.wait_until_clean()
 
 
-def test_a_slow_sender_that_never_stops_is_served(server):
-    request = post(COMPLETIONS, json.dumps(SMALL).encode().ljust(200 * KIB))
+@pytest.mark.parametrize("in_chunks", [False, True])
+def test_a_slow_sender_that_never_stops_is_served(server, in_chunks):
+    body = json.dumps(SMALL).encode().ljust(100 * KIB)
+    request = CHUNKED + chunked(body, 3000) if in_chunks else post(COMPLETIONS, body)
     with RawConnection(server) as connection:
-        for start in range(0, len(request), 8 * KIB):
-            connection.send(request[start : start + 8 * KIB])
+        for start in range(0, len(request), 4 * KIB):
+            connection.send(request[start : start + 4 * KIB])
             time.sleep(TIMEOUT / 10)
         assert connection.read().status == 200
 
@@ -118,6 +120,29 @@ def test_an_upload_that_stalls_later_gives_its_room_to_one_that_waits(patient):
             connection.send(large[8 * KIB :])
             statuses.append(connection.read().status)
         assert 408 in statuses and set(statuses) <= {200, 408}
+
+
+def test_a_small_chunked_body_does_not_wait_for_a_large_uploads_room(patient):
+    large = post(COMPLETIONS, json.dumps(SMALL).encode().ljust(4 * MIB))
+    small = CHUNKED + chunked(json.dumps(SMALL).encode().rjust(60 * KIB), 5000)
+    with ExitStack() as stack:
+        stalled = [stack.enter_context(RawConnection(patient, large[: 8 * KIB])) for _ in range(3)]
+        patient.wait_for_status(lambda status: status["request_memory"]["used"] == 12 * MIB)
+        assert [status_within_a_while(patient, small) for _ in range(20)] == [200] * 20
+        for connection in stalled:
+            connection.send(large[8 * KIB :])
+            assert connection.read().status == 200, "it had to give way"
+
+
+def test_chunked_bodies_that_cannot_be_read_ahead_wait_for_room(patient):
+    request = CHUNKED + chunked(json.dumps(SMALL).encode().rjust(60 * KIB), 5000)
+    with ExitStack() as stack:
+        senders = [stack.enter_context(RawConnection(patient, request[:-5])) for _ in range(20)]
+        patient.wait_for_status(lambda status: status["request_memory"]["used"] == 12 * MIB)
+        for connection in senders:
+            connection.send(request[-5:])
+        statuses = [connection.read().status for connection in senders]
+        assert 200 in statuses and set(statuses) <= {200, 408}
 
 
 def test_stalled_uploads_give_up_their_connections_when_none_is_left(serve):

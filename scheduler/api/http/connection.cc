@@ -149,7 +149,19 @@ void Connection::ReadFirstBytes() {
   if (!parser_->done()) Receive(&text);
   if (state_ != State::kReadingFirstBytes) return;
   text.shrink_to_fit();
-  if (parser_->done() || std::ssize(text) >= kFirstBodyBytes) WaitForRoom();
+  if (parser_->done() || (std::ssize(text) >= kFirstBodyBytes && !TryReadAhead())) WaitForRoom();
+}
+
+// A body of unknown size needs room for the largest, and so waits behind large uploads. Most are
+// small, so a chunked one is read on until it ends or proves large. False if it must stop here.
+bool Connection::TryReadAhead() {
+  const int64_t size = std::ssize(request_->exchange.body.text);
+  if (!parser_->head().chunked || size > kSmallBodyBytes) return false;
+  std::optional<Charge> charge = context_.read_ahead.TryCharge(size);
+  if (!charge) return false;
+  if (request_->read_ahead.bytes() == 0) last_read_ = since_ = context_.clock.Now();
+  request_->read_ahead = *std::move(charge);
+  return true;
 }
 
 void Connection::WaitForRoom() {
@@ -171,6 +183,7 @@ void Connection::TakeRoom() {
   Body& body = request_->exchange.body;
   body.charge = *std::move(room->result());
   body.text.reserve(body.charge.bytes());
+  request_->read_ahead = {};
   room.reset();
   AskForBody(State::kReadingBody);
   request_->upload_pace.emplace(body.charge.bytes(), since_);
@@ -200,9 +213,9 @@ void Connection::Receive(std::string* body) {
     const uint64_t due = state == State::kReadingBody ? parser_->body_bytes_due() : 0;
     const size_t wanted = std::clamp(due, kMinReadBytes, kMaxReadBytes);
     if (const std::optional<size_t> size = socket_.Read(std::span(buffer).first(wanted))) {
-      NoteUpload(*size);
       unparsed_.append(buffer.data(), *size);
       ParseInput(body);
+      if (body != nullptr && *size > 0) NoteUpload(*size);
     } else {
       Enter(State::kClosed);
     }

@@ -64,7 +64,7 @@ class Connection {
   enum class State : uint8_t {
     kShakingHands,
     kReadingHead,
-    kReadingFirstBytes,  // Of a body. They need no charge, so a sender that stalls here has none.
+    kReadingFirstBytes,  // Of a body. A sender that stalls here holds none of the bodies' room.
     kWaitingForRoom,
     kReadingBody,
     kReplying,
@@ -79,6 +79,7 @@ class Connection {
 
     const Route* route = nullptr;
     std::optional<Charge> seat;
+    Charge read_ahead;  // For the start of a chunked body, until the body has its room.
     std::optional<Pending<Charge>> room;
     ChargeWaiter place_in_line;
     std::optional<UploadPace> upload_pace;  // Set once the body has its room.
@@ -97,6 +98,7 @@ class Connection {
   std::optional<HttpError> TakeSeat();
   void AskForBody(State state);
   void ReadFirstBytes();
+  bool TryReadAhead();
   void WaitForRoom();
   void TakeRoom();
   void ReadBody();

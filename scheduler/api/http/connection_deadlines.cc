@@ -39,9 +39,10 @@ void Connection::OnTick(Shortage shortage) {
 
 // A body has the stall timeout afresh for each part of it, as a reply has.
 void Connection::NoteUpload(size_t num_bytes) {
-  if (num_bytes == 0 || state_ != State::kReadingBody || !request_->upload_pace) return;
+  std::optional<UploadPace>& pace = request_->upload_pace;
+  if (!pace && request_->read_ahead.bytes() == 0) return;  // These are still its first bytes.
   last_read_ = context_.clock.Now();
-  request_->upload_pace->OnBytes(static_cast<int64_t>(num_bytes), last_read_);
+  if (pace) pace->OnBytes(static_cast<int64_t>(num_bytes), last_read_);
   if (const int64_t size = std::ssize(request_->exchange.body.text);
       size >= request_->body_bytes_at_deadline + ReadPace::kBytesPerTimeout) {
     request_->body_bytes_at_deadline = size;
@@ -84,7 +85,7 @@ void Connection::CheckReader(TimePoint now, Shortage shortage) {
   const Duration period = std::min<Duration>(timeout / 4, std::chrono::seconds(1));
   if (now < std::max(since_ + period, next_pace_check_)) return;
   next_pace_check_ = now + period;
-  read_pace_.Note(socket_.TakenBytes(), now);
+  read_pace_.NoteWhileBlocked(socket_.TakenBytes(), now);
   const bool crowded = shortage.seats || shortage.memory;
   if (!read_pace_.HasStalled(since_, now, crowded)) return;
 

@@ -32,6 +32,22 @@ TEST(ReadPace, EarnedTimeIsBounded) {
   EXPECT_EQ(SecondsUntilCut(1'000'000, 1, 101), 100 + 65 * 30);
 }
 
+TEST(ReadPace, AClientThatTakesLittleAndOftenSavesNoTime) {
+  ReadPace pace(kTimeout);
+  for (int second = 1; second <= 600; ++second) {
+    pace.NoteWhileBlocked(int64_t{600} * second, kStart + seconds(second));
+  }
+  EXPECT_FALSE(pace.HasStalled(kStart, kStart + seconds(600 + 30), /*crowded=*/false));
+  EXPECT_TRUE(pace.HasStalled(kStart, kStart + seconds(600 + 35), /*crowded=*/false));
+}
+
+TEST(ReadPace, AFewMoreBytesDoNotCancelTheTimeForABuffer) {
+  ReadPace pace(kTimeout);
+  pace.NoteWhileBlocked(65'536, kStart);
+  pace.NoteWhileBlocked(65'600, kStart + seconds(1));
+  EXPECT_FALSE(pace.HasStalled(kStart, kStart + 16 * kTimeout, /*crowded=*/false));
+}
+
 TEST(ReadPace, OnACrowdedServerOnlyProgressCounts) {
   EXPECT_EQ(SecondsUntilCut(65'536, 218, 100, /*crowded=*/true), 30);
   EXPECT_EQ(SecondsUntilCut(100, 20, 11, /*crowded=*/true), 200 + 30);
