@@ -1,6 +1,7 @@
 """Times `cistern serve` from its start until it serves, with the weights in the page cache.
 
-With --baseline, it takes turns with another build, such as one of an earlier commit.
+With --baseline, it takes turns with another build, such as one of an earlier commit. Flags that it
+does not know go to `cistern serve`.
 """
 
 import argparse
@@ -10,9 +11,9 @@ import time
 from pathlib import Path
 
 
-def seconds_to_start(build_dir: Path, model: str) -> float:
+def seconds_to_start(build_dir: Path, model: str, extra: list[str]) -> float:
     flags = ["--device=cpu", "--kv-cache-tokens=4096", "--grpc-port=0", "--http-port=0"]
-    command = [str(build_dir / "bin" / "cistern"), "serve", model, *flags]
+    command = [str(build_dir / "bin" / "cistern"), "serve", model, *flags, *extra]
     began = time.monotonic()
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
@@ -31,13 +32,13 @@ def main() -> None:
     parser.add_argument("--build-dir", type=Path, default=Path("build"))
     parser.add_argument("--baseline", type=Path, metavar="BUILD_DIR")
     parser.add_argument("--runs", type=int, default=11)
-    arguments = parser.parse_args()
+    arguments, extra = parser.parse_known_args()
 
     builds = [arguments.build_dir]
     builds += [arguments.baseline] if arguments.baseline else []
-    seconds_to_start(builds[0], arguments.model)  # Fills the page cache.
+    seconds_to_start(builds[0], arguments.model, extra)  # Fills the page cache.
     rounds = [
-        [seconds_to_start(build, arguments.model) for build in builds]
+        [seconds_to_start(build, arguments.model, extra) for build in builds]
         for _ in range(arguments.runs)
     ]
     for build, times in zip(builds, zip(*rounds)):
