@@ -1,8 +1,6 @@
 // How both APIs open their ports.
 #pragma once
 
-#include <sys/socket.h>
-
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -11,6 +9,7 @@
 #include "common/descriptor.h"
 #include "common/serving_limits.h"
 #include "common/status.h"
+#include "common/tcp_listener.h"
 #include "common/units.h"
 
 namespace cistern {
@@ -20,13 +19,7 @@ namespace cistern {
 inline constexpr int64_t kNarrowSocketBytes = 48 * kKiB;
 inline constexpr int64_t kWideSocketBytes = 400 * kKiB;
 
-template <typename T>
-void SetOption(const Descriptor& socket, int level, int name, T value) {
-  setsockopt(socket.get(), level, name, &value, sizeof(value));
-}
-
-// A non-blocking listener, whose connections have narrow kernel buffers and send without delay.
-// `protocol` is for the error.
+// OpenListener, with narrow kernel buffers.
 absl::StatusOr<Descriptor> Listen(std::string_view protocol, const std::string& host, int port);
 
 // Widens a new connection's buffers, unless `num_open` others on its port may have all the wide
@@ -44,11 +37,6 @@ class SendGate {
  private:
   int64_t unchecked_bytes_ = 0;  // Allowed since the socket was last seen to have room.
 };
-
-int LocalPort(const Descriptor& listener);
-
-// Whether only this machine could reach a listener on `host`.
-bool IsLoopback(const std::string& host);
 
 // Whether the peer's system has acknowledged all that was written, or never will.
 bool IsDelivered(const Descriptor& connection);

@@ -11,7 +11,7 @@
 #include <string_view>
 
 #include "common/awake_clock.h"
-#include "scheduler/api/grpc/http2_frame.h"
+#include "common/http2_frame.h"
 #include "scheduler/api/grpc/upload.h"
 
 namespace cistern::grpc_api {

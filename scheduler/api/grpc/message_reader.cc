@@ -4,7 +4,7 @@
 #include <string>
 #include <utility>
 
-#include "scheduler/api/grpc/http2_frame.h"
+#include "common/http2_frame.h"
 #include "scheduler/api/read_pace.h"
 
 namespace cistern::grpc_api {

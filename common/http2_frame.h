@@ -8,7 +8,7 @@
 #include <string>
 #include <string_view>
 
-namespace cistern::grpc_api {
+namespace cistern {
 
 inline constexpr std::string_view kClientPreface = "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 inline constexpr size_t kFrameHeaderBytes = 9;
@@ -101,4 +101,4 @@ class FrameSplitter {
   size_t bytes_due_ = 0;
 };
 
-}  // namespace cistern::grpc_api
+}  // namespace cistern
