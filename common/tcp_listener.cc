@@ -57,6 +57,7 @@ absl::StatusOr<Descriptor> OpenListener(std::string_view protocol, const std::st
   if (!listener.valid()) return SystemError(errno, context);
   SetOption(listener, SOL_SOCKET, SO_REUSEADDR, 1);
   SetOption(listener, SOL_SOCKET, SO_KEEPALIVE, 1);
+  SetOption(listener, IPPROTO_IPV6, IPV6_V6ONLY, 0);  // Whatever the host's default is.
   if (buffer_bytes) SetBuffers(listener, *buffer_bytes);
   SetOption(listener, IPPROTO_TCP, TCP_NODELAY, 1);
   if (bind(listener.get(), &address->any, sizeof *address) != 0 ||

@@ -182,6 +182,7 @@ def test_every_call_needs_the_token(start_worker, refusal, tiny_model_dir, tmp_p
     for flags in ((), ("--worker-token-file", wrong)):
         stderr = refusal(tiny_model_dir, "--workers", worker.address, *flags)
         assert "the token is missing or wrong" in stderr
+    worker.state()  # The connection is let in, so that each call's own check is what refuses it.
     for method in worker_pb.DESCRIPTOR.services_by_name["WorkerService"].methods:
         request = getattr(worker_pb, method.input_type.name)()
         call = getattr(worker.stub, method.name)

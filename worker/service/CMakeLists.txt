@@ -1,5 +1,6 @@
 cistern_library(cistern_worker_service
-  SOURCES initializer.cc ping.cc step_stream.cc worker_flags.cc worker_main.cc worker_server.cc
+  SOURCES initializer.cc ping.cc step_stream.cc token_gate.cc worker_flags.cc worker_main.cc
+          worker_server.cc
   DEPS cistern_rpc cistern_worker_proto cistern_worker_runtime)
 set_source_files_properties(worker_main.cc
   PROPERTIES COMPILE_DEFINITIONS CISTERN_VERSION="${PROJECT_VERSION}")

@@ -1,9 +1,13 @@
 #include "worker/service/worker_server.h"
 
 #include <absl/strings/numbers.h>
+#include <fcntl.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
+#include <grpcpp/server_posix.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 
 #include <algorithm>
 #include <atomic>
@@ -11,6 +15,7 @@
 #include <cstdio>
 #include <future>
 #include <limits>
+#include <optional>
 #include <string_view>
 #include <thread>
 #include <utility>
@@ -21,9 +26,11 @@
 #include "common/rpc/grpc_status.h"
 #include "common/rpc/worker_address.h"
 #include "common/rpc/worker_codec.h"
+#include "common/tcp_listener.h"
 #include "worker/service/initializer.h"
 #include "worker/service/step_stream.h"
 #include "worker/service/tenancy.h"
+#include "worker/service/token_gate.h"
 
 namespace cistern {
 namespace {
@@ -137,7 +144,7 @@ class Service final
   absl::Status CheckToken(const grpc::ServerContext& context) const {
     const std::string& token = options_.credentials.token;
     if (token.empty() || IsToken(HeaderOf(context, kTokenHeader), token)) return absl::OkStatus();
-    return absl::UnauthenticatedError("the token is missing or wrong: see --worker-token-file");
+    return absl::UnauthenticatedError(kWrongToken);
   }
 
   // Runs `body` for a caller that has the token and is let in.
@@ -240,6 +247,20 @@ void SetConnectionRules(const WorkerServer::Options& options, grpc::ServerBuilde
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
 }
 
+// As in gRPC, 0.0.0.0 stands for IPv6's addresses too, if the host has any.
+absl::StatusOr<Descriptor> OpenPort(const std::string& address) {
+  const std::optional<std::string> host = HostOf(address);
+  int port = 0;
+  if (!host || !absl::SimpleAtoi(address.substr(address.rfind(':') + 1), &port)) {
+    return Invalid("cannot listen on {}", address);
+  }
+  if (host == "0.0.0.0" || host == "::") {
+    absl::StatusOr<Descriptor> both = OpenListener("a scheduler", "::", port);
+    return both.ok() ? std::move(both) : OpenListener("a scheduler", "0.0.0.0", port);
+  }
+  return OpenListener("a scheduler", *host, port);
+}
+
 class GrpcWorkerServer final : public WorkerServer {
  public:
   GrpcWorkerServer(Options options, Worker& worker)
@@ -247,6 +268,7 @@ class GrpcWorkerServer final : public WorkerServer {
 
   ~GrpcWorkerServer() override {
     if (server_ == nullptr) return;
+    gate_.reset();
     worker_.EndEpoch(worker_.epoch());  // Shutdown waits for the releases that are parked.
     server_->Shutdown(std::chrono::system_clock::now());
     release_queue_->Shutdown();
@@ -255,22 +277,41 @@ class GrpcWorkerServer final : public WorkerServer {
 
   int port() const override { return port_; }
 
-  bool Listen() {
+  absl::Status Listen() {
     grpc::ServerBuilder builder;
-    builder.AddListeningPort(options_.address, CredentialsFor(options_.credentials), &port_);
+    Descriptor gated_port;
+    // Otherwise the socket's permissions, or the handshake, keep strangers from the library.
+    if (!IsUnixAddress(options_.address) && !options_.credentials.uses_tls()) {
+      ASSIGN_OR_RETURN(gated_port, OpenPort(options_.address));
+    } else {
+      builder.AddListeningPort(options_.address, CredentialsFor(options_.credentials), &port_);
+    }
     SetConnectionRules(options_, builder);
     builder.RegisterService(&service_);
     // The capacity bounds a step, and is not known yet.
     builder.SetMaxReceiveMessageSize(-1);
     release_queue_ = builder.AddCompletionQueue();
     server_ = builder.BuildAndStart();
-    if (server_ == nullptr) return false;
+    if (server_ == nullptr) return absl::UnavailableError("cannot listen on " + options_.address);
     ExpectRelease(service_, *release_queue_);
     release_thread_ = std::thread([this] { ServeReleases(service_, *release_queue_); });
-    return true;
+    if (gated_port.valid()) {
+      port_ = LocalPort(gated_port);
+      gate_.emplace(std::move(gated_port), options_.credentials.token,
+                    std::bind_front(&GrpcWorkerServer::Serve, this));
+    }
+    return absl::OkStatus();
   }
 
  private:
+  void Serve(const Descriptor& connection) {
+    // A ping that is stuck behind other bytes would never time out.
+    SetOption(connection, IPPROTO_TCP, TCP_USER_TIMEOUT,
+              static_cast<int>(options_.scheduler_timeout.count() / 2));
+    const int for_library = fcntl(connection.get(), F_DUPFD_CLOEXEC, 0);
+    if (for_library >= 0) grpc::AddInsecureChannelFromFd(server_.get(), for_library);
+  }
+
   const Options options_;
   Worker& worker_;
   Service service_;
@@ -278,14 +319,14 @@ class GrpcWorkerServer final : public WorkerServer {
   std::unique_ptr<grpc::ServerCompletionQueue> release_queue_;
   std::unique_ptr<grpc::Server> server_;
   std::thread release_thread_;
+  std::optional<TokenGate> gate_;
 };
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<WorkerServer>> WorkerServer::Start(Options options, Worker& worker) {
-  const std::string address = options.address;
   auto server = std::make_unique<GrpcWorkerServer>(std::move(options), worker);
-  if (!server->Listen()) return absl::UnavailableError("cannot listen on " + address);
+  RETURN_IF_ERROR(server->Listen());
   return server;
 }
 
