@@ -1,30 +1,39 @@
 #include "common/model/part_reader.h"
 
 #include <algorithm>
-#include <array>
 #include <cstdint>
 #include <cstring>
+#include <vector>
 
 #include "common/units.h"
 
 namespace cistern {
 namespace {
 
-// Reads each column, which the file has in one run, and deals it out to the rows.
+// Reads columns, each of which the file has in one run, and deals them out to the rows. It takes
+// enough of them at once to fill a cache line of each row.
 template <typename Number>
 absl::Status ReadByColumns(const InputFile& file, const WeightPart& part, int first_row, int cols,
                            std::span<std::byte> out) {
-  const size_t row_bytes = cols * sizeof(Number);
-  const size_t num_rows = out.size() / row_bytes;
-  std::array<Number, 4 * kKiB / sizeof(Number)> piece{};
-  for (size_t row = 0; row < num_rows; row += piece.size()) {
-    const auto numbers = std::span(piece).first(std::min(piece.size(), num_rows - row));
-    for (int col = 0; col < cols; ++col) {
-      RETURN_IF_ERROR(file.Read(part.OffsetOf(first_row + static_cast<int>(row), col),
-                                std::as_writable_bytes(numbers)));
-      for (size_t i = 0; i < numbers.size(); ++i) {
-        std::memcpy(&out[((row + i) * row_bytes) + (col * sizeof(Number))], &numbers[i],
-                    sizeof(Number));
+  constexpr int kTileCols = 64 / sizeof(Number);
+  // Not a power of two, which would put a row's numbers in the same set of the cache.
+  constexpr size_t kTileRows = (4 * kKiB + 64) / sizeof(Number);
+  const size_t num_rows = out.size() / (cols * sizeof(Number));
+  std::vector<Number> tile(kTileCols * kTileRows);
+  for (size_t row = 0; row < num_rows; row += kTileRows) {
+    const size_t height = std::min(kTileRows, num_rows - row);
+    for (int col = 0; col < cols; col += kTileCols) {
+      const int width = std::min(kTileCols, cols - col);
+      for (int x = 0; x < width; ++x) {
+        RETURN_IF_ERROR(file.Read(part.OffsetOf(first_row + static_cast<int>(row), col + x),
+                                  std::as_writable_bytes(std::span(&tile[x * kTileRows], height))));
+      }
+      const Number* const from = tile.data();
+      for (size_t y = 0; y < height; ++y) {
+        std::byte* const to = &out[(((row + y) * cols) + col) * sizeof(Number)];
+        for (int x = 0; x < width; ++x) {
+          std::memcpy(&to[x * sizeof(Number)], &from[(x * kTileRows) + y], sizeof(Number));
+        }
       }
     }
   }
