@@ -1,6 +1,8 @@
 """A server runs the weights that it started with, and its identity names just those."""
 
 import json
+import os
+import shutil
 import subprocess
 
 import grpc
@@ -19,11 +21,10 @@ TOKENS = list(range(400, 410))
 OTHER_WEIGHTS = "is not the model that the scheduler has"
 
 
-def write_tuned(model, folder, tensors=("model.embed_tokens.weight",)):
-    """Writes the model with ten rows of each of the tensors changed."""
+def write_tuned(model, folder):
+    """Writes the model with ten rows of its embedding changed."""
     weights = model.weights()
-    for name in tensors:
-        weights[name][TOKENS] *= -1
+    weights["model.embed_tokens.weight"][TOKENS] *= -1
     return model.write(folder, weights)
 
 
@@ -123,11 +124,17 @@ def suspend_worker_while_it_loads(scheduler):
     return worker if proc_number(worker.pid, "io", "rchar") < 60 * MIB else None
 
 
+def clear_rows(folder, tensor, row_bytes):
+    """Overwrites ten rows of the tensor, in place."""
+    with (folder / "model.safetensors").open("r+b") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        file.seek(header[tensor]["data_offsets"][0] + TOKENS[0] * row_bytes, os.SEEK_CUR)
+        file.write(bytes(len(TOKENS) * row_bytes))
+
+
 def test_file_that_changes_while_it_is_loaded_is_refused(build_dir, tmp_path):
     model = TinyModel(vocab_size=128_000, hidden_size=256, layers=1)  # Two tensors of 62 MiB.
-    folder = model.write(tmp_path / "model")
-    both = ("model.embed_tokens.weight", "lm_head.weight")
-    tuned = (write_tuned(model, tmp_path / "tuned", both) / "model.safetensors").read_bytes()
+    folder = model.write(tmp_path)
     command = ["nice", "-19", build_dir / "bin" / "cistern", "serve", folder, "--device=cpu"]
     command += ["--threads=1", "--grpc-port=0", "--http-port=0", "--kv-cache-tokens=256"]
     for _ in range(20):
@@ -136,8 +143,8 @@ def test_file_that_changes_while_it_is_loaded_is_refused(build_dir, tmp_path):
         ) as scheduler:
             try:
                 if worker := suspend_worker_while_it_loads(scheduler):
-                    with (folder / "model.safetensors").open("r+b") as file:
-                        file.write(tuned)
+                    clear_rows(folder, "model.embed_tokens.weight", row_bytes=512)
+                    clear_rows(folder, "lm_head.weight", row_bytes=512)
                     worker.resume()
                     ending = next(
                         line
@@ -181,9 +188,9 @@ def test_identity_changes_with_all_that_decides_an_answer(serve, tmp_path):
         ),
         "template": lambda folder: (folder / "chat_template.jinja").write_text("{{ messages }}"),
     }
-    seen = {}
+    seen, original = {}, TinyModel().write(tmp_path / "original")
     for name, change in changes.items():
-        change(TinyModel().write(tmp_path / name))
+        change(shutil.copytree(original, tmp_path / name))
         server = serve(model=tmp_path / name)
         assert seen.setdefault(identity(server), name) == name
         server.stop()

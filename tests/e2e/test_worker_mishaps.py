@@ -75,32 +75,28 @@ def test_workers_ignore_sighup(serve, attach, start_worker):
         assert server.status()["epoch"] == 1
 
 
-def test_step_timeout_does_not_count_a_suspension(serve):
-    server = serve("--step-timeout", 4)  # The first ping is sent after 2 seconds.
-    with server.frozen():
-        call = server.client.start("abc", max_tokens=4, **GREEDY)
-        server.wait_for_requests(1)
-        with server.unresponsive():
-            time.sleep(4.5)
-        server.wait_for_requests(1)
-    assert len(collect(call)[0].tokens) == 4
-    assert server.status()["epoch"] == 1
-
-
-def test_recovery_timeout_does_not_count_a_suspension(serve, tmp_path):
+def test_timeouts_do_not_count_a_suspension(serve, tmp_path):
     folder = TinyModel().write(tmp_path / "volume")
-    server = serve("--recovery-timeout", 4, model=folder)
+    stepping = serve("--step-timeout", 4)  # The first ping is sent after 2 seconds.
+    recovering = serve("--recovery-timeout", 4, model=folder)
     away = folder.rename(tmp_path / "away")
-    server.workers()[0].kill()
-    wait_for(lambda: "config.json: No such file" in server.log(), "an attempt to fail")
-    with server.unresponsive():
-        time.sleep(4.5)
+    recovering.workers()[0].kill()
+    wait_for(lambda: "config.json: No such file" in recovering.log(), "an attempt to fail")
+    with recovering.unresponsive(), stepping.frozen():
+        call = stepping.client.start("abc", max_tokens=4, **GREEDY)
+        stepping.wait_for_requests(1)
+        with stepping.unresponsive():
+            time.sleep(4.5)
+        stepping.wait_for_requests(1)
+
     folder.mkdir()
     (folder / "config.json").write_text("[]")
-    wait_for(lambda: "expected a JSON object" in server.log(), "another attempt to fail")
+    wait_for(lambda: "expected a JSON object" in recovering.log(), "another attempt to fail")
     shutil.rmtree(folder)
     away.rename(folder)
-    server.wait_for_epoch(after=1)
+    recovering.wait_for_epoch(after=1)
+    assert len(collect(call)[0].tokens) == 4
+    assert stepping.status()["epoch"] == 1
 
 
 def test_ping_fails_for_a_frozen_worker(build_dir, start_worker):

@@ -5,6 +5,7 @@
 
 #include <fstream>
 #include <set>
+#include <span>
 #include <vector>
 
 #include "common/model/shard.h"
@@ -88,6 +89,27 @@ TEST_F(WeightDigestTest, MovingNumbersCounts) {
   std::swap(checkpoint_.tensors["model.layers.0.mlp.up_proj.weight"],
             checkpoint_.tensors["model.layers.1.mlp.up_proj.weight"]);
   EXPECT_TRUE(is_new()) << "two tensors";
+}
+
+TEST_F(WeightDigestTest, SwappingTwoRanksSlicesCounts) {
+  checkpoint_ = MakeCheckpoint({.vocab_size = 2048, .intermediate_size = 128});
+  std::set<uint64_t> seen;
+  const auto is_new = [&] {
+    checkpoint_.Write(dir_.path());
+    return seen.insert(DigestOf(0, 2).share + DigestOf(1, 2).share).second;
+  };
+  ASSERT_TRUE(is_new());
+  const auto swap_halves = [](std::span<float> numbers) {
+    std::ranges::rotate(numbers, numbers.begin() + (std::ssize(numbers) / 2));
+  };
+  for (const char* name : {"model.embed_tokens.weight", "model.layers.0.mlp.up_proj.weight",
+                           "model.layers.0.self_attn.q_proj.weight"}) {
+    swap_halves(checkpoint_.tensors[name].values);
+    EXPECT_TRUE(is_new()) << "the rows of " << name;
+  }
+  const std::span<float> down = checkpoint_.tensors["model.layers.0.mlp.down_proj.weight"].values;
+  for (size_t start = 0; start < down.size(); start += 128) swap_halves(down.subspan(start, 128));
+  EXPECT_TRUE(is_new()) << "columns";
 }
 
 TEST_F(WeightDigestTest, RankWithAnotherCopyOfWhatRankZeroHoldsIsRefused) {
