@@ -14,6 +14,7 @@
 #include <type_traits>
 
 #include "common/model/buffer_sizes.h"
+#include "hwy/cache_control.h"
 #include "kernels/cpu/indexing.h"
 #include "kernels/cpu/matrix_kernel.h"
 #include "kernels/cpu/pairs-inl.h"
@@ -55,14 +56,29 @@ int PlaceInPanel(int output) {
   return std::is_same_v<Stored, Bf16> ? (2 * (i % kLanes)) + (i / kLanes) : i;
 }
 
-// Transposes a whole panel's rows into it, by squares of one short vector a side. Returns how many
-// columns that covers.
+// A vector of 128-bit blocks, each from `col` of another row: `rows[0]`, `rows[kStep]` and so on.
+template <int kStep, typename Tag>
+HWY_INLINE hn::Vec<Tag> LoadBlocks(Tag tag, const hn::TFromD<Tag>* const* rows, int col) {
+  constexpr int kCount = hn::MaxLanes(Tag());
+  if constexpr (kCount == kStep) {
+    return hn::LoadU(tag, rows[0] + col);
+  } else {
+    const hn::Half<Tag> half;
+    return hn::Combine(tag, LoadBlocks<kStep>(half, rows + (kCount / 2), col),
+                       LoadBlocks<kStep>(half, rows, col));
+  }
+}
+
+// Transposes a whole panel's rows into it, by squares of 128 bits a side, one in each block of the
+// vectors. Returns how many columns that covers. The stores pass the cache by, so that the panel's
+// old contents are never read.
 template <typename Stored>
 int PackSquares(const Stored* rows, int cols, Stored* panel) {
   using Bits = hwy::UnsignedFromSize<sizeof(Stored)>;
-  const hn::Full128<Bits> side;
-  constexpr int kSide = hn::MaxLanes(side);
-  using Square = hn::Vec<decltype(side)>[kSide];
+  const hn::ScalableTag<Bits> tag;
+  constexpr int kSide = 16 / sizeof(Bits);
+  constexpr int kPlaces = hn::MaxLanes(tag);
+  using Squares = hn::Vec<decltype(tag)>[kSide];
 
   std::array<const Bits*, kPanelWidth> row_at{};
   for (int row = 0; row < kPanelWidth; ++row) {
@@ -70,26 +86,27 @@ int PackSquares(const Stored* rows, int cols, Stored* panel) {
   }
   int col = 0;
   for (; col + kSide <= cols; col += kSide) {
-    for (int place = 0; place < kPanelWidth; place += kSide) {
-      Square square;
+    for (int place = 0; place < kPanelWidth; place += kPlaces) {
+      Squares squares;
       CISTERN_UNROLL for (int i = 0; i < kSide; ++i) {
-        square[i] = hn::LoadU(side, row_at[place + i] + col);
+        squares[i] = LoadBlocks<kSide>(tag, &row_at[place + i], col);
       }
       // Each riffle of the two halves moves one bit of the row's index into the column's.
       CISTERN_UNROLL for (int bit = 1; bit < kSide; bit *= 2) {
-        Square old;
-        CISTERN_UNROLL for (int i = 0; i < kSide; ++i) old[i] = square[i];
+        Squares old;
+        CISTERN_UNROLL for (int i = 0; i < kSide; ++i) old[i] = squares[i];
         CISTERN_UNROLL for (int i = 0; i < kSide; i += 2) {
-          square[i] = hn::InterleaveLower(side, old[i / 2], old[(i + kSide) / 2]);
-          square[i + 1] = hn::InterleaveUpper(side, old[i / 2], old[(i + kSide) / 2]);
+          squares[i] = hn::InterleaveLower(tag, old[i / 2], old[(i + kSide) / 2]);
+          squares[i + 1] = hn::InterleaveUpper(tag, old[i / 2], old[(i + kSide) / 2]);
         }
       }
       CISTERN_UNROLL for (int i = 0; i < kSide; ++i) {
-        hn::StoreU(square[i], side,
+        hn::Stream(squares[i], tag,
                    reinterpret_cast<Bits*>(RowOf(panel, col + i, kPanelWidth) + place));
       }
     }
   }
+  hwy::FlushStream();
   return col;
 }
 
