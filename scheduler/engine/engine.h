@@ -45,10 +45,6 @@ class Engine {
   // scratch back to the system. Replies with the bytes freed. While it still waits, it is called
   // off by a Wake, with ABORTED, or by dropping the hold; the server then takes requests again.
   [[nodiscard]] virtual Hold BeginSleep(Reply<int64_t> reply) = 0;
-  void Sleep(Reply<int64_t> reply) {
-    const auto hold = std::make_shared<Hold>();
-    *hold = BeginSleep([hold, reply = std::move(reply)](auto bytes) { reply(std::move(bytes)); });
-  }
 
   // Replies with the bytes taken back. After a failure the server is still asleep.
   virtual void Wake(Reply<int64_t> reply) = 0;
