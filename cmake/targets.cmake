@@ -11,6 +11,7 @@ endfunction()
 
 # cistern_test(name [OPTIMIZED] SOURCES files... DEPS libraries...)
 # Test code is compiled without optimisation, in a third of the time, unless it says OPTIMIZED.
+# The target unit_tests builds them all, and each one's tests have its name as their ctest label.
 function(cistern_test name)
   cmake_parse_arguments(ARG "OPTIMIZED" "" "SOURCES;DEPS" ${ARGN})
   add_executable(${name} ${ARG_SOURCES})
@@ -21,6 +22,7 @@ function(cistern_test name)
   else()
     cistern_use_headers(${name} cistern_unoptimized_tests)
   endif()
+  add_dependencies(unit_tests ${name})
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST
-                       PROPERTIES TIMEOUT 300 ENVIRONMENT RC_PARAMS=seed=1)
+                       PROPERTIES TIMEOUT 300 ENVIRONMENT RC_PARAMS=seed=1 LABELS ${name})
 endfunction()

@@ -24,11 +24,10 @@ endif()
 
 if(CISTERN_FUZZ)
   set(CISTERN_SANITIZE address,undefined)
-  set(CMAKE_CXX_FLAGS_RELEASE "-O1 -DNDEBUG")
-  add_compile_options(-fsanitize=fuzzer-no-link)
 endif()
 
 if(CISTERN_SANITIZE)
+  set(CMAKE_CXX_FLAGS_RELEASE "-O1 -DNDEBUG")
   add_compile_options(-fsanitize=${CISTERN_SANITIZE} -fno-sanitize-recover=all -g1)
   add_link_options(-fsanitize=${CISTERN_SANITIZE})
 endif()

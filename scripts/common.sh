@@ -3,6 +3,8 @@
 # shellcheck shell=bash disable=SC2034,SC2154
 
 build_dir=$root/build
+asan_dir=$build_dir/fuzz # The fuzzers and the tests share it.
+tsan_dir=$build_dir/tsan
 venv_dir=$root/.venv
 
 # Debian 12's default Boost is too old; later releases, and Ubuntu 24.04, have a newer one.
@@ -159,6 +161,17 @@ has_target() {
   ninja -C "$1" --quiet build.ninja >/dev/null
   ninja -C "$1" -t query "$2" >/dev/null 2>&1
 }
+
+clang_options=(-DCMAKE_C_COMPILER=clang-22 -DCMAKE_CXX_COMPILER=clang++-22)
+
+use_sanitizers() {
+  # llvm-22 has the symbolizer, which names the frames of a crash.
+  install_packages "${test_packages[@]}" clang-22 libclang-rt-22-dev llvm-22
+  export UBSAN_OPTIONS=print_stacktrace=1:${UBSAN_OPTIONS:-}
+}
+
+# build_with_asan TARGET...: and with UBSan.
+build_with_asan() { build "$asan_dir" "${clang_options[@]}" -DCISTERN_FUZZ=ON "$@"; }
 
 # Makes .venv match tests/requirements.txt, and puts it first on the PATH.
 use_venv() {

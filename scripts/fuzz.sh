@@ -7,19 +7,17 @@ root=$(dirname "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")")
 source "$root/scripts/common.sh"
 cd "$root"
 
-fuzz_dir=$build_dir/fuzz
-
 # fuzz NAME. Starts from the committed seeds alone, so that a run can be repeated.
 fuzz() {
-  local name=$1 corpus=$fuzz_dir/corpus/$1 log=$fuzz_dir/$1.log
+  local name=$1 corpus=$asan_dir/corpus/$1 log=$asan_dir/$1.log
   local arguments=(-seed="${FUZZ_SEED:-1}" -max_total_time="$seconds" -timeout=30
-    -artifact_prefix="$fuzz_dir/$name-" "$corpus")
+    -artifact_prefix="$asan_dir/$name-" "$corpus")
   [[ ! -d tests/fuzz/seeds/$name ]] || arguments+=("tests/fuzz/seeds/$name")
   [[ ! -f tests/fuzz/$name.dict ]] || arguments+=(-dict="tests/fuzz/$name.dict")
   rm -rf "$corpus"
   mkdir -p "$corpus"
 
-  if ! "$fuzz_dir/test-bin/${name}_fuzz" "${arguments[@]}" >"$log" 2>&1; then
+  if ! "$asan_dir/test-bin/${name}_fuzz" "${arguments[@]}" >"$log" 2>&1; then
     tail -n 100 "$log" >&2
     return 1
   fi
@@ -39,12 +37,9 @@ for name in "$@"; do
   [[ -f tests/fuzz/${name}_fuzz.cc ]] || die "no fuzzer is called $name; there are: ${known[*]}"
 done
 
-# llvm-22 has the symbolizer, which names the frames of a crash.
-install_packages "${test_packages[@]}" clang-22 libclang-rt-22-dev llvm-22
-build "$fuzz_dir" -DCISTERN_FUZZ=ON -DCMAKE_C_COMPILER=clang-22 -DCMAKE_CXX_COMPILER=clang++-22 \
-  "${@/%/_fuzz}"
+use_sanitizers
+build_with_asan "${@/%/_fuzz}"
 
-export UBSAN_OPTIONS=print_stacktrace=1:${UBSAN_OPTIONS:-}
 failed=()
 for name in "$@"; do fuzz "$name" || failed+=("$name"); done
 ((${#failed[@]} == 0)) || die "failed: ${failed[*]}"

@@ -5,6 +5,8 @@ include(GoogleTest)
 
 cistern_header_set(cistern_unoptimized_tests HEADERS <gmock/gmock.h> DEPS GTest::gmock OPTIONS -O0)
 
+add_custom_target(unit_tests)
+
 add_subdirectory(support)
 add_subdirectory(common)
 add_subdirectory(common/model)

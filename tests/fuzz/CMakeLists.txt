@@ -1,3 +1,21 @@
+if(CISTERN_FUZZ)
+  cistern_header_set(cistern_covered_headers OPTIONS -fsanitize=fuzzer-no-link)
+endif()
+
+# Has the target, and our libraries that it links, report their coverage to libFuzzer. That makes
+# code many times slower, and the sanitizers' tests share this build, so it goes no further. The core,
+# the generated messages and the tests' support are linked, but no fuzzer's input reaches them.
+function(report_coverage target)
+  if(NOT target MATCHES "^cistern_|_fuzz$" OR target MATCHES "_(core|headers|proto|test_support)$")
+    return()
+  endif()
+  cistern_use_headers(${target} cistern_covered_headers)
+  get_target_property(libraries ${target} LINK_LIBRARIES)
+  foreach(library IN LISTS libraries)
+    report_coverage(${library})
+  endforeach()
+endfunction()
+
 # cistern_fuzzer(name DEPS libraries...)
 # Builds <name>_fuzz.cc. Its seeds are in seeds/<name>/ and its dictionary, if any, is <name>.dict.
 # Without CISTERN_FUZZ the file is only compiled, so that it keeps building and clang-tidy sees it.
@@ -14,12 +32,16 @@ function(cistern_fuzzer name)
     cistern_use_headers(${target} cistern_unoptimized_tests)
   endif()
   target_link_libraries(${target} PRIVATE ${ARG_DEPS})
+  if(CISTERN_FUZZ)
+    report_coverage(${target})
+  endif()
 endfunction()
 
-cistern_fuzzer(tokenizer_file DEPS cistern_text)
+cistern_fuzzer(tokenizer_file DEPS cistern_text cistern_test_support)
 cistern_fuzzer(tokenizer_text DEPS cistern_text)
 cistern_fuzzer(safetensors DEPS cistern_model_spec)
 cistern_fuzzer(torch_file DEPS cistern_model_spec)
 cistern_fuzzer(request_json DEPS cistern_http_json)
 cistern_fuzzer(template DEPS cistern_jinja)
 cistern_fuzzer(batch_input DEPS cistern_batch_rows)
+cistern_fuzzer(http2_frames DEPS cistern_grpc_api)
