@@ -1,8 +1,14 @@
 #include "tests/worker/allocation_guard.h"
 
+#include <unistd.h>
+
 #include <atomic>
 #include <cerrno>
 #include <cstddef>
+#include <filesystem>
+#include <fstream>
+#include <string>
+#include <thread>
 
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-*): the C library fixes these names.
 
@@ -70,8 +76,28 @@ int posix_memalign(void** memory, size_t alignment, size_t size) noexcept {
 // NOLINTEND(bugprone-reserved-identifier, readability-*)
 
 namespace cistern {
+namespace {
 
-AllocationGuard::AllocationGuard() : start_(Allocations()) {}
+bool IsAnotherThreadRunnable() {
+  for (const auto& thread : std::filesystem::directory_iterator("/proc/self/task")) {
+    if (thread.path().filename() == std::to_string(gettid())) continue;
+    std::string stat;  // "ID (NAME) STATE ..."
+    std::getline(std::ifstream(thread.path() / "stat"), stat);
+    if (stat.find(") S ") == std::string::npos) return true;
+  }
+  return false;
+}
+
+// A sanitizer allocates when a thread first runs, which on a busy machine can be long after the
+// thread was made.
+int64_t AllocationsOnceOtherThreadsSleep() {
+  while (IsAnotherThreadRunnable()) std::this_thread::yield();
+  return Allocations();
+}
+
+}  // namespace
+
+AllocationGuard::AllocationGuard() : start_(AllocationsOnceOtherThreadsSleep()) {}
 
 int64_t AllocationGuard::num_allocations() const { return Allocations() - start_; }
 
