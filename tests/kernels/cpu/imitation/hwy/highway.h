@@ -57,8 +57,10 @@ struct Tag {
 
 template <typename T>
 using ScalableTag = Tag<T, 16>;
-template <typename T>
-using Full128 = Tag<T, 16 / sizeof(T)>;
+template <typename D>
+using TFromD = D::Lane;
+template <typename D>
+using Half = Tag<TFromD<D>, sizeof(typename D::Type) / sizeof(TFromD<D>) / 2>;
 template <typename T, typename D>
 using Rebind = Tag<T, 16>;
 template <typename D>
@@ -109,6 +111,11 @@ Vec<D> LoadU(D, const typename D::Lane* from) {
 template <typename D>
 void StoreU(const Vec<D>& v, D, typename D::Lane* to) {
   std::memcpy(to, &v, sizeof(v));
+}
+template <typename D>
+void Stream(const Vec<D>& v, D tag, typename D::Lane* to) {
+  if (reinterpret_cast<uintptr_t>(to) % sizeof(v) != 0) __builtin_trap();
+  StoreU(v, tag, to);
 }
 
 inline float ExtractLane(FloatVector v, size_t i) { return v.raw[i]; }
@@ -192,8 +199,19 @@ FloatVector Reduce(FloatVector v, const auto& fold) {
 }
 
 template <typename D>
-[[gnu::noinline]] Vec<D> Interleave(D tag, Vec<D> a, Vec<D> b, size_t first) {
-  return FromLanes(tag, [&](size_t i) { return (i % 2 == 0 ? a : b).raw[first + (i / 2)]; });
+[[gnu::noinline]] Vec<D> Combine(D tag, Vec<Half<D>> upper, Vec<Half<D>> lower) {
+  const size_t half = MaxLanes(tag) / 2;
+  return FromLanes(tag, [&](size_t i) { return (i < half ? lower : upper).raw[i % half]; });
+}
+
+// Takes the lower (0) or upper (1) half of each 128-bit block.
+template <typename D>
+[[gnu::noinline]] Vec<D> Interleave(D tag, Vec<D> a, Vec<D> b, size_t half) {
+  constexpr size_t kBlock = 16 / sizeof(TFromD<D>);
+  return FromLanes(tag, [&](size_t i) {
+    const size_t in_block = i % kBlock;
+    return (i % 2 == 0 ? a : b).raw[i - in_block + (half * kBlock / 2) + (in_block / 2)];
+  });
 }
 template <typename D>
 Vec<D> InterleaveLower(D tag, Vec<D> a, Vec<D> b) {
@@ -201,7 +219,7 @@ Vec<D> InterleaveLower(D tag, Vec<D> a, Vec<D> b) {
 }
 template <typename D>
 Vec<D> InterleaveUpper(D tag, Vec<D> a, Vec<D> b) {
-  return Interleave(tag, a, b, MaxLanes(tag) / 2);
+  return Interleave(tag, a, b, 1);
 }
 
 inline Vector<uint16_t, 16> TruncateTo(ScalableTag<uint16_t> tag, WordVector v) {
