@@ -1,9 +1,10 @@
-// The reader agrees with nlohmann's parser, the writer's strings read back, and every route's
-// parser takes any JSON.
+// The reader agrees with nlohmann's parser, the writer's strings read back, every route's
+// parser takes any JSON, and no chat forges a turn.
 #include <cstddef>
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <variant>
 
 #include "common/check.h"
 #include "scheduler/api/http/generation_request.h"
@@ -11,6 +12,7 @@
 #include "scheduler/api/http/json_writer.h"
 #include "scheduler/api/http/tokenizer_request.h"
 #include "scheduler/text/utf8.h"
+#include "tests/fuzz/chat_check.h"
 #include "tests/scheduler/api/http/json_tree.h"
 
 namespace cistern {
@@ -52,11 +54,16 @@ void Fuzz(std::string_view bytes) {
   CompareWithNlohmann(bytes, body);
   CheckOutcome(body.status());
   if (!body.ok()) return;
-  CheckOutcome(ParseCompletion(*body, "m").status());
-  CheckOutcome(ParseChatCompletion(*body, "m").status());
-  CheckOutcome(ParseSglangGenerate(*body, "m").status());
-  CheckOutcome(ParseTokenize(*body, "m").status());
-  CheckOutcome(ParseDetokenize(*body, "m").status());
+  for (const bool ignore_unknown : {false, true}) {
+    CheckOutcome(ParseCompletion(*body, "m", ignore_unknown).status());
+    CheckOutcome(ParseChatCompletion(*body, "m", ignore_unknown).status());
+    CheckOutcome(ParseSglangGenerate(*body, "m", ignore_unknown).status());
+    CheckOutcome(ParseTokenize(*body, "m", ignore_unknown).status());
+    CheckOutcome(ParseDetokenize(*body, "m", ignore_unknown).status());
+  }
+  if (const auto request = ParseChatCompletion(*body, "m", /*ignore_unknown=*/true); request.ok()) {
+    CheckChat(std::get<Chat>(request->draft.prompts.front()));
+  }
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include "common/check.h"
 #include "scheduler/text/tokenizer.h"
 #include "scheduler/text/utf8.h"
+#include "tests/support/temp_dir.h"
 
 namespace cistern {
 namespace {
@@ -36,12 +37,30 @@ void Check(const absl::StatusOr<std::unique_ptr<Tokenizer>>& loaded) {
   }
 }
 
+std::string_view PopLine(std::string_view& text) {
+  const std::string_view line = text.substr(0, text.find('\n'));
+  text.remove_prefix(std::min(text.size(), line.size() + 1));
+  return line;
+}
+
+// As a folder: a line for each JSON file, and then merges.txt.
+void CheckFolder(std::string_view text) {
+  static const TempDir dir;
+  WriteFile(dir.path() / "config.json", R"({"model_type": "qwen2"})");
+  for (const char* name :
+       {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json"}) {
+    WriteFile(dir.path() / name, PopLine(text));
+  }
+  WriteFile(dir.path() / "merges.txt", text);
+  Check(Tokenizer::LoadFolder(dir.path()));
+}
+
 void Fuzz(std::string_view file) {
   Check(Tokenizer::FromJson(file));
+  CheckFolder(file);
 
   // As a tokenizer.model, after a line with its settings.
-  const std::string_view settings = file.substr(0, file.find('\n'));
-  file.remove_prefix(std::min(file.size(), settings.size() + 1));
+  const std::string_view settings = PopLine(file);
   Check(Tokenizer::FromSentencePiece(file, settings));
 }
 

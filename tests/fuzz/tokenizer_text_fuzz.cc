@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "common/check.h"
 #include "scheduler/text/text_stream.h"
@@ -92,6 +93,24 @@ void CheckStream(std::string_view bytes) {
   CISTERN_CHECK(streamed == (stop.empty() ? whole : whole.substr(0, whole.find(stop))));
 }
 
+// As above, but byte 0xFF is a special token, which is skipped unless the stop string spells it.
+// Whatever is withheld on the way, the stream is the start of the whole text.
+void CheckStreamWithSpecialTokens(std::string_view bytes) {
+  const std::string_view line = bytes.substr(0, bytes.find('\n'));
+  bytes.remove_prefix(line.size());
+  const TextRules rules(Lossless(), {.stop = {ToValidUtf8(line), "a<s>a<s>b"}});
+  TextStream stream(rules);
+  std::vector<TokenId> tokens;
+  for (const uint8_t byte : bytes) {
+    tokens.push_back(byte == 0xFF ? *Lossless().FindToken("<s>") : byte);
+  }
+  std::string streamed;
+  for (const TokenId token : tokens) stream.Append(token, streamed);
+  stream.Flush(streamed);
+  const std::string whole = Lossless().Decode(tokens, /*skip_special_tokens=*/true);
+  CISTERN_CHECK(stream.stop_string() ? whole.starts_with(streamed) : whole == streamed);
+}
+
 void Fuzz(std::string_view bytes) {
   const std::string text = ToValidUtf8(bytes);
   CISTERN_CHECK(Lossless().Encode(bytes).ok() == (text == bytes));
@@ -103,6 +122,7 @@ void Fuzz(std::string_view bytes) {
   CheckSpacesSurvive(text);
   CISTERN_CHECK(SentencePiece().Encode(text).ok());
   CheckStream(bytes);
+  CheckStreamWithSpecialTokens(bytes);
 }
 
 }  // namespace
