@@ -11,11 +11,13 @@ int64_t TrimBytes(int64_t budget_bytes) { return budget_bytes / 16; }
 }  // namespace
 
 RequestMemory::RequestMemory(const ServingLimits& limits)
-    : bodies_(limits.body_memory_bytes(), {.small_bytes = kSmallBodyBytes,
-                                           .small_reserve_bytes = limits.max_request_bytes / 2,
-                                           .tiny_bytes = kFirstBodyBytes,
-                                           .tiny_reserve_bytes = limits.max_request_bytes / 16,
-                                           .trim_bytes = TrimBytes(limits.body_memory_bytes())}),
+    : read_ahead_(limits.max_request_bytes / 8),
+      bodies_(limits.body_memory_bytes() - read_ahead_.total_bytes(),
+              {.small_bytes = kSmallBodyBytes,
+               .small_reserve_bytes = (limits.max_request_bytes / 2) - read_ahead_.total_bytes(),
+               .tiny_bytes = kFirstBodyBytes,
+               .tiny_reserve_bytes = limits.max_request_bytes / 16,
+               .trim_bytes = TrimBytes(limits.body_memory_bytes())}),
       results_(limits.request_memory_bytes,
                {.trim_bytes = TrimBytes(limits.request_memory_bytes)}) {}
 

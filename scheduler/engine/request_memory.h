@@ -8,8 +8,8 @@
 
 namespace cistern {
 
-// The memory that requests may hold, in two budgets. A request waits, unread, for room in the first
-// and is refused without room in the second, so none ever waits while it holds a charge, and no
+// The memory that requests may hold, in budgets. A request waits, unread, for room for its body and
+// is refused without room for its results, so none ever waits while it holds a charge, and no
 // cycle of waiting can form. Thread-safe.
 class RequestMemory {
  public:
@@ -21,6 +21,9 @@ class RequestMemory {
   // For a body, from before its first byte is read until it has been parsed and freed.
   ByteBudget& bodies() { return bodies_; }
 
+  // For the start of a chunked body, which is read to learn whether the body is a small one.
+  ByteBudget& read_ahead() { return read_ahead_; }
+
   // For whatever outlives the body: tokens, output, a reply that is being written. Fails with
   // RESOURCE_EXHAUSTED if there is no room now, or OUT_OF_RANGE if there never will be.
   absl::StatusOr<Charge> ChargeResults(int64_t bytes);
@@ -29,10 +32,15 @@ class RequestMemory {
   // The refusal for want of room in that budget.
   static absl::Status Full();
 
-  int64_t total_bytes() const { return bodies_.total_bytes() + results_.total_bytes(); }
-  int64_t used_bytes() const { return bodies_.used_bytes() + results_.used_bytes(); }
+  int64_t total_bytes() const {
+    return read_ahead_.total_bytes() + bodies_.total_bytes() + results_.total_bytes();
+  }
+  int64_t used_bytes() const {
+    return read_ahead_.used_bytes() + bodies_.used_bytes() + results_.used_bytes();
+  }
 
  private:
+  ByteBudget read_ahead_;
   ByteBudget bodies_;
   ByteBudget results_;
 };

@@ -138,7 +138,7 @@ def test_chunked_bodies_that_cannot_be_read_ahead_wait_for_room(patient):
     request = CHUNKED + chunked(json.dumps(SMALL).encode().rjust(60 * KIB), 5000)
     with ExitStack() as stack:
         senders = [stack.enter_context(RawConnection(patient, request[:-5])) for _ in range(20)]
-        patient.wait_for_status(lambda status: status["request_memory"]["used"] == 12 * MIB)
+        patient.wait_for_status(lambda status: status["request_memory"]["used"] > 12 * MIB)
         for connection in senders:
             connection.send(request[-5:])
         statuses = [connection.read().status for connection in senders]

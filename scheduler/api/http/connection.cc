@@ -157,7 +157,7 @@ void Connection::ReadFirstBytes() {
 bool Connection::TryReadAhead() {
   const int64_t size = std::ssize(request_->exchange.body.text);
   if (!parser_->head().chunked || size > kSmallBodyBytes) return false;
-  std::optional<Charge> charge = context_.read_ahead.TryCharge(size);
+  std::optional<Charge> charge = context_.services.memory.read_ahead().TryCharge(size);
   if (!charge) return false;
   if (request_->read_ahead.bytes() == 0) last_read_ = since_ = context_.clock.Now();
   request_->read_ahead = *std::move(charge);

@@ -34,7 +34,6 @@ struct RouteContext {
   AwakeClock clock;  // Only for the I/O thread.
   const std::time_t start_time = std::time(nullptr);
   ByteBudget scrapes{kScrapeBudgetBytes};
-  ByteBudget read_ahead{kReadAheadBudgetBytes};
   std::atomic<bool> draining = false;
 };
 

@@ -14,13 +14,9 @@ inline constexpr int64_t kHttpConnectionBytes = 10 * kKiB;
 // For the text of the scrapes that are being written.
 inline constexpr int64_t kScrapeBudgetBytes = 512 * kKiB;
 
-// For the starts of chunked bodies, which are read to learn whether the body is a small one.
-inline constexpr int64_t kReadAheadBudgetBytes = 512 * kKiB;
-
 // All connections at their worst, and the I/O thread's own buffers.
 constexpr int64_t HttpMemoryBytes(const ServingLimits& limits) {
-  return limits.max_http_connections * kHttpConnectionBytes + kScrapeBudgetBytes +
-         kReadAheadBudgetBytes + 512 * kKiB;
+  return limits.max_http_connections * kHttpConnectionBytes + kScrapeBudgetBytes + 512 * kKiB;
 }
 
 // The most working memory that parsing one body into a RequestDraft takes, the body not included.
