@@ -137,6 +137,10 @@ class RawConnection:
             return True
         return False
 
+    def window(self, stream: int) -> int:
+        """How much more it may send, by what it has read so far."""
+        return self._credit[stream]
+
     def widen(self, stream: int, size: int) -> None:
         self._send_frame(WINDOW_UPDATE, 0, stream, struct.pack(">I", size))
 

@@ -153,9 +153,27 @@ def test_every_call_and_connection_at_its_worst_fits_the_plan(watched, stack):
         connection.send(connection.open(GENERATE, **metadata), start[:-1])
     for connection in connections * 5:
         connection.send(connection.open(GENERATE, **metadata), start[: connection.server_window])
-    # None is refused. A few give way, as they hold room that the others wait for.
+    # None is refused. A few give way, as they hold room that the others wait for, and are replaced.
+    for connection in connections:
+        for _ in range(connection.num_ended()):
+            stream = connection.open(GENERATE, **metadata)
+            connection.send(stream, start[: connection.server_window])
     assert sum(connection.num_ended() for connection in connections) < len(connections)
     assert all(b"too slowly" in ending for each in connections for ending in each.endings)
+    stack.close()
+
+
+def test_every_connection_with_its_early_bytes_and_long_metadata_fits_the_plan(watched, stack):
+    """Each sends calls until the limit is reached, the first with HTTP/2's default window."""
+    server = watched(*PATIENT)
+    metadata = {f"key{index}": "x" * 200 for index in range(32)}
+    connections = [stack.enter_context(RawConnection(server.grpc_address)) for _ in range(255)]
+    start = framed(bytes(MAX_MESSAGE_BYTES))
+    for connection in connections:
+        connection.send(connection.open(GENERATE, **metadata), start[:65535], early=True)
+    for connection in connections * 4:
+        connection.send(connection.open(GENERATE, **metadata), start[: connection.server_window])
+    assert sum(connection.num_ended() for connection in connections) > len(connections)
     stack.close()
 
 
@@ -173,13 +191,27 @@ def test_calls_past_the_limit_are_refused_but_admin_calls_are_not(serve):
 
 def test_too_much_metadata_is_refused(tiny_server):
     for metadata, code in [
-        ([("key", "x" * 5000)], StatusCode.RESOURCE_EXHAUSTED),
+        ([("key", "x" * 8100)], StatusCode.RESOURCE_EXHAUSTED),
+        ([("key", "x" * 9000)], StatusCode.RESOURCE_EXHAUSTED),
+        ([("key", "x" * 30_000)], StatusCode.RESOURCE_EXHAUSTED),
         ([("key", "x")] * 33, StatusCode.OUT_OF_RANGE),
     ]:
         with Client(tiny_server.grpc_address) as client:
             assert start_all([client], HEALTH, b"", 1, metadata=metadata)[0].code() == code
     with RawConnection(tiny_server.grpc_address, acknowledge=False) as connection:
-        assert b"metadata" in connection.ending(connection.open(HEALTH, key="x" * 5000))
+        assert b"metadata" in connection.ending(connection.open(HEALTH, key="x" * 8000))
+
+
+def test_call_with_a_long_token_is_served_and_counts_as_two(serve):
+    server = serve("--max-grpc-calls", 4)
+    message = pb.ScoreRequest(text="abc").SerializeToString()
+    metadata = [("authorization", "Bearer " + "x" * 7000)]
+    with server.frozen():
+        calls = start_all([server.client], SCORE, message, 2, metadata=metadata)
+        server.wait_for_requests(2)
+        assert error_of(server.client.start("abc")).code() == StatusCode.RESOURCE_EXHAUSTED
+    assert {call.code() for call in calls} == {StatusCode.OK}
+    server.wait_until_clean()
 
 
 def test_connections_past_the_limit_are_closed_while_all_are_busy(serve):

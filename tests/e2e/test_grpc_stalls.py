@@ -118,18 +118,32 @@ def test_padded_and_split_frames_are_understood(patient):
         assert pb.TokenizeResponse.FromString(reply).token_ids == [1] * 3000
 
 
-def test_client_may_use_the_default_window_before_it_has_read_the_settings(patient):
-    """The second call's early bytes lie ahead of the rest of the first's."""
+def test_client_may_use_the_default_window_before_it_has_read_the_settings(patient, stack):
+    """The second call's early bytes lie ahead of the rest of the first's. No connection may have
+    to wait for another, as they finish in the opposite order."""
     message = framed(pb.TokenizeRequest(text="\1" * 100_000).SerializeToString())
-    with connect(patient) as connection:
-        streams = [connection.open(TOKENIZE) for _ in range(2)]
-        for stream in streams:
+    connections = [stack.enter_context(connect(patient)) for _ in range(12)]
+    for connection in connections:
+        for stream in [connection.open(TOKENIZE) for _ in range(2)]:
             connection.send(stream, message[:30_000], early=True)
-        for stream in streams:
+    for connection in reversed(connections):
+        for stream in (1, 3):
             connection.send(stream, message[30_000:], end=True)
             connection.ending(stream)
             (reply,) = connection.messages(stream)
             assert pb.TokenizeResponse.FromString(reply).token_ids == [1] * 100_000
+
+
+def test_client_has_some_window_left_to_end_its_call(patient):
+    """nghttp2 and Go hold back even an empty frame while a stream's window is zero."""
+    request = generate_request("abc", max_tokens=1, request_id="end").SerializeToString()
+    with connect(patient) as connection, patient.frozen():
+        stream = connection.open(GENERATE)
+        connection.send(stream, framed(request * 1000))
+        patient.wait_for_requests(1)
+        connection.num_ended()
+        assert connection.window(stream) > 0
+    patient.wait_until_idle()
 
 
 def test_flood_of_calls_that_are_reset_at_once_takes_no_memory(patient):

@@ -35,7 +35,7 @@ void Check(std::string_view frames) {
   for (std::string_view rest = passed; !rest.empty();) {
     CISTERN_CHECK(splitter.ReadHeader(rest) && splitter.bytes_due() <= rest.size());
     const bool is_data = splitter.header().type == FrameType::kData;
-    CISTERN_CHECK(splitter.payload_bytes() <= (is_data ? 0 : kMaxHeaderBlockBytes + 64));
+    CISTERN_CHECK(splitter.payload_bytes() <= (is_data ? 0 : size_t{kMaxMetadataBytes} + 64));
     splitter.Skip(rest, splitter.bytes_due());
   }
 }

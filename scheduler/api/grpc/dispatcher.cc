@@ -116,9 +116,10 @@ absl::Status Dispatcher::Admit(ServerCall& call) {
   caller.certificate = connection->certificate();
   caller.connection = &connection->tcp();
   const absl::StatusOr<KeyId> key = security_.access.Check(method.privilege, caller);
-  absl::Status admission = key.ok() ? TakePlace(method.lane, *upload) : key.status();
+  absl::Status admission = key.ok() ? FindPlace(method.lane, *upload) : key.status();
   if (admission.ok()) {
     connection->filter().Admit(tag.stream);
+    CountPlaces(method.lane, call.NumPlaces(*upload));
     call.Serve(method, *key, std::move(upload));
   } else if (method.lane == Lane::kInference) {
     services_.metrics.CountRejection(admission);
@@ -126,7 +127,7 @@ absl::Status Dispatcher::Admit(ServerCall& call) {
   return admission;
 }
 
-absl::Status Dispatcher::TakePlace(Lane lane, const Upload& upload) {
+absl::Status Dispatcher::FindPlace(Lane lane, const Upload& upload) {
   const bool inference = lane == Lane::kInference;
   if (inference && refusing_) return ShuttingDown();
   const int limit = inference ? services_.limits.max_grpc_calls : MaxControlCalls(services_.limits);
@@ -135,17 +136,22 @@ absl::Status Dispatcher::TakePlace(Lane lane, const Upload& upload) {
     ServerCall& other = *entry.second;
     return other.served() && other.lane() == lane && other.GiveWayTo(upload, now);
   };
-  const int count = NumCallsIn(lane);
+  const int count =
+      NumCallsIn(lane) + (inference ? CallsForOverdrafts(relay_.num_overdrafts()) : 0);
   if (count >= limit &&
       (count >= limit + kMaxEarlyPlaces || std::ranges::none_of(calls_, gives_way))) {
     return absl::ResourceExhaustedError(fmt::format("the server has its limit of {} calls", limit));
   }
-  ++NumCallsIn(lane);
   return absl::OkStatus();
 }
 
+void Dispatcher::CountPlaces(Lane lane, int change) {
+  NumCallsIn(lane) += change;
+  relay_.set_num_free_places(std::max(0, services_.limits.max_grpc_calls - num_inference_calls_));
+}
+
 void Dispatcher::Remove(ServerCall& call) {
-  if (call.served()) --NumCallsIn(call.lane());
+  if (call.served()) CountPlaces(call.lane(), -call.NumPlaces(call.upload()));
   calls_.erase(&call);
   if (calls_.empty()) no_calls_.notify_all();
 }

@@ -40,7 +40,8 @@ class Dispatcher {
   void Dispatch(void* tag, bool ok);
   void OnArrival(bool ok);
   absl::Status Admit(ServerCall& call);
-  absl::Status TakePlace(Lane lane, const Upload& upload);
+  absl::Status FindPlace(Lane lane, const Upload& upload);
+  void CountPlaces(Lane lane, int change);
   void Tick(Clock::time_point now);
   void Remove(ServerCall& call);
   std::atomic<int>& NumCallsIn(Lane lane) {

@@ -3,6 +3,7 @@
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_split.h>
 #include <fmt/format.h>
+#include <grpc/status.h>
 
 #include <algorithm>
 #include <utility>
@@ -110,8 +111,10 @@ bool FrameFilter::BeginFrame() {
     failed_ = true;
   }
 
-  if (CarriesHeaders(header.type)) block_wire_bytes_ += kFrameHeaderBytes + size;
-  if (block_wire_bytes_ > kMaxHeaderBlockBytes) failed_ = true;
+  if (CarriesHeaders(header.type)) {
+    block_wire_bytes_ += static_cast<int64_t>(kFrameHeaderBytes + size);
+  }
+  if (!failed_ && block_wire_bytes_ > kMaxMetadataBytes) RefuseHeaders();
   if (IsPassedOn(header.type) && size > kMaxControlFrameBytes) failed_ = true;
   const bool is_useful = header.type == FrameType::kData || CarriesHeaders(header.type);
   const auto bytes = static_cast<int64_t>(size);
@@ -148,12 +151,14 @@ size_t FrameFilter::TakeData(std::string_view piece) {
 }
 
 // Many clients start to send before they have read our settings, with HTTP/2's default window.
+// Waiting is the last resort: the rest of a message that already has its memory may lie behind.
 bool FrameFilter::Overdraw(Upload& upload, size_t size) {
   upload.overdraft = overdraft_.lock();
   if (!upload.overdraft) {
-    std::optional<Charge> charge = shared_.overdrafts.TryCharge(1);
-    if (!charge) return false;
-    overdraft_ = upload.overdraft = std::make_shared<Charge>(*std::move(charge));
+    if (CallsForOverdrafts(shared_.num_overdrafts + 1) > shared_.num_free_places) return false;
+    ++shared_.num_overdrafts;
+    upload.overdraft.reset(&shared_.num_overdrafts, [](int* count) { --*count; });
+    overdraft_ = upload.overdraft;
   }
   overdrawn_bytes_ += static_cast<int64_t>(size);
   if (overdrawn_bytes_ > kDefaultWindowBytes) failed_ = true;
@@ -210,6 +215,7 @@ void FrameFilter::OpenStream() {
   AppendFrame({FrameType::kHeaders, flags, stream}, held_, to_library_);
 
   const auto upload = std::make_shared<Upload>();
+  upload->header_bytes = block_wire_bytes_;
   upload->ended = start.has(kEndStreamFlag);
   upload->idle_since = shared_.clock.Now();
   upload->large_uploads = large_uploads_;
@@ -220,6 +226,19 @@ void FrameFilter::OpenStream() {
   uploads_.emplace(stream, upload);
   unadmitted_.insert(stream);
   ++shared_.num_unadmitted;
+}
+
+// The connection cannot go on, as headers that are skipped leave HPACK's tables out of step.
+void FrameFilter::RefuseHeaders() {
+  failed_ = true;
+  if (!CanInsertFrame()) return;
+  const std::string message =
+      fmt::format("the metadata is larger than {} bytes", kMaxMetadataBytes);
+  AppendFrame({FrameType::kHeaders, kEndHeadersFlag | kEndStreamFlag, client_.header().stream},
+              LiteralField(":status", "200") + LiteralField("content-type", "application/grpc") +
+                  LiteralField("grpc-status", std::to_string(GRPC_STATUS_RESOURCE_EXHAUSTED)) +
+                  LiteralField("grpc-message", message),
+              to_client_);
 }
 
 // The library would keep a call that was reset before we had seen it, and we could not count it. So
@@ -288,8 +307,13 @@ std::string& FrameFilter::to_client() {
   return to_client_;
 }
 
+// Whether a frame of our own may follow what the library has sent so far.
+bool FrameFilter::CanInsertFrame() const {
+  return started_ && library_.between_frames() && !library_in_block_;
+}
+
 void FrameFilter::SendWindowUpdates() {
-  if (!library_.between_frames() || library_in_block_) return;
+  if (!CanInsertFrame()) return;
   while (!window_owed_.empty() && std::ssize(to_client_) < kSocketReadBytes) {
     const auto [stream, bytes] = *window_owed_.begin();
     window_owed_.erase(stream);
@@ -299,7 +323,7 @@ void FrameFilter::SendWindowUpdates() {
 }
 
 void FrameFilter::GoAway() {
-  if (!started_ || !library_.between_frames() || library_in_block_) return;
+  if (!CanInsertFrame()) return;
   constexpr uint32_t kNoError = 0;
   AppendFrame({FrameType::kGoAway}, ToBigEndian(last_stream_) + ToBigEndian(kNoError), to_client_);
 }

@@ -41,7 +41,9 @@ class FrameFilter {
   struct Shared {
     AwakeClock clock;
     int num_unadmitted = 0;  // Streams that the library has, and whose calls have no place yet.
-    ByteBudget overdrafts{kMaxOverdrafts};
+    int num_overdrafts = 0;  // See CallsForOverdrafts.
+    int num_free_places =
+        0;  // The limit on inference calls, less the calls. The dispatcher sets it.
   };
 
   // `wake` asks for FromClient and to_client to be called again soon.
@@ -91,9 +93,11 @@ class FrameFilter {
   void EndData();
   void EndHeaders();
   void OpenStream();
+  void RefuseHeaders();
   void ResetStream();
   void PassOnControlFrame();
   void NoteLibraryFrame();
+  bool CanInsertFrame() const;
   void SendWindowUpdates();
   void Forget(uint32_t stream);
   Upload* OpenUpload(uint32_t stream) const;
@@ -109,7 +113,7 @@ class FrameFilter {
   size_t padding_bytes_ = 0;
   std::string held_;                        // A header block, or another frame's payload.
   std::optional<FrameHeader> block_start_;  // Set while a header block is coming.
-  size_t block_wire_bytes_ = 0;
+  int64_t block_wire_bytes_ = 0;
   std::string to_library_{kClientPreface};
 
   FrameSplitter library_;
@@ -120,7 +124,7 @@ class FrameFilter {
   std::map<uint32_t, std::shared_ptr<Upload>> uploads_;  // By stream.
   std::set<uint32_t> unadmitted_;
   std::shared_ptr<std::list<Upload*>> large_uploads_ = std::make_shared<std::list<Upload*>>();
-  std::weak_ptr<Charge> overdraft_;
+  std::weak_ptr<void> overdraft_;
   uint32_t last_stream_ = 0;
   Clock::time_point last_closed_;
 

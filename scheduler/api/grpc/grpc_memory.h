@@ -16,18 +16,20 @@ inline constexpr int64_t kStreamWindowBytes = 4 * kKiB;
 // gRPC and the relay read their local sockets in pieces of at most this size.
 inline constexpr int64_t kSocketReadBytes = 4 * kKiB;
 
-inline constexpr int64_t kMaxMetadataBytes = 4 * kKiB;
+// The limit is gRPC's own default. It also bounds a call's headers as they are sent, which is less.
+inline constexpr int64_t kMaxMetadataBytes = 8 * kKiB;
 inline constexpr int kMaxMetadataEntries = 32;  // Each costs gRPC four times what it counts.
 
-// A call's headers as they are sent. It is well over the limit on metadata, so that a client that
-// is a little over that one gets gRPC's error before its connection closes.
-inline constexpr size_t kMaxHeaderBlockBytes = 8 * kKiB;
+// A call with more metadata than this counts as two against the limit on calls.
+inline constexpr int64_t kMetadataBytesPerCall = 4 * kKiB;
 
 // Once the library has this many calls that have no place yet, each connection may add only one.
 inline constexpr int kMaxUnadmittedCalls = 16;
 
-// So many connections at once may hold what was sent before the client had read our settings.
-inline constexpr int kMaxOverdrafts = 8;
+// An overdraft is up to 64 KiB that a client sent, beyond its calls' windows, before it had read
+// our settings. The plan has room for a few. Each further one counts as two calls against the
+// limit.
+constexpr int CallsForOverdrafts(int num_overdrafts) { return 2 * std::max(0, num_overdrafts - 8); }
 
 // How long a call must have waited for its client before a newcomer may take its place.
 inline constexpr std::chrono::milliseconds kMinPauseToGiveWay(1000);
@@ -48,7 +50,7 @@ inline constexpr int64_t kMaxListedNumbers = 1 << 20;
 inline constexpr int64_t kMaxListedObjects = 10'000;  // Messages, strings and unknown fields.
 inline constexpr int64_t kMaxTemplateKwargsBytes = 32 * kKiB;
 
-// Measured, a connection takes 17 KiB, and a call up to this with all of its metadata and a full
+// Measured, a connection takes 17 KiB, and a call up to this with kMetadataBytesPerCall and a full
 // window.
 inline constexpr int64_t kGrpcCallBytes = 30 * kKiB;
 

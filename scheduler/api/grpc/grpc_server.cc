@@ -13,8 +13,8 @@
 
 #include "scheduler/api/grpc/dispatcher.h"
 #include "scheduler/api/grpc/grpc_memory.h"
+#include "scheduler/api/grpc/library_log.h"
 #include "scheduler/api/grpc/relay.h"
-#include "scheduler/api/grpc/tls_log.h"
 
 namespace cistern {
 namespace {
@@ -65,7 +65,7 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const Services& se
   ASSIGN_OR_RETURN(Descriptor socket, Listen("gRPC", host, port));
   parts->relay.emplace(std::move(socket), services.limits, security);
 
-  QuietenTlsLog();
+  KeepPeerErrorsOutOfGrpcLog();
   grpc::ServerBuilder builder;
   SetLimits(services.limits, builder);
   builder.RegisterAsyncGenericService(&parts->service);

@@ -141,8 +141,10 @@ void MessageReader::StartReading() {
     deadline_ = now + shared_.limits.stall_timeout;
   }
   state_ = State::kReading;
-  upload_.Reserve(*message_bytes_);
-  upload_.AllowUpTo(*message_bytes_);
+  // Some clients do not send even the empty frame that ends a call while their window is zero.
+  const int64_t with_spare_byte = *message_bytes_ + 1;
+  upload_.Reserve(with_spare_byte);
+  upload_.AllowUpTo(with_spare_byte);
 }
 
 std::shared_ptr<Body> MessageReader::TakeMessage() {

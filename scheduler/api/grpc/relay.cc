@@ -120,11 +120,14 @@ void Relay::Run() {
   while (true) {
     std::array<epoll_event, kEventsPerTurn> events;
     const int count = epoll_wait(epoll_.get(), events.data(), kEventsPerTurn, kTick.count());
+    std::unique_lock lock(mutex_);
     for (int index = 0; index < count; ++index) {
-      const std::scoped_lock lock(mutex_);
+      if (index > 0) {  // Lets the dispatcher in.
+        lock.unlock();
+        lock.lock();
+      }
       OnEvent(events[index].data.u64, events[index].events);
     }
-    const std::scoped_lock lock(mutex_);
     const Clock::time_point now = clock().Now();
     if (now >= next_tick) {
       next_tick = now + kTick;
@@ -147,8 +150,8 @@ void Relay::OnEvent(uint64_t id, uint32_t events) {
       if (woken != kBellId) OnEvent(woken, 0);
     }
   } else if (const auto entry = connections_.find(id & ~kLibraryBit); entry != connections_.end()) {
-    const bool hung_up = (events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR)) != 0;
-    entry->second.connection->Advance(hung_up && (id & kLibraryBit) == 0);
+    const bool is_library = (id & kLibraryBit) != 0;
+    entry->second.connection->Advance(is_library ? 0 : events, is_library ? events : 0);
     Rewatch(entry);
   }
 }

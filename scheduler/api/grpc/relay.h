@@ -35,6 +35,8 @@ class Relay {
   // These need the mutex. A connection that has closed is null.
   RelayConnection* Find(uint64_t connection_id);
   AwakeClock& clock() { return shared_.clock; }
+  int num_overdrafts() const { return shared_.num_overdrafts; }
+  void set_num_free_places(int count) { shared_.num_free_places = count; }
   void set_crowded(bool crowded) { crowded_ = crowded; }  // See ReadPace.
 
  private:

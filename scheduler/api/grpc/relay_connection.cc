@@ -72,10 +72,14 @@ RelayConnection::Wait RelayConnection::library_wait() const {
           (client_is_full_ ? 0 : uint32_t{EPOLLIN}) | (library_is_full_ ? uint32_t{EPOLLOUT} : 0)};
 }
 
-void RelayConnection::Advance(bool client_hung_up) {
+void RelayConnection::Advance(uint32_t client_events, uint32_t library_events) {
   if (client_) {
-    bool alive = !client_hung_up && (serving() || ShakeHands());
-    if (alive && serving()) alive = ReadLibrary() && ReadClient() && FlushToClient();
+    const bool hung_up = (client_events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR)) != 0;
+    bool alive = !hung_up && (serving() || ShakeHands());
+    if (alive && serving()) {
+      alive = (library_events == 0 || ReadLibrary()) &&
+              ReadClient((client_events & EPOLLIN) != 0) && FlushToClient() && !filter().failed();
+    }
     if (!alive) Close();
   }
   if (!client_) AwaitLibrary();
@@ -116,11 +120,12 @@ bool RelayConnection::delivered() {
   return unread_bytes == 0 && filter().to_client().empty() && client_->socket.delivered();
 }
 
-// A call that was refused stays in the library until the refusal can be written.
+// A call that was refused stays in the library until the refusal can be written. It may have the
+// metadata of two.
 int64_t RelayConnection::held_bytes() {
   const bool holds_call = client_is_full_ && filter().has_unadmitted();
   return static_cast<int64_t>(filter().held_bytes() + client_->unparsed.size()) +
-         (holds_call ? kGrpcCallBytes : 0);
+         (holds_call ? 2 * kGrpcCallBytes : 0);
 }
 
 // Like ReadLibrary, ReadClient and FlushToClient, this returns false if the connection must close.
@@ -162,14 +167,15 @@ bool RelayConnection::ReadLibrary() {
   return true;
 }
 
-bool RelayConnection::ReadClient() {
+bool RelayConnection::ReadClient(bool readable) {
   std::array<char, kMaxReadBytes> buffer;
   std::string& unparsed = client_->unparsed;
   std::string_view input = unparsed;
   for (int count = 0;; ++count) {
     if (FlushToLibrary()) filter().FromClient(input);
-    if (filter().failed()) return false;
+    if (filter().failed()) break;
     if (!FlushToLibrary() || !input.empty() || !filter().started()) break;
+    if (!readable && !client_->socket.has_buffered_input()) break;
     if (count == kReadsPerTurn) {
       if (client_->socket.has_buffered_input()) wake_();
       break;
@@ -179,6 +185,7 @@ bool RelayConnection::ReadClient() {
     if (!size) return false;
     if (*size == 0) break;
     input = {buffer.data(), *size};
+    if (*size < wanted) readable = false;  // If there is more, epoll will say so.
   }
   std::string(input).swap(unparsed);
   return true;

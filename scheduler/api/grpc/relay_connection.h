@@ -28,10 +28,10 @@ class RelayConnection {
   RelayConnection(uint64_t id, Socket client, FrameFilter::Shared& shared,
                   const ServingLimits& limits, const Serve& serve, std::function<void()> wake);
 
-  // Call Advance on any of these events, or after `wake`.
+  // Call Advance with any of these events that have come, or with none after `wake`.
   Wait client_wait() const;
   Wait library_wait() const;
-  void Advance(bool client_hung_up);
+  void Advance(uint32_t client_events, uint32_t library_events);
 
   // Closes a connection that has stalled, or has had no call for a minute.
   void OnTick(bool crowded);
@@ -62,7 +62,7 @@ class RelayConnection {
 
   bool ShakeHands();
   bool ReadLibrary();
-  bool ReadClient();
+  bool ReadClient(bool readable);
   bool FlushToClient();
   bool FlushToLibrary();
   bool IsReaderStalled(Clock::time_point now, bool crowded);

@@ -54,6 +54,13 @@ absl::Status ServerCall::CheckMetadata() const {
       fmt::format("the metadata has more than {} entries", kMaxMetadataEntries));
 }
 
+// Headers can be larger as sent, since gRPC does not show them all, or once they are decompressed.
+int ServerCall::NumPlaces(const Upload& upload) const {
+  size_t bytes = context_.host().size();
+  for (const auto& [name, value] : context_.client_metadata()) bytes += name.size() + value.size();
+  return std::max(static_cast<int64_t>(bytes), upload.header_bytes) > kMetadataBytesPerCall ? 2 : 1;
+}
+
 Caller ServerCall::caller() const {
   Caller caller{.host = context_.host()};
   for (const auto& [name, value] : context_.client_metadata()) {

@@ -45,10 +45,12 @@ class ServerCall final : public Call {
   const std::string& path() const { return context_.method(); }
   std::optional<StreamTag> stream_tag() const;
   absl::Status CheckMetadata() const;
-  Caller caller() const;  // As far as its metadata shows.
+  int NumPlaces(const Upload& upload) const;  // How many calls it counts as.
+  Caller caller() const;                      // As far as its metadata shows.
   void Serve(const Method& method, KeyId key, std::shared_ptr<Upload> upload);
   bool served() const { return upload_ != nullptr; }
   Lane lane() const { return lane_; }
+  const Upload& upload() const { return *upload_; }
 
   // For every event but kArrived.
   void OnEvent(Event event, bool ok);

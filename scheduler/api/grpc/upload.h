@@ -10,7 +10,6 @@
 #include <utility>
 
 #include "scheduler/api/grpc/grpc_memory.h"
-#include "scheduler/engine/byte_budget.h"
 
 namespace cistern::grpc_api {
 
@@ -20,14 +19,15 @@ using Clock = std::chrono::steady_clock;
 // MessageReader empties it. Either may outlive the other.
 struct Upload {
   std::string bytes;  // Messages with their prefixes, from the first that has not been taken.
+  int64_t header_bytes = 0;  // As they were sent.
   bool ended = false;
   bool cancelled = false;
   int64_t reply_bytes_taken = 0;  // So far, by the connection, in the other direction.
 
   // How much more HTTP/2's flow control lets the client send. It is negative after a client has
-  // sent more before it knew our settings, and `overdraft` then pays for the excess.
+  // sent more before it knew our settings, and `overdraft` then keeps the excess counted.
   int64_t window_bytes = kStreamWindowBytes;
-  std::shared_ptr<Charge> overdraft;
+  std::shared_ptr<void> overdraft;
 
   // Set while the server is doing no work for the call, which may therefore be closed for a
   // newcomer. It is when the client last sent anything on it.

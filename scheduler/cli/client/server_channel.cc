@@ -7,7 +7,7 @@
 #include <cstdlib>
 
 #include "common/rpc/grpc_status.h"
-#include "scheduler/api/grpc/tls_log.h"
+#include "scheduler/api/grpc/library_log.h"
 #include "scheduler/api/key_file.h"
 
 namespace cistern {
@@ -36,7 +36,7 @@ absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> CredentialsOf(
     const ClientOptions& options) {
   if (!UsesTls(options)) return grpc::InsecureChannelCredentials();
   ASSIGN_OR_RETURN(const TlsIdentity identity, LoadTls(options.tls_files));
-  QuietenTlsLog();
+  KeepPeerErrorsOutOfGrpcLog();
   return grpc::SslCredentials({.pem_root_certs = identity.pem.peer_ca,
                                .pem_private_key = identity.pem.key,
                                .pem_cert_chain = identity.pem.certificate});

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <list>
 #include <memory>
 #include <string>
 #include <tuple>
@@ -109,6 +110,17 @@ TEST(FrameFilter, AClientThatOutrunsEveryWindowOrItsAnswersFails) {
   EXPECT_THAT((std::vector{fails_after(data, 63), fails_after(data, 70), fails_after(ping, 32),
                            fails_after(ping, 33), fails_after(Headers(1), 1)}),
               ElementsAre(false, true, false, true, true));
+}
+
+TEST(FrameFilter, EarlyBytesWaitOnlyWhenTheLimitOnCallsLeavesNoRoomForThem) {
+  FrameFilter::Shared shared;
+  shared.num_free_places = 4;
+  const std::string early = Headers(1) + Frame(FrameType::kData, 0, 1, std::string(9000, 'x'));
+  std::list<Peer> peers;
+  for (int count = 0; count < 10; ++count) EXPECT_TRUE(peers.emplace_back(shared).Send(early));
+  EXPECT_FALSE(peers.emplace_back(shared).Send(early));
+  peers.pop_front();
+  EXPECT_TRUE(peers.back().Send(""));
 }
 
 class Readers : public testing::Test {

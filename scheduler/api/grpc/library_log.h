@@ -10,7 +10,7 @@ namespace cistern {
 
 // gRPC writes a line to stderr for every handshake that fails and every header that it cannot
 // parse, which any peer can cause. This drops those lines, unless GRPC_VERBOSITY asks for its log.
-inline void QuietenTlsLog() {
+inline void KeepPeerErrorsOutOfGrpcLog() {
   if (std::getenv("GRPC_VERBOSITY") != nullptr) return;
   gpr_set_log_function([](gpr_log_func_args* line) {
     const std::string_view file = line->file;
