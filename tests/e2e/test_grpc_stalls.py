@@ -126,6 +126,7 @@ def test_client_may_use_the_default_window_before_it_has_read_the_settings(patie
     for connection in connections:
         for stream in [connection.open(TOKENIZE) for _ in range(2)]:
             connection.send(stream, message[:30_000], early=True)
+        assert connection.num_ended() == 0
     for connection in reversed(connections):
         for stream in (1, 3):
             connection.send(stream, message[30_000:], end=True)
