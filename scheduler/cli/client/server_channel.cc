@@ -87,7 +87,8 @@ std::string ServerChannel::WhyNoConnection(const std::string& message) const {
     return fmt::format("the certificate of {} is for another name: give --tls-server-name",
                        address);
   }
-  const bool hung_up = says("Socket closed") || says("reset by peer") || says("Broken pipe");
+  const bool hung_up = says("Socket closed") || says("reset by peer") || says("Broken pipe") ||
+                       says("Endpoint read failed") || says("Delayed close");
   if (UsesTls(options_) && (hung_up || says("andshake") || says("TSI"))) {
     return fmt::format(
         "TLS with {} failed: check that it has TLS, that --tls-ca signed its certificate, and that "
