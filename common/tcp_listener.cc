@@ -14,13 +14,7 @@
 namespace cistern {
 namespace {
 
-union Address {
-  sockaddr any;
-  sockaddr_in v4;
-  sockaddr_in6 v6;
-};
-
-absl::StatusOr<Address> Resolve(const std::string& host, int port) {
+absl::StatusOr<SocketAddress> Resolve(const std::string& host, int port) {
   const addrinfo hints{.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
   addrinfo* addresses = nullptr;
   const bool bracketed = host.starts_with('[') && host.ends_with(']');  // IPv6, as in a URL.
@@ -33,7 +27,7 @@ absl::StatusOr<Address> Resolve(const std::string& host, int port) {
   const addrinfo* chosen = addresses;
   while (chosen != nullptr && chosen->ai_family != AF_INET) chosen = chosen->ai_next;
   if (chosen == nullptr) chosen = addresses;
-  Address address{.v6 = {}};
+  SocketAddress address{.v6 = {}};
   std::memcpy(&address, chosen->ai_addr, std::min<size_t>(chosen->ai_addrlen, sizeof address));
   return address;
 }
@@ -49,7 +43,7 @@ absl::StatusOr<Descriptor> OpenListener(std::string_view protocol, const std::st
                                         int port, std::optional<int> buffer_bytes) {
   const std::string context = fmt::format("cannot listen for {} on {}:{}", protocol, host, port);
   if (!std::in_range<uint16_t>(port)) return Invalid("{}: no such port", context);
-  const absl::StatusOr<Address> address = Resolve(host, port);
+  const absl::StatusOr<SocketAddress> address = Resolve(host, port);
   RETURN_IF_ERROR(WithContext(address.status(), context));
 
   Descriptor listener(
@@ -76,7 +70,7 @@ int LocalPort(const Descriptor& listener) {
 }
 
 bool IsLoopback(const std::string& host) {
-  const absl::StatusOr<Address> address = Resolve(host, 0);
+  const absl::StatusOr<SocketAddress> address = Resolve(host, 0);
   if (!address.ok()) return false;
   if (address->any.sa_family != AF_INET) return IN6_IS_ADDR_LOOPBACK(&address->v6.sin6_addr);
   return ntohl(address->v4.sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;

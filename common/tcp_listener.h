@@ -1,6 +1,7 @@
 // Opens TCP ports.
 #pragma once
 
+#include <netinet/in.h>
 #include <sys/socket.h>
 
 #include <optional>
@@ -11,6 +12,12 @@
 #include "common/status.h"
 
 namespace cistern {
+
+union SocketAddress {
+  sockaddr any;
+  sockaddr_in v4;
+  sockaddr_in6 v6;
+};
 
 template <typename T>
 void SetOption(const Descriptor& socket, int level, int name, T value) {

@@ -8,14 +8,10 @@
 
 #include <cstring>
 
+#include "common/tcp_listener.h"
+
 namespace cistern {
 namespace {
-
-union Address {
-  sockaddr any;
-  sockaddr_in v4;
-  sockaddr_in6 v6;
-};
 
 template <typename Payload>
 struct NetlinkMessage {
@@ -23,7 +19,7 @@ struct NetlinkMessage {
   Payload payload;
 };
 
-void CopyAddress(const Address& from, __be16& port, __be32* host) {
+void CopyAddress(const SocketAddress& from, __be16& port, __be32* host) {
   if (from.any.sa_family == AF_INET) {
     port = from.v4.sin_port;
     std::memcpy(host, &from.v4.sin_addr, sizeof from.v4.sin_addr);
@@ -37,9 +33,9 @@ void CopyAddress(const Address& from, __be16& port, __be32* host) {
 
 // Asks sock_diag(7) for the socket whose two addresses are ours, swapped.
 std::optional<LocalPeer> FindLocalPeer(const Descriptor& connection) {
-  Address ours{.v6 = {}};
-  Address theirs{.v6 = {}};
-  socklen_t size = sizeof(Address);
+  SocketAddress ours{.v6 = {}};
+  SocketAddress theirs{.v6 = {}};
+  socklen_t size = sizeof(SocketAddress);
   if (getsockname(connection.get(), &ours.any, &size) != 0 ||
       getpeername(connection.get(), &theirs.any, &size) != 0) {
     return std::nullopt;

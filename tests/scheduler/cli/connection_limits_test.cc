@@ -2,8 +2,8 @@
 #include <gtest/gtest.h>
 
 #include "scheduler/cli/plan/plan_memory.h"
+#include "tests/scheduler/cli/smollm2_layout.h"
 #include "tests/support/status_matchers.h"
-#include "tests/support/temp_dir.h"
 
 namespace cistern {
 namespace {
@@ -13,20 +13,11 @@ using testing::HasSubstr;
 
 class ConnectionLimits : public testing::Test {
  protected:
-  ConnectionLimits() {
-    const TempDir dir;
-    WriteFile(dir.path() / "config.json", R"({
-        "model_type": "llama", "hidden_size": 576, "intermediate_size": 1536, "vocab_size": 49152,
-        "num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3,
-        "max_position_embeddings": 8192, "tie_word_embeddings": true, "torch_dtype": "bfloat16"})");
-    model_ = InspectModelConfig(dir.path()).value();
-  }
-
   MemoryPlan Plan(const SizingFlags& flags) const {
     return PlanMemory(model_, kMiB, flags, machine_).value();
   }
 
-  ModelLayout model_;
+  ModelLayout model_ = SmolLm2Layout();
   Machine machine_{.physical_bytes = 64 * kGiB, .num_cpus = 2};
 };
 
