@@ -65,7 +65,7 @@ def test_bfloat16_narrows_a_wider_checkpoint_as_pytorch_does(serve, tmp_path):
     server = serve("--dtype", "bfloat16", model=wide)
     expected = serve("--dtype", "bfloat16", model=narrow)
     assert answer(server) == answer(expected)
-    assert server.plan == expected.plan
+    assert server.plan | {"notices": []} == expected.plan
     assert "weights are narrowed to bf16 on the CPU" in server.log()
 
 

@@ -202,7 +202,8 @@ def test_client_commands_connect_or_say_which_flag_is_missing(server, mutual, ti
     assert "serving" in run(mutual, *trusting, *showing)
     assert "give --tls" in run(server)
     assert "--tls-ca signed" in run(server, "--tls")
-    assert "--tls-cert" in run(mutual, *trusting)
+    for _ in range(10):  # The server's alert races with the client's first write.
+        assert "--tls-cert" in run(mutual, *trusting)
     assert "that it has TLS" in run(tiny_server, *trusting)
     by_name = server.grpc_address.replace("127.0.0.1", "localhost")
     assert "--tls-server-name" in run(server, *trusting, address=by_name)

@@ -149,14 +149,18 @@ def test_a_plain_zip_without_a_byte_order_as_older_versions_wrote(folder):
     folder.assert_holds(tensors)
 
 
-def test_shards_beside_a_stray_file(folder):
+def test_shards_count_unless_there_is_a_whole_file(folder):
     tensors = {"a": torch.randn(3), "b": torch.randn(4)}
     index = {"weight_map": {name: f"{name}.bin" for name in tensors}}
     (folder.path / f"{NAME}.index.json").write_text(json.dumps(index))
-    folder.file.write_text("stray")
     for name, tensor in tensors.items():
         torch.save({name: tensor}, folder.path / f"{name}.bin")
     folder.assert_holds(tensors)
+
+    whole = {"c": torch.randn(5)}
+    torch.save(whole, folder.file)
+    folder.assert_holds(whole)
+    folder.file.unlink()
 
     torch.save({"c": tensors["b"]}, folder.path / "b.bin")
     assert "tensor b is missing" in folder.refusal("b.bin")
