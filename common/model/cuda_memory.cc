@@ -62,18 +62,20 @@ DType CudaDType(const ModelLayout& model) {
 }
 
 int CudaLogitsTileRows(const Capacity& capacity) {
-  return std::min(128, capacity.max_num_batched_tokens);
+  // Several ranks also need room to gather a tile.
+  return std::min(capacity.num_ranks == 1 ? 256 : 128, capacity.max_num_batched_tokens);
 }
 
+int CudaDrawRows(const Capacity& capacity) { return std::min(128, CudaLogitsTileRows(capacity)); }
+
 CudaScratchLayout LayOutCudaScratch(const ModelSpec& spec, const Capacity& capacity) {
-  const int64_t tile_floats = LogitsTileFloats(spec.vocab_size, CudaLogitsTileRows(capacity));
   RegionCursor cursor;
   return {
       .workspace = cursor.Take(kWorkspaceBytes),
       .step_inputs = cursor.Take(StepInputBytes(capacity)),
       .step_outputs = cursor.Take(int64_t{2} * capacity.max_num_batched_tokens, kRowLogprobsBytes),
-      .scores = cursor.Take(tile_floats, sizeof(float)),
-      .token_counts = cursor.Take(tile_floats, sizeof(int))};
+      .scores =
+          cursor.Take(LogitsTileFloats(spec.vocab_size, CudaDrawRows(capacity)), sizeof(float))};
 }
 
 int64_t CudaPinnedBytes(const CudaScratchLayout& scratch) {

@@ -19,8 +19,11 @@ DType CudaDType(const ModelLayout& model);
 // The driver maps device memory in pages of this size.
 inline constexpr int64_t kCudaPageBytes = 2 * kMiB;
 
-// Logits pass through their tile this many rows at a time: one row for each multiprocessor, or so.
+// Logits pass through their tile this many rows at a time. The head is read once for each tile.
 int CudaLogitsTileRows(const Capacity& capacity);
+
+// Tokens are drawn for this many rows at a time: one row for each multiprocessor, or so.
+int CudaDrawRows(const Capacity& capacity);
 
 // A step cuts the contexts of its single rows into at most this many pieces more than one each, and
 // likewise those of its longer chunks.
@@ -28,13 +31,12 @@ inline constexpr int kMaxExtraItems = 1024;
 
 // The back end's scratch on the device. Nothing in it outlives a step.
 struct CudaScratchLayout {
-  Region workspace;  // cuBLAS's, and between its calls the partial results of attention.
+  Region workspace;  // Matmuls and attention take turns to keep partial results here.
   Region step_inputs;
   Region step_outputs;
-  Region scores;  // These two have the logits tile's shape.
-  Region token_counts;
+  Region scores;  // Logits after biases and penalties, of the rows that are drawn at once.
 
-  int64_t size_bytes() const { return token_counts.end(); }
+  int64_t size_bytes() const { return scores.end(); }
 };
 
 CudaScratchLayout LayOutCudaScratch(const ModelSpec& spec, const Capacity& capacity);

@@ -12,13 +12,13 @@ cuda_kernels(cistern_cuda_kernels few_rows.cu merge_pieces.cu norms.cu overlap.c
   portable_attention.cu positions.cu ranks.cu rows.cu sampling.cu)
 
 # CMake 3.25 has no name for this architecture.
-cuda_kernels(cistern_hopper_kernels hopper_attention.cu)
+cuda_kernels(cistern_hopper_kernels hopper_attention.cu hopper_matmul.cu)
 set_target_properties(cistern_hopper_kernels PROPERTIES CUDA_ARCHITECTURES OFF)
 target_compile_options(cistern_hopper_kernels PRIVATE -gencode=arch=compute_90a,code=sm_90a)
 
 cistern_library(cistern_cuda_backend
   SOURCES attention.cc attention_check.cc calls.cc context_cuts.cc cuda_arena.cc cuda_backend.cc
-          gpu.cc library_memory.cc matmul.cc probe.cc staging.cc step_queue.cc
+          gpu.cc library_memory.cc matmul.cc multiplier.cc probe.cc staging.cc step_queue.cc
           $<TARGET_OBJECTS:cistern_cuda_kernels> $<TARGET_OBJECTS:cistern_hopper_kernels>
   DEPS absl::function_ref cistern_model_spec CUDA::cublasLt CUDA::cudart ${CMAKE_DL_LIBS})
 

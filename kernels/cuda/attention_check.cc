@@ -99,7 +99,7 @@ absl::StatusOr<bool> Agree(cudaStream_t stream, AttentionKernels kernels, DType 
 }  // namespace
 
 AttentionKernels BestAttentionFor(const Gpu& gpu) {
-  return gpu.compute_capability == 90 ? AttentionKernels::kHopper : AttentionKernels::kPortable;
+  return gpu.is_hopper() ? AttentionKernels::kHopper : AttentionKernels::kPortable;
 }
 
 absl::StatusOr<AttentionKernels> ChooseAttention(cudaStream_t stream, AttentionKernels best,

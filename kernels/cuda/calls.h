@@ -39,6 +39,19 @@ absl::StatusOr<Owner> Create(std::string_view what, Function create, Args... arg
   return Owner(handle);
 }
 
+// The driver is not linked, so that the worker starts without one and can say so.
+template <typename Function>
+absl::Status FindInDriver(const char* name, Function*& function) {
+  constexpr unsigned kApiVersion = 12000;
+  void* address = nullptr;
+  RETURN_IF_ERROR(Check(
+      cudaGetDriverEntryPointByVersion(name, &address, kApiVersion, cudaEnableDefault, nullptr),
+      name));
+  function = reinterpret_cast<Function*>(address);
+  return address != nullptr ? absl::OkStatus()
+                            : absl::InternalError(fmt::format("the driver has no {}", name));
+}
+
 // Queue a copy.
 absl::Status Upload(cudaStream_t stream, const void* host, void* device, size_t bytes);
 absl::Status Download(cudaStream_t stream, const void* device, void* host, size_t bytes);

@@ -12,30 +12,17 @@ namespace cistern {
 namespace cuda {
 namespace {
 
-// Looked up and not linked, so that the worker starts without a driver and can say so.
 struct Driver {
   absl::Status Load() {
-    RETURN_IF_ERROR(Find("cuGetErrorString", get_error_string));
-    RETURN_IF_ERROR(Find("cuMemGetAllocationGranularity", get_granularity));
-    RETURN_IF_ERROR(Find("cuMemAddressReserve", reserve_addresses));
-    RETURN_IF_ERROR(Find("cuMemAddressFree", free_addresses));
-    RETURN_IF_ERROR(Find("cuMemCreate", create));
-    RETURN_IF_ERROR(Find("cuMemRelease", release));
-    RETURN_IF_ERROR(Find("cuMemMap", map));
-    RETURN_IF_ERROR(Find("cuMemUnmap", unmap));
-    return Find("cuMemSetAccess", set_access);
-  }
-
-  template <typename Function>
-  static absl::Status Find(const char* name, Function*& function) {
-    constexpr unsigned kApiVersion = 12000;
-    void* address = nullptr;
-    RETURN_IF_ERROR(cuda::Check(
-        cudaGetDriverEntryPointByVersion(name, &address, kApiVersion, cudaEnableDefault, nullptr),
-        name));
-    function = reinterpret_cast<Function*>(address);
-    return address != nullptr ? absl::OkStatus()
-                              : absl::InternalError(fmt::format("the driver has no {}", name));
+    RETURN_IF_ERROR(FindInDriver("cuGetErrorString", get_error_string));
+    RETURN_IF_ERROR(FindInDriver("cuMemGetAllocationGranularity", get_granularity));
+    RETURN_IF_ERROR(FindInDriver("cuMemAddressReserve", reserve_addresses));
+    RETURN_IF_ERROR(FindInDriver("cuMemAddressFree", free_addresses));
+    RETURN_IF_ERROR(FindInDriver("cuMemCreate", create));
+    RETURN_IF_ERROR(FindInDriver("cuMemRelease", release));
+    RETURN_IF_ERROR(FindInDriver("cuMemMap", map));
+    RETURN_IF_ERROR(FindInDriver("cuMemUnmap", unmap));
+    return FindInDriver("cuMemSetAccess", set_access);
   }
 
   absl::Status Check(CUresult result, std::string_view what) const {

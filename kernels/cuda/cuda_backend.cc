@@ -17,7 +17,7 @@
 #include "kernels/cuda/gpu.h"
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/library_memory.h"
-#include "kernels/cuda/matmul.h"
+#include "kernels/cuda/multiplier.h"
 #include "kernels/cuda/rehearsal_collectives.h"
 #include "kernels/cuda/step_queue.h"
 
@@ -33,15 +33,24 @@ struct Parts {
   Capacity capacity;
   Peers peers;
   StepQueue queue;
-  MatMuls matmuls;
+  Multiplier multiplier;
+  bool best_matmul_works = true;
   AttentionKernels attention = AttentionKernels::kPlain;
   float* attention_partials = nullptr;
-  SamplingScratch sampling_scratch;
+  float* sampling_scratch = nullptr;
 };
 
 Tensor LogitsIn(std::span<float> tile, int rows, int num_tokens) {
   return {std::as_writable_bytes(tile).data(), DType::kF32, rows,
           RoundUp(num_tokens, kMatrixRowAlignment)};
+}
+
+// Calls use(those rows of x, the first of them) for each run of up to `run_rows`.
+template <typename Use>
+void ForEachRun(Tensor x, int run_rows, const Use& use) {
+  for (int first = 0; first < x.rows; first += run_rows) {
+    use(x.Rows(first, std::min(run_rows, x.rows - first)), first);
+  }
 }
 
 // Kernels read the BatchPlan that Run made of the batch, so ops have no use for the batch itself.
@@ -64,7 +73,7 @@ class CudaBackend final : public Backend {
   BackendReport Describe() const override {
     const Capacity& capacity = parts_.capacity;
     std::vector<std::string> warnings = libraries_.warnings;
-    if (!tensor_cores_work()) {
+    if (parts_.attention == AttentionKernels::kPlain) {
       warnings.emplace_back(
           "tensor-core attention gave wrong results on this GPU, so a far slower plain kernel runs "
           "in its place");
@@ -72,6 +81,10 @@ class CudaBackend final : public Backend {
       warnings.emplace_back(
           "Hopper's attention kernel gave wrong results on this GPU, so the slower portable one "
           "runs in its place");
+    }
+    if (!parts_.best_matmul_works) {
+      warnings.emplace_back(
+          "Hopper's matmul kernel gave wrong results on this GPU, so slower ones run in its place");
     }
     return {.description =
                 fmt::format("CUDA, {}, {}, {} attention, {}{}", parts_.gpu.name,
@@ -119,7 +132,7 @@ class CudaBackend final : public Backend {
     const auto launch = std::bind_front(&CudaBackend::Launch, this, ops);
     const absl::Status status = OnDevice([&] {
       RETURN_IF_ERROR(parts_.queue.Rehearse(launch));
-      return parts_.matmuls.Freeze(stream());
+      return parts_.multiplier.Freeze(stream());
     });
     UseCollectives(communicator_.get());
     return status;
@@ -172,16 +185,8 @@ class CudaBackend final : public Backend {
   }
 
   void MatMul(Tensor x, const Matrix& weight, std::span<const float> bias, Tensor out) override {
-    // That kernel adds in another order than cuBLAS's.
-    if (x.rows <= kMaxFewRows && !parts_.capacity.cuda.batch_invariant && tensor_cores_work()) {
-      MatMulOfFewRows(stream(), x, weight, bias.empty() ? nullptr : bias.data(), out);
-      CheckLaunch("launching MatMul");
-      return;
-    }
-    status_.Update(parts_.matmuls.Run(stream(), x, weight, out));
-    if (bias.empty()) return;
-    AddBias(stream(), bias.data(), out);
-    CheckLaunch("launching AddBias");
+    status_.Update(
+        parts_.multiplier.Run(stream(), x, weight, bias.empty() ? nullptr : bias.data(), out));
   }
 
   void SumOverRanks(Tensor x) override {
@@ -255,18 +260,19 @@ class CudaBackend final : public Backend {
               std::span<const TokenId> pool_tokens, std::span<float> tile,
               std::span<RowLogprobs> out) override {
     ForEachTile(x, [&](Tensor some, int first) {
-      const Logits logits = {LogitsIn(tile, some.rows, VocabSizeOf(head)), VocabSizeOf(head)};
-      ComputeWholeLogits(some, head, logits.tile);
-      cuda::Sample(stream(), logits, rows.data() + first, pool_tokens.data(),
-                   parts_.sampling_scratch, out.data() + first);
-      CheckLaunch("launching Sample");
+      const Tensor logits = LogitsIn(tile, some.rows, VocabSizeOf(head));
+      ComputeWholeLogits(some, head, logits);
+      ForEachRun(logits, CudaDrawRows(parts_.capacity), [&](Tensor drawn, int offset) {
+        cuda::Sample(stream(), {drawn, VocabSizeOf(head)}, &rows[first + offset],
+                     pool_tokens.data(), parts_.sampling_scratch, &out[first + offset]);
+        CheckLaunch("launching Sample");
+      });
     });
   }
 
  private:
   const Peers& peers() const { return parts_.peers; }
   cudaStream_t stream() const { return parts_.queue.stream(); }
-  bool tensor_cores_work() const { return parts_.attention != AttentionKernels::kPlain; }
 
   // The current device belongs to the thread, and calls come on any.
   absl::Status UseDevice() const { return Check(cudaSetDevice(parts_.ordinal), "opening the GPU"); }
@@ -301,13 +307,9 @@ class CudaBackend final : public Backend {
     return parts.data();
   }
 
-  // Calls use(those rows of x, the first of them) for each tile's worth.
   template <typename Use>
   void ForEachTile(Tensor x, const Use& use) {
-    const int tile_rows = CudaLogitsTileRows(parts_.capacity);
-    for (int first = 0; first < x.rows; first += tile_rows) {
-      use(x.Rows(first, std::min(tile_rows, x.rows - first)), first);
-    }
+    ForEachRun(x, CudaLogitsTileRows(parts_.capacity), use);
   }
 
   // Those of this rank's tokens.
@@ -367,11 +369,10 @@ absl::StatusOr<std::unique_ptr<Backend>> Open(int ordinal, const ModelSpec& spec
                  .capacity = capacity,
                  .peers = peers,
                  .attention_partials = layout.workspace.In<float>(scratch).data(),
-                 .sampling_scratch = {layout.scores.In<float>(scratch).data(),
-                                      layout.token_counts.In<int>(scratch).data()}};
+                 .sampling_scratch = layout.scores.In<float>(scratch).data()};
   ASSIGN_OR_RETURN(parts.gpu, OpenGpu(ordinal));
   ASSIGN_OR_RETURN(parts.use_before, MeasureMemoryUse(parts.gpu));
-  ASSIGN_OR_RETURN(parts.matmuls, MatMuls::Open(workspace, capacity.cuda.batch_invariant));
+  ASSIGN_OR_RETURN(parts.multiplier, Multiplier::Open(workspace, capacity.cuda.batch_invariant));
   // The probe's figure for the host has cuBLAS in it.
   parts.use_before.host_bytes = ResidentBytes(getpid());
   ASSIGN_OR_RETURN(parts.queue, StepQueue::Open(capacity, layout, scratch));
@@ -379,6 +380,11 @@ absl::StatusOr<std::unique_ptr<Backend>> Open(int ordinal, const ModelSpec& spec
       parts.attention,
       ChooseAttention(parts.queue.stream(), BestAttentionFor(parts.gpu), capacity.kv_dtype, spec,
                       {parts.queue.pinned(), workspace.data()}));
+  if (parts.attention != AttentionKernels::kPlain && !capacity.cuda.batch_invariant) {
+    ASSIGN_OR_RETURN(parts.best_matmul_works,
+                     parts.multiplier.UseOwnKernels(parts.queue.stream(), parts.gpu,
+                                                    capacity.kv_dtype, parts.queue.pinned()));
+  }
   // Where a cut falls changes the bits.
   const int64_t partials_bytes = capacity.cuda.batch_invariant ? 0 : layout.workspace.bytes;
   parts.queue.CutContextsBy(

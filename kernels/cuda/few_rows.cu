@@ -36,22 +36,16 @@ __device__ void StoreSums(const std::array<Sums, kTiles>& sums, const float* bia
   __shared__ float terms[kWarps][kTiles * kRowsPerTile][kOutputs];
 #pragma unroll
   for (int i = 0; i < 4 * std::ssize(sums); ++i) {
-    const int row = (i / 4 * kRowsPerTile) + (2 * (Lane() % 4)) + (i % 2);
-    terms[Warp()][row][(Lane() / 4) + (i % 4 / 2 * 8)] = sums[i / 4][i % 4];
+    terms[Warp()][(i / 4 * kRowsPerTile) + ColOfSum(i % 4)][RowOfSum(i % 4)] = sums[i / 4][i % 4];
   }
   __syncthreads();
   static_assert(kMaxFewRows * kOutputs <= kWarps * kWarpSize);
   const int row = Thread() / kOutputs;
-  const int output = (BlockX() * kOutputs) + (Thread() % kOutputs);
-  if (row >= out.rows || output >= out.cols) return;
-  float sum = bias == nullptr ? 0 : bias[output];
+  if (row >= out.rows) return;
+  float sum = 0;
 #pragma unroll
   for (const auto& of_warp : terms) sum += of_warp[row][Thread() % kOutputs];
-  if (out.dtype == DType::kF32) {
-    RowOf<float>(out, row)[output] = sum;
-  } else {
-    RowOf<T>(out, row)[output] = T(sum);
-  }
+  StoreOutput<T>(sum, bias, row, (BlockX() * kOutputs) + (Thread() % kOutputs), out);
 }
 
 template <typename T, int kTiles>

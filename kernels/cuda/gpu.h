@@ -8,6 +8,8 @@
 namespace cistern::cuda {
 
 struct Gpu {
+  bool is_hopper() const { return compute_capability == 90; }
+
   std::string name;
   std::string pci_bus_id;
   int compute_capability = 0;  // 90 for 9.0.

@@ -4,6 +4,8 @@
 // left operand and of the sums just as in tensor_cores.cuh. The right operand is in shared memory.
 #pragma once
 
+#include <cuda.h>
+
 #include "kernels/cuda/tensor_cores.cuh"
 #include "kernels/cuda/threads.cuh"
 
@@ -11,6 +13,9 @@ namespace cistern::cuda {
 
 inline constexpr int kWarpsPerGroup = 4;
 inline constexpr int kGroupThreads = kWarpsPerGroup * kWarpSize;
+
+// This thread's warpgroup. Through a shuffle, the compiler knows that a whole warp has the same.
+__device__ inline int UniformGroup() { return __shfl_sync(kAllLanes, Thread() / kGroupThreads, 0); }
 
 // Rows of 64 16-bit numbers in shared memory. Each row's vectors are permuted, so that those of
 // eight rows fall in different banks, in the pattern that the tensor cores call a 128-byte swizzle.
@@ -53,6 +58,12 @@ enum class Inner : uint8_t { kAlongRows = 0, kDownColumns = 1 };
         CISTERN_SUMS(5), CISTERN_SUMS(6), CISTERN_SUMS(7)                                       \
       : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right), "r"(add ? 1 : 0),   \
         "n"(static_cast<int>(kInner)))
+#define CISTERN_NARROW_WGMMA(types)                                                        \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32." types                         \
+               " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, " \
+               "%16, %17, 1, 1, 1, 0, 0;"                                                  \
+               : CISTERN_SUMS(0), CISTERN_SUMS(1), CISTERN_SUMS(2), CISTERN_SUMS(3)        \
+               : "l"(left), "l"(right))
 // NOLINTEND(cppcoreguidelines-macro-usage)
 
 // Starts sums = left * right, or sums += that, for the eight tiles from `sums`.
@@ -65,6 +76,18 @@ __device__ void StartProduct(const FourTiles& left, uint64_t right, bool add, Su
   }
 }
 
+// Starts sums += left * transpose(right), for the four tiles from `sums`. Both operands are in
+// shared memory: 64 x 16 and 32 x 16.
+template <typename T>
+__device__ void StartNarrowProduct(uint64_t left, uint64_t right, Sums* sums) {
+  if constexpr (std::is_same_v<T, F16>) {  // NOLINT(bugprone-branch-clone): the types differ.
+    CISTERN_NARROW_WGMMA("f16.f16");
+  } else {
+    CISTERN_NARROW_WGMMA("bf16.bf16");
+  }
+}
+
+#undef CISTERN_NARROW_WGMMA
 #undef CISTERN_WGMMA
 #undef CISTERN_SUMS
 
@@ -93,7 +116,8 @@ __device__ void AwaitBatches() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kUnfinished) : "memory");
 }
 
-// Lets the tensor cores read what this thread has seen written to shared memory.
+// Lets the tensor cores and the copy engine read what this thread has seen written to shared
+// memory.
 __device__ inline void ShowToTensorCores() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -128,6 +152,14 @@ class Barrier {
                  : "memory");
   }
 
+  // The round also waits for the copy engine to bring this many bytes.
+  __device__ void ArriveAndExpect(int bytes) {
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(SharedAddress(this)),
+        "r"(bytes)
+        : "memory");
+  }
+
   // `round` is the current one or the one before.
   __device__ void AwaitEndOf(unsigned round) const {
     asm volatile(
@@ -141,5 +173,76 @@ class Barrier {
  private:
   [[maybe_unused]] uint64_t state_;
 };
+
+// In shared memory. Parts, which are counted from zero, take its slots in turn.
+template <typename Slot, unsigned kNumSlots>
+struct Ring {
+  static constexpr unsigned kSlots = kNumSlots;
+
+  __device__ void Init(int num_writing_threads, int num_reading_warps) {
+    for (unsigned slot = 0; slot < kSlots; ++slot) {
+      filled[slot].Init(num_writing_threads);
+      drained[slot].Init(num_reading_warps);
+    }
+  }
+
+  __device__ Slot& SlotOf(unsigned part) { return slots[part % kSlots]; }
+  __device__ Barrier& Filled(unsigned part) { return filled[part % kSlots]; }
+
+  // Each writer then arrives at Filled(part).
+  __device__ Slot& BeginWriting(unsigned part) {
+    if (part >= kSlots) drained[part % kSlots].AwaitEndOf((part / kSlots) - 1);
+    return SlotOf(part);
+  }
+
+  __device__ const Slot& BeginReading(unsigned part) {
+    Filled(part).AwaitEndOf(part / kSlots);
+    return SlotOf(part);
+  }
+  __device__ void EndReading(unsigned part) {
+    if (Lane() == 0) drained[part % kSlots].Arrive();
+  }
+
+  Slot slots[kSlots];
+  Barrier filled[kSlots];
+  Barrier drained[kSlots];
+};
+
+// For the L2 cache, as the copy engine encodes it.
+enum class CachePolicy : uint64_t {
+  kNormal = 0x1000000000000000,
+  kEvictFirst = 0x12F0000000000000
+};
+
+__device__ inline void PrefetchMap(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// Has the copy engine fill a panel from this place in a matrix, and count its bytes at `done`.
+template <int kRows>
+__device__ void StartPanelCopy(const CUtensorMap& matrix, unsigned row, unsigned col,
+                               CachePolicy policy, Panel<kRows>& panel, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(SharedAddress(&panel)),
+      "l"(&matrix), "r"(col), "r"(row), "r"(SharedAddress(&done)),
+      "l"(static_cast<uint64_t>(policy))
+      : "memory");
+}
+
+// Counts warps of any block. The last of them sees what the others wrote before they arrived, and
+// leaves the count at zero.
+__device__ inline bool IsLastWarpToArrive(unsigned& count, unsigned num_warps) {
+  unsigned before = 0;
+  __syncwarp();
+  if (Lane() == 0) {
+    asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;"
+                 : "=r"(before)
+                 : "l"(&count), "r"(num_warps - 1)
+                 : "memory");
+  }
+  __syncwarp();
+  return __shfl_sync(kAllLanes, before, 0) == num_warps - 1;
+}
 
 }  // namespace cistern::cuda

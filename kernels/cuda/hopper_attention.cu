@@ -18,33 +18,14 @@ constexpr int kThreads = (kComputeGroups + 1) * kGroupThreads;
 
 using TilePanel = Panel<kTileTokens>;
 
-// The block's tile t has its keys in part 2t and its values in part 2t + 1. Parts take the slots
-// in turn.
+// The block's tile t has its keys in part 2t and its values in part 2t + 1.
 template <int kHeadSize>
-struct Ring {
-  static constexpr unsigned kSlots = 6;
-
-  __device__ void Init(int num_reading_warps) {
-    for (unsigned slot = 0; slot < kSlots; ++slot) {
-      filled[slot].Init(kGroupThreads);
-      drained[slot].Init(num_reading_warps);
-    }
-  }
-
-  __device__ TilePanel* BeginWriting(unsigned part) {
-    if (part >= kSlots) drained[part % kSlots].AwaitEndOf((part / kSlots) - 1);
-    return panels[part % kSlots];
-  }
-  __device__ void EndWriting(unsigned part) { filled[part % kSlots].ArriveAfterCopies(); }
-
-  // Returns the descriptor of the part's first panel.
-  __device__ uint64_t BeginReading(unsigned part) {
-    filled[part % kSlots].AwaitEndOf(part / kSlots);
+struct TileRing : Ring<TilePanel[kHeadSize / TilePanel::kCols], 6> {
+  // Waits for the part, and returns the descriptor of its first panel.
+  __device__ uint64_t AwaitDescriptor(unsigned part) {
+    const TilePanel* panels = this->BeginReading(part);
     ShowToTensorCores();
-    return panels[part % kSlots][0].Descriptor();
-  }
-  __device__ void EndReading(unsigned part) {
-    if (Lane() == 0) drained[part % kSlots].Arrive();
+    return panels->Descriptor();
   }
 
   // What to add to that descriptor for the operand that starts at this token and element.
@@ -53,16 +34,13 @@ struct Ring {
                              col % TilePanel::kCols);
   }
 
-  TilePanel panels[kSlots][kHeadSize / TilePanel::kCols];
-  Barrier filled[kSlots];
-  Barrier drained[kSlots];
   BlockShare share;  // Registers are too scarce for it.
 };
 
 // Each warp copies whole blocks of the pool. Positions from the end on may never have been written,
 // so they are zeros and are not read.
 template <typename T, int kHeadSize>
-__device__ void Fetch(const KvLayer& kv, const BlockShare& share, Ring<kHeadSize>& ring) {
+__device__ void Fetch(const KvLayer& kv, const BlockShare& share, TileRing<kHeadSize>& ring) {
   constexpr int kVectorsPerHead = kHeadSize / kVectorSize;
   constexpr int kTokensPerWarp = kTileTokens / kWarpsPerGroup;
   constexpr int kTokensPerRound = kWarpSize / kVectorsPerHead;
@@ -90,7 +68,7 @@ __device__ void Fetch(const KvLayer& kv, const BlockShare& share, Ring<kHeadSize
                       TilePanel::Offset(token / 8 * 8, 0),
                   token < num_wanted);
       }
-      ring.EndWriting(part);
+      ring.Filled(part).ArriveAfterCopies();
       for (const T*& source : sources) source = ValueBeside(source, kHeadSize);
     }
   }
@@ -98,14 +76,15 @@ __device__ void Fetch(const KvLayer& kv, const BlockShare& share, Ring<kHeadSize
 }
 
 template <typename T, int kHeadSize>
-__device__ void Compute(const AttentionArgs& args, const BlockShare& share, Ring<kHeadSize>& ring) {
+__device__ void Compute(const AttentionArgs& args, const BlockShare& share,
+                        TileRing<kHeadSize>& ring) {
   using Warp = AttentionWarp<T, kHeadSize, kTileTokens>;
   Warp warp(args, share);
   typename Warp::Scores scores{};
   typename Warp::Weights weights;
 
   const auto start_scores = [&](unsigned tile) {
-    const uint64_t keys = ring.BeginReading(2 * tile);
+    const uint64_t keys = ring.AwaitDescriptor(2 * tile);
     Pin(scores);
     OpenBatch();
 #pragma unroll
@@ -119,7 +98,7 @@ __device__ void Compute(const AttentionArgs& args, const BlockShare& share, Ring
     CloseBatch();
   };
   const auto start_adding_values = [&](unsigned tile) {
-    const uint64_t values = ring.BeginReading((2 * tile) + 1);
+    const uint64_t values = ring.AwaitDescriptor((2 * tile) + 1);
     Pin(weights);
     Pin(warp.output);
     OpenBatch();
@@ -171,19 +150,18 @@ __device__ void Compute(const AttentionArgs& args, const BlockShare& share, Ring
 template <typename T, int kHeadSize>
 __global__ __launch_bounds__(kThreads, 1) void AttendOnHopper(const AttentionArgs args,
                                                               const AttentionItem* items) {
-  auto& ring = SharedAs<Ring<kHeadSize>>();
+  auto& ring = SharedAs<TileRing<kHeadSize>>();
   const BlockShare share(args, items[gridDim.y - 1 - blockIdx.y], kHopperQueries, kTileTokens);
   if (share.num_queries() <= 0) return;
   const int busy_groups = CeilDiv(share.num_queries(), kQueriesPerGroup);
   if (Thread() == 0) {
-    ring.Init(busy_groups * kWarpsPerGroup);
+    ring.Init(kGroupThreads, busy_groups * kWarpsPerGroup);
     ring.share = share;
   }
   __syncthreads();
   AwaitEarlierKernels();
 
-  // Through a shuffle, the compiler knows that a whole warp takes one branch.
-  const int group = __shfl_sync(kAllLanes, Thread() / kGroupThreads, 0);
+  const int group = UniformGroup();
   if (group == kComputeGroups) {
     KeepOnlyRegisters<40>();
     Fetch<T>(args.kv, ring.share, ring);
@@ -196,9 +174,10 @@ __global__ __launch_bounds__(kThreads, 1) void AttendOnHopper(const AttentionArg
 ItemKernel KernelFor(DType dtype, int head_size) {
   ItemKernel kernel;
   With16BitType(dtype, [&]<typename T>(T) {
-    kernel = head_size == 64
-                 ? ItemKernel{AttendOnHopper<T, 64>, kHopperQueries, kThreads, sizeof(Ring<64>)}
-                 : ItemKernel{AttendOnHopper<T, 128>, kHopperQueries, kThreads, sizeof(Ring<128>)};
+    kernel =
+        head_size == 64
+            ? ItemKernel{AttendOnHopper<T, 64>, kHopperQueries, kThreads, sizeof(TileRing<64>)}
+            : ItemKernel{AttendOnHopper<T, 128>, kHopperQueries, kThreads, sizeof(TileRing<128>)};
   });
   return kernel;
 }

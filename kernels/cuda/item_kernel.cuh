@@ -10,11 +10,7 @@
 namespace cistern::cuda {
 
 struct ItemKernel {
-  // A kernel gets only 48 KiB of shared memory unasked.
-  cudaError_t Prepare() const {
-    return cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                shared_bytes);
-  }
+  cudaError_t Prepare() const { return AllowSharedBytes(function, shared_bytes); }
 
   void Launch(cudaStream_t stream, const AttentionArgs& args, const ItemList& list) const {
     const int shares = CeilDiv(list.most_rows * args.group_size(), queries_per_block);
@@ -27,13 +23,5 @@ struct ItemKernel {
   int threads = 0;
   int shared_bytes = 0;
 };
-
-// The block's shared memory, of the kernel's `shared_bytes`.
-template <typename Memory>
-__device__ Memory& SharedAs() {
-  // NOLINTNEXTLINE(cppcoreguidelines-avoid-non-const-global-variables): it is the block's own.
-  extern __shared__ __align__(1024) std::byte shared_memory[];
-  return *reinterpret_cast<Memory*>(shared_memory);
-}
 
 }  // namespace cistern::cuda

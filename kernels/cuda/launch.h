@@ -46,16 +46,11 @@ struct Logits {
   int vocab_size = 0;
 };
 
-// Room of the tile's shape, which may hold anything.
-struct SamplingScratch {
-  float* scores = nullptr;
-  int* token_counts = nullptr;
-};
-
 // sampling.cu
 void Score(cudaStream_t stream, const Logits& logits, const ScoreRow* rows, RowLogprobs* out);
+// `scratch` has the tile's shape, and may hold anything.
 void Sample(cudaStream_t stream, const Logits& logits, const SampleRow* rows,
-            const TokenId* pool_tokens, const SamplingScratch& scratch, RowLogprobs* out);
+            const TokenId* pool_tokens, float* scratch, RowLogprobs* out);
 
 // What one rank's tokens tell of a row's logprobs.
 struct PartialScore {

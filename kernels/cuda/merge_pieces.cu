@@ -21,7 +21,7 @@ __global__ __launch_bounds__(kThreads) void MergeRowPieces(const AttentionArgs a
   const int num_pieces = cut.num_pieces;
   const float* partial = PartialOf(args, cut.first_partial, out_col / size);
   const ptrdiff_t stride = PartialOf(args, cut.stride, 0) - args.partials;
-  AwaitEarlierKernels();
+  AwaitEarlierKernelsBeforeProduct();
   if (num_pieces == 0 || out_col >= args.out.cols) return;
 
   float4 output{};

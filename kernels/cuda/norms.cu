@@ -45,7 +45,7 @@ template <typename T>
 __global__ __launch_bounds__(kMaxThreads) void AddAndNormRows(Update update, Tensor residual,
                                                               Norm norm, Tensor out) {
   if (Thread() == 0) Prefetch(norm.scale.data(), norm.scale.size_bytes());
-  AwaitEarlierKernels();
+  AwaitEarlierKernelsBeforeProduct();
   const auto delta_at = [&](int col) { return Load(RowOf<T>(update.values, BlockX()) + col); };
   const auto factor_for = [&](const auto& values_at) {
     const auto add = [&](int col, float sum) { return AddSquares(values_at(col), sum); };

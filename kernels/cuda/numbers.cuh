@@ -36,6 +36,18 @@ __device__ T* RowOf(const Tensor& tensor, ptrdiff_t row) {
   return reinterpret_cast<T*>(tensor.data) + (row * tensor.cols);
 }
 
+// Stores one number of a product, in f32 or T as `out` has it, unless it lies outside `out`.
+template <typename T>
+__device__ void StoreOutput(float sum, const float* bias, int row, int col, const Tensor& out) {
+  if (row >= out.rows || col >= out.cols) return;
+  if (bias != nullptr) sum += bias[col];
+  if (out.dtype == DType::kF32) {
+    RowOf<float>(out, row)[col] = sum;
+  } else {
+    RowOf<T>(out, row)[col] = T(sum);
+  }
+}
+
 // Two neighbours in one register, the first in its low half.
 template <typename T>
 __device__ uint32_t Pack(float first, float second) {

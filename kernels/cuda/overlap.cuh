@@ -7,6 +7,7 @@
 
 #include <cuda_runtime.h>
 
+#include <cstddef>
 #include <cstdint>
 
 namespace cistern::cuda {
@@ -19,6 +20,20 @@ struct LaunchShape {
   int threads = 0;
   int shared_bytes = 0;
 };
+
+// A kernel gets only 48 KiB of shared memory unasked.
+template <typename Kernel>
+cudaError_t AllowSharedBytes(Kernel* kernel, int shared_bytes) {
+  return cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+}
+
+// The block's shared memory, of the launch's `shared_bytes`.
+template <typename Memory>
+__device__ Memory& SharedAs() {
+  // NOLINTNEXTLINE(cppcoreguidelines-avoid-non-const-global-variables): it is the block's own.
+  extern __shared__ __align__(1024) std::byte shared_memory[];
+  return *reinterpret_cast<Memory*>(shared_memory);
+}
 
 // The caller checks cudaGetLastError.
 template <typename... Parameters, typename... Arguments>
@@ -41,6 +56,15 @@ __device__ inline void AwaitEarlierKernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
 #endif
+}
+
+// The same, for a short kernel that a product follows. Only one block of Hopper's product fits on a
+// multiprocessor, so there it may start at once, and fetch weights as the product before it ends.
+__device__ inline void AwaitEarlierKernelsBeforeProduct() {
+#if __CUDA_ARCH__ == 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+  AwaitEarlierKernels();
 }
 
 // Brings memory into the L2 cache meanwhile. Any memory will do, as nothing is read from it yet.

@@ -61,7 +61,7 @@ __device__ Vector Activated(Activation activation, const Vector& x) {
 
 template <typename T>
 __global__ void ActivateRows(Activation activation, Tensor x, Tensor out) {
-  AwaitEarlierKernels();
+  AwaitEarlierKernelsBeforeProduct();
   const int col = ColumnInSlice();
   if (col >= out.cols) return;
   const T* inputs = RowOf<T>(x, BlockX()) + col;

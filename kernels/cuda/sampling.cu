@@ -26,42 +26,56 @@ __device__ float Saturate(double score) {
   return static_cast<float>(fmin(fmax(score, -kMax), kMax));
 }
 
-// Takes time in proportion to the sequence, not to the vocabulary. `counts` may hold anything.
-__device__ void Penalize(const SampleRow& row, const TokenId* pool_tokens, int* counts,
-                         float* scores) {
-  constexpr int kDone = -1;
-  const auto for_tokens_from = [&](int first, const auto& visit) {
-    for (int position = first + Thread(); position < row.position; position += NumThreads()) {
-      visit(pool_tokens[SlotOf(row.block_table, position)]);
-    }
-    __syncthreads();
-  };
-  for_tokens_from(0, [&](TokenId token) { counts[token] = 0; });
-  for_tokens_from(row.num_prompt_tokens, [&](TokenId token) { atomicAdd(&counts[token], 1); });
-  for_tokens_from(0, [&](TokenId token) {
-    const int count = atomicExch(&counts[token], kDone);
-    if (count == kDone) return;
-    const SamplingRules& rules = row.rules;
-    double score = scores[token];
-    score = score > 0 ? score / rules.repetition_penalty : score * rules.repetition_penalty;
-    if (count > 0) score -= (count * double{rules.frequency_penalty}) + rules.presence_penalty;
-    scores[token] = Saturate(score);
-  });
+// Until a token of the sequence has been penalised, its place among the scores holds how often it
+// was generated. The count is added to these bits, so it is a NaN, which no score is.
+constexpr int kZeroCount = 0x7F800001;
+
+// Takes time in proportion to the sequence, not to the vocabulary. Ends with a barrier.
+template <typename Visit>
+__device__ void ForTokensFrom(int first, const SampleRow& row, const TokenId* pool_tokens,
+                              const Visit& visit) {
+  for (int position = first + Thread(); position < row.position; position += NumThreads()) {
+    visit(pool_tokens[SlotOf(row.block_table, position)]);
+  }
+  __syncthreads();
+}
+
+__device__ float Penalize(double score, int count, const SamplingRules& rules) {
+  score = score > 0 ? score / rules.repetition_penalty : score * rules.repetition_penalty;
+  if (count > 0) score -= (count * double{rules.frequency_penalty}) + rules.presence_penalty;
+  return Saturate(score);
 }
 
 // Fills `scores` with the logits after the row's biases, penalties and bans.
 __device__ void Adjust(const ScoreRowView& logits, const SampleRow& row, const TokenId* pool_tokens,
-                       int* counts, float* scores) {
+                       float* scores) {
   for (int i = Thread() * kVectorSize; i < logits.vocab_size; i += NumThreads() * kVectorSize) {
     Store(Load(logits.scores + i), scores + i);
   }
   __syncthreads();
+  if (row.rules.has_penalties()) {
+    int* counts = reinterpret_cast<int*>(scores);
+    ForTokensFrom(0, row, pool_tokens, [&](TokenId token) { counts[token] = kZeroCount; });
+    ForTokensFrom(row.num_prompt_tokens, row, pool_tokens,
+                  [&](TokenId token) { atomicAdd(&counts[token], 1); });
+  }
+  const auto penalized = [&](float score, float count) {
+    return Penalize(score, __float_as_int(count) - kZeroCount, row.rules);
+  };
   for (int i = Thread(); i < std::ssize(row.logit_bias); i += NumThreads()) {
     const LogitBias entry = row.logit_bias[i];
-    scores[entry.token] = Saturate(double{logits.scores[entry.token]} + entry.bias);
+    const float biased = Saturate(double{logits.scores[entry.token]} + entry.bias);
+    const float held = scores[entry.token];
+    scores[entry.token] = isnan(held) ? penalized(biased, held) : biased;
   }
   __syncthreads();
-  if (row.rules.has_penalties()) Penalize(row, pool_tokens, counts, scores);
+  if (row.rules.has_penalties()) {
+    // Threads that have the same token either write the same score, or find it written.
+    ForTokensFrom(0, row, pool_tokens, [&](TokenId token) {
+      const float held = scores[token];
+      if (isnan(held)) scores[token] = penalized(logits.scores[token], held);
+    });
+  }
   for (int i = Thread(); i < std::ssize(row.banned_tokens); i += NumThreads()) {
     scores[row.banned_tokens[i]] = kBanned;
   }
@@ -80,8 +94,7 @@ __global__ __launch_bounds__(kMaxThreads) void ScoreRows(const Logits logits, co
 __global__ __launch_bounds__(kMaxThreads) void SampleRows(const Logits logits,
                                                           const SampleRow* rows,
                                                           const TokenId* pool_tokens,
-                                                          const SamplingScratch scratch,
-                                                          RowLogprobs* out) {
+                                                          float* scratch, RowLogprobs* out) {
   const SampleRow& row = rows[BlockX()];
   if (row.num_top == kPaddingRequest) return;
   const ScoreRowView own{RowOf<float>(logits.tile, BlockX()), logits.vocab_size};
@@ -92,9 +105,9 @@ __global__ __launch_bounds__(kMaxThreads) void SampleRows(const Logits logits,
     ScoreRowView scores = own;
     Standing best = summary.best;
     if (row.rules.has_penalties() || !row.logit_bias.empty() || !row.banned_tokens.empty()) {
-      const ptrdiff_t offset = ptrdiff_t{BlockX()} * logits.tile.cols;
-      Adjust(own, row, pool_tokens, scratch.token_counts + offset, scratch.scores + offset);
-      scores.scores = scratch.scores + offset;
+      float* adjusted = scratch + (ptrdiff_t{BlockX()} * logits.tile.cols);
+      Adjust(own, row, pool_tokens, adjusted);
+      scores.scores = adjusted;
       best = BlockReduce(scores.BestOwn(), Larger());
     }
     if (ScoreOf(best) != kBanned) token = Draw(scores, best, row.rules, UniformFor(row));
@@ -109,7 +122,7 @@ void Score(cudaStream_t stream, const Logits& logits, const ScoreRow* rows, RowL
 }
 
 void Sample(cudaStream_t stream, const Logits& logits, const SampleRow* rows,
-            const TokenId* pool_tokens, const SamplingScratch& scratch, RowLogprobs* out) {
+            const TokenId* pool_tokens, float* scratch, RowLogprobs* out) {
   SampleRows<<<logits.tile.rows, ThreadsPerRow(logits.vocab_size), 0, stream>>>(
       logits, rows, pool_tokens, scratch, out);
 }

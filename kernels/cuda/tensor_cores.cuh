@@ -9,6 +9,7 @@
 #include <type_traits>
 
 #include "kernels/cuda/numbers.cuh"
+#include "kernels/cuda/threads.cuh"
 
 namespace cistern::cuda {
 
@@ -17,6 +18,10 @@ using FourTiles = std::array<uint32_t, 4>;
 
 // 16 x 8 sums: two of the top tile, then two of the bottom one.
 using Sums = std::array<float, 4>;
+
+// Where this lane's sum with that index is among them.
+__device__ inline int RowOfSum(int index) { return (Lane() / 4) + (index / 2 * 8); }
+__device__ inline int ColOfSum(int index) { return (2 * (Lane() % 4)) + (index % 2); }
 
 // sums += a * transpose(b), where b is 8 x 16, in a left and a right tile.
 template <typename T>

@@ -19,7 +19,7 @@
 #include "common/model/cuda_memory.h"
 #include "kernels/cuda/attention_check.h"
 #include "kernels/cuda/launch.h"
-#include "kernels/cuda/matmul.h"
+#include "kernels/cuda/multiplier.h"
 #include "kernels/cuda/staging.h"
 #include "tests/bench/cuda_read.h"
 
@@ -105,6 +105,8 @@ class Bench {
   Bench(const Sizes& sizes, std::vector<std::string> filters)
       : sizes_(sizes), filters_(std::move(filters)) {
     Must(PrepareAttention(attention_, DType::kBf16));
+    std::vector<std::byte> host(kMiB);
+    CISTERN_CHECK(Must(multiplier_.UseOwnKernels(stream(), gpu_, DType::kBf16, host)));
   }
 
   void Ceilings() {
@@ -128,7 +130,8 @@ class Bench {
     const std::string name = "attention, " + load.Name();
     load = Scaled(load);
     const BatchPlan plan = StageBatch(load);
-    Time(name, WorkOfAttention(load), [&] { Attend(plan, load.rows(), FreshPool(load)); });
+    Time(name, WorkOfAttention(load),
+         [&] { Attend(plan, Input(load.rows(), sizes_.qkv()), FreshPool(load)); });
   }
 
   void RowOps(int rows) {
@@ -159,8 +162,9 @@ class Bench {
       const KvLayer kv = FreshPool(load);
       Norm(residual);
       Multiply(rows, sizes_.qkv(), hidden);
-      Rotate(plan, Input(rows, sizes_.qkv()), kv);
-      Attend(plan, rows, kv);
+      const Tensor qkv = Output(rows, sizes_.qkv());
+      Rotate(plan, qkv, kv);
+      Attend(plan, qkv, kv);
       Multiply(rows, hidden, hidden);
       Norm(residual);
       Multiply(rows, 2 * sizes_.mlp, hidden);
@@ -176,9 +180,7 @@ class Bench {
     Time(fmt::format("sampling, {}, {} rows", name, rows), {4.0 * count * sizes_.vocab}, [&] {
       cuda::Sample(stream(), {{floats_.data(), DType::kF32, count, sizes_.vocab}, sizes_.vocab},
                    staged.views.sample_requests.data(), /*pool_tokens=*/nullptr,
-                   {layout_.scores.In<float>(scratch_).data(),
-                    layout_.token_counts.In<int>(scratch_).data()},
-                   staged.views.sampled.data());
+                   layout_.scores.In<float>(scratch_).data(), staged.views.sampled.data());
     });
   }
 
@@ -223,21 +225,18 @@ class Bench {
     const Tensor x = Input(rows, inputs);
     const Matrix weight = {Fresh(outputs, inputs).data, DType::kBf16, outputs, inputs};
     const Tensor out = Output(rows, outputs, out_dtype);
-    if (rows <= kMaxFewRows) {
-      MatMulOfFewRows(stream(), x, weight, /*bias=*/nullptr, out);
-    } else {
-      Must(matmuls_.Run(stream(), x, weight, out));
-    }
+    Must(multiplier_.Run(stream(), x, weight, /*bias=*/nullptr, out));
   }
 
-  void Attend(const BatchPlan& plan, int rows, const KvLayer& kv) {
+  void Attend(const BatchPlan& plan, Tensor qkv, const KvLayer& kv) {
+    const Tensor out = {&output_[output_.size() / 2], DType::kBf16, qkv.rows, sizes_.hidden};
     cuda::Attention(stream(), attention_,
                     {.plan = plan,
-                     .qkv = Input(rows, sizes_.qkv()),
+                     .qkv = qkv,
                      .kv = kv,
                      .rules = {.scale = 1 / std::sqrt(static_cast<float>(sizes_.head))},
                      .partials = layout_.workspace.In<float>(scratch_).data(),
-                     .out = Output(rows, sizes_.hidden)});
+                     .out = out});
   }
 
   void Norm(Tensor residual) {
@@ -329,26 +328,27 @@ class Bench {
   std::span<std::byte> floats_ = AllocateNoise<float>(sizes_.noise_bytes / 16, 2);
   std::span<std::byte> output_ = Allocate(sizes_.noise_bytes / 8);
   size_t next_noise_ = 0;
-  MatMuls matmuls_ = Must(MatMuls::Open(layout_.workspace.In(scratch_), /*batch_invariant=*/false));
+  Multiplier multiplier_ =
+      Must(Multiplier::Open(layout_.workspace.In(scratch_), /*batch_invariant=*/false));
 };
 
 constexpr Load kSingleRows[] = {{1, 1, 256},   {1, 1, 4000},  {1, 1, 32000}, {32, 1, 256},
                                 {256, 1, 256}, {16, 1, 1000}, {64, 1, 4000}};
 constexpr Load kChunks[] = {{1, 4, 32000},   {1, 16, 32000},  {1, 200, 32000}, {16, 128, 128},
                             {1, 2048, 2048}, {1, 8192, 8192}, {1, 2048, 32000}};
-constexpr Load kLayers[] = {{1, 1, 256},  {1, 1, 4000},  {8, 1, 256},    {16, 1, 256},
-                            {32, 1, 256}, {256, 1, 256}, {1, 2048, 2048}};
+constexpr Load kLayers[] = {{1, 1, 256},  {1, 1, 4000}, {8, 1, 256},   {16, 1, 256},
+                            {32, 1, 256}, {64, 1, 256}, {256, 1, 256}, {1, 2048, 2048}};
 
 void TimeAll(const Sizes& sizes, std::vector<std::string> filters) {
   Bench bench(sizes, std::move(filters));
   bench.Ceilings();
-  for (const int rows : {1, 16, 32, 256, 2048}) {
+  for (const int rows : {1, 16, 32, 64, 256, 2048}) {
     bench.MatMul("QKV", rows, sizes.qkv(), sizes.hidden);
     bench.MatMul("attention out", rows, sizes.hidden, sizes.hidden);
     bench.MatMul("gate and up", rows, 2 * sizes.mlp, sizes.hidden);
     bench.MatMul("down", rows, sizes.hidden, sizes.mlp);
   }
-  for (const int rows : {1, 128})
+  for (const int rows : {1, 256})
     bench.MatMul("head", rows, sizes.vocab, sizes.hidden, DType::kF32);
 
   for (const Load& load : kSingleRows) bench.Attention(load);

@@ -88,6 +88,29 @@ TEST_P(DenseOpsTest, MatMulMatchesTheReferenceOnRaggedShapes) {
   }
 }
 
+// At full size on Hopper: several tiles a block, tiles that two blocks share, and both at once.
+TEST_P(DenseOpsTest, MatMulOfFewRowsWithLargeWeightsIsRightAndRepeats) {
+  const DType dtype = GetParam().weight_dtypes.front();
+  for (const auto& [all_outputs, inputs] : {std::pair{14336, 840}, {4096, 3072}, {9000, 1800}}) {
+    const int outputs = on_cpu() ? 40 : Affordable(all_outputs, 40);
+    const HostTensor weight = RandomTensor(outputs, inputs, 1, dtype);
+    const Matrix matrix = Pack(weight);
+    for (const int rows : {3, 12, 24, 41}) {
+      SCOPED_TRACE(testing::Message() << rows << " x " << outputs << " x " << inputs);
+      const HostTensor x = RandomTensor(rows, inputs, 1 / std::sqrt(static_cast<float>(inputs)));
+      const Tensor input = Upload(x);
+      const Tensor first = NewTensor(rows, outputs);
+      const Tensor second = NewTensor(rows, outputs);
+      Run([&] {
+        for (const Tensor& out : {first, second}) backend().MatMul(input, matrix, /*bias=*/{}, out);
+      });
+      EXPECT_TRUE(Near(Download(first),
+                       ReferenceMatMul(AsMultiplied(x, dtype), weight, /*bias=*/{}), 5e-5));
+      EXPECT_TRUE(SameBits(Download(first), Download(second)));
+    }
+  }
+}
+
 TEST_P(DenseOpsTest, MatMulKeepsEveryBitOfItsInputOrRoundsItToNearestEven) {
   HostTensor x = RandomTensor(19, 64);
   if (on_cpu())

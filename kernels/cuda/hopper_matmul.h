@@ -1,0 +1,26 @@
+// Products of up to 64 rows on compute capability 9.0.
+#pragma once
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+
+#include "kernels/views.h"
+
+namespace cistern::cuda {
+
+inline constexpr int kMaxHopperRows = 64;
+
+struct HopperMatMul {
+  // The kernels need more shared memory than they get unasked, once on each device.
+  static cudaError_t Prepare(DType dtype);
+
+  // As MatMulOfFewRows. A process may have only one stream that runs these at a time.
+  cudaError_t Launch(cudaStream_t stream, Tensor x, const Matrix& weight, const float* bias,
+                     Tensor out) const;
+
+  decltype(&cuTensorMapEncodeTiled) encode_tensor_map = nullptr;
+  int num_multiprocessors = 0;
+  float* partials = nullptr;  // 8 MiB, which may hold anything.
+};
+
+}  // namespace cistern::cuda
