@@ -58,12 +58,17 @@ enum class Inner : uint8_t { kAlongRows = 0, kDownColumns = 1 };
         CISTERN_SUMS(5), CISTERN_SUMS(6), CISTERN_SUMS(7)                                       \
       : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right), "r"(add ? 1 : 0),   \
         "n"(static_cast<int>(kInner)))
-#define CISTERN_NARROW_WGMMA(types)                                                        \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32." types                         \
-               " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, " \
-               "%16, %17, 1, 1, 1, 0, 0;"                                                  \
-               : CISTERN_SUMS(0), CISTERN_SUMS(1), CISTERN_SUMS(2), CISTERN_SUMS(3)        \
-               : "l"(left), "l"(right))
+#define CISTERN_SHARED_WGMMA(shape, operands, ...)                                                 \
+  if constexpr (std::is_same_v<T, F16>) {                                                          \
+    asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 " operands ", 1, 1, 1, 0, 0;" \
+                 : __VA_ARGS__                                                                     \
+                 : "l"(left), "l"(right));                                                         \
+  } else {                                                                                         \
+    asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.bf16.bf16 " operands                  \
+                 ", 1, 1, 1, 0, 0;"                                                                \
+                 : __VA_ARGS__                                                                     \
+                 : "l"(left), "l"(right));                                                         \
+  }
 // NOLINTEND(cppcoreguidelines-macro-usage)
 
 // Starts sums = left * right, or sums += that, for the eight tiles from `sums`.
@@ -76,18 +81,27 @@ __device__ void StartProduct(const FourTiles& left, uint64_t right, bool add, Su
   }
 }
 
-// Starts sums += left * transpose(right), for the four tiles from `sums`. Both operands are in
-// shared memory: 64 x 16 and 32 x 16.
-template <typename T>
-__device__ void StartNarrowProduct(uint64_t left, uint64_t right, Sums* sums) {
-  if constexpr (std::is_same_v<T, F16>) {  // NOLINT(bugprone-branch-clone): the types differ.
-    CISTERN_NARROW_WGMMA("f16.f16");
+// Starts sums += left * transpose(right), for kWidth / 8 tiles from `sums`. Both operands are in
+// shared memory: 64 x 16 and kWidth x 16.
+template <typename T, int kWidth>
+__device__ void StartSharedProduct(uint64_t left, uint64_t right, Sums* sums) {
+  // NOLINTBEGIN(bugprone-branch-clone): the instructions differ.
+  if constexpr (kWidth == 8) {
+    CISTERN_SHARED_WGMMA("m64n8k16", "{%0, %1, %2, %3}, %4, %5", CISTERN_SUMS(0))
+  } else if constexpr (kWidth == 16) {
+    CISTERN_SHARED_WGMMA("m64n16k16", "{%0, %1, %2, %3, %4, %5, %6, %7}, %8, %9", CISTERN_SUMS(0),
+                         CISTERN_SUMS(1))
   } else {
-    CISTERN_NARROW_WGMMA("bf16.bf16");
+    static_assert(kWidth == 32);
+    CISTERN_SHARED_WGMMA(
+        "m64n32k16",
+        "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, %16, %17",
+        CISTERN_SUMS(0), CISTERN_SUMS(1), CISTERN_SUMS(2), CISTERN_SUMS(3))
   }
+  // NOLINTEND(bugprone-branch-clone)
 }
 
-#undef CISTERN_NARROW_WGMMA
+#undef CISTERN_SHARED_WGMMA
 #undef CISTERN_WGMMA
 #undef CISTERN_SUMS
 

@@ -18,31 +18,28 @@ constexpr int kTileOutputs = 64;
 constexpr int kPanelCols = Panel<kTileOutputs>::kCols;
 constexpr int kPanelsPerPart = 4;
 constexpr int kPartInputs = kPanelsPerPart * kPanelCols;
-constexpr int kRowsPerProduct = 32;
 constexpr int kThreads = kGroupThreads + kWarpSize;
 constexpr int kMaxBlocks = 256;
 
 template <int kRows>
 struct Part {
   Panel<kTileOutputs> weights[kPanelsPerPart];
-  Panel<kRows> rows[kPanelsPerPart];
+  Panel<kRows> rows[kPanelsPerPart];  // Past the last row is garbage, whose sums are not stored.
 };
 
 // It takes most of a multiprocessor's shared memory, so the next product's block starts where one
 // of this product's has ended, and fetches while memory would otherwise be idle.
 template <int kRows>
-using PartRing = Ring<Part<kRows>, 200 * kKiB / sizeof(Part<kRows>)>;
+using PartRing = Ring<Part<kRows>, 220 * kKiB / sizeof(Part<kRows>)>;
 
 // Of a tile's outputs, a warp has 16, and a lane two of them for two rows in every eight.
 template <int kRows>
 using TileSums = std::array<Sums, kRows / 8>;
 
 struct Product {
-  __device__ unsigned FirstPartOf(unsigned block) const {
-    return static_cast<unsigned>(uint64_t{block} * num_parts / gridDim.x);
-  }
+  __device__ unsigned FirstPartOf(unsigned block) const { return block * num_parts / gridDim.x; }
   __device__ unsigned BlockOf(unsigned part) const {
-    return static_cast<unsigned>((((part + uint64_t{1}) * gridDim.x) - 1) / num_parts);
+    return (((part + 1) * gridDim.x) - 1) / num_parts;
   }
 
   CUtensorMap weight;
@@ -51,7 +48,7 @@ struct Product {
   Tensor out;
   float4* partials;
   unsigned parts_per_tile;
-  unsigned num_parts;
+  unsigned num_parts;  // Under 2^24 for any matrix that a GPU holds.
 };
 
 // For each shared tile, under the first of its blocks: how many of them have finished each warp's
@@ -71,7 +68,7 @@ __device__ void Fetch(const Product& product, unsigned begin, unsigned end, Part
   };
   const auto copy_weights = [&](unsigned index) {
     Part<kRows>& part = ring.BeginWriting(index);
-    ring.Filled(index).ArriveAndExpect(sizeof(part));
+    ring.Filled(index).ArriveAndExpect((kTileOutputs + product.out.rows) * kPartInputs * 2);
     copy(index, product.weight, (begin + index) / product.parts_per_tile * kTileOutputs,
          part.weights, CachePolicy::kEvictFirst);
   };
@@ -80,8 +77,8 @@ __device__ void Fetch(const Product& product, unsigned begin, unsigned end, Part
   };
 
   const unsigned num_early = min(end - begin, PartRing<kRows>::kSlots);
-  PrefetchMap(product.x);
   for (unsigned index = 0; index < num_early; ++index) copy_weights(index);
+  PrefetchMap(product.x);
   AwaitEarlierKernels();
   for (unsigned index = 0; index < end - begin; ++index) {
     if (index >= num_early) copy_weights(index);
@@ -91,6 +88,7 @@ __device__ void Fetch(const Product& product, unsigned begin, unsigned end, Part
 
 template <typename T, int kRows>
 __device__ void Multiply(const Part<kRows>& part, TileSums<kRows>& sums) {
+  constexpr int kRowsPerProduct = std::min(kRows, 32);
   Pin(sums);
   OpenBatch();
 #pragma unroll
@@ -100,8 +98,9 @@ __device__ void Multiply(const Part<kRows>& part, TileSums<kRows>& sums) {
     const auto& rows = part.rows[input / kPanelCols];
 #pragma unroll
     for (int row = 0; row < kRows; row += kRowsPerProduct) {
-      StartNarrowProduct<T>(weights.Descriptor() + weights.Offset(0, col),
-                            rows.Descriptor() + rows.Offset(row, col), &sums[row / 8]);
+      StartSharedProduct<T, kRowsPerProduct>(weights.Descriptor() + weights.Offset(0, col),
+                                             rows.Descriptor() + rows.Offset(row, col),
+                                             &sums[row / 8]);
     }
   }
   CloseBatch();
@@ -188,15 +187,17 @@ __global__ __launch_bounds__(kThreads,
 
 struct Kernel {
   void (*function)(Product) = nullptr;
-  int rows = 0;
   int shared_bytes = 0;
 };
 
+template <int kRows = kHopperRowCounts.front()>
 Kernel KernelFor(DType dtype, int rows) {
+  if constexpr (kRows < kMaxHopperRows) {
+    if (rows > kRows) return KernelFor<2 * kRows>(dtype, rows);
+  }
   Kernel kernel;
   With16BitType(dtype, [&]<typename T>(T) {
-    kernel = rows <= 32 ? Kernel{MultiplyOnHopper<T, 32>, 32, sizeof(PartRing<32>)}
-                        : Kernel{MultiplyOnHopper<T, 64>, 64, sizeof(PartRing<64>)};
+    kernel = {MultiplyOnHopper<T, kRows>, sizeof(PartRing<kRows>)};
   });
   return kernel;
 }
@@ -213,7 +214,7 @@ int NumBlocks(int num_tiles, int parts_per_tile, int num_multiprocessors) {
 }  // namespace
 
 cudaError_t HopperMatMul::Prepare(DType dtype) {
-  for (const int rows : {1, kMaxHopperRows}) {
+  for (const int rows : kHopperRowCounts) {
     const Kernel kernel = KernelFor(dtype, rows);
     const cudaError_t error = AllowSharedBytes(kernel.function, kernel.shared_bytes);
     if (error != cudaSuccess) return error;
@@ -244,7 +245,7 @@ cudaError_t HopperMatMul::Launch(cudaStream_t stream, Tensor x, const Matrix& we
                      .partials = reinterpret_cast<float4*>(partials),
                      .parts_per_tile = static_cast<unsigned>(parts_per_tile),
                      .num_parts = static_cast<unsigned>(num_tiles * parts_per_tile)};
-  if (!describe(weight, kTileOutputs, product.weight) || !describe(x, kernel.rows, product.x)) {
+  if (!describe(weight, kTileOutputs, product.weight) || !describe(x, x.rows, product.x)) {
     return cudaErrorInvalidValue;
   }
   const int num_blocks = NumBlocks(num_tiles, parts_per_tile, num_multiprocessors);

@@ -4,11 +4,15 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
+#include <array>
+
 #include "kernels/views.h"
 
 namespace cistern::cuda {
 
-inline constexpr int kMaxHopperRows = 64;
+// There is a kernel for up to each of these.
+inline constexpr std::array kHopperRowCounts = {8, 16, 32, 64};
+inline constexpr int kMaxHopperRows = kHopperRowCounts.back();
 
 struct HopperMatMul {
   // The kernels need more shared memory than they get unasked, once on each device.

@@ -55,6 +55,13 @@ absl::StatusOr<bool> MultipliesExactly(cudaStream_t stream, HopperMatMul kernel,
   return true;
 }
 
+// With many rows and small weights, merging the blocks' sums costs more than the kernel gains.
+bool SuitsHopper(int rows, const Matrix& weight) {
+  constexpr int64_t kManyWeights = 12'000'000;
+  const bool is_large = int64_t{weight.rows} * weight.cols >= kManyWeights;
+  return rows <= (is_large ? kMaxHopperRows : kMaxHopperRows / 2);
+}
+
 }  // namespace
 
 absl::StatusOr<Multiplier> Multiplier::Open(std::span<std::byte> workspace, bool batch_invariant) {
@@ -75,9 +82,9 @@ absl::StatusOr<bool> Multiplier::UseOwnKernels(cudaStream_t stream, const Gpu& g
   RETURN_IF_ERROR(Check(HopperMatMul::Prepare(dtype), "preparing the matmul kernels"));
   const auto check =
       dtype == DType::kF16 ? MultipliesExactly<__half> : MultipliesExactly<__nv_bfloat16>;
-  for (const int rows : {11, kMaxHopperRows - 3}) {
+  for (const int rows : kHopperRowCounts) {
     ASSIGN_OR_RETURN(const bool exact,
-                     check(stream, kernel, dtype, rows, {pinned, workspace_.data()}));
+                     check(stream, kernel, dtype, rows - 3, {pinned, workspace_.data()}));
     if (!exact) return false;
   }
   hopper_ = kernel;
@@ -87,7 +94,7 @@ absl::StatusOr<bool> Multiplier::UseOwnKernels(cudaStream_t stream, const Gpu& g
 absl::Status Multiplier::Run(cudaStream_t stream, Tensor x, const Matrix& weight, const float* bias,
                              Tensor out) {
   constexpr std::string_view kWhat = "launching MatMul";
-  if (hopper_ && x.rows <= kMaxHopperRows) {
+  if (hopper_ && SuitsHopper(x.rows, weight)) {
     return Check(hopper_->Launch(stream, x, weight, bias, out), kWhat);
   }
   if (uses_own_kernels_ && x.rows <= kMaxFewRows) {
