@@ -1,6 +1,7 @@
 """Fixtures for every Python test: where the binaries are, and files from the Hugging Face hub."""
 
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,12 @@ REAL_MODEL_FILES = [
     "tokenizer.json",
     "tokenizer_config.json",
 ]
+
+
+def pytest_configure():
+    """Under nohup, children would inherit an ignored SIGHUP. A handler is not inherited."""
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 @pytest.fixture(scope="session")

@@ -244,6 +244,13 @@ __device__ void StartPanelCopy(const CUtensorMap& matrix, unsigned row, unsigned
       : "memory");
 }
 
+// For another block to read.
+__device__ inline void StoreInL2(const Sums& sums, float4* to) {
+  asm("st.global.cg.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(sums[0]), "f"(sums[1]),
+      "f"(sums[2]), "f"(sums[3])
+      : "memory");
+}
+
 // Counts warps of any block. The last of them sees what the others wrote before they arrived, and
 // leaves the count at zero.
 __device__ inline bool IsLastWarpToArrive(unsigned& count, unsigned num_warps) {

@@ -124,7 +124,7 @@ __device__ bool MergeSums(const Product& product, unsigned tile, TileSums<kRows>
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     if (8 * i >= product.out.rows) break;
-    __stcg(place(blockIdx.x, i), {sums[i][0], sums[i][1], sums[i][2], sums[i][3]});
+    StoreInL2(sums[i], place(blockIdx.x, i));
   }
   if (!IsLastWarpToArrive(num_finished[first][Warp()], last - first + 1)) return false;
 

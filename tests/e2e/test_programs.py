@@ -35,5 +35,6 @@ def test_cuda_worker_has_machine_code_for_every_listed_gpu(build_dir, cuda_model
             capabilities |= {capability} if kind == cubin else set()
             entries = entries[header_size + payload_size :]
         found.append(capabilities)
-    found.remove({90})  # Hopper's attention.
+    for _ in ("attention", "matmul"):  # Hopper's own kernels.
+        found.remove({90})
     assert found and all(each == {80, 89, 90, 100, 120} for each in found)

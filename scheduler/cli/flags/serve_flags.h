@@ -27,8 +27,7 @@ inline void AddSecurityFlags(CLI::App& command, SecurityFlags& flags, SizingFlag
     const absl::Status added = flags.allowed_origins.Add(list);
     if (!added.ok()) throw CLI::ValidationError(std::string(MessageOf(added)));
   };
-  command
-      .add_option("--allowed-origins", "Web pages that may use the model, by origin")
+  command.add_option("--allowed-origins", "Web pages that may use the model, by origin")
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)
       ->each(allow)
       ->type_name("ORIGIN,...");
