@@ -8,7 +8,8 @@ cistern_library(cistern_text
           pipeline/sentencepiece_stages.cc pipeline/setting.cc pipeline/stages.cc
           pipeline/tokenizer_file.cc pipeline/unicode.cc pipeline/vocab_files.cc
           pipeline/vocabulary.cc
-  DEPS cistern_common absl::function_ref absl::inlined_vector PkgConfig::pcre2 PkgConfig::utf8proc)
+  DEPS cistern_common absl::function_ref absl::inlined_vector absl::strings PkgConfig::pcre2
+       PkgConfig::utf8proc)
 
 add_subdirectory(jinja)
 

@@ -1,5 +1,7 @@
 #include "scheduler/text/pipeline/vocab_files.h"
 
+#include <absl/strings/ascii.h>
+
 #include <algorithm>
 #include <memory>
 #include <nlohmann/json.hpp>
@@ -60,13 +62,16 @@ absl::Status ReadMerges(const std::filesystem::path& path, ModelTables& tables) 
   if (!text.ok()) return Invalid("{}, and vocab.json needs it", MessageOf(text.status()));
   std::string_view rest = *text;
   for (int64_t number = 1; !rest.empty(); ++number) {
-    std::string_view line = rest.substr(0, rest.find('\n'));
-    rest.remove_prefix(std::min(line.size() + 1, rest.size()));
-    if (line.ends_with('\r')) line.remove_suffix(1);
+    std::string line(rest.substr(0, rest.find_first_of("\r\n")));
+    rest.remove_prefix(line.size());
+    rest.remove_prefix(rest.starts_with("\r\n") ? 2 : std::min<size_t>(1, rest.size()));
+    absl::StripAsciiWhitespace(&line);  // Tokens spell those bytes with other characters.
     if (!line.empty() && !tables.AddMerge(line)) {
       return Invalid("{}: line {} must be two tokens with a space between", path.string(), number);
     }
   }
+  if (tables.merges.size() == 0)
+    return Invalid("{}: has no merges; download it again", path.string());
   return absl::OkStatus();
 }
 

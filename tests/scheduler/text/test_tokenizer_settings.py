@@ -5,6 +5,7 @@ import shutil
 import subprocess
 
 import pytest
+from tokenizers import Tokenizer
 
 from tests.e2e.models import END_OF_TEXT, TinyModel, write_json
 from tests.e2e.server import Server
@@ -113,12 +114,23 @@ def test_vocab_and_merges_alone_match(
     compare_with(compare, vocab_folder, class_name, TEXTS + list(generate_texts(1, 40)))
 
 
+@pytest.mark.parametrize("ending", [b"\r\n", b"\r", b" \n \n"])
+def test_merges_may_end_their_lines_as_editors_do(compare, hub_file, vocab_folder, ending):
+    write_json(vocab_folder / "config.json", {"model_type": "gpt2"})
+    merges = vocab_folder / "merges.txt"
+    merges.write_bytes(merges.read_bytes().replace(b"\n", ending))
+    text = "The unbelievable cistern"
+    expected = Tokenizer.from_file(str(hub_file(MODEL, "tokenizer.json"))).encode(text).ids
+    compare(vocab_folder, [({"encode": text, "add_special_tokens": False}, expected)])
+
+
 @pytest.mark.parametrize(
     "name, text, cause",
     [
         ("config.json", '{"model_type": "llama"}', "not for 'llama': save the tokenizer"),
         ("vocab.json", "[1]", "vocab.json: must map tokens to ids"),
         ("merges.txt", "a b\nc", "merges.txt: line 2 must be two tokens"),
+        ("merges.txt", "", "merges.txt: has no merges"),
     ],
 )
 def test_a_fault_in_those_files_is_named(build_dir, vocab_folder, name, text, cause):
