@@ -9,14 +9,21 @@ function(cistern_library name)
   cistern_use_headers(${name} cistern_headers)
 endfunction()
 
+# cistern_test_program(name SOURCES files... DEPS libraries...)
+# A program in test-bin/ that a test or a benchmark runs.
+function(cistern_test_program name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;DEPS" ${ARGN})
+  add_executable(${name} ${ARG_SOURCES})
+  target_link_libraries(${name} PRIVATE ${ARG_DEPS})
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test-bin)
+endfunction()
+
 # cistern_test(name [OPTIMIZED] SOURCES files... DEPS libraries...)
 # Test code is compiled without optimisation, in a third of the time, unless it says OPTIMIZED.
 # The target unit_tests builds them all, and each one's tests have its name as their ctest label.
 function(cistern_test name)
   cmake_parse_arguments(ARG "OPTIMIZED" "" "SOURCES;DEPS" ${ARGN})
-  add_executable(${name} ${ARG_SOURCES})
-  target_link_libraries(${name} PRIVATE ${ARG_DEPS} GTest::gmock GTest::gtest_main)
-  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test-bin)
+  cistern_test_program(${name} SOURCES ${ARG_SOURCES} DEPS ${ARG_DEPS} GTest::gmock GTest::gtest_main)
   if(ARG_OPTIMIZED)
     cistern_use_headers(${name} cistern_headers)
   else()

@@ -17,6 +17,10 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 set(cxx_options -Wall -Wextra -Wshadow -Wno-missing-field-initializers -ffp-contract=off -pthread)
 add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${cxx_options}>")
 
+# A switch over an enum must handle every value, so a new type cannot be forgotten anywhere.
+add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Werror=switch>
+                    $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Werror=switch>)
+
 # g++ 12 mistakes a long std::string's characters for its 16 bytes of inline room.
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wno-stringop-overflow;-Wno-stringop-overread>")

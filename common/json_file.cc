@@ -2,7 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "common/file.h"
+#include "common/os/file.h"
 
 namespace cistern {
 namespace {

@@ -87,7 +87,8 @@ class Backend {
 
   // residual += update, and then out = norm(residual). The update's own norm has the same epsilon,
   // and may overwrite its values.
-  virtual void AddAndNorm(const Update& update, Tensor residual, const Norm& norm, Tensor out) = 0;
+  virtual void AddAndNorm(const ResidualDelta& update, Tensor residual, const Norm& norm,
+                          Tensor out) = 0;
 
   // out = x * transpose(weight) + bias. An empty bias is none.
   virtual void MatMul(Tensor x, const Matrix& weight, std::span<const float> bias, Tensor out) = 0;

@@ -47,7 +47,7 @@ struct Norm {
 };
 
 // What attention or an MLP adds to the residual stream. Without data it is nothing.
-struct Update {
+struct ResidualDelta {
   Tensor values;
   std::span<const float> norm_scale;  // If there is one, the values pass through an RMS norm first.
 };

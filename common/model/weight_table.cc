@@ -127,7 +127,7 @@ class TableBuilder {
   void AddScale(WeightRole role, const Parts& parts) {
     Add({.role = role,
          .kind = WeightKind::kScale,
-         .less_one = scheme_.norms_less_one,
+         .stored_minus_one = scheme_.norms_stored_minus_one,
          .parts = parts});
   }
 

@@ -79,9 +79,9 @@ struct Weight {
   int cols = 1;
   ShardAxis shard_axis = ShardAxis::kNone;
   int col_run = 0;  // If ranks divide its columns, any number of them do so at multiples of this.
-  bool transposed = false;    // In the checkpoint.
-  bool less_one = false;      // The checkpoint has each number less one.
-  DType dtype = DType::kF32;  // In the worker's memory.
+  bool transposed = false;        // In the checkpoint.
+  bool stored_minus_one = false;  // The checkpoint has each number less one.
+  DType dtype = DType::kF32;      // In the worker's memory.
   std::vector<WeightPart> parts;
 
   friend bool operator==(const Weight&, const Weight&) = default;
@@ -113,7 +113,7 @@ struct TensorScheme {
 
   bool qkv_by_group = false;  // The stack repeats for each KV head: its queries, key and value.
   bool transposed = false;    // A layer's matrices have a row for each input.
-  bool norms_less_one = false;
+  bool norms_stored_minus_one = false;
 };
 
 // Ranks divide the MLP's columns in runs of this many. More ranks get a run that divides it.

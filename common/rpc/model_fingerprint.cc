@@ -5,8 +5,8 @@
 #include <string_view>
 #include <vector>
 
-#include "common/file.h"
 #include "common/model/input_file.h"
+#include "common/os/file.h"
 #include "common/stable_hash.h"
 
 namespace cistern {

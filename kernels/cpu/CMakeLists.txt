@@ -1,7 +1,8 @@
 cistern_library(cistern_cpu_backend
-  SOURCES amx_matmul.cc attention.cc attention_segment.cc cpu_backend.cc draw.cc elementwise.cc
-          gloo_communicator.cc kernel_choice.cc logit_summary.cc matmul.cc pair_matmul.cc
-          sampling.cc scoring.cc thread_pool.cc vector_matmul.cc
+  SOURCES cpu_backend.cc elementwise.cc gloo_communicator.cc kernel_choice.cc thread_pool.cc
+          attention/attention.cc attention/attention_segment.cc matmul/amx_matmul.cc
+          matmul/matmul.cc matmul/pair_matmul.cc matmul/vector_matmul.cc sampling/draw.cc
+          sampling/logit_summary.cc sampling/sampling.cc sampling/scoring.cc
   DEPS absl::function_ref cistern_common ${GLOO_LIBRARY} hwy::hwy)
 
 # Kernels are compiled for AVX-512, AVX2 and Highway's portable 128-bit vectors, or on Arm for NEON.

@@ -6,13 +6,13 @@
 #include <set>
 #include <string_view>
 
-#include "kernels/cpu/attention.h"
+#include "kernels/cpu/attention/attention.h"
 #include "kernels/cpu/elementwise.h"
 #include "kernels/cpu/exchange.h"
 #include "kernels/cpu/indexing.h"
-#include "kernels/cpu/matmul.h"
-#include "kernels/cpu/sampling.h"
-#include "kernels/cpu/scoring.h"
+#include "kernels/cpu/matmul/matmul.h"
+#include "kernels/cpu/sampling/sampling.h"
+#include "kernels/cpu/sampling/scoring.h"
 #include "kernels/cpu/workspace.h"
 
 namespace cistern {
@@ -109,7 +109,8 @@ class CpuBackend final : public Backend {
                           [&](int i) { std::ranges::copy(Row(x, rows[i]), Row(out, i).begin()); });
   }
 
-  void AddAndNorm(const Update& update, Tensor residual, const Norm& norm, Tensor out) override {
+  void AddAndNorm(const ResidualDelta& update, Tensor residual, const Norm& norm,
+                  Tensor out) override {
     workspace_.ForEachRow(residual.rows, residual.cols, [&](int row) {
       float* delta = update.values.data == nullptr ? nullptr : Row(update.values, row).data();
       if (!update.norm_scale.empty()) RmsNormInPlace(delta, update.norm_scale, norm.epsilon);

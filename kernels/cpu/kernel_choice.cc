@@ -1,6 +1,6 @@
 #include "kernels/cpu/kernel_choice.h"
 
-#include "kernels/cpu/attention_segment.h"
+#include "kernels/cpu/attention/attention_segment.h"
 
 namespace cistern::cpu {
 

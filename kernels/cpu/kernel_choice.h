@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/capacity.h"
-#include "kernels/cpu/matrix_kernel.h"
+#include "kernels/cpu/matmul/matrix_kernel.h"
 
 namespace cistern::cpu {
 

@@ -12,13 +12,13 @@
 #include <vector>
 
 #include "common/model/buffer_sizes.h"
-#include "common/system_limits.h"
-#include "kernels/cuda/attention_check.h"
+#include "common/os/system_limits.h"
+#include "kernels/cuda/attention/attention_check.h"
 #include "kernels/cuda/gpu.h"
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/library_memory.h"
-#include "kernels/cuda/multiplier.h"
-#include "kernels/cuda/rehearsal_collectives.h"
+#include "kernels/cuda/matmul/multiplier.h"
+#include "kernels/cuda/ranks/rehearsal_collectives.h"
 #include "kernels/cuda/step_queue.h"
 
 namespace cistern {
@@ -179,7 +179,8 @@ class CudaBackend final : public Backend {
     CheckLaunch("launching GatherRows");
   }
 
-  void AddAndNorm(const Update& update, Tensor residual, const Norm& norm, Tensor out) override {
+  void AddAndNorm(const ResidualDelta& update, Tensor residual, const Norm& norm,
+                  Tensor out) override {
     cuda::AddAndNorm(stream(), update, residual, norm, out);
     CheckLaunch("launching AddAndNorm");
   }

@@ -26,7 +26,7 @@ void MatMulOfFewRows(cudaStream_t stream, Tensor x, const Matrix& weight, const 
                      Tensor out);
 
 // norms.cu
-void AddAndNorm(cudaStream_t stream, const Update& update, Tensor residual, const Norm& norm,
+void AddAndNorm(cudaStream_t stream, const ResidualDelta& update, Tensor residual, const Norm& norm,
                 Tensor out);
 void NormHeads(cudaStream_t stream, Tensor qkv, const KvLayer& kv, const float* scales,
                float epsilon);

@@ -6,7 +6,7 @@
 #include <array>
 #include <span>
 
-#include "common/system_limits.h"
+#include "common/os/system_limits.h"
 #include "kernels/cuda/nvml.h"
 #include "kernels/cuda/shared_library.h"
 

@@ -1,8 +1,8 @@
 // The norms. BlockX() is the row.
+#include "kernels/cuda/device/numbers.cuh"
+#include "kernels/cuda/device/threads.cuh"
 #include "kernels/cuda/launch.h"
-#include "kernels/cuda/numbers.cuh"
 #include "kernels/cuda/overlap.cuh"
-#include "kernels/cuda/threads.cuh"
 
 namespace cistern::cuda {
 namespace {
@@ -42,7 +42,7 @@ __device__ float RowMean(int cols, const Add& add) {
 }
 
 template <typename T>
-__global__ __launch_bounds__(kMaxThreads) void AddAndNormRows(Update update, Tensor residual,
+__global__ __launch_bounds__(kMaxThreads) void AddAndNormRows(ResidualDelta update, Tensor residual,
                                                               Norm norm, Tensor out) {
   if (Thread() == 0) Prefetch(norm.scale.data(), norm.scale.size_bytes());
   AwaitEarlierKernelsBeforeProduct();
@@ -104,7 +104,7 @@ __global__ void NormRowHeads(Tensor qkv, KvLayer kv, const float* scales, float 
 
 }  // namespace
 
-void AddAndNorm(cudaStream_t stream, const Update& update, Tensor residual, const Norm& norm,
+void AddAndNorm(cudaStream_t stream, const ResidualDelta& update, Tensor residual, const Norm& norm,
                 Tensor out) {
   const int threads = ThreadsFor(out.cols / kVectorSize);
   With16BitType(out.dtype, [&]<typename T>(T) {

@@ -1,12 +1,12 @@
 // The ops that depend on where a row stands in its sequence.
 #include <numbers>
 
-#include "kernels/cuda/kv_pool.cuh"
+#include "kernels/cuda/device/kv_pool.cuh"
+#include "kernels/cuda/device/numbers.cuh"
+#include "kernels/cuda/device/slices.cuh"
+#include "kernels/cuda/device/threads.cuh"
 #include "kernels/cuda/launch.h"
-#include "kernels/cuda/numbers.cuh"
 #include "kernels/cuda/overlap.cuh"
-#include "kernels/cuda/slices.cuh"
-#include "kernels/cuda/threads.cuh"
 
 namespace cistern::cuda {
 namespace {

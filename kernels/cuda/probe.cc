@@ -5,7 +5,7 @@
 #include "common/model/cuda_memory.h"
 #include "kernels/cuda/cuda_arena.h"
 #include "kernels/cuda/launch.h"
-#include "kernels/cuda/matmul.h"
+#include "kernels/cuda/matmul/matmul.h"
 
 namespace cistern::cuda {
 namespace {

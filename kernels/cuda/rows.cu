@@ -1,10 +1,10 @@
 // The ops in which a row depends on nothing but that row. BlockX() is the row.
 #include <numbers>
 
+#include "kernels/cuda/device/numbers.cuh"
+#include "kernels/cuda/device/slices.cuh"
 #include "kernels/cuda/launch.h"
-#include "kernels/cuda/numbers.cuh"
 #include "kernels/cuda/overlap.cuh"
-#include "kernels/cuda/slices.cuh"
 
 namespace cistern::cuda {
 namespace {

@@ -5,7 +5,7 @@
 #include <span>
 
 #include "common/capacity.h"
-#include "kernels/cuda/context_cuts.h"
+#include "kernels/cuda/attention/context_cuts.h"
 #include "kernels/views.h"
 
 namespace cistern::cuda {

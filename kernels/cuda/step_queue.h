@@ -9,7 +9,7 @@
 
 #include "common/model/cuda_memory.h"
 #include "kernels/cuda/calls.h"
-#include "kernels/cuda/nccl_communicator.h"
+#include "kernels/cuda/ranks/nccl_communicator.h"
 #include "kernels/cuda/staging.h"
 
 namespace cistern::cuda {

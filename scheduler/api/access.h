@@ -7,7 +7,7 @@
 
 #include "common/status.h"
 #include "scheduler/api/caller.h"
-#include "scheduler/engine/key_id.h"
+#include "scheduler/engine/request/key_id.h"
 
 namespace cistern {
 

@@ -6,7 +6,7 @@
 
 #include <algorithm>
 
-#include "common/file.h"
+#include "common/os/file.h"
 
 namespace cistern {
 

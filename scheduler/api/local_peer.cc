@@ -8,7 +8,7 @@
 
 #include <cstring>
 
-#include "common/tcp_listener.h"
+#include "common/os/tcp_listener.h"
 
 namespace cistern {
 namespace {

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "common/descriptor.h"
+#include "common/os/descriptor.h"
 
 namespace cistern {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "scheduler/api/services.h"
+#include "scheduler/engine/services.h"
 
 namespace cistern {
 

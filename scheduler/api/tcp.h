@@ -6,10 +6,10 @@
 #include <string>
 #include <string_view>
 
-#include "common/descriptor.h"
+#include "common/os/descriptor.h"
+#include "common/os/tcp_listener.h"
 #include "common/serving_limits.h"
 #include "common/status.h"
-#include "common/tcp_listener.h"
 #include "common/units.h"
 
 namespace cistern {

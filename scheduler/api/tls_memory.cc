@@ -1,5 +1,7 @@
 #include "scheduler/api/tls_memory.h"
 
+#include "common/units.h"
+
 #include <malloc.h>
 #include <openssl/crypto.h>
 

@@ -1,27 +1,12 @@
-// What TLS adds to the connections of both ports, and what holds it to that. A peer decides how
-// much OpenSSL allocates: nine bytes of a handshake can make it take 171 KiB. docs/memory.md has
-// the measurements.
+// Holds OpenSSL to the memory that the plan gives it. A peer decides how much OpenSSL allocates:
+// nine bytes of a handshake can make it take 171 KiB. docs/memory.md has the measurements.
 #pragma once
 
 #include <cstdint>
 
-#include "common/serving_limits.h"
 #include "common/status.h"
-#include "common/units.h"
-#include "scheduler/api/grpc/grpc_memory.h"
 
 namespace cistern {
-
-// Every connection with a client's certificate and full buffers, and room for handshakes.
-constexpr int64_t HttpTlsBytes(const ServingLimits& limits) {
-  return limits.max_http_connections * (48 * kKiB) + 4 * kMiB;
-}
-
-// Every connection in a handshake, and room for costly ones that grows with the limit on calls.
-constexpr int64_t GrpcTlsBytes(const ServingLimits& limits) {
-  return limits.max_grpc_connections * (160 * kKiB) +
-         (limits.max_grpc_calls + MaxControlCalls(limits)) * (8 * kKiB) + 2 * kMiB;
-}
 
 // Takes over OpenSSL's allocations, for the rest to have any effect. Fails once it has made one.
 absl::Status TakeOverTlsHeap();

@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "common/allocator.h"
+#include "common/os/allocator.h"
 #include "scheduler/api/grpc/grpc_server.h"
 #include "scheduler/cli/flags/batch_flags.h"
 #include "scheduler/cli/flags/bench_flags.h"

@@ -2,8 +2,8 @@
 
 #include <cstdio>
 
-#include "scheduler/cli/plan/print_plan.h"
 #include "scheduler/cli/print.h"
+#include "scheduler/plan/print_plan.h"
 
 namespace cistern {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "common/status.h"
-#include "scheduler/cli/planned_model.h"
+#include "scheduler/server/planned_model.h"
 
 namespace cistern {
 

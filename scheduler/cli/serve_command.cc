@@ -5,18 +5,18 @@
 #include <memory>
 #include <thread>
 
-#include "common/allocator.h"
-#include "common/awake_clock.h"
-#include "common/queued_streams.h"
+#include "common/os/allocator.h"
+#include "common/os/awake_clock.h"
+#include "common/os/queued_streams.h"
 #include "scheduler/api/grpc/grpc_server.h"
 #include "scheduler/api/http/http_server.h"
-#include "scheduler/api/http/socket.h"
+#include "scheduler/api/socket.h"
 #include "scheduler/api/tcp.h"
 #include "scheduler/api/tls_memory.h"
-#include "scheduler/cli/plan/print_plan.h"
 #include "scheduler/cli/print.h"
-#include "scheduler/cli/shutdown.h"
-#include "scheduler/cli/this_process.h"
+#include "scheduler/plan/print_plan.h"
+#include "scheduler/server/shutdown.h"
+#include "scheduler/server/this_process.h"
 
 namespace cistern {
 namespace {

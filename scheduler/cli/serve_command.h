@@ -4,9 +4,9 @@
 #include <string>
 
 #include "common/status.h"
-#include "scheduler/cli/hosted_model.h"
 #include "scheduler/cli/security_flags.h"
-#include "scheduler/engine/log.h"
+#include "scheduler/engine/telemetry/log.h"
+#include "scheduler/server/hosted_model.h"
 
 namespace cistern {
 

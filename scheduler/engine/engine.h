@@ -6,9 +6,9 @@
 #include <string>
 
 #include "common/status.h"
-#include "scheduler/engine/generation.h"
+#include "scheduler/engine/request/generation.h"
+#include "scheduler/engine/request/validator.h"
 #include "scheduler/engine/server_status.h"
-#include "scheduler/engine/validator.h"
 
 namespace cistern {
 

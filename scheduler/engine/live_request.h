@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "scheduler/core/scheduler.h"
-#include "scheduler/engine/metrics.h"
-#include "scheduler/engine/request_state.h"
+#include "scheduler/engine/request/request_state.h"
+#include "scheduler/engine/telemetry/metrics.h"
 
 namespace cistern {
 

@@ -5,12 +5,12 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "common/field_error.h"
 #include "common/json_file.h"
 #include "common/model/model_spec.h"
-#include "scheduler/engine/field_error.h"
-#include "scheduler/engine/sampling_check.h"
-#include "scheduler/text/chat_config.h"
-#include "scheduler/text/chat_encoder.h"
+#include "scheduler/engine/request/sampling_check.h"
+#include "scheduler/text/chat/chat_config.h"
+#include "scheduler/text/chat/chat_encoder.h"
 
 namespace cistern {
 namespace {

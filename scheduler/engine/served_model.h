@@ -9,8 +9,8 @@
 
 #include "common/sampling_params.h"
 #include "common/status.h"
-#include "scheduler/text/chat_template.h"
-#include "scheduler/text/tokenizer.h"
+#include "scheduler/text/chat/chat_template.h"
+#include "scheduler/text/tokenizer/tokenizer.h"
 
 namespace cistern {
 

@@ -11,12 +11,13 @@ constexpr int kMaxQueuedCalls = 64;
 
 }  // namespace
 
-SleepControl::SleepControl(Door& door, DeviceKind device, ReadHeadroomBytes read_headroom_bytes)
-    : door_(door), device_(device), read_headroom_bytes_(std::move(read_headroom_bytes)) {}
+SleepControl::SleepControl(AdmissionGate& gate, DeviceKind device,
+                           ReadHeadroomBytes read_headroom_bytes)
+    : gate_(gate), device_(device), read_headroom_bytes_(std::move(read_headroom_bytes)) {}
 
 void SleepControl::Queue(Call call) {
-  if (door_.mode() == ServerState::kStarting || door_.closed()) {
-    call.reply(door_.Refusal());
+  if (gate_.mode() == ServerState::kStarting || gate_.closed()) {
+    call.reply(gate_.Refusal());
   } else if (CountCalls(call.target) >= kMaxQueuedCalls) {
     call.reply(absl::ResourceExhaustedError("too many calls to sleep and wake are waiting"));
   } else {
@@ -28,9 +29,9 @@ std::optional<SleepControl::Order> SleepControl::NextOrder(bool drained) {
   if (has_ordered_) return std::nullopt;
   AnswerThoseThatNeedNoWorker();
   std::optional<Order> order;
-  if (door_.mode() == ServerState::kDraining) {
-    if (drained && door_.num_queued() == 0) order = Order::kSleep;
-  } else if (door_.mode() == ServerState::kAsleep) {
+  if (gate_.mode() == ServerState::kDraining) {
+    if (drained && gate_.num_queued() == 0) order = Order::kSleep;
+  } else if (gate_.mode() == ServerState::kAsleep) {
     if (!calls_.empty()) {
       order = Order::kWake;
     } else if (!workers_asleep_) {
@@ -45,10 +46,10 @@ void SleepControl::OnOrderDone(Order order, const absl::StatusOr<int64_t>& bytes
   has_ordered_ = false;
   workers_asleep_ = order == Order::kSleep && bytes.ok();
   if (order == Order::kWake) {
-    if (bytes.ok()) door_.SetMode(ServerState::kServing);
+    if (bytes.ok()) gate_.SetMode(ServerState::kServing);
     Answer(bytes);
-  } else if (door_.mode() == ServerState::kDraining) {
-    door_.SetMode(bytes.ok() ? ServerState::kAsleep : ServerState::kServing);
+  } else if (gate_.mode() == ServerState::kDraining) {
+    gate_.SetMode(bytes.ok() ? ServerState::kAsleep : ServerState::kServing);
     slept_bytes_ = bytes.value_or(0);
     Answer(bytes);
   }
@@ -58,7 +59,7 @@ void SleepControl::OnWorkersLost() { has_ordered_ = workers_asleep_ = false; }
 
 bool SleepControl::MayRestartWorkers() {
   AnswerThoseThatNeedNoWorker();
-  if (door_.mode() != ServerState::kAsleep || !calls_.empty()) return true;
+  if (gate_.mode() != ServerState::kAsleep || !calls_.empty()) return true;
   return device_ == DeviceKind::kCpu && CheckRoomToWake().ok();
 }
 
@@ -83,17 +84,17 @@ void SleepControl::AnswerThoseThatNeedNoWorker() {
   DropAbandonedSleeps();
   while (true) {
     const bool sleep_is_next = !calls_.empty() && calls_.front().target == ServerState::kAsleep;
-    if (!sleep_is_next && door_.mode() == ServerState::kDraining) {
-      door_.SetMode(ServerState::kServing);  // The Sleep that shut it has been called off.
+    if (!sleep_is_next && gate_.mode() == ServerState::kDraining) {
+      gate_.SetMode(ServerState::kServing);  // The Sleep that shut it has been called off.
     }
     if (calls_.empty()) return;
 
-    if (calls_.front().target == door_.mode()) {
+    if (calls_.front().target == gate_.mode()) {
       Answer(0);
     } else if (sleep_is_next && CountCalls(ServerState::kServing) > 0) {
       Answer(absl::AbortedError("the sleep was called off by a call to wake up"));
     } else if (sleep_is_next) {
-      door_.SetMode(ServerState::kDraining);
+      gate_.SetMode(ServerState::kDraining);
       return;
     } else if (const absl::Status room = CheckRoomToWake(); !room.ok()) {
       Answer(room);

@@ -7,7 +7,7 @@
 #include <optional>
 
 #include "common/capacity.h"
-#include "scheduler/engine/door.h"
+#include "scheduler/engine/admission_gate.h"
 #include "scheduler/engine/engine.h"
 
 namespace cistern {
@@ -28,7 +28,7 @@ class SleepControl {
     Engine::Hold::weak_type caller;  // Of a Sleep. It expires when the caller leaves.
   };
 
-  SleepControl(Door& door, DeviceKind device, ReadHeadroomBytes read_headroom_bytes);
+  SleepControl(AdmissionGate& gate, DeviceKind device, ReadHeadroomBytes read_headroom_bytes);
 
   void Queue(Call call);
 
@@ -51,7 +51,7 @@ class SleepControl {
   void Answer(const absl::StatusOr<int64_t>& bytes);
   absl::Status CheckRoomToWake() const;
 
-  Door& door_;
+  AdmissionGate& gate_;
   DeviceKind device_;
   ReadHeadroomBytes read_headroom_bytes_;
 

@@ -21,10 +21,10 @@ StepLoop::StepLoop(Options options, WorkerGroup& workers, RequestMemory& memory,
       workers_(workers),
       memory_(memory),
       metrics_(metrics),
-      door_(options_.max_queued_requests),
+      gate_(options_.max_queued_requests),
       charger_(memory, [this] { Nudge(); }),
       scheduler_(options_.capacity, Epoch(1), options_.cache),
-      sleep_(door_, options_.capacity.device, options_.read_headroom_bytes) {
+      sleep_(gate_, options_.capacity.device, options_.read_headroom_bytes) {
   metrics_.SetBooks(ReadBooks(), 0);
 }
 
@@ -33,7 +33,7 @@ void StepLoop::Start() {
 }
 
 void StepLoop::RefuseRequests() {
-  door_.Close();
+  gate_.Close();
   Nudge();  // To refresh the metrics.
 }
 
@@ -61,7 +61,7 @@ void StepLoop::Ask(Reply<T> reply, std::function<void(Reply<T>)> event) {
   }
   const bool posted = Post(
       [this, answer, event = std::move(event)] { halted_.ok() ? event(answer) : answer(halted_); });
-  if (!posted) answer(door_.Refusal());
+  if (!posted) answer(gate_.Refusal());
 }
 
 template <typename Result, typename Event>
@@ -74,9 +74,9 @@ std::function<void(Result)> StepLoop::InThisEpoch(Event event) {
 }
 
 absl::StatusOr<Generation> StepLoop::Submit(ValidRequest request, Generation::Listener listener) {
-  if (!door_.lets_in()) return door_.Refusal();
+  if (!gate_.lets_in()) return gate_.Refusal();
   ASSIGN_OR_RETURN(RequestCharge charge, charger_.ChargeFor(RequestState::SizeOf(request)));
-  ASSIGN_OR_RETURN(const RequestId id, door_.Enter());
+  ASSIGN_OR_RETURN(const RequestId id, gate_.Enter());
 
   RequestState::Controls controls{
       .cancel = [this, id](const absl::Status& reason) { Post([=, this] { End(id, reason); }); },
@@ -92,7 +92,7 @@ absl::StatusOr<Generation> StepLoop::Submit(ValidRequest request, Generation::Li
     requests_.try_emplace(id, id, state, now, scheduler_, metrics_);
     if (!halted_.ok()) End(id, halted_);
   });
-  if (!posted) return door_.Refusal();
+  if (!posted) return gate_.Refusal();
   return Generation(state);
 }
 
@@ -144,7 +144,7 @@ void StepLoop::SendStep(const StepPlan& plan) {
   const Clock::time_point now = Clock::now();
   for (const Started& started : scheduler_.started()) {
     LiveRequest& request = requests_.at(started.choice.request);
-    if (!request.started()) door_.LeaveQueue();
+    if (!request.started()) gate_.LeaveQueue();
     request.OnStarted(started, now);
   }
 }
@@ -197,7 +197,7 @@ void StepLoop::End(RequestId id, const absl::Status& ending) {
   const auto node = requests_.extract(id);
   if (!node) return;
   needing_memory_.erase(id);
-  if (!node.mapped().started()) door_.LeaveQueue();
+  if (!node.mapped().started()) gate_.LeaveQueue();
   node.mapped().End(ending);
 }
 
@@ -234,12 +234,12 @@ void StepLoop::OnEpochBegun(const absl::StatusOr<Epoch>& epoch) {
   }
   workers_are_ = Workers::kUp;
   scheduler_.BeginEpoch(*epoch);
-  door_.SetRecovering(false);
-  if (door_.mode() == ServerState::kStarting) door_.SetMode(ServerState::kServing);
+  gate_.SetRecovering(false);
+  if (gate_.mode() == ServerState::kStarting) gate_.SetMode(ServerState::kServing);
 }
 
 void StepLoop::EndEpoch(const absl::Status& cause) {
-  door_.SetRecovering(true);
+  gate_.SetRecovering(true);
   workers_are_ = Workers::kDown;
   ++num_epochs_ended_;
   workers_.EndEpoch(cause);
@@ -256,7 +256,7 @@ void StepLoop::EndEpoch(const absl::Status& cause) {
 
 void StepLoop::Halt(const absl::Status& reason) {
   halted_ = reason;
-  door_.SetMode(ServerState::kDraining);
+  gate_.SetMode(ServerState::kDraining);
   while (!requests_.empty()) End(requests_.begin()->first, reason);
   sleep_.FailAll(reason);
   AnswerStatus(reason, status_waiters_.size());
@@ -264,7 +264,7 @@ void StepLoop::Halt(const absl::Status& reason) {
 
 ServerStatus StepLoop::ReadBooks() const {
   const int num_running = scheduler_.CountRunningRequests();
-  return {.state = door_.state(),
+  return {.state = gate_.state(),
           .epoch = scheduler_.epoch(),
           .num_steps = scheduler_.num_steps(),
           .num_requests_running = num_running,

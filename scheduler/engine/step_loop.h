@@ -8,17 +8,17 @@
 #include <string>
 #include <vector>
 
+#include "common/field_error.h"
 #include "common/serving_limits.h"
 #include "scheduler/core/scheduler.h"
-#include "scheduler/engine/door.h"
+#include "scheduler/engine/admission_gate.h"
 #include "scheduler/engine/engine.h"
-#include "scheduler/engine/field_error.h"
 #include "scheduler/engine/live_request.h"
-#include "scheduler/engine/metrics.h"
-#include "scheduler/engine/request_charge.h"
+#include "scheduler/engine/request/request_charge.h"
 #include "scheduler/engine/sleep_control.h"
+#include "scheduler/engine/telemetry/metrics.h"
 #include "scheduler/engine/work_queue.h"
-#include "scheduler/engine/worker_group.h"
+#include "scheduler/engine/workers/worker_group.h"
 
 namespace cistern {
 
@@ -53,7 +53,7 @@ class StepLoop final : public Engine {
 
   absl::StatusOr<Generation> Submit(ValidRequest request, Generation::Listener listener) override;
   void Abort(KeyId key, std::string request_id, Reply<int> reply) override;
-  ServerState state() const override { return door_.state(); }
+  ServerState state() const override { return gate_.state(); }
   void GetStatus(Reply<ServerStatus> reply) override;
   void FlushCache(Reply<Flushed> reply) override;
   Hold BeginSleep(Reply<int64_t> reply) override;
@@ -96,7 +96,7 @@ class StepLoop final : public Engine {
   RequestMemory& memory_;
   Metrics& metrics_;
 
-  Door door_;
+  AdmissionGate gate_;
   RequestCharger charger_;
   std::atomic<int> num_unanswered_ = 0;  // Calls with a reply, which may outlive their clients.
 

@@ -1,18 +1,14 @@
 cistern_library(cistern_text
-  SOURCES text_stream.cc tokenizer.cc utf8.cc
-          pipeline/added_tokens.cc pipeline/bpe.cc pipeline/byte_alphabet.cc
-          pipeline/declared_tokens.cc pipeline/decoder.cc pipeline/marker_set.cc pipeline/merges.cc
-          pipeline/metaspace.cc pipeline/normal_form.cc pipeline/normalizer.cc pipeline/pattern.cc
-          pipeline/post_processor.cc pipeline/pre_tokenizer.cc pipeline/regex_dialect.cc
-          pipeline/sentencepiece_file.cc pipeline/sentencepiece_settings.cc
-          pipeline/sentencepiece_stages.cc pipeline/setting.cc pipeline/stages.cc
-          pipeline/tokenizer_file.cc pipeline/unicode.cc pipeline/vocab_files.cc
-          pipeline/vocabulary.cc
+  SOURCES text_stream.cc tokenizer/added_tokens.cc tokenizer/bpe.cc tokenizer/byte_alphabet.cc
+          tokenizer/decoder.cc tokenizer/marker_set.cc tokenizer/merges.cc tokenizer/metaspace.cc
+          tokenizer/normal_form.cc tokenizer/normalizer.cc tokenizer/pattern.cc
+          tokenizer/post_processor.cc tokenizer/pre_tokenizer.cc tokenizer/regex_dialect.cc
+          tokenizer/setting.cc tokenizer/tokenizer.cc tokenizer/unicode.cc tokenizer/vocabulary.cc
+          tokenizer/files/declared_tokens.cc tokenizer/files/sentencepiece_file.cc
+          tokenizer/files/sentencepiece_settings.cc tokenizer/files/sentencepiece_stages.cc
+          tokenizer/files/stages.cc tokenizer/files/tokenizer_file.cc tokenizer/files/vocab_files.cc
   DEPS cistern_common absl::function_ref absl::inlined_vector absl::strings PkgConfig::pcre2
        PkgConfig::utf8proc)
 
 add_subdirectory(jinja)
-
-cistern_library(cistern_chat
-  SOURCES chat_config.cc chat_encoder.cc chat_markers.cc chat_probe.cc chat_template.cc tool_calls.cc
-  DEPS cistern_jinja)
+add_subdirectory(chat)

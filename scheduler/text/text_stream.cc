@@ -4,7 +4,7 @@
 #include <functional>
 #include <utility>
 
-#include "scheduler/text/pipeline/added_tokens.h"
+#include "scheduler/text/tokenizer/added_tokens.h"
 
 namespace cistern {
 namespace {

@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "common/ids.h"
+#include "common/utf8.h"
 #include "scheduler/text/stop_string.h"
-#include "scheduler/text/tokenizer.h"
-#include "scheduler/text/utf8.h"
+#include "scheduler/text/tokenizer/tokenizer.h"
 
 namespace cistern {
 

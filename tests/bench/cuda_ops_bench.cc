@@ -17,9 +17,9 @@
 
 #include "common/check.h"
 #include "common/model/cuda_memory.h"
-#include "kernels/cuda/attention_check.h"
+#include "kernels/cuda/attention/attention_check.h"
 #include "kernels/cuda/launch.h"
-#include "kernels/cuda/multiplier.h"
+#include "kernels/cuda/matmul/multiplier.h"
 #include "kernels/cuda/staging.h"
 #include "tests/bench/cuda_read.h"
 

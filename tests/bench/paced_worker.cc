@@ -44,7 +44,7 @@ class PacedBackend final : public Backend {
   void AddPositions(Batch, const Matrix&, Tensor) override {}
   void StoreTokens(Batch, std::span<const TokenId>, std::span<TokenId>) override {}
   void GatherRows(Tensor, std::span<const int>, Tensor) override {}
-  void AddAndNorm(const Update&, Tensor, const Norm&, Tensor) override {}
+  void AddAndNorm(const ResidualDelta&, Tensor, const Norm&, Tensor) override {}
   void MatMul(Tensor, const Matrix&, std::span<const float>, Tensor) override {}
   void SumOverRanks(Tensor) override {}
   void Activate(Activation, Tensor, Tensor) override {}

@@ -13,7 +13,7 @@ from tests.deploy.network import NODE_ADDRESS
 from tests.deploy.node import Pod
 from tests.e2e.live_streams import POOL_TOKENS, live_streams, undisturbed
 from tests.e2e.server import wait_for
-from tests.scheduler.cli.hub.mock_hub import MODEL, Fault, Handler, MockHub
+from tests.scheduler.hub.mock_hub import MODEL, Fault, Handler, MockHub
 
 COMPLETION = json.dumps({"prompt": "A cistern", "max_tokens": 3, "ignore_eos": True})
 

@@ -5,9 +5,9 @@
 #include <string_view>
 
 #include "common/check.h"
-#include "scheduler/api/http/json_reader.h"
-#include "scheduler/cli/batch/row.h"
-#include "scheduler/text/utf8.h"
+#include "common/utf8.h"
+#include "scheduler/batch/input/row.h"
+#include "scheduler/json/reader.h"
 
 namespace cistern {
 namespace {

@@ -6,8 +6,8 @@
 #include <string_view>
 
 #include "common/check.h"
-#include "scheduler/text/chat_encoder.h"
-#include "tests/scheduler/text/tokenizer_recipe.h"
+#include "scheduler/text/chat/chat_encoder.h"
+#include "tests/scheduler/text/tokenizer/tokenizer_recipe.h"
 
 namespace cistern {
 

@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "common/check.h"
-#include "scheduler/api/grpc/frame_filter.h"
+#include "scheduler/api/grpc/relay/frame_filter.h"
 
 namespace cistern::grpc_api {
 namespace {

@@ -7,13 +7,13 @@
 #include <variant>
 
 #include "common/check.h"
-#include "scheduler/api/http/generation_request.h"
-#include "scheduler/api/http/http_error.h"
-#include "scheduler/api/http/json_writer.h"
-#include "scheduler/api/http/tokenizer_request.h"
-#include "scheduler/text/utf8.h"
+#include "common/utf8.h"
+#include "scheduler/dialects/generation_request.h"
+#include "scheduler/dialects/http_error.h"
+#include "scheduler/dialects/tokenizer_request.h"
+#include "scheduler/json/writer.h"
 #include "tests/fuzz/chat_check.h"
-#include "tests/scheduler/api/http/json_tree.h"
+#include "tests/scheduler/json/json_tree.h"
 
 namespace cistern {
 namespace {

@@ -4,8 +4,8 @@
 #include <string_view>
 
 #include "common/check.h"
+#include "common/utf8.h"
 #include "scheduler/text/jinja/template.h"
-#include "scheduler/text/utf8.h"
 
 namespace cistern::jinja {
 namespace {

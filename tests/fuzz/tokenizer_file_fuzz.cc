@@ -5,8 +5,8 @@
 #include <string_view>
 
 #include "common/check.h"
-#include "scheduler/text/tokenizer.h"
-#include "scheduler/text/utf8.h"
+#include "common/utf8.h"
+#include "scheduler/text/tokenizer/tokenizer.h"
 #include "tests/support/temp_dir.h"
 
 namespace cistern {

@@ -9,11 +9,11 @@
 #include <vector>
 
 #include "common/check.h"
+#include "common/utf8.h"
 #include "scheduler/text/text_stream.h"
-#include "scheduler/text/tokenizer.h"
-#include "scheduler/text/utf8.h"
-#include "tests/scheduler/text/sentencepiece_recipe.h"
-#include "tests/scheduler/text/tokenizer_recipe.h"
+#include "scheduler/text/tokenizer/tokenizer.h"
+#include "tests/scheduler/text/tokenizer/sentencepiece_recipe.h"
+#include "tests/scheduler/text/tokenizer/tokenizer_recipe.h"
 
 namespace cistern {
 namespace {

@@ -263,7 +263,7 @@ TEST_P(DenseOpsTest, UpdateWithItsOwnNormIsAddedIn32Bits) {
     std::vector<Expected> sums = ReferenceNorm(delta, delta_scale, kEpsilon);
     for (size_t i = 0; i < sums.size(); ++i) sums[i].value += x.values[i];
 
-    const Update update = {Upload(delta), UploadList(delta_scale)};
+    const ResidualDelta update = {Upload(delta), UploadList(delta_scale)};
     const Norm norm = {.epsilon = kEpsilon, .scale = UploadList(scale)};
     const Tensor residual = Upload(x);
     const Tensor out = NewTensor(x.rows, cols);

@@ -15,7 +15,7 @@
 #include <utility>
 #include <vector>
 
-#include "common/file.h"
+#include "common/os/file.h"
 #include "tests/support/status_matchers.h"
 #include "tests/worker/allocation_guard.h"
 #include "tests/worker/test_worker.h"

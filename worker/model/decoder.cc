@@ -42,7 +42,7 @@ void Decoder::Forward(const StepViews& step) {
                           Angles(rope, rows));
   }
   const int last = spec_.num_layers - 1;
-  Update update;
+  ResidualDelta update;
   for (int layer = 0; layer < last; ++layer) {
     update = RunAttention(layer, step.batch, update, hidden);
     update = RunMlp(layer, update, hidden);
@@ -61,14 +61,14 @@ bool Decoder::CanDropUnsampledRows(const StepViews& step) const {
 }
 
 // The rows wait in the logits tile, which is idle until they are normed.
-void Decoder::FinishSampledRows(const StepViews& step, Update update, Tensor hidden) {
+void Decoder::FinishSampledRows(const StepViews& step, ResidualDelta update, Tensor hidden) {
   if (step.sampled_rows.empty()) return;
   hidden = Gather(hidden, step.sampled_rows, std::as_writable_bytes(buffers_.logits_tile));
   update.values = Gather(update.values, step.sampled_rows, buffers_.hidden);
   Sample(step, RunLastMlpAndNorm(update, hidden));
 }
 
-void Decoder::FinishAllRows(const StepViews& step, const Update& update, Tensor hidden) {
+void Decoder::FinishAllRows(const StepViews& step, const ResidualDelta& update, Tensor hidden) {
   const Tensor normed = RunLastMlpAndNorm(update, hidden);
   if (!step.scored_rows.empty()) {
     backend_.Score(Gather(normed, step.scored_rows, buffers_.projected), weights_.head,
@@ -79,7 +79,8 @@ void Decoder::FinishAllRows(const StepViews& step, const Update& update, Tensor 
   }
 }
 
-Update Decoder::RunAttention(int index, Batch batch, const Update& update, Tensor hidden) {
+ResidualDelta Decoder::RunAttention(int index, Batch batch, const ResidualDelta& update,
+                                    Tensor hidden) {
   const LayerWeights& layer = weights_.layers[index];
   const KvLayer kv = KvOfLayer(index);
   const Tensor normed = Operand(hidden.rows, spec_.hidden_size);
@@ -97,7 +98,7 @@ Update Decoder::RunAttention(int index, Batch batch, const Update& update, Tenso
   return {out, layer.attention_out_norm};
 }
 
-Update Decoder::RunMlp(int index, const Update& update, Tensor hidden) {
+ResidualDelta Decoder::RunMlp(int index, const ResidualDelta& update, Tensor hidden) {
   const LayerWeights& layer = weights_.layers[index];
   const Tensor normed = Operand(hidden.rows, spec_.hidden_size);
   const Tensor gate_up = Projected(hidden.rows, spec_.gate_up_size());
@@ -112,7 +113,7 @@ Update Decoder::RunMlp(int index, const Update& update, Tensor hidden) {
   return {out, layer.down_norm};
 }
 
-Tensor Decoder::RunLastMlpAndNorm(const Update& update, Tensor hidden) {
+Tensor Decoder::RunLastMlpAndNorm(const ResidualDelta& update, Tensor hidden) {
   const Tensor normed = Operand(hidden.rows, spec_.hidden_size);
   backend_.AddAndNorm(RunMlp(spec_.num_layers - 1, update, hidden), hidden, weights_.final_norm,
                       normed);

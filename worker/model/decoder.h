@@ -45,15 +45,15 @@ class Decoder {
   // What follows the last attention. No keys or values come of it, so it can leave out the rows
   // that do not reach the head.
   bool CanDropUnsampledRows(const StepViews& step) const;
-  void FinishSampledRows(const StepViews& step, Update update, Tensor hidden);
-  void FinishAllRows(const StepViews& step, const Update& update, Tensor hidden);
+  void FinishSampledRows(const StepViews& step, ResidualDelta update, Tensor hidden);
+  void FinishAllRows(const StepViews& step, const ResidualDelta& update, Tensor hidden);
 
   // The two halves of a layer. Each adds `update` to the residual stream, and returns what the next
   // is to add.
-  Update RunAttention(int index, Batch batch, const Update& update, Tensor hidden);
-  Update RunMlp(int index, const Update& update, Tensor hidden);
+  ResidualDelta RunAttention(int index, Batch batch, const ResidualDelta& update, Tensor hidden);
+  ResidualDelta RunMlp(int index, const ResidualDelta& update, Tensor hidden);
 
-  Tensor RunLastMlpAndNorm(const Update& update, Tensor hidden);
+  Tensor RunLastMlpAndNorm(const ResidualDelta& update, Tensor hidden);
   void Sample(const StepViews& step, Tensor normed);
   Tensor Gather(Tensor x, std::span<const int> rows, std::span<std::byte> buffer);
   KvLayer KvOfLayer(int layer) const;

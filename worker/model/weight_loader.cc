@@ -81,7 +81,7 @@ std::vector<float> RowFactors(const Weight& weight, std::span<const std::byte> r
 absl::Status StoreRows(const Weight& weight, int first_row, std::span<std::byte> rows,
                        const Route& route, Backend& backend) {
   if (weight.kind != WeightKind::kMatrix) {
-    if (weight.less_one) {
+    if (weight.stored_minus_one) {
       for (float& number : FloatsAt(rows)) ++number;
     }
     return backend.Store(rows, &route.place[first_row * sizeof(float)]);

@@ -68,7 +68,8 @@ absl::StatusOr<std::unique_ptr<LoadedModel>> LoadModel(const std::filesystem::pa
   Decoder decoder(model.spec, std::move(weights),
                   BuffersIn(arena->bytes(), layout, capacity, kv_dtype), *backend);
   RETURN_IF_ERROR(decoder.Prepare());
-  const SequenceBooks books(books_memory->bytes(), books_layout, capacity, model.spec.vocab_size);
+  const SequenceAccounting books(books_memory->bytes(), books_layout, capacity,
+                                 model.spec.vocab_size);
   StepRunner runner(books_memory->bytes(), books_layout, capacity, std::move(decoder));
   return std::make_unique<LoadedModel>(dir, capacity, rank, layout.releasable.bytes, digest,
                                        std::move(arena), std::move(books_memory),

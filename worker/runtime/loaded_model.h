@@ -8,7 +8,7 @@
 #include "common/model/weight_digest.h"
 #include "common/status.h"
 #include "worker/runtime/device.h"
-#include "worker/runtime/sequence_books.h"
+#include "worker/runtime/sequence_accounting.h"
 #include "worker/runtime/step_runner.h"
 
 namespace cistern {
@@ -26,7 +26,7 @@ struct LoadedModel {
   std::unique_ptr<Arena> books_memory;
 
   std::unique_ptr<Backend> backend;
-  SequenceBooks books;
+  SequenceAccounting books;
   StepRunner runner;
 };
 

@@ -8,8 +8,8 @@
 
 namespace cistern {
 
-// All that a worker keeps for one sequence. Its tokens are in its blocks' share of BlockBooks and
-// its lists lie apart, so that all the slots of a step fit in a few pages.
+// All that a worker keeps for one sequence. Its tokens are in its blocks' share of BlockAccounting
+// and its lists lie apart, so that all the slots of a step fit in a few pages.
 struct Slot {
   StepId last_step;                // The last that named it, which may still be running.
   BlockId* block_table = nullptr;  // Has room for max_model_len tokens.

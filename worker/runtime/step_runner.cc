@@ -41,7 +41,7 @@ StepRunner::StepRunner(std::span<std::byte> memory, const BooksLayout& layout,
 
 absl::StatusOr<const StepResult*> StepRunner::Run(const StepPlan& plan,
                                                   std::span<Slot* const> slots,
-                                                  const BlockBooks& blocks) {
+                                                  const BlockAccounting& blocks) {
   ClearStaged();
   for (size_t i = 0; i < slots.size(); ++i) Stage(plan.chunks[i], *slots[i], blocks);
 
@@ -70,7 +70,7 @@ void StepRunner::ClearStaged() {
   sample_requests_.Clear();
 }
 
-void StepRunner::Stage(const Chunk& chunk, const Slot& slot, const BlockBooks& blocks) {
+void StepRunner::Stage(const Chunk& chunk, const Slot& slot, const BlockAccounting& blocks) {
   const int first_row = tokens_.size();
   batch_.Add({.first_row = first_row,
               .num_rows = chunk.num_tokens,

@@ -7,7 +7,7 @@
 #include "common/step.h"
 #include "kernels/backend.h"
 #include "worker/model/decoder.h"
-#include "worker/runtime/block_books.h"
+#include "worker/runtime/block_accounting.h"
 #include "worker/runtime/slot.h"
 
 namespace cistern {
@@ -21,10 +21,10 @@ class StepRunner {
 
   absl::Status WarmUp() { return decoder_.WarmUp(); }
 
-  // `slots` is what SequenceBooks::BeginStep returned. The result lasts until the next call.
+  // `slots` is what SequenceAccounting::BeginStep returned. The result lasts until the next call.
   // It fails only if the device or another rank does.
   absl::StatusOr<const StepResult*> Run(const StepPlan& plan, std::span<Slot* const> slots,
-                                        const BlockBooks& blocks);
+                                        const BlockAccounting& blocks);
 
  private:
   // A list that is refilled for each step, in room that the books have for the largest.
@@ -43,7 +43,7 @@ class StepRunner {
   };
 
   void ClearStaged();
-  void Stage(const Chunk& chunk, const Slot& slot, const BlockBooks& blocks);
+  void Stage(const Chunk& chunk, const Slot& slot, const BlockAccounting& blocks);
   void Collect(const StepPlan& plan, std::span<Slot* const> slots,
                std::span<const RowLogprobs> scored, std::span<const RowLogprobs> sampled);
   void Append(const RowLogprobs& row, int num_top);

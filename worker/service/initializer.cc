@@ -5,13 +5,13 @@
 #include <algorithm>
 #include <chrono>
 
-#include "common/allocator.h"
 #include "common/model/shard.h"
 #include "common/model/worker_memory.h"
+#include "common/os/allocator.h"
+#include "common/os/system_limits.h"
 #include "common/rpc/model_fingerprint.h"
 #include "common/rpc/worker_address.h"
 #include "common/rpc/worker_codec.h"
-#include "common/system_limits.h"
 #include "worker/runtime/range_checks.h"
 
 namespace cistern {

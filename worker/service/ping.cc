@@ -5,7 +5,7 @@
 
 #include <cerrno>
 
-#include "common/descriptor.h"
+#include "common/os/descriptor.h"
 
 namespace cistern {
 

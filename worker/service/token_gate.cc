@@ -12,8 +12,8 @@
 #include <vector>
 
 #include "common/http2_frame.h"
+#include "common/os/tcp_listener.h"
 #include "common/rpc/worker_credentials.h"
-#include "common/tcp_listener.h"
 #include "common/units.h"
 
 namespace cistern {

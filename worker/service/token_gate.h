@@ -7,7 +7,7 @@
 #include <string_view>
 #include <thread>
 
-#include "common/descriptor.h"
+#include "common/os/descriptor.h"
 
 namespace cistern {
 

@@ -11,8 +11,8 @@
 #include <thread>
 #include <utility>
 
-#include "common/allocator.h"
-#include "common/queued_streams.h"
+#include "common/os/allocator.h"
+#include "common/os/queued_streams.h"
 #include "common/rpc/worker_address.h"
 #include "worker/runtime/worker.h"
 #include "worker/service/ping.h"

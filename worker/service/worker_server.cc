@@ -22,14 +22,14 @@
 #include <vector>
 
 #include "cistern/worker/v1/worker.grpc.pb.h"
-#include "common/allocator.h"
+#include "common/os/allocator.h"
+#include "common/os/tcp_listener.h"
 #include "common/rpc/grpc_status.h"
 #include "common/rpc/worker_address.h"
 #include "common/rpc/worker_codec.h"
-#include "common/tcp_listener.h"
 #include "worker/service/initializer.h"
+#include "worker/service/scheduler_lease.h"
 #include "worker/service/step_stream.h"
-#include "worker/service/tenancy.h"
 #include "worker/service/token_gate.h"
 
 namespace cistern {
@@ -59,11 +59,11 @@ class Service final
       : options_(options),
         worker_(worker),
         initializer_(options, worker),
-        tenancy_(std::bind_front(&Service::OnNewScheduler, this)) {}
+        lease_(std::bind_front(&Service::OnNewScheduler, this)) {}
 
   grpc::Status Initialize(grpc::ServerContext* context, const proto::InitializeRequest* request,
                           proto::InitializeResponse* response) override {
-    return Answer(*context, &Tenancy::EnterOrTakeOver, [&] {
+    return Answer(*context, &SchedulerLease::EnterOrTakeOver, [&] {
       step_timeout_ = std::chrono::milliseconds(
           std::clamp<int64_t>(request->step_timeout_ms(), 0, kMaxStepTimeoutMs));
       return initializer_.Run(*request, *response);
@@ -72,7 +72,7 @@ class Service final
 
   grpc::Status Connect(grpc::ServerContext* context, const proto::ConnectRequest* request,
                        proto::ConnectResponse* response) override {
-    return Answer(*context, &Tenancy::Enter, [&]() -> absl::Status {
+    return Answer(*context, &SchedulerLease::Enter, [&]() -> absl::Status {
       const std::vector<std::string> offers(request->offers().begin(), request->offers().end());
       ASSIGN_OR_RETURN(const BackendReport report,
                        worker_.Connect(Epoch(request->epoch()), offers));
@@ -85,7 +85,7 @@ class Service final
   }
 
   grpc::Status Step(grpc::ServerContext* context, StepStream* stream) override {
-    return Answer(*context, &Tenancy::EnterOrTakeOver, [&] {
+    return Answer(*context, &SchedulerLease::EnterOrTakeOver, [&] {
       uint64_t epoch = 0;
       if (!absl::SimpleAtoi(std::string(HeaderOf(*context, kEpochHeader)), &epoch)) {
         return Invalid("the stream names no epoch");
@@ -105,7 +105,7 @@ class Service final
 
   grpc::Status Sleep(grpc::ServerContext* context, const proto::SleepRequest* request,
                      proto::SleepResponse* response) override {
-    return Answer(*context, &Tenancy::Enter, [&] {
+    return Answer(*context, &SchedulerLease::Enter, [&] {
       const absl::StatusOr<int64_t> freed_bytes = worker_.Sleep(Epoch(request->epoch()));
       ReturnFreeHeap();
       response->set_freed_bytes(freed_bytes.value_or(0));
@@ -115,7 +115,7 @@ class Service final
 
   grpc::Status Wake(grpc::ServerContext* context, const proto::WakeRequest* request,
                     proto::WakeResponse* response) override {
-    return Answer(*context, &Tenancy::Enter, [&] {
+    return Answer(*context, &SchedulerLease::Enter, [&] {
       const absl::StatusOr<int64_t> taken_bytes = worker_.Wake(Epoch(request->epoch()));
       response->set_taken_bytes(taken_bytes.value_or(0));
       return taken_bytes.status();
@@ -126,7 +126,7 @@ class Service final
   grpc::Status StartRelease(const grpc::ServerContext& context,
                             const proto::FinishAndReleaseRequest& request,
                             Worker::Acknowledge acknowledge) {
-    return Answer(context, &Tenancy::Enter, [&] {
+    return Answer(context, &SchedulerLease::Enter, [&] {
       Release release;
       FromProto(request, release);
       worker_.FinishAndRelease(std::move(release), std::move(acknowledge));
@@ -149,10 +149,10 @@ class Service final
 
   // Runs `body` for a caller that has the token and is let in.
   grpc::Status Answer(const grpc::ServerContext& context,
-                      Tenancy::Stay (Tenancy::*enter)(std::string_view),
+                      SchedulerLease::Stay (SchedulerLease::*enter)(std::string_view),
                       absl::FunctionRef<absl::Status()> body) {
     if (const absl::Status token = CheckToken(context); !token.ok()) return ToGrpcStatus(token);
-    const Tenancy::Stay stay = (tenancy_.*enter)(HeaderOf(context, kSchedulerHeader));
+    const SchedulerLease::Stay stay = (lease_.*enter)(HeaderOf(context, kSchedulerHeader));
     if (stay == nullptr) return {grpc::UNAVAILABLE, "it serves another scheduler"};
     const absl::Status status = body();
     if (absl::IsInternal(status)) options_.on_device_lost();
@@ -188,7 +188,7 @@ class Service final
   const WorkerServer::Options& options_;
   Worker& worker_;
   Initializer initializer_;
-  Tenancy tenancy_;
+  SchedulerLease lease_;
   std::atomic<std::chrono::milliseconds> step_timeout_{};  // The latest scheduler's.
 };
 

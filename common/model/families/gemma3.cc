@@ -61,7 +61,7 @@ ModelSpec ReadSpecWithVision(const ConfigReader& config) {
 constexpr TensorScheme kTensors = {.attention_out_norm = "post_attention_layernorm",
                                    .mlp_norm = "pre_feedforward_layernorm",
                                    .down_norm = "post_feedforward_layernorm",
-                                   .norms_less_one = true};
+                                   .norms_stored_minus_one = true};
 
 constexpr std::array kAliases = {Alias{"", "language_model."},
                                  Alias{"model.", "model.language_model."}};

@@ -1,10 +1,9 @@
 cistern_proto(cistern_reflection_proto ${GRPC_PROTO_DIR} grpc/reflection/v1/reflection.proto)
 
 cistern_library(cistern_grpc_api
-  SOURCES admin_service.cc batch_row_method.cc dispatcher.cc frame_filter.cc grpc_server.cc
-          health_service.cc inference_service.cc message_reader.cc parse_message.cc
-          reflection_service.cc relay.cc relay_connection.cc reply_codec.cc request_codec.cc
-          server_call.cc status_codec.cc
-  DEPS cistern_engine cistern_health_proto cistern_http_api cistern_http_json
-       cistern_inference_proto cistern_reflection_proto cistern_security cistern_tcp
-       nlohmann_json::nlohmann_json)
+  SOURCES dispatcher.cc grpc_server.cc message_reader.cc parse_message.cc reply_codec.cc
+          request_codec.cc server_call.cc status_codec.cc relay/frame_filter.cc relay/relay.cc
+          relay/relay_connection.cc services/admin_service.cc services/batch_row_method.cc
+          services/health_service.cc services/inference_service.cc services/reflection_service.cc
+  DEPS cistern_dialects cistern_health_proto cistern_inference_proto cistern_reflection_proto
+       cistern_security)

@@ -6,10 +6,10 @@
 #include <utility>
 #include <vector>
 
+#include "common/field_error.h"
 #include "scheduler/api/grpc/grpc_memory.h"
-#include "scheduler/api/grpc/methods.h"
+#include "scheduler/api/grpc/services/methods.h"
 #include "scheduler/api/shortage.h"
-#include "scheduler/engine/field_error.h"
 
 namespace cistern::grpc_api {
 namespace {

@@ -9,9 +9,9 @@
 #include <string>
 #include <unordered_map>
 
-#include "scheduler/api/grpc/relay.h"
+#include "scheduler/api/grpc/relay/relay.h"
 #include "scheduler/api/grpc/server_call.h"
-#include "scheduler/api/services.h"
+#include "scheduler/engine/services.h"
 
 namespace cistern::grpc_api {
 

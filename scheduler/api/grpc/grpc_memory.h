@@ -65,6 +65,13 @@ constexpr int64_t GrpcMemoryBytes(const ServingLimits& limits) {
          limits.max_grpc_connections * (17 * kKiB) + RelayHeldBytes(limits) + kMiB;
 }
 
+// What TLS adds: every connection in a handshake, and an allowance for costly handshakes that grows
+// with the limit on calls.
+constexpr int64_t GrpcTlsBytes(const ServingLimits& limits) {
+  return limits.max_grpc_connections * (160 * kKiB) +
+         (limits.max_grpc_calls + MaxControlCalls(limits)) * (8 * kKiB) + 2 * kMiB;
+}
+
 // The most working memory that parsing a message of this size into a RequestDraft takes, the draft
 // included and the message not.
 constexpr int64_t GrpcParseBytes(int64_t body_bytes) {

@@ -14,7 +14,7 @@
 #include "scheduler/api/grpc/dispatcher.h"
 #include "scheduler/api/grpc/grpc_memory.h"
 #include "scheduler/api/grpc/library_log.h"
-#include "scheduler/api/grpc/relay.h"
+#include "scheduler/api/grpc/relay/relay.h"
 
 namespace cistern {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "common/status.h"
 #include "scheduler/api/security.h"
-#include "scheduler/api/services.h"
+#include "scheduler/engine/services.h"
 
 namespace cistern {
 

@@ -4,12 +4,12 @@
 #include <memory>
 #include <optional>
 
-#include "common/awake_clock.h"
+#include "common/os/awake_clock.h"
 #include "common/serving_limits.h"
 #include "common/status.h"
 #include "scheduler/api/grpc/call.h"
-#include "scheduler/api/grpc/upload.h"
-#include "scheduler/engine/upload_pace.h"
+#include "scheduler/api/grpc/relay/upload.h"
+#include "scheduler/engine/request/upload_pace.h"
 
 namespace cistern::grpc_api {
 

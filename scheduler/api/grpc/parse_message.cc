@@ -9,9 +9,9 @@
 #include <cstdint>
 #include <string>
 
+#include "common/field_error.h"
+#include "common/utf8.h"
 #include "scheduler/api/grpc/grpc_memory.h"
-#include "scheduler/engine/field_error.h"
-#include "scheduler/text/utf8.h"
 
 namespace cistern::grpc_api {
 namespace {

@@ -9,7 +9,7 @@
 
 #include "common/sampling_params.h"
 #include "common/units.h"
-#include "scheduler/engine/generation.h"
+#include "scheduler/engine/request/generation.h"
 
 namespace cistern::grpc_api {
 

@@ -6,10 +6,10 @@
 #include <vector>
 
 #include "cistern/v1/inference.pb.h"
+#include "common/field_error.h"
 #include "scheduler/api/grpc/grpc_memory.h"
 #include "scheduler/api/grpc/parse_message.h"
-#include "scheduler/engine/field_error.h"
-#include "scheduler/text/jinja/json.h"
+#include "scheduler/text/jinja/builtins/json.h"
 
 namespace cistern::grpc_api {
 namespace {

@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "common/status.h"
-#include "scheduler/engine/request_draft.h"
+#include "scheduler/engine/request/request_draft.h"
 
 namespace cistern::grpc_api {
 

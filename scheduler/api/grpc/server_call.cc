@@ -7,7 +7,7 @@
 
 #include "common/rpc/grpc_status.h"
 #include "scheduler/api/grpc/grpc_memory.h"
-#include "scheduler/engine/metrics.h"
+#include "scheduler/engine/telemetry/metrics.h"
 
 namespace cistern::grpc_api {
 namespace {

@@ -10,8 +10,8 @@
 
 #include "scheduler/api/caller.h"
 #include "scheduler/api/grpc/call.h"
-#include "scheduler/api/grpc/frame_filter.h"
 #include "scheduler/api/grpc/message_reader.h"
+#include "scheduler/api/grpc/relay/frame_filter.h"
 #include "scheduler/api/read_pace.h"
 
 namespace cistern {

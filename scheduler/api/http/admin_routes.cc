@@ -2,14 +2,14 @@
 #include <string>
 
 #include "scheduler/api/http/routes.h"
-#include "scheduler/api/http/status_json.h"
+#include "scheduler/dialects/status_json.h"
 
 namespace cistern {
 namespace {
 
 // Waits for the engine's answer, and replies with `write(json, result)`.
 template <typename T, typename Write>
-Writing ReplyWhenReady(Exchange& exchange, Pending<T> pending, Write write) {
+ReplyCoroutine ReplyWhenReady(Exchange& exchange, Pending<T> pending, Write write) {
   while (!pending.ready()) co_yield Progress::kWaiting;
   if (pending.result().ok()) {
     write(exchange.json.BeginObject(), *pending.result());
@@ -20,7 +20,7 @@ Writing ReplyWhenReady(Exchange& exchange, Pending<T> pending, Write write) {
 }
 
 template <typename T, typename Write>
-Writing Ask(Exchange& exchange, void (Engine::*ask)(Engine::Reply<T>), Write write) {
+ReplyCoroutine Ask(Exchange& exchange, void (Engine::*ask)(Engine::Reply<T>), Write write) {
   Pending<T> pending(exchange);
   (exchange.services().engine.*ask)(pending.callback());
   return ReplyWhenReady(exchange, std::move(pending), write);
@@ -35,20 +35,20 @@ absl::StatusOr<Charge> ChargeScrape(RouteContext& context, int64_t bytes) {
 
 }  // namespace
 
-Writing ServeHealth(Exchange& exchange) {
+ReplyCoroutine ServeHealth(Exchange& exchange) {
   const ServerState state = exchange.services().engine.state();
   exchange.json.BeginObject().Key("state").String(NameOf(state)).EndObject();
   return {};
 }
 
-Writing ServeReady(Exchange& exchange) {
+ReplyCoroutine ServeReady(Exchange& exchange) {
   const ServerState state = exchange.services().engine.state();
   if (state != ServerState::kServing) exchange.status = 503;
   exchange.json.BeginObject().Key("state").String(NameOf(state)).EndObject();
   return {};
 }
 
-Writing ServeMetrics(Exchange& exchange) {
+ReplyCoroutine ServeMetrics(Exchange& exchange) {
   const std::string text = exchange.services().metrics.Scrape();
   const absl::StatusOr<Charge> charge =
       ChargeScrape(exchange.context, static_cast<int64_t>(text.capacity()));
@@ -63,15 +63,17 @@ Writing ServeMetrics(Exchange& exchange) {
   }
 }
 
-Writing ServeStatus(Exchange& exchange) { return Ask(exchange, &Engine::GetStatus, WriteStatus); }
+ReplyCoroutine ServeStatus(Exchange& exchange) {
+  return Ask(exchange, &Engine::GetStatus, WriteStatus);
+}
 
-Writing ServeFlushCache(Exchange& exchange) {
+ReplyCoroutine ServeFlushCache(Exchange& exchange) {
   return Ask(exchange, &Engine::FlushCache, [](JsonWriter& json, const Flushed& flushed) {
     json.Key("freed_blocks").Int(flushed.num_blocks);
   });
 }
 
-Writing ServeSleep(Exchange& exchange) {
+ReplyCoroutine ServeSleep(Exchange& exchange) {
   Pending<int64_t> pending(exchange);
   // If the client leaves, this coroutine is destroyed, which calls the sleep off.
   const Engine::Hold hold = exchange.services().engine.BeginSleep(pending.callback());
@@ -80,7 +82,7 @@ Writing ServeSleep(Exchange& exchange) {
   });
 }
 
-Writing ServeWakeUp(Exchange& exchange) {
+ReplyCoroutine ServeWakeUp(Exchange& exchange) {
   return Ask(exchange, &Engine::Wake,
              [](JsonWriter& json, int64_t bytes) { json.Key("taken_bytes").Int(bytes); });
 }

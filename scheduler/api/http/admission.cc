@@ -1,8 +1,8 @@
 #include "scheduler/api/http/admission.h"
 
+#include "common/field_error.h"
 #include "scheduler/api/http/request_parser.h"
 #include "scheduler/api/http/web_pages.h"
-#include "scheduler/engine/field_error.h"
 
 namespace cistern {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "scheduler/api/http/request_head.h"
 #include "scheduler/api/http/routes.h"
-#include "scheduler/api/http/socket.h"
+#include "scheduler/api/socket.h"
 
 namespace cistern {
 

@@ -9,9 +9,9 @@
 #include "scheduler/api/http/exchange.h"
 #include "scheduler/api/http/request_parser.h"
 #include "scheduler/api/http/routes.h"
-#include "scheduler/api/http/socket.h"
 #include "scheduler/api/read_pace.h"
-#include "scheduler/engine/upload_pace.h"
+#include "scheduler/api/socket.h"
+#include "scheduler/engine/request/upload_pace.h"
 
 namespace cistern {
 
@@ -86,7 +86,7 @@ class Connection {
     int64_t body_bytes_at_deadline = 0;     // When the body was last given more time.
     std::string cors_headers;
     Exchange exchange;
-    Writing reply;
+    ReplyCoroutine reply;
     bool head_sent = false;
     bool chunked = false;
   };

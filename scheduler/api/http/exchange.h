@@ -10,13 +10,13 @@
 #include <string_view>
 #include <utility>
 
-#include "common/awake_clock.h"
-#include "scheduler/api/http/http_error.h"
+#include "common/os/awake_clock.h"
 #include "scheduler/api/http/http_memory.h"
-#include "scheduler/api/http/json_writer.h"
 #include "scheduler/api/security.h"
-#include "scheduler/api/services.h"
-#include "scheduler/engine/log.h"
+#include "scheduler/dialects/http_error.h"
+#include "scheduler/engine/services.h"
+#include "scheduler/engine/telemetry/log.h"
+#include "scheduler/json/writer.h"
 
 namespace cistern {
 
@@ -42,8 +42,8 @@ struct Body {
   std::string text;
 };
 
-// One request and its response. A handler is a Writing over this, and runs on the I/O thread, so it
-// must never block. It sets the status before it writes anything.
+// One request and its response. A handler is a ReplyCoroutine over this, and runs on the I/O
+// thread, so it must never block. It sets the status before it writes anything.
 struct Exchange {
   RouteContext& context;
   std::function<void()> wake;  // Has the handler resumed. Any thread may call a copy, at any time.
@@ -60,12 +60,12 @@ struct Exchange {
   const Services& services() const { return context.services; }
 };
 
-inline Writing ReplyWithError(Exchange& exchange, HttpError error) {
+inline ReplyCoroutine ReplyWithError(Exchange& exchange, HttpError error) {
   exchange.status = error.status;
   return WriteError(exchange.json, std::move(error));
 }
 
-inline Writing ReplyWithError(Exchange& exchange, const absl::Status& status) {
+inline ReplyCoroutine ReplyWithError(Exchange& exchange, const absl::Status& status) {
   return ReplyWithError(exchange, ToHttpError(status));
 }
 

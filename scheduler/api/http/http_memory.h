@@ -19,6 +19,11 @@ constexpr int64_t HttpMemoryBytes(const ServingLimits& limits) {
   return limits.max_http_connections * kHttpConnectionBytes + kScrapeBudgetBytes + 512 * kKiB;
 }
 
+// What TLS adds: a client's certificate and full buffers for every connection, and handshakes.
+constexpr int64_t HttpTlsBytes(const ServingLimits& limits) {
+  return limits.max_http_connections * (48 * kKiB) + 4 * kMiB;
+}
+
 // The most working memory that parsing one body into a RequestDraft takes, the body not included.
 // Token ids take up to twice their text, and so do an echoed prompt and a chat.
 constexpr int64_t HttpParseBytes(int64_t body_bytes) { return 2 * body_bytes + 4352 * kKiB; }

@@ -5,8 +5,8 @@
 
 #include "common/status.h"
 #include "scheduler/api/security.h"
-#include "scheduler/api/services.h"
-#include "scheduler/engine/log.h"
+#include "scheduler/engine/services.h"
+#include "scheduler/engine/telemetry/log.h"
 
 namespace cistern {
 

@@ -2,10 +2,10 @@
 
 #include <utility>
 
-#include "scheduler/api/http/accept_request.h"
-#include "scheduler/api/http/openai_reply.h"
 #include "scheduler/api/http/routes.h"
-#include "scheduler/api/http/sglang_reply.h"
+#include "scheduler/dialects/accept_request.h"
+#include "scheduler/dialects/openai/reply.h"
+#include "scheduler/dialects/sglang/reply.h"
 
 namespace cistern {
 namespace {
@@ -35,7 +35,7 @@ Pending<Accepted> AcceptOnIntake(Exchange& exchange, Dialect dialect) {
 }
 
 // The reply to a request that is a stream, or has ended.
-Writing WriteReply(Exchange& exchange, const ReplyContext& reply) {
+ReplyCoroutine WriteReply(Exchange& exchange, const ReplyContext& reply) {
   const bool sglang = reply.format.dialect == Dialect::kSglang;
   if (reply.request().stream) {
     exchange.content_type = kEventStreamType;
@@ -46,7 +46,7 @@ Writing WriteReply(Exchange& exchange, const ReplyContext& reply) {
   return sglang ? WriteSglangReply(reply) : WriteOpenAiReply(reply);
 }
 
-Writing ServeInference(Exchange& exchange, Dialect dialect) {
+ReplyCoroutine ServeInference(Exchange& exchange, Dialect dialect) {
   Pending<Accepted> pending = AcceptOnIntake(exchange, dialect);
   while (!pending.ready()) co_yield Progress::kWaiting;
   absl::StatusOr<Accepted>& accepted = pending.result();
@@ -66,13 +66,15 @@ Writing ServeInference(Exchange& exchange, Dialect dialect) {
 
 }  // namespace
 
-Writing ServeCompletion(Exchange& exchange) {
+ReplyCoroutine ServeCompletion(Exchange& exchange) {
   return ServeInference(exchange, Dialect::kCompletion);
 }
 
-Writing ServeChatCompletion(Exchange& exchange) { return ServeInference(exchange, Dialect::kChat); }
+ReplyCoroutine ServeChatCompletion(Exchange& exchange) {
+  return ServeInference(exchange, Dialect::kChat);
+}
 
-Writing ServeSglangGenerate(Exchange& exchange) {
+ReplyCoroutine ServeSglangGenerate(Exchange& exchange) {
   return ServeInference(exchange, Dialect::kSglang);
 }
 

@@ -3,10 +3,10 @@
 
 #include <utility>
 
-#include "scheduler/api/http/common_fields.h"
+#include "common/utf8.h"
 #include "scheduler/api/http/routes.h"
-#include "scheduler/api/http/tokenizer_request.h"
-#include "scheduler/text/utf8.h"
+#include "scheduler/dialects/common_fields.h"
+#include "scheduler/dialects/tokenizer_request.h"
 
 namespace cistern {
 namespace {
@@ -96,14 +96,14 @@ void WriteNamedTokens(JsonWriter& json, const ServedModel& model) {
 
 }  // namespace
 
-Writing ServeModels(Exchange& exchange) {
+ReplyCoroutine ServeModels(Exchange& exchange) {
   exchange.json.BeginObject().Key("object").String("list").Key("data").BeginArray();
   WriteModel(exchange);
   exchange.json.EndArray().EndObject();
   return {};
 }
 
-Writing ServeModel(Exchange& exchange) {
+ReplyCoroutine ServeModel(Exchange& exchange) {
   if (exchange.path.ends_with("/models/")) return ServeModels(exchange);
   if (!NamesServedModel(exchange)) {
     return ReplyWithError(exchange, UnknownModel(exchange.services().model.name));
@@ -112,7 +112,7 @@ Writing ServeModel(Exchange& exchange) {
   return {};
 }
 
-Writing ServeTokenize(Exchange& exchange) {
+ReplyCoroutine ServeTokenize(Exchange& exchange) {
   auto pending = TokenizeOnIntake(exchange);
   while (!pending.ready()) co_yield Progress::kWaiting;
   if (!pending.result().ok()) {
@@ -127,7 +127,7 @@ Writing ServeTokenize(Exchange& exchange) {
   json.EndObject();
 }
 
-Writing ServeDetokenize(Exchange& exchange) {
+ReplyCoroutine ServeDetokenize(Exchange& exchange) {
   auto pending = DetokenizeOnIntake(exchange);
   while (!pending.ready()) co_yield Progress::kWaiting;
   if (!pending.result().ok()) {
@@ -139,7 +139,7 @@ Writing ServeDetokenize(Exchange& exchange) {
   exchange.json.EndObject();
 }
 
-Writing ServeTokenizerInfo(Exchange& exchange) {
+ReplyCoroutine ServeTokenizerInfo(Exchange& exchange) {
   const ServedModel& model = exchange.services().model;
   JsonWriter& json = exchange.json;
   json.BeginObject().Key("vocab_size").Int(model.tokenizer->vocab_size());

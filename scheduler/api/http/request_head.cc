@@ -5,7 +5,7 @@
 #include "scheduler/api/allowed_origins.h"
 #include "scheduler/api/caller.h"
 #include "scheduler/api/key_file.h"
-#include "scheduler/engine/validator.h"
+#include "scheduler/engine/request/validator.h"
 
 namespace cistern {
 namespace {

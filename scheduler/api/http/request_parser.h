@@ -7,8 +7,8 @@
 #include <string>
 #include <string_view>
 
-#include "scheduler/api/http/http_error.h"
 #include "scheduler/api/http/request_head.h"
+#include "scheduler/dialects/http_error.h"
 
 namespace cistern {
 

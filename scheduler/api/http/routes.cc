@@ -45,7 +45,8 @@ const Route* FindRoute(std::string_view path) {
 }
 
 const Route& PreflightRoute() {
-  static constexpr Route kRoute{"OPTIONS", "", Kind::kProbe, [](Exchange&) { return Writing(); }};
+  static constexpr Route kRoute{"OPTIONS", "", Kind::kProbe,
+                                [](Exchange&) { return ReplyCoroutine(); }};
   return kRoute;
 }
 

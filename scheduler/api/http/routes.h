@@ -23,7 +23,7 @@ struct Route {
   std::string_view method;
   std::string_view path;  // One that ends in a slash matches all that start with it.
   Kind kind;
-  Writing (*handler)(Exchange&);
+  ReplyCoroutine (*handler)(Exchange&);
 };
 
 // Null if there is none. A path has one method.
@@ -33,24 +33,24 @@ const Route* FindRoute(std::string_view path);
 const Route& PreflightRoute();
 
 // inference_routes.cc
-Writing ServeCompletion(Exchange& exchange);
-Writing ServeChatCompletion(Exchange& exchange);
-Writing ServeSglangGenerate(Exchange& exchange);
+ReplyCoroutine ServeCompletion(Exchange& exchange);
+ReplyCoroutine ServeChatCompletion(Exchange& exchange);
+ReplyCoroutine ServeSglangGenerate(Exchange& exchange);
 
 // model_routes.cc
-Writing ServeModels(Exchange& exchange);
-Writing ServeModel(Exchange& exchange);
-Writing ServeTokenize(Exchange& exchange);
-Writing ServeDetokenize(Exchange& exchange);
-Writing ServeTokenizerInfo(Exchange& exchange);
+ReplyCoroutine ServeModels(Exchange& exchange);
+ReplyCoroutine ServeModel(Exchange& exchange);
+ReplyCoroutine ServeTokenize(Exchange& exchange);
+ReplyCoroutine ServeDetokenize(Exchange& exchange);
+ReplyCoroutine ServeTokenizerInfo(Exchange& exchange);
 
 // admin_routes.cc
-Writing ServeHealth(Exchange& exchange);
-Writing ServeReady(Exchange& exchange);
-Writing ServeMetrics(Exchange& exchange);
-Writing ServeStatus(Exchange& exchange);
-Writing ServeFlushCache(Exchange& exchange);
-Writing ServeSleep(Exchange& exchange);
-Writing ServeWakeUp(Exchange& exchange);
+ReplyCoroutine ServeHealth(Exchange& exchange);
+ReplyCoroutine ServeReady(Exchange& exchange);
+ReplyCoroutine ServeMetrics(Exchange& exchange);
+ReplyCoroutine ServeStatus(Exchange& exchange);
+ReplyCoroutine ServeFlushCache(Exchange& exchange);
+ReplyCoroutine ServeSleep(Exchange& exchange);
+ReplyCoroutine ServeWakeUp(Exchange& exchange);
 
 }  // namespace cistern

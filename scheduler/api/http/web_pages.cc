@@ -1,6 +1,6 @@
 #include "scheduler/api/http/web_pages.h"
 
-#include "scheduler/text/utf8.h"
+#include "common/utf8.h"
 
 namespace cistern {
 namespace {

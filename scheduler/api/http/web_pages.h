@@ -5,9 +5,9 @@
 #include <optional>
 #include <string>
 
-#include "scheduler/api/http/http_error.h"
 #include "scheduler/api/http/request_head.h"
 #include "scheduler/api/security.h"
+#include "scheduler/dialects/http_error.h"
 
 namespace cistern {
 

@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "scheduler/cli/batch/batch_command.h"
+#include "scheduler/cli/batch_command.h"
 #include "scheduler/cli/flags/client_flags.h"
 #include "scheduler/cli/flags/model_flags.h"
 

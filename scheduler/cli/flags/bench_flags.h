@@ -6,7 +6,7 @@
 #include <CLI/CLI.hpp>
 #include <string>
 
-#include "scheduler/cli/bench/bench_command.h"
+#include "scheduler/cli/bench_command.h"
 #include "scheduler/cli/flags/kinds.h"
 
 namespace cistern {

@@ -4,7 +4,7 @@
 #include <CLI/CLI.hpp>
 #include <string>
 
-#include "scheduler/cli/client/commands.h"
+#include "scheduler/cli/client_commands.h"
 #include "scheduler/cli/flags/kinds.h"
 
 namespace cistern {

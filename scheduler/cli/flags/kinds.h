@@ -8,7 +8,7 @@
 #include <optional>
 #include <string>
 
-#include "scheduler/cli/plan/byte_size.h"
+#include "scheduler/plan/byte_size.h"
 
 namespace cistern {
 

@@ -8,8 +8,8 @@
 
 #include "common/rpc/worker_address.h"
 #include "scheduler/cli/flags/kinds.h"
-#include "scheduler/cli/hosted_model.h"
 #include "scheduler/cli/plan_command.h"
+#include "scheduler/server/hosted_model.h"
 
 namespace cistern {
 

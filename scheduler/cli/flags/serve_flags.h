@@ -7,7 +7,7 @@
 
 #include "scheduler/cli/flags/model_flags.h"
 #include "scheduler/cli/serve_command.h"
-#include "scheduler/engine/metrics.h"
+#include "scheduler/engine/telemetry/metrics.h"
 
 namespace cistern {
 

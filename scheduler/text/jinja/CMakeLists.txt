@@ -1,7 +1,8 @@
 cistern_library(cistern_jinja
-  SOURCES access.cc arithmetic.cc builtins.cc comparison.cc container_methods.cc error.cc
-          expression_parser.cc expressions.cc format.cc global_functions.cc json.cc lexer.cc
-          objects.cc parser.cc predicates.cc print.cc scalar_filters.cc sequence_filters.cc
-          statements.cc string_methods.cc string_operations.cc template.cc text.cc unicode.cc
-          value.cc walk.cc
+  SOURCES access.cc arithmetic.cc comparison.cc error.cc expressions.cc objects.cc print.cc
+          statements.cc template.cc text.cc unicode.cc value.cc walk.cc builtins/builtins.cc
+          builtins/container_methods.cc builtins/format.cc builtins/global_functions.cc
+          builtins/json.cc builtins/predicates.cc builtins/scalar_filters.cc
+          builtins/sequence_filters.cc builtins/string_methods.cc builtins/string_operations.cc
+          syntax/expression_parser.cc syntax/lexer.cc syntax/parser.cc
   DEPS cistern_text)

@@ -4,7 +4,7 @@
 #include <limits>
 #include <optional>
 
-#include "scheduler/text/jinja/builtins.h"
+#include "scheduler/text/jinja/builtins/builtins.h"
 #include "scheduler/text/jinja/operators.h"
 #include "scheduler/text/jinja/text.h"
 #include "scheduler/text/jinja/unicode.h"

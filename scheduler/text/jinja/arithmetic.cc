@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "scheduler/text/jinja/format.h"
+#include "scheduler/text/jinja/builtins/format.h"
 #include "scheduler/text/jinja/operators.h"
 #include "scheduler/text/jinja/print.h"
 #include "scheduler/text/jinja/text.h"

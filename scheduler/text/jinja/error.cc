@@ -1,6 +1,6 @@
 #include "scheduler/text/jinja/error.h"
 
-#include "scheduler/text/utf8.h"
+#include "common/utf8.h"
 
 namespace cistern::jinja {
 

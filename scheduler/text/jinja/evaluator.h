@@ -1,7 +1,7 @@
 #pragma once
 
-#include "scheduler/text/jinja/ast.h"
 #include "scheduler/text/jinja/scope.h"
+#include "scheduler/text/jinja/syntax/ast.h"
 #include "scheduler/text/jinja/text.h"
 
 namespace cistern::jinja {

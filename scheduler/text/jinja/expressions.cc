@@ -1,5 +1,5 @@
 #include "scheduler/text/jinja/access.h"
-#include "scheduler/text/jinja/builtins.h"
+#include "scheduler/text/jinja/builtins/builtins.h"
 #include "scheduler/text/jinja/evaluator.h"
 
 namespace cistern::jinja {

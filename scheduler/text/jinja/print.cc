@@ -2,9 +2,9 @@
 
 #include <cmath>
 
+#include "common/utf8.h"
 #include "scheduler/text/jinja/operators.h"
 #include "scheduler/text/jinja/unicode.h"
-#include "scheduler/text/utf8.h"
 
 namespace cistern::jinja {
 namespace {

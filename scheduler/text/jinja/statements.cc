@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "scheduler/text/jinja/access.h"
-#include "scheduler/text/jinja/builtins.h"
+#include "scheduler/text/jinja/builtins/builtins.h"
 #include "scheduler/text/jinja/evaluator.h"
 #include "scheduler/text/jinja/print.h"
 

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
-#include "scheduler/text/jinja/builtins.h"
+#include "common/utf8.h"
+#include "scheduler/text/jinja/builtins/builtins.h"
 #include "scheduler/text/jinja/evaluator.h"
-#include "scheduler/text/jinja/parser.h"
+#include "scheduler/text/jinja/syntax/parser.h"
 #include "scheduler/text/jinja/walk.h"
-#include "scheduler/text/utf8.h"
 
 namespace cistern::jinja {
 namespace {

@@ -9,7 +9,7 @@
 #include "common/status.h"
 #include "scheduler/text/jinja/render_limits.h"
 #include "scheduler/text/jinja/value.h"
-#include "scheduler/text/tokenizer.h"
+#include "scheduler/text/tokenizer/tokenizer.h"
 
 namespace cistern::jinja {
 

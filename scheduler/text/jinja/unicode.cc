@@ -6,7 +6,7 @@
 #include <array>
 #include <cstring>
 
-#include "scheduler/text/utf8.h"
+#include "common/utf8.h"
 
 namespace cistern::jinja {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <absl/functional/function_ref.h>
 
-#include "scheduler/text/jinja/ast.h"
+#include "scheduler/text/jinja/syntax/ast.h"
 
 namespace cistern::jinja {
 

@@ -1,6 +1,6 @@
 // What the op suite cannot see of the kernels that use scratch: sanitizers do not follow AMX's
 // loads and stores, and a back end's operands are always aligned.
-#include "kernels/cpu/matrix_kernel.h"
+#include "kernels/cpu/matmul/matrix_kernel.h"
 
 #include <gtest/gtest.h>
 

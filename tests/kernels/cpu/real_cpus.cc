@@ -1,6 +1,6 @@
 // Each of Highway's targets that this CPU has. AVX-512 comes with whatever bf16 units it has too.
 #include "hwy/targets.h"
-#include "kernels/cpu/matrix_kernel.h"
+#include "kernels/cpu/matmul/matrix_kernel.h"
 #include "tests/kernels/cpu/test_cpus.h"
 
 namespace cistern {

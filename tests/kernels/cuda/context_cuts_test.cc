@@ -1,4 +1,4 @@
-#include "kernels/cuda/context_cuts.h"
+#include "kernels/cuda/attention/context_cuts.h"
 
 #include <gtest/gtest.h>
 
@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "common/model/cuda_memory.h"
-#include "kernels/cuda/attention.h"
+#include "kernels/cuda/attention/attention.h"
 
 namespace cistern::cuda {
 namespace {

@@ -4,7 +4,7 @@
 #include <array>
 
 #include "kernels/cuda/calls.h"
-#include "kernels/cuda/nccl_communicator.h"
+#include "kernels/cuda/ranks/nccl_communicator.h"
 #include "tests/kernels/test_device.h"
 
 namespace cistern::cuda {

@@ -1,3 +1,4 @@
 cistern_test(engine_test
-  SOURCES byte_budget_test.cc request_charge_test.cc step_loop_test.cc validator_test.cc
+  SOURCES step_loop_test.cc request/byte_budget_test.cc request/request_charge_test.cc
+          request/validator_test.cc
   DEPS cistern_engine cistern_test_support)

@@ -2,9 +2,9 @@
 
 #include <string>
 
-#include "scheduler/engine/request_draft.h"
+#include "scheduler/engine/request/request_draft.h"
 #include "scheduler/engine/served_model.h"
-#include "tests/scheduler/text/tokenizer_recipe.h"
+#include "tests/scheduler/text/tokenizer/tokenizer_recipe.h"
 
 namespace cistern {
 

@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
-#include "scheduler/engine/request_state.h"
-#include "scheduler/engine/step_agreement.h"
+#include "scheduler/engine/request/request_state.h"
+#include "scheduler/engine/workers/step_agreement.h"
 #include "tests/scheduler/engine/step_loop_fixture.h"
 
 namespace cistern {

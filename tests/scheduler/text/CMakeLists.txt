@@ -1,9 +1,14 @@
-cistern_test(text_test SOURCES sentencepiece_test.cc text_stream_test.cc tokenizer_test.cc
-             DEPS cistern_text rapidcheck)
+cistern_test(text_test
+  SOURCES text_stream_test.cc tokenizer/sentencepiece_test.cc tokenizer/tokenizer_test.cc
+  DEPS cistern_text rapidcheck)
 
-cistern_test(encode_memory_test SOURCES encode_memory_test.cc DEPS cistern_heap_use cistern_text)
+cistern_test(encode_memory_test
+  SOURCES tokenizer/encode_memory_test.cc
+  DEPS cistern_heap_use cistern_text)
 
-add_executable(tokenizer_driver tokenizer_driver.cc)
-target_link_libraries(tokenizer_driver PRIVATE cistern_text)
-set_target_properties(tokenizer_driver PROPERTIES
-                      RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test-bin)
+cistern_test_program(tokenizer_driver
+  SOURCES tokenizer/tokenizer_driver.cc
+  DEPS cistern_text)
+
+add_subdirectory(chat)
+add_subdirectory(jinja)

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from tokenizers import Tokenizer
 
-from tests.scheduler.text.texts import generate_texts
+from tests.scheduler.text.tokenizer.texts import generate_texts
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "scheduler/text/utf8.h"
-#include "tests/scheduler/text/tokenizer_recipe.h"
+#include "common/utf8.h"
+#include "tests/scheduler/text/tokenizer/tokenizer_recipe.h"
 
 namespace cistern {
 namespace {

@@ -10,11 +10,11 @@
 #include <vector>
 
 #include "cistern/v1/inference.pb.h"
-#include "common/allocator.h"
+#include "common/field_error.h"
+#include "common/os/allocator.h"
 #include "scheduler/api/grpc/grpc_memory.h"
 #include "scheduler/api/grpc/reply_codec.h"
 #include "scheduler/api/grpc/request_codec.h"
-#include "scheduler/engine/field_error.h"
 
 namespace cistern::grpc_api {
 namespace {

@@ -1,4 +1,4 @@
-#include "scheduler/api/grpc/frame_filter.h"
+#include "scheduler/api/grpc/relay/frame_filter.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "scheduler/api/grpc/message_reader.h"
-#include "scheduler/engine/request_memory.h"
+#include "scheduler/engine/request/request_memory.h"
 
 namespace cistern::grpc_api {
 namespace {

@@ -1,0 +1,230 @@
+// The steps of attention over one segment, on vector registers: scores, weights, and weighted
+// values.
+#if defined(CISTERN_KERNELS_CPU_ATTENTION_STEPS_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef CISTERN_KERNELS_CPU_ATTENTION_STEPS_INL_H_
+#undef CISTERN_KERNELS_CPU_ATTENTION_STEPS_INL_H_
+#else
+#define CISTERN_KERNELS_CPU_ATTENTION_STEPS_INL_H_
+#endif
+
+#include <algorithm>
+#include <array>
+#include <limits>
+#include <type_traits>
+
+#include "kernels/cpu/attention/attention_segment.h"
+#include "kernels/cpu/indexing.h"
+#include "kernels/cpu/pairs-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace cistern::cpu::HWY_NAMESPACE {
+
+// Finds a segment's keys and values, and fetches the next segment's as fast as they are read.
+// Blocks are scattered, so the hardware would not see them coming.
+template <typename Stored>
+class SegmentReader {
+ public:
+  // A row of a block's values is one token's, or a pair of tokens'.
+  static constexpr int kValueRows = kBlockSize / kNumbersIn<Stored>;
+
+  SegmentReader(const KvLayer& kv, const Segment& segment, const Segment& next)
+      : head_size_(kv.head_size), num_to_fetch_(next.blocks.size()) {
+    for (size_t i = 0; i < kSegmentBlocks; ++i) {
+      const auto find = [&](const Segment& in) {
+        const BlockId block = in.blocks[std::min(i, in.blocks.size() - 1)];
+        return reinterpret_cast<const Stored*>(ValuesOf<Number>(kv, block, in.kv_head));
+      };
+      blocks_[i] = find(segment);
+      next_blocks_[i] = next.blocks.empty() ? nullptr : find(next);
+    }
+  }
+
+  int head_size() const { return head_size_; }
+
+  // Blocks past the segment's last repeat it.
+  const Stored* Values(int block) const { return blocks_[block]; }
+  const Stored* Keys(int block) const { return RowOf(blocks_[block], kValueRows, head_size_); }
+
+  // To be called at each step of a loop that reads kVectors in each.
+  template <int kVectors>
+  HWY_INLINE void FetchAhead(size_t step) {
+    constexpr size_t kStepsPerFetch = kStreams * kLine / (kVectors * kLanes);
+    if (step % kStepsPerFetch != 0 || num_fetched_ >= num_to_fetch_) return;
+    CISTERN_UNROLL for (size_t i = 0; i < kStreams; ++i) {
+      PrefetchToL2(next_blocks_[num_fetched_ + i] + offset_);
+    }
+    offset_ += kLine;
+    if (offset_ >= 2 * kValueRows * head_size_) {
+      offset_ = 0;
+      num_fetched_ += kStreams;
+    }
+  }
+
+ private:
+  using Number = std::conditional_t<IsPair<Stored>, Bf16, Stored>;
+
+  // Memory is fastest when a few pages at a time are each read from start to end.
+  static constexpr size_t kStreams = 4;
+  static constexpr int kLine = 64 / sizeof(Stored);
+
+  int head_size_;
+  int offset_ = 0;  // In each of the blocks being fetched.
+  size_t num_fetched_ = 0;
+  size_t num_to_fetch_;
+  std::array<const Stored*, kSegmentBlocks> blocks_;
+  std::array<const Stored*, kSegmentBlocks> next_blocks_;
+};
+
+// Tiles of few queries are wider, to have enough independent sums.
+constexpr int VectorsFor(int num_queries) { return num_queries <= 3 ? 4 : 2; }
+
+// Some tokens of a segment.
+struct Tokens {
+  int first = 0;
+  int end = 0;
+};
+
+// What a query sees of the segment at `start`.
+inline Tokens SeenBy(const QueryRun& run, int query, int start) {
+  const int position = run.Position(query);
+  return {std::max(0, run.rules.FirstVisible(position) - start),
+          std::min(kSegmentTokens, position + 1 - start)};
+}
+
+// Some of the run's queries, as a pool of `Stored` multiplies them. Pairs are put in `idle`, which
+// has no other use until the scores are made.
+template <typename Stored>
+HWY_INLINE const float* RoundQueries(const QueryRun& run, int query, int count, Partials idle) {
+  const float* queries = RowOf(run.queries, query, idle.head_size());
+  if constexpr (IsPair<Stored>) {
+    RoundToPairs<Stored>(queries, count * idle.head_size(), idle.values(0));
+    return idle.values(0);
+  }
+  return queries;
+}
+
+// Scores at least the keys of `tokens`.
+template <int kRows, typename Stored>
+HWY_NOINLINE void ScoreKeys(SegmentReader<Stored>& segment, const float* queries, Tokens tokens,
+                            float* scores) {
+  constexpr int kVectors = VectorsFor(kRows);
+  const ptrdiff_t size = segment.head_size() / kNumbersIn<Stored>;
+  constexpr int kWidth = kVectors * kLanes;
+  for (int token = tokens.first / kWidth * kWidth; token < tokens.end; token += kWidth) {
+    const Stored* keys[kVectors];
+    CISTERN_UNROLL for (int v = 0; v < kVectors; ++v) {
+      const int first = token + (v * kLanes);
+      keys[v] = segment.Keys(first / kBlockSize) + (first % kBlockSize);
+    }
+    Tile<kRows, kVectors, UnitOf<Stored>> tile;
+    tile.Clear();
+    for (ptrdiff_t i = 0; i < size; ++i) {
+      segment.template FetchAhead<kVectors>(i);
+      tile.AddProducts(queries + i, size,
+                       [&](int v) HWY_ATTR { return Load(RowOf(keys[v], i, kBlockSize)); });
+    }
+    tile.Write(scores + token, kSegmentTokens);
+  }
+}
+
+// ALiBi. The query is `distance` after the segment's first token.
+inline void AddSlope(float slope, int distance, Tokens tokens, float* scores) {
+  for (int i = tokens.first / kLanes * kLanes; i < tokens.end; i += kLanes) {
+    const Vec offsets = hn::Iota(Floats(), 0.0F) + Splat(static_cast<float>(i - distance));
+    Store(hn::MulAdd(offsets, Splat(slope), Load(scores + i)), scores + i);
+  }
+}
+
+// Turns the scores of `tokens` into weights, or pairs of them. The others may hold anything.
+template <typename Stored>
+void Softmax(float* scores, Tokens tokens, float& max, float& sum) {
+  const int end = RoundUp(tokens.end, 2 * kLanes);
+  std::fill(scores, scores + tokens.first, -std::numeric_limits<float>::infinity());
+  std::fill(scores + tokens.end, scores + end, -std::numeric_limits<float>::infinity());
+  Vec even = Load(scores);
+  Vec odd = Load(scores + kLanes);
+  for (int i = 2 * kLanes; i < end; i += 2 * kLanes) {
+    even = hn::Max(even, Load(scores + i));
+    odd = hn::Max(odd, Load(scores + i + kLanes));
+  }
+  const Vec largest = hn::MaxOfLanes(Floats(), hn::Max(even, odd));
+  Vec total = Splat(0);
+  for (int i = 0; i < end; i += 2 * kLanes) {
+    const Vec first = Exp(Load(scores + i) - largest);
+    const Vec second = Exp(Load(scores + i + kLanes) - largest);
+    if constexpr (IsPair<Stored>) {
+      Stored::Store(first, second, scores + (i / 2));
+    } else {
+      Store(first, scores + i);
+      Store(second, scores + i + kLanes);
+    }
+    total = (total + first) + second;
+  }
+  max = hn::GetLane(largest);
+  sum = Sum(total);
+}
+
+// Turns a query's scores for the segment at `start` into weights, and gives `out` their maximum and
+// sum.
+template <typename Stored>
+HWY_INLINE void MakeWeights(const QueryRun& run, int query, int start, Tokens seen, float* scores,
+                            Partials out) {
+  if (!run.rules.slopes.empty()) {
+    AddSlope(run.Slope(query), run.Position(query) - start, seen, scores);
+  }
+  Softmax<Stored>(scores, seen, out.max(0), out.sum(0));
+}
+
+// Sums one tile of columns of the values of `tokens`, going on from `out` if `resume`.
+template <int kRows, int kVectors, typename Stored>
+HWY_INLINE void WeighColumns(SegmentReader<Stored>& segment, const float* weights, Tokens tokens,
+                             bool resume, int column, Partials out) {
+  const ptrdiff_t size = segment.head_size();
+  constexpr int kTokens = kNumbersIn<Stored>;  // In a row of values.
+  constexpr int kValueRows = SegmentReader<Stored>::kValueRows;
+  const auto values_in = [&](int row) {
+    return RowOf(segment.Values(row / kValueRows), row % kValueRows, size) + column;
+  };
+  Tile<kRows, kVectors, UnitOf<Stored>> tile;
+  resume ? tile.Read(out.values(0) + column, out.stride()) : tile.Clear();
+  // Of a pair that is only half inside `tokens`, the other half may hold anything.
+  const auto add_half = [&](int row, uint32_t mask) HWY_ATTR {
+    const Stored* value = values_in(row);
+    tile.AddProducts(weights + row, kSegmentTokens, [&](int v) HWY_ATTR {
+      return hn::And(Load(value + (v * kLanes)), hn::BitCast(Floats(), hn::Set(Words(), mask)));
+    });
+  };
+  constexpr bool kMayBeHalf = kTokens == 2 && kRows == 1;
+  if (kMayBeHalf && tokens.first % 2 != 0) add_half(tokens.first / 2, 0xFFFF0000U);
+  const int end = tokens.end / kTokens;
+  for (int row = CeilDiv(tokens.first, kTokens); row < end;) {
+    const Stored* value = values_in(row);
+    for (const int stop = std::min(end, (row / kValueRows + 1) * kValueRows); row < stop; ++row) {
+      segment.template FetchAhead<kVectors>(row);
+      tile.AddProducts(weights + row, kSegmentTokens,
+                       [&](int v) HWY_ATTR { return Load(value + (v * kLanes)); });
+      value += size;
+    }
+  }
+  if (kMayBeHalf && tokens.end % 2 != 0) add_half(end, 0x0000FFFFU);
+  tile.Write(out.values(0) + column, out.stride());
+}
+
+template <int kRows, typename Stored>
+HWY_NOINLINE void WeighValues(SegmentReader<Stored>& segment, const float* weights, Tokens tokens,
+                              bool resume, Partials out) {
+  int column = 0;
+  if constexpr (constexpr int kVectors = VectorsFor(kRows); kVectors > 2) {
+    for (; column + (kVectors * kLanes) <= segment.head_size(); column += kVectors * kLanes) {
+      WeighColumns<kRows, kVectors>(segment, weights, tokens, resume, column, out);
+    }
+  }
+  for (; column < segment.head_size(); column += 2 * kLanes) {
+    WeighColumns<kRows, 2>(segment, weights, tokens, resume, column, out);
+  }
+}
+
+}  // namespace cistern::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

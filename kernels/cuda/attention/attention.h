@@ -1,0 +1,49 @@
+// Paged attention, as Backend describes it, by one of three sets of kernels.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+#include <string_view>
+
+#include "common/model/model_spec.h"
+#include "kernels/cuda/attention/context_cuts.h"
+#include "kernels/views.h"
+
+namespace cistern::cuda {
+
+// Fastest first.
+enum class AttentionKernels : uint8_t {
+  kHopper,    // For compute capability 9.0 alone. What they cannot do goes to the portable ones.
+  kPortable,  // On the tensor cores of any GPU.
+  kPlain,     // With no tensor cores and no shared memory, to check the others against.
+};
+
+struct AttentionArgs {
+  constexpr int num_heads() const { return out.cols / kv.head_size; }
+  constexpr int group_size() const { return num_heads() / kv.num_kv_heads; }
+
+  BatchPlan plan;
+  Tensor qkv;
+  KvLayer kv;
+  AttentionRules rules;
+  bool batch_invariant = false;  // Then the plan must have no cuts.
+  float* partials = nullptr;
+  Tensor out;  // Rows that are padding get zeros.
+};
+
+// Of the kernels that do the prefill for heads of this size.
+std::string_view NameOf(AttentionKernels kernels, int head_size);
+
+// The kernels need more shared memory than they get unasked, once on each device.
+cudaError_t PrepareAttention(AttentionKernels kernels, DType dtype);
+
+// The caller checks cudaGetLastError.
+void Attention(cudaStream_t stream, AttentionKernels kernels, const AttentionArgs& args);
+
+// How the kernels would have this model's contexts cut, given so much room for partial results.
+// Without any room, nothing is cut.
+CutRules CutRulesFor(AttentionKernels kernels, const ModelSpec& spec, int num_multiprocessors,
+                     int64_t partials_bytes);
+
+}  // namespace cistern::cuda

@@ -1,0 +1,123 @@
+#include "kernels/cuda/attention/attention_check.h"
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <functional>
+#include <random>
+#include <vector>
+
+#include "common/model/region.h"
+#include "kernels/cuda/calls.h"
+
+namespace cistern::cuda {
+namespace {
+
+constexpr int kNumHeads = 3;  // Over one KV head.
+constexpr std::array<float, kNumHeads> kSlopes = {0.5F, 0.125F, 0};
+constexpr int kWindow = 33;  // Longer than a portable tile, and leaves a first piece empty.
+constexpr int kMaxPartials = 6;
+
+// The position of the long contexts. Each half of Hopper's goes twice round that kernel's ring.
+int LongPosition(AttentionKernels kernels) {
+  return kernels == AttentionKernels::kHopper ? 2000 : 260;
+}
+
+// These cut a context of that length in two, on any GPU.
+CutRules RulesToHalve(int length) {
+  const KernelFit fit = {
+      .tile_tokens = 32, .min_piece_tokens = length / 2, .resident_blocks = 1000, .max_waves = 1};
+  return {.max_partials = kMaxPartials, .decode = fit, .prefill = fit};
+}
+
+// Values are under 1, where bf16 rounds by up to 2^-9: in the weights, and in each result.
+constexpr float kTolerance = 0x1p-7F;
+
+template <typename T>
+absl::StatusOr<bool> Agree(cudaStream_t stream, AttentionKernels kernels, DType dtype,
+                           int head_size, bool by_distance, const Mirror& room) {
+  const int position = LongPosition(kernels);
+  const int num_blocks = BlocksFor(position + 2);
+  std::minstd_rand random(1);
+  std::vector<BlockId> blocks(num_blocks);
+  for (int i = 0; i < num_blocks; ++i) blocks[i] = BlockId(i);
+  std::ranges::shuffle(blocks, random);
+  // A chunk across five warps, a chunk and a single row in pieces, and a row that is not cut.
+  const std::array<BatchSequence, 4> batch = {{{0, 22, 15, blocks.data()},
+                                               {22, 2, position, blocks.data()},
+                                               {24, 1, position + 1, blocks.data()},
+                                               {25, 1, 5, blocks.data()}}};
+  constexpr int kRows = 27;  // The last is padding.
+
+  const int qkv_cols = (kNumHeads + 2) * head_size;
+  const int out_cols = kNumHeads * head_size;
+  RegionCursor cursor;
+  const Region step = cursor.Take(4 * kKiB);
+  const Region qkv = cursor.Take(int64_t{kRows} * qkv_cols, sizeof(T));
+  const Region slopes = cursor.Take(kNumHeads, sizeof(float));
+  const Region pool = cursor.Take(int64_t{num_blocks} * 2 * kBlockSize * head_size, sizeof(T));
+  const Region partials =
+      cursor.Take(int64_t{kMaxPartials} * kNumHeads * PartialFloats(head_size), sizeof(float));
+  const Region fast = cursor.Take(int64_t{kRows} * out_cols, sizeof(T));
+  const Region plain = cursor.Take(fast.bytes);
+
+  const StagedStep staged = Stage({.batch = batch}, {.rows = kRows}, RulesToHalve(position),
+                                  {step.In(room.host), room.device}, {});
+  std::uniform_real_distribution<float> uniform(-1, 1);
+  for (const Region& region : {qkv, pool}) {
+    std::ranges::generate(region.In<T>(room.host), [&] { return T(uniform(random)); });
+  }
+  std::ranges::copy(kSlopes, slopes.In<float>(room.host).begin());
+  RETURN_IF_ERROR(Upload(stream, room.host.data(), room.device, pool.end()));
+
+  // At this scale a few tokens get most of the weight, so a wrong score shows.
+  AttentionArgs args = {.plan = staged.plan,
+                        .qkv = {room.device + qkv.offset, dtype, kRows, qkv_cols},
+                        .kv = {room.device + pool.offset, dtype, 1, head_size},
+                        .rules = {.scale = 6 / std::sqrt(static_cast<float>(head_size))},
+                        .partials = reinterpret_cast<float*>(room.device + partials.offset),
+                        .out = {room.device + fast.offset, dtype, kRows, out_cols}};
+  if (by_distance) {
+    args.rules.window = kWindow;
+    args.rules.slopes = {reinterpret_cast<float*>(room.device + slopes.offset), kNumHeads};
+  }
+  Attention(stream, kernels, args);
+  args.out.data = room.device + plain.offset;
+  Attention(stream, AttentionKernels::kPlain, args);
+  RETURN_IF_ERROR(Check(cudaGetLastError(), "launching attention"));
+  for (const Region& out : {fast, plain}) {
+    RETURN_IF_ERROR(Download(stream, room.device + out.offset, &room.host[out.offset], out.bytes));
+  }
+  RETURN_IF_ERROR(Wait(stream));
+  return std::ranges::equal(fast.In<T>(room.host), plain.In<T>(room.host),
+                            [](float a, float b) { return std::abs(a - b) <= kTolerance; });
+}
+
+}  // namespace
+
+AttentionKernels BestAttentionFor(const Gpu& gpu) {
+  return gpu.is_hopper() ? AttentionKernels::kHopper : AttentionKernels::kPortable;
+}
+
+absl::StatusOr<AttentionKernels> ChooseAttention(cudaStream_t stream, AttentionKernels best,
+                                                 DType dtype, const ModelSpec& spec,
+                                                 const Mirror& room) {
+  const auto agree = dtype == DType::kF16 ? Agree<__half> : Agree<__nv_bfloat16>;
+  for (const AttentionKernels kernels : {AttentionKernels::kHopper, AttentionKernels::kPortable}) {
+    if (kernels < best) continue;
+    RETURN_IF_ERROR(Check(PrepareAttention(kernels, dtype), "preparing the attention kernels"));
+    const auto check = std::bind_front(agree, stream, kernels, dtype, spec.head_size);
+    absl::StatusOr<bool> agreed = check(/*by_distance=*/false, room);
+    if (agreed.value_or(false) && !(spec.windows.empty() && spec.alibi_slopes.empty())) {
+      agreed = check(/*by_distance=*/true, room);
+    }
+    RETURN_IF_ERROR(agreed.status());
+    if (*agreed) return kernels;
+  }
+  return AttentionKernels::kPlain;
+}
+
+}  // namespace cistern::cuda

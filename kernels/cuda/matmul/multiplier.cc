@@ -1,0 +1,109 @@
+#include "kernels/cuda/matmul/multiplier.h"
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <algorithm>
+#include <numeric>
+#include <random>
+#include <vector>
+
+#include "common/model/region.h"
+#include "kernels/cuda/launch.h"
+
+namespace cistern::cuda {
+namespace {
+
+// The numbers are small integers, so the host's sums are the same to the bit. On two blocks, the
+// middle one of three tiles is shared, and each block goes round its ring.
+template <typename T>
+absl::StatusOr<bool> MultipliesExactly(cudaStream_t stream, HopperMatMul kernel, DType dtype,
+                                       int rows, const Mirror& room) {
+  constexpr int kOutputs = 144;
+  constexpr int kInputs = 1032;
+  RegionCursor cursor;
+  const Region x = cursor.Take(int64_t{rows} * kInputs, sizeof(T));
+  const Region weight = cursor.Take(int64_t{kOutputs} * kInputs, sizeof(T));
+  const Region out = cursor.Take(int64_t{rows} * kOutputs, sizeof(float));
+  kernel.num_multiprocessors = 2;
+  kernel.partials = reinterpret_cast<float*>(room.device + cursor.Take(kMiB).offset);
+
+  std::minstd_rand random(1);
+  const auto fill = [&](Region region) {
+    std::vector<int> numbers(region.bytes / sizeof(T));
+    std::ranges::generate(numbers, [&] { return std::uniform_int_distribution(-8, 8)(random); });
+    std::ranges::copy(numbers, region.In<T>(room.host).begin());
+    return numbers;
+  };
+  const std::vector<int> inputs = fill(x);
+  const std::vector<int> weights = fill(weight);
+  RETURN_IF_ERROR(Upload(stream, room.host.data(), room.device, weight.end()));
+  RETURN_IF_ERROR(
+      Check(kernel.Launch(stream, {room.device + x.offset, dtype, rows, kInputs},
+                          {room.device + weight.offset, dtype, kOutputs, kInputs}, /*bias=*/nullptr,
+                          {room.device + out.offset, DType::kF32, rows, kOutputs}),
+            "launching MatMul"));
+  RETURN_IF_ERROR(Download(stream, room.device + out.offset, &room.host[out.offset], out.bytes));
+  RETURN_IF_ERROR(Wait(stream));
+
+  const std::span<float> results = out.In<float>(room.host);
+  for (size_t i = 0; i < results.size(); ++i) {
+    const int* row = &inputs[i / kOutputs * kInputs];
+    const int sum = std::inner_product(row, row + kInputs, &weights[i % kOutputs * kInputs], 0);
+    if (results[i] != static_cast<float>(sum)) return false;
+  }
+  return true;
+}
+
+// With many rows and small weights, merging the blocks' sums costs more than the kernel gains.
+bool SuitsHopper(int rows, const Matrix& weight) {
+  constexpr int64_t kManyWeights = 12'000'000;
+  const bool is_large = int64_t{weight.rows} * weight.cols >= kManyWeights;
+  return rows <= (is_large ? kMaxHopperRows : kMaxHopperRows / 2);
+}
+
+}  // namespace
+
+absl::StatusOr<Multiplier> Multiplier::Open(std::span<std::byte> workspace, bool batch_invariant) {
+  Multiplier multiplier;
+  multiplier.workspace_ = workspace;
+  ASSIGN_OR_RETURN(multiplier.cublas_, MatMuls::Open(workspace, batch_invariant));
+  return multiplier;
+}
+
+absl::StatusOr<bool> Multiplier::UseOwnKernels(cudaStream_t stream, const Gpu& gpu, DType dtype,
+                                               std::span<std::byte> pinned) {
+  uses_own_kernels_ = true;
+  if (!gpu.is_hopper()) return true;
+
+  HopperMatMul kernel = {.num_multiprocessors = gpu.num_multiprocessors,
+                         .partials = reinterpret_cast<float*>(workspace_.data())};
+  RETURN_IF_ERROR(FindInDriver("cuTensorMapEncodeTiled", kernel.encode_tensor_map));
+  RETURN_IF_ERROR(Check(HopperMatMul::Prepare(dtype), "preparing the matmul kernels"));
+  const auto check =
+      dtype == DType::kF16 ? MultipliesExactly<__half> : MultipliesExactly<__nv_bfloat16>;
+  for (const int rows : kHopperRowCounts) {
+    ASSIGN_OR_RETURN(const bool exact,
+                     check(stream, kernel, dtype, rows - 3, {pinned, workspace_.data()}));
+    if (!exact) return false;
+  }
+  hopper_ = kernel;
+  return true;
+}
+
+absl::Status Multiplier::Run(cudaStream_t stream, Tensor x, const Matrix& weight, const float* bias,
+                             Tensor out) {
+  constexpr std::string_view kWhat = "launching MatMul";
+  if (hopper_ && SuitsHopper(x.rows, weight)) {
+    return Check(hopper_->Launch(stream, x, weight, bias, out), kWhat);
+  }
+  if (uses_own_kernels_ && x.rows <= kMaxFewRows) {
+    MatMulOfFewRows(stream, x, weight, bias, out);
+  } else {
+    RETURN_IF_ERROR(cublas_.Run(stream, x, weight, out));
+    if (bias != nullptr) AddBias(stream, bias, out);
+  }
+  return Check(cudaGetLastError(), kWhat);
+}
+
+}  // namespace cistern::cuda

@@ -1,0 +1,259 @@
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+
+#include "cistern/v1/inference.pb.h"
+#include "common/field_error.h"
+#include "scheduler/api/grpc/parse_message.h"
+#include "scheduler/api/grpc/reply_codec.h"
+#include "scheduler/api/grpc/request_codec.h"
+#include "scheduler/api/grpc/services/control_method.h"
+#include "scheduler/api/grpc/services/inference_handler.h"
+#include "scheduler/api/grpc/services/methods.h"
+#include "scheduler/engine/services.h"
+
+namespace cistern::grpc_api {
+namespace {
+
+// A call that runs on the model.
+class GenerationHandler : public InferenceHandler {
+ public:
+  // How a method gets from its message to a request that the engine takes.
+  using Prepare = absl::StatusOr<ValidRequest> (*)(const Services&, Body&, KeyId);
+
+  GenerationHandler(Call& call, const Services& services, Prepare prepare)
+      : InferenceHandler(call, services), prepare_(prepare) {}
+
+  void OnMessage(std::shared_ptr<Body> body) final {
+    const Generation::Listener listener = [this, mailbox = call().mailbox()] {
+      mailbox.Post([this] { Resume(); });
+    };
+    const auto submit = [&services = services(), prepare = prepare_, body, key = call().key(),
+                         listener] {
+      absl::StatusOr<ValidRequest> request = prepare(services, *body, key);
+      absl::StatusOr<Generation> generation =
+          request.ok() ? services.engine.Submit(*std::move(request), listener) : request.status();
+      if (!generation.ok()) services.metrics.CountRejection(generation.status());
+      return generation;
+    };
+    Offload(body->size(), submit, [this](Generation generation) {
+      generation_ = std::make_shared<Generation>(std::move(generation));
+      Resume();
+    });
+  }
+
+  void OnWritten() final { Resume(); }
+
+  void OnCut(const absl::Status& reason) final {
+    if (generation_) generation_->Cancel(reason);
+  }
+
+ protected:
+  // Called whenever the generation may have more and the call can take it.
+  virtual void Advance(std::shared_ptr<Generation>& generation) = 0;
+
+ private:
+  void Resume() {
+    if (generation_ && call().writable()) Advance(generation_);
+  }
+
+  Prepare prepare_;
+  std::shared_ptr<Generation> generation_;
+};
+
+Positions PromptPositions(const Generation& generation) {
+  const Scoring& scoring = *generation.request().tasks.front().scoring;
+  return {generation.prompt_logprobs(0), scoring.num_top, scoring.start};
+}
+
+class Generate final : public GenerationHandler {
+ public:
+  Generate(Call& call, const Services& services) : GenerationHandler(call, services, Validate) {}
+
+ private:
+  static absl::StatusOr<ValidRequest> Validate(const Services& services, Body& body, KeyId key) {
+    const Validator validator = services.validator.ForBody(body.size());
+    ASSIGN_OR_RETURN(RequestDraft draft, DecodeGenerateRequest(body.Take()));
+    RETURN_IF_ERROR(services.identity.Check(draft.model_identity));
+    draft.key = key;
+    ASSIGN_OR_RETURN(ValidRequest request, validator.Validate(std::move(draft)));
+    // One message can be on its way to the socket while the next waits for the client.
+    const int num_top = request.sampling().num_top_logprobs;
+    request.reply_bytes =
+        2 * (request.tasks.front().scoring ? kMaxPieceBytes
+                                           : MaxLogprobsBytes(kMaxDeltaTokens, num_top));
+    return request;
+  }
+
+  void Advance(std::shared_ptr<Generation>& generation) override {
+    const ValidRequest& request = generation->request();
+    if (!delta_) delta_ = generation->Next();
+    if (!delta_) {
+      if (const std::optional<absl::Status> ending = generation->ending()) {
+        generation.reset();
+        call().Finish(*ending);
+      }
+      return;
+    }
+    // The first delta says that the prompt has been scored, and waits while that is sent.
+    const bool first = !std::exchange(started_, true);
+    if (first && request.tasks.front().scoring) unsent_ = PromptPositions(*generation);
+    const std::string_view id = first ? request.id : std::string_view();
+    call().Write(unsent_.entries.empty() ? EncodeDelta(*std::exchange(delta_, std::nullopt),
+                                                       request.sampling().num_top_logprobs, id)
+                                         : EncodePromptLogprobs(unsent_.TakePiece(), id));
+  }
+
+  bool started_ = false;
+  Positions unsent_;
+  std::optional<Delta> delta_;
+};
+
+class Score final : public GenerationHandler {
+ public:
+  Score(Call& call, const Services& services) : GenerationHandler(call, services, Validate) {}
+
+ private:
+  static absl::StatusOr<ValidRequest> Validate(const Services& services, Body& body, KeyId key) {
+    const Validator validator = services.validator.ForBody(body.size());
+    ASSIGN_OR_RETURN(RequestDraft draft, DecodeScoreRequest(body.Take()));
+    RETURN_IF_ERROR(services.identity.Check(draft.model_identity));
+    draft.key = key;
+    absl::StatusOr<ValidRequest> request = validator.Validate(std::move(draft));
+    if (!request.ok()) {
+      return RenameField(RenameField(request.status(), "prompt_logprobs.start", "start"),
+                         "prompt_logprobs.top", "top");
+    }
+    const Task& task = request->tasks.front();
+    request->reply_bytes =
+        MaxLogprobsBytes(std::ssize(task.prompt) - task.scoring->start, task.scoring->num_top);
+    return request;
+  }
+
+  static absl::StatusOr<std::string> Encode(const Generation& generation) {
+    RETURN_IF_ERROR(*generation.ending());
+    const Finish& finish = *generation.output(0).finish;
+    if (finish.reason == FinishReason::kAbort) return absl::AbortedError("the request was aborted");
+    return EncodeScoreResponse(PromptPositions(generation), finish);
+  }
+
+  // The generation is kept to the end of the call, because the reply is part of its charge.
+  void Advance(std::shared_ptr<Generation>& generation) override {
+    if (encoding_ || !generation->ending()) return;
+    encoding_ = true;
+    Offload(
+        generation->request().reply_bytes, [generation] { return Encode(*generation); },
+        [this](std::string reply) { call().FinishWith(std::move(reply)); });
+  }
+
+  bool encoding_ = false;
+};
+
+struct ChargedReply {
+  Charge charge;
+  std::string bytes;
+};
+
+// A call that needs only the tokenizer.
+template <absl::StatusOr<ChargedReply> (*Answer)(const Services&, Body&)>
+class TextHandler final : public InferenceHandler {
+ public:
+  using InferenceHandler::InferenceHandler;
+
+  void OnMessage(std::shared_ptr<Body> body) override {
+    Offload(
+        body->size(), [&services = services(), body] { return Answer(services, *body); },
+        [this](ChargedReply reply) {
+          charge_ = std::move(reply.charge);
+          call().FinishWith(std::move(reply.bytes));
+        });
+  }
+
+ private:
+  Charge charge_;
+};
+
+absl::StatusOr<ChargedReply> Tokenize(const Services& services, Body& body) {
+  const Validator validator = services.validator.ForBody(body.size());
+  ASSIGN_OR_RETURN(RequestDraft draft, DecodeTokenizeRequest(body.Take()));
+  ASSIGN_OR_RETURN(const std::vector<TokenId> tokens,
+                   validator.Tokenize(std::move(draft.prompts.front()), draft.add_special_tokens));
+  const int vocab_size = services.model.vocab_size;
+  ASSIGN_OR_RETURN(Charge charge, services.memory.ChargeResults(
+                                      MaxTokenizeResponseBytes(std::ssize(tokens), vocab_size)));
+  return ChargedReply{std::move(charge), EncodeTokenizeResponse(tokens, vocab_size)};
+}
+
+absl::StatusOr<ChargedReply> Detokenize(const Services& services, Body& body) {
+  v1::DetokenizeRequest request;
+  RETURN_IF_ERROR(ParseMessage(body.Take(), request));
+  const std::span<const TokenId> tokens(request.token_ids().data(), request.token_ids_size());
+  absl::StatusOr<std::string> text = services.validator.Detokenize(
+      tokens, request.skip_special_tokens(), services.limits.max_request_bytes);
+  if (!text.ok()) return RenameField(text.status(), "tokens", "token_ids");
+  v1::DetokenizeResponse response;
+  response.set_text(*std::move(text));
+  ASSIGN_OR_RETURN(Charge charge, services.memory.ChargeResults(response.ByteSizeLong()));
+  return ChargedReply{std::move(charge), response.SerializeAsString()};
+}
+
+v1::GetModelInfoResponse ModelInfo(const Services& services) {
+  const ServedModel& model = services.model;
+  v1::GetModelInfoResponse info;
+  info.set_name(model.name);
+  info.set_model_type(model.family);
+  info.set_vocab_size(model.vocab_size);
+  info.set_max_model_len(services.capacity.max_model_len);
+  info.mutable_eos_token_ids()->Assign(model.eos_tokens.begin(), model.eos_tokens.end());
+  info.set_has_chat_template(model.chat_template != nullptr);
+  v1::SamplingParams& defaults = *info.mutable_default_sampling();
+  defaults.set_temperature(model.default_rules.temperature);
+  defaults.set_top_p(model.default_rules.top_p);
+  defaults.set_top_k(model.default_rules.top_k);
+  defaults.set_min_p(model.default_rules.min_p);
+  defaults.set_repetition_penalty(model.default_rules.repetition_penalty);
+  info.set_kv_cache_tokens(int64_t{services.capacity.num_blocks} * kBlockSize);
+  info.set_block_size(kBlockSize);
+  info.set_max_request_bytes(services.limits.max_request_bytes);
+  info.set_max_num_seqs(services.capacity.max_num_seqs);
+  info.set_fingerprint(model.fingerprint);
+  info.set_identity(services.identity.Get().value_or(""));
+  return info;
+}
+
+v1::AbortResponse AbortResponse(int num_aborted) {
+  v1::AbortResponse response;
+  response.set_num_aborted(num_aborted);
+  return response;
+}
+
+}  // namespace
+
+void AddInferenceMethods(const Services& services, std::vector<Method>& methods) {
+  const std::string service = "/cistern.v1.InferenceService/";
+  methods.push_back(MethodOf<Generate>(service + "Generate", Lane::kInference, services));
+  methods.push_back(MethodOf<Score>(service + "Score", Lane::kInference, services));
+  methods.push_back(BatchRowMethod(services));
+  methods.push_back(
+      MethodOf<TextHandler<Tokenize>>(service + "Tokenize", Lane::kInference, services));
+  methods.push_back(
+      MethodOf<TextHandler<Detokenize>>(service + "Detokenize", Lane::kInference, services));
+  methods.push_back(ControlMethod<v1::GetModelInfoRequest>(
+      service + "GetModelInfo", [&services](const auto& /*asked*/, const Respond& respond) {
+        respond(ModelInfo(services).SerializeAsString());
+      }));
+  methods.push_back(ControlMethod<v1::AbortRequest>(
+      service + "Abort", [&services](const Asked<v1::AbortRequest>& asked, Respond respond) {
+        const std::string& id = asked.request.request_id();
+        if (id.empty()) {
+          respond(FieldError("request_id", "is required"));
+          return;
+        }
+        services.engine.Abort(asked.key, id, Encoded(std::move(respond), AbortResponse));
+      }));
+}
+
+}  // namespace cistern::grpc_api

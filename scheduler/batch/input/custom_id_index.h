@@ -1,0 +1,40 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "common/status.h"
+#include "scheduler/batch/temporary_file.h"
+
+namespace cistern {
+
+// The custom ids that a job has seen, as a hash table in a temporary file: it takes no memory
+// however many rows there are, and at most 144 bytes of disk for each.
+class CustomIdIndex {
+ public:
+  // Records that `line`, which is positive, has this id. If an earlier one has, returns that.
+  absl::StatusOr<std::optional<int64_t>> Claim(std::string_view id, int64_t line);
+
+ private:
+  struct Entry {
+    std::array<uint64_t, 2> hash{};
+    int64_t line = 0;  // Zero in an empty slot.
+  };
+
+  struct Table {
+    // If an entry has that hash already, returns its line instead.
+    absl::StatusOr<std::optional<int64_t>> Insert(const Entry& entry) const;
+
+    TemporaryFile file;
+    uint64_t num_slots = 0;
+  };
+
+  absl::Status Grow();
+
+  std::optional<Table> table_;
+  uint64_t num_entries_ = 0;
+};
+
+}  // namespace cistern

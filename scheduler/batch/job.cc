@@ -1,0 +1,178 @@
+#include "scheduler/batch/job.h"
+
+#include <algorithm>
+#include <thread>
+#include <utility>
+
+#include "common/units.h"
+#include "scheduler/batch/output/row_writer.h"
+#include "scheduler/dialects/openai/batch_request.h"
+
+namespace cistern {
+namespace {
+
+using Clock = Throttle::Clock;
+
+constexpr std::chrono::milliseconds kTickPeriod(25);
+constexpr std::chrono::seconds kQuietTime(2);  // Of silence or refusals, that means nothing yet.
+
+// A job takes no connections, so the plan's room for bodies is its own. That is three and a half of
+// the largest, and the reader needs two: the text of a row, and the body made from it.
+int64_t WindowBytes(const Runner::Model& model) {
+  return std::max(model.max_request_bytes * 3 / 2, kMiB);
+}
+
+// A step's worth, and as many again to take their places without waiting for the loop.
+int MaxRunning(const Runner::Model& model) { return 2 * std::max(model.max_num_seqs, 1); }
+
+}  // namespace
+
+Job::Job(Options options, RowReader& rows, Runner& runner, OutputFile& output, Tally& tally,
+         Successes& successes)
+    : options_(std::move(options)),
+      rows_(rows),
+      runner_(runner),
+      output_(output),
+      tally_(tally),
+      successes_(successes),
+      inbox_(std::make_shared<JobInbox>(WindowBytes(runner.model()))),
+      throttle_(MaxRunning(runner.model())) {}
+
+absl::Status Job::Run() {
+  const std::jthread reader([this](const std::stop_token& stop) { ReadRows(stop); });
+  absl::Status status = Loop();
+  window_.clear();
+  status.Update(output_.Sync());
+  return status;
+}
+
+void Job::ReadRows(const std::stop_token& stop) {
+  const std::function<bool()> should_stop = [&stop] { return stop.stop_requested(); };
+  while (!should_stop()) {
+    absl::StatusOr<std::optional<Row>> row = rows_.Next(options_.defaults, should_stop);
+    if (!row.ok() || !*row) {
+      inbox_->EndInput(row.status());
+      return;
+    }
+    inbox_->AddRow(**std::move(row), stop);
+  }
+}
+
+absl::Status Job::Loop() {
+  std::optional<absl::Status> input_end;
+  while (!input_end || !window_.empty()) {
+    JobInbox::Mail mail = inbox_->Take(kTickPeriod);
+    if (mail.input_end) input_end = mail.input_end;
+    if (window_.empty() || !mail.ended.empty()) heard_at_ = Clock::now();
+    for (Row& row : mail.rows) Admit(std::move(row));
+    absl::Status status = options_.check_stop();
+    for (const int64_t row_number : mail.ended) {
+      Slot& slot = SlotOf(row_number);
+      status.Update(Settle(slot, slot.attempt->TakeAnswer()));
+    }
+    if (status.ok()) status = StartRows();
+    RETURN_IF_ERROR(WriteAnsweredRows());
+    RETURN_IF_ERROR(status);
+    RETURN_IF_ERROR(ProbeIfSilent());
+    tally_.ShowIfDue();
+  }
+  return *input_end;
+}
+
+void Job::Admit(Row row) {
+  const bool is_answered = row.error.has_value();
+  if (!is_answered) unstarted_.insert(row.number);
+  const int64_t bytes = JobInbox::BytesOf(row);
+  window_.push_back({.row = std::move(row), .charged_bytes = bytes, .is_answered = is_answered});
+}
+
+// Always the earliest first, and none past one that is refused: a later row's reply waits for it,
+// and could hold the very memory that it needs.
+absl::Status Job::StartRows() {
+  while (!unstarted_.empty() && throttle_.MayStart(Clock::now())) {
+    const int64_t number = *unstarted_.begin();
+    if (number > last_started_ && !runner_.has_room()) break;
+    last_started_ = std::max(last_started_, number);
+    unstarted_.erase(number);
+    throttle_.OnStart();
+    Slot& slot = SlotOf(number);
+    absl::StatusOr<std::unique_ptr<Attempt>> attempt = runner_.Start(
+        slot.row.url, slot.row.body, [inbox = inbox_, number] { inbox->EndAttempt(number); });
+    if (attempt.ok()) {
+      slot.attempt = *std::move(attempt);
+    } else if (IsRetryable(attempt.status())) {
+      return RetryLater(slot, attempt.status());
+    } else {
+      RETURN_IF_ERROR(Settle(slot, Attempt::Answer{.error = ToHttpError(attempt.status())}));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Job::Settle(Slot& slot, absl::StatusOr<Attempt::Answer> answer) {
+  if (!answer.ok()) {
+    return IsRetryable(answer.status()) ? RetryLater(slot, answer.status()) : answer.status();
+  }
+  throttle_.OnAnswer();
+  has_reported_trouble_ = false;
+  slot.is_answered = true;
+  slot.usage = answer->usage;
+  slot.row.error = std::move(answer->error);
+  if (slot.row.error) slot.attempt.reset();
+  std::string().swap(slot.row.body);
+  const int64_t bytes = JobInbox::BytesOf(slot.row);
+  inbox_->Release(std::exchange(slot.charged_bytes, bytes) - bytes);
+  return absl::OkStatus();
+}
+
+absl::Status Job::RetryLater(Slot& slot, const absl::Status& refusal) {
+  slot.attempt.reset();
+  unstarted_.insert(slot.row.number);
+  const Clock::time_point now = Clock::now();
+  throttle_.OnRefusal(now);
+  return BearWith(refusal, now - throttle_.stuck_since().value_or(now));
+}
+
+// A server that is frozen or cut off fails no call.
+absl::Status Job::ProbeIfSilent() {
+  if (Clock::now() - heard_at_ < kQuietTime) return absl::OkStatus();
+  const absl::Status silence = runner_.Probe();
+  if (!silence.ok()) return BearWith(silence, Clock::now() - heard_at_);
+  heard_at_ = Clock::now();
+  return absl::OkStatus();
+}
+
+absl::Status Job::BearWith(const absl::Status& trouble, Clock::duration lasted) {
+  if (lasted > options_.retry_timeout) return WithContext(trouble, "gave up at --retry-timeout");
+  if (lasted > kQuietTime && !std::exchange(has_reported_trouble_, true)) {
+    tally_.Say(fmt::format("Retrying: {}", MessageOf(trouble)));
+  }
+  return absl::OkStatus();
+}
+
+// A server error waits for the answers to the rows behind it, which show whose fault it is.
+absl::StatusOr<bool> Job::MayWriteFront() const {
+  const Slot& front = window_.front();
+  if (!front.is_answered) return false;
+  RETURN_IF_ERROR(CheckForJobFault(front.row, successes_, runner_.model()));
+  const auto other = std::ranges::find_if_not(window_, HasServerError, &Slot::row);
+  RETURN_IF_ERROR(CheckServerErrors(front.row, other - window_.begin()));
+  return other == window_.end() || other->is_answered;
+}
+
+absl::Status Job::WriteAnsweredRows() {
+  while (!window_.empty()) {
+    ASSIGN_OR_RETURN(const bool may_write, MayWriteFront());
+    if (!may_write) break;
+    const Slot& slot = window_.front();
+    RETURN_IF_ERROR(WriteRow(slot.row, options_.stamp, slot.attempt.get(), output_));
+    if (!slot.row.error) successes_.Add(slot.row);
+    tally_.Count(slot.row, slot.usage);
+    const int64_t bytes = slot.charged_bytes;
+    window_.pop_front();
+    inbox_->Release(bytes);
+  }
+  return output_.Flush();
+}
+
+}  // namespace cistern

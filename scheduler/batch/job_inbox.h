@@ -1,0 +1,85 @@
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <cstdint>
+#include <deque>
+#include <mutex>
+#include <optional>
+#include <stop_token>
+#include <utility>
+#include <vector>
+
+#include "common/status.h"
+#include "scheduler/batch/input/row.h"
+
+namespace cistern {
+
+// What other threads have for a job's loop: rows that have been read, and attempts that have ended.
+// It also keeps the count of the window's bytes, by which it holds the reader back. Thread-safe.
+class JobInbox {
+ public:
+  struct Mail {
+    std::deque<Row> rows;
+    std::vector<int64_t> ended;             // Row numbers.
+    std::optional<absl::Status> input_end;  // OK, or why no more could be read.
+  };
+
+  explicit JobInbox(int64_t window_bytes) : window_bytes_(window_bytes) {}
+
+  // What a row holds from AddRow until Release, its reply aside.
+  static int64_t BytesOf(const Row& row) {
+    constexpr int64_t kFixedBytes = 640;
+    return kFixedBytes + static_cast<int64_t>(row.custom_id.capacity() + row.body.capacity() +
+                                              row.model.capacity() +
+                                              (row.error ? row.error->message.capacity() : 0));
+  }
+
+  // Waits until the row fits in the window, or would be alone in it.
+  void AddRow(Row row, const std::stop_token& stop) {
+    const int64_t bytes = BytesOf(row);
+    std::unique_lock lock(mutex_);
+    has_room_.wait(lock, stop,
+                   [&] { return used_bytes_ == 0 || used_bytes_ + bytes <= window_bytes_; });
+    used_bytes_ += bytes;
+    mail_.rows.push_back(std::move(row));
+    has_mail_.notify_one();
+  }
+
+  void Release(int64_t bytes) {
+    const std::scoped_lock lock(mutex_);
+    used_bytes_ -= bytes;
+    has_room_.notify_one();
+  }
+
+  void EndInput(absl::Status status) {
+    const std::scoped_lock lock(mutex_);
+    mail_.input_end = std::move(status);
+    has_mail_.notify_one();
+  }
+
+  void EndAttempt(int64_t row_number) {
+    const std::scoped_lock lock(mutex_);
+    mail_.ended.push_back(row_number);
+    has_mail_.notify_one();
+  }
+
+  // Waits for some, but no longer than `timeout`.
+  Mail Take(std::chrono::milliseconds timeout) {
+    std::unique_lock lock(mutex_);
+    has_mail_.wait_for(lock, timeout, [this] {
+      return !mail_.rows.empty() || !mail_.ended.empty() || mail_.input_end;
+    });
+    return std::exchange(mail_, {});
+  }
+
+ private:
+  const int64_t window_bytes_;
+  std::mutex mutex_;
+  std::condition_variable has_mail_;
+  std::condition_variable_any has_room_;
+  Mail mail_;
+  int64_t used_bytes_ = 0;
+};
+
+}  // namespace cistern

@@ -1,0 +1,32 @@
+// The fields that several routes have.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "common/ids.h"
+#include "common/status.h"
+#include "scheduler/dialects/fields.h"
+#include "scheduler/engine/request/request_draft.h"
+
+namespace cistern {
+
+// `model` may be unset. Any name but the served one is NOT_FOUND.
+void ReadModel(Fields& fields, std::string_view served_name);
+
+absl::Status UnknownModel(std::string_view served_name);
+
+// Those that OpenAI, vLLM and SGLang all spell the same way.
+void ReadSampling(Fields& fields, SamplingDraft& sampling);
+
+// Takes what clients send for other servers, where it cannot change the answer. Refuses what would
+// constrain the answer, even on a server that ignores unknown fields.
+void ReadOtherServersFields(Fields& fields);
+
+absl::StatusOr<std::vector<TokenId>> ToTokenIds(JsonValue list, std::string_view field);
+
+// A string, a list of token ids, or a batch: a list of either.
+absl::StatusOr<std::vector<Prompt>> ToPrompts(JsonValue value, std::string_view field);
+bool IsBatch(JsonValue prompts);
+
+}  // namespace cistern

@@ -1,0 +1,65 @@
+// A request as a client sent it, in the one form that every way in translates to. Numbers are wide,
+// so that a translation never has to narrow one before the validator has seen it.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "common/ids.h"
+#include "scheduler/engine/request/key_id.h"
+#include "scheduler/text/chat/chat.h"
+
+namespace cistern {
+
+using Prompt = std::variant<std::string, std::vector<TokenId>, Chat>;
+
+// Whatever is unset comes from the model's generation_config.json, or else is neutral.
+struct SamplingDraft {
+  std::optional<int64_t> max_tokens;  // Unset: until the context is full. 0 only scores.
+  std::optional<int64_t> min_tokens;
+  std::optional<int64_t> n;
+  std::optional<double> temperature;
+  std::optional<double> top_p;
+  std::optional<int64_t> top_k;  // 0 and -1 keep all.
+  std::optional<double> min_p;
+  std::optional<uint64_t> seed;
+  std::optional<double> repetition_penalty;
+  std::optional<double> presence_penalty;
+  std::optional<double> frequency_penalty;
+  std::vector<std::pair<int64_t, double>> logit_bias;
+  std::vector<std::string> stop;
+  std::vector<int64_t> stop_token_ids;
+  bool ignore_eos = false;
+  bool include_stop_str_in_output = false;
+  bool skip_special_tokens = true;
+  std::optional<int64_t> logprobs;  // Set: report logprobs, with this many alternatives each.
+};
+
+struct PromptLogprobsDraft {
+  int64_t start = 0;  // The first position to score. Position 0 has no logprob, so 0 means 1.
+  int64_t top = 0;
+};
+
+struct RequestDraft {
+  std::vector<Prompt> prompts;
+  std::optional<bool> add_special_tokens;  // Unset: yes for text, no for a chat.
+  SamplingDraft sampling;
+  std::optional<PromptLogprobsDraft> prompt_logprobs;
+  std::string request_id;  // For Abort and the log. Empty: the validator makes one up.
+  std::string cache_salt;  // Requests share cached blocks only under the same salt and key.
+  KeyId key = KeyId::kNone;
+
+  // A stream is read with Generation::Next while it runs; a whole reply is read once it has ended.
+  bool stream = true;
+  // What the translation will hold for this request until it drops the Generation, beyond what
+  // every connection is allowed. It is charged with the rest.
+  int64_t reply_bytes = 0;
+
+  std::string model_identity;  // If set, only the model with this identity may answer.
+};
+
+}  // namespace cistern

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "common/status.h"
+#include "scheduler/hub/http_session.h"
+#include "scheduler/hub/hub_options.h"
+#include "scheduler/hub/remote_file.h"
+
+namespace cistern {
+
+// Asks the hub about one model, with one attempt a call. What may work on another attempt is
+// UNAVAILABLE, a refusal or an unknown model is PERMISSION_DENIED, and an unknown revision is
+// NOT_FOUND. Not thread-safe.
+class HubClient {
+ public:
+  // `options` must outlive the client.
+  HubClient(std::string model_id, const HubOptions& options);
+
+  absl::StatusOr<RemoteFile> Describe(const std::string& revision, const std::string& name);
+
+  // Asks for the file from `offset` on. OK does not promise that all of it came.
+  absl::Status Read(const RemoteFile& file, int64_t offset, const BodySink& sink);
+
+  // Empty if the hub gives no list, or one of over 4 MiB.
+  std::vector<std::string> ListFiles(const std::string& revision);
+
+  // How long the latest reply asked its client to wait before another request. Zero if it did not.
+  std::chrono::seconds RequestedWait() const;
+
+ private:
+  std::string UrlOf(const std::string& revision, const std::string& name) const;
+
+  // Explains the latest reply, which had this failing status.
+  absl::Status Failure(int status) const;
+
+  std::string model_id_;
+  const HubOptions& options_;
+  HttpSession session_;
+};
+
+}  // namespace cistern

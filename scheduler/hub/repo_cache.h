@@ -1,0 +1,74 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <tuple>
+
+#include "common/os/descriptor.h"
+#include "common/status.h"
+#include "scheduler/hub/blob_check.h"
+#include "scheduler/hub/hub_options.h"
+#include "scheduler/hub/remote_file.h"
+
+namespace cistern {
+
+absl::Status MakeFolders(const std::filesystem::path& folder);
+
+// One model's part of the cache that huggingface_hub keeps:
+//
+//   models--owner--name/blobs/<hash>               a file's bytes; appears only when it is whole
+//                       snapshots/<commit>/<name>  a link to a blob or, without links, the file
+//                       refs/<revision>            the commit that a branch or a tag last named
+//                       .no_exist/<commit>/<name>  marks a file that the commit does not have
+//   .locks/models--owner--name/<hash>.lock         held while that blob is written or linked
+//
+// Every argument must have passed its test in names.h. Not thread-safe.
+class RepoCache {
+ public:
+  RepoCache(const HubOptions& options, const std::string& model_id);
+
+  std::filesystem::path Blobs() const { return root_ / "blobs"; }
+  std::filesystem::path Blob(const RemoteFile& file) const { return Blobs() / file.BlobName(); }
+  std::filesystem::path Snapshot(const std::string& commit) const {
+    return root_ / "snapshots" / commit;
+  }
+
+  std::optional<std::string> CommitOf(const std::string& revision) const;
+  bool IsMarkedMissing(const std::string& commit, const std::string& name) const;
+
+  // For these two, a file that is damaged is not there.
+  bool Has(const std::string& commit, const std::string& name);
+  bool HasBlob(const RemoteFile& file);
+
+  bool IsDamaged(const std::string& commit, const std::string& name);
+  bool IsEdited(const std::string& commit, const std::string& name);
+
+  // These two only save later requests, so they do nothing in a cache that is read-only.
+  void SetCommitOf(const std::string& revision, const std::string& commit) const;
+  void MarkMissing(const std::string& commit, const std::string& name) const;
+
+  // Takes the blob's lock until the result is dropped. Calls `on_wait` first if another process
+  // holds it. The lock only saves a second download, so it is no failure if there is none to take.
+  Descriptor TryToLock(const RemoteFile& file, const std::function<void()>& on_wait) const;
+
+  // Without links, a blob is copied there, or moved if it `is_new` and so no snapshot needs it.
+  absl::Status AddToSnapshot(const RemoteFile& file, bool is_new) const;
+
+ private:
+  std::filesystem::path BlobBehind(const std::string& commit, const std::string& name) const;
+  BlobCondition Check(const std::filesystem::path& blob, const std::string& name);
+
+  std::filesystem::path root_;
+  std::filesystem::path locks_;
+  bool use_symlinks_;
+
+  // By path, inode and size, so that a blob is read once unless it is replaced.
+  std::map<std::tuple<std::string, ino_t, off_t>, BlobCondition> conditions_;
+};
+
+}  // namespace cistern

@@ -1,0 +1,93 @@
+#include "scheduler/server/model_hash.h"
+
+#include <absl/functional/function_ref.h>
+
+#include <array>
+#include <cerrno>
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <vector>
+
+#include "common/json_file.h"
+#include "common/model/weight_digest.h"
+#include "common/stable_hash.h"
+
+namespace cistern {
+namespace {
+
+namespace fs = std::filesystem;
+
+// A file that is missing counts as empty.
+absl::Status AddFile(const fs::path& path, absl::FunctionRef<void(std::string_view)> add) {
+  std::ifstream file(path, std::ios::binary);
+  std::array<char, 16 * kKiB> piece{};
+  while (file.read(piece.data(), piece.size()).gcount() > 0) {
+    add({piece.data(), static_cast<size_t>(file.gcount())});
+  }
+  add("\n");
+  return file.bad() ? SystemError(errno, path.string()) : absl::OkStatus();
+}
+
+// Without its layout, and without the notes on where and by what it was saved.
+absl::StatusOr<std::string> ReadPlainSettings(const fs::path& path) {
+  absl::StatusOr<nlohmann::json> settings = ReadJsonObject(path);
+  if (absl::IsNotFound(settings.status())) return "{}";
+  RETURN_IF_ERROR(settings.status());
+  for (const char* note : {"_name_or_path", "_from_model_config", "transformers_version"}) {
+    settings->erase(note);
+  }
+  return settings->dump();
+}
+
+// Those that the tokenizer is read from.
+std::vector<const char*> VocabularyFilesIn(const fs::path& dir) {
+  std::error_code error;
+  for (const char* name : {"tokenizer.json", "tokenizer.model"}) {
+    if (exists(dir / name, error)) return {name};
+  }
+  return {"vocab.json", "merges.txt"};
+}
+
+void AddChatOptions(const ServedModel& model, const ChatTemplateOptions& chat,
+                    absl::FunctionRef<void(std::string_view)> add) {
+  if (chat.override_template) add(model.chat_template->source());
+  if (chat.allow_special_tokens) add("allow_special_tokens");
+}
+
+}  // namespace
+
+absl::StatusOr<uint64_t> HashSettings(const fs::path& dir, const ServedModel& model,
+                                      const ChatTemplateOptions& chat) {
+  uint64_t hash = 0;
+  const auto add = [&hash](std::string_view bytes) { hash = HashBytes(bytes, hash); };
+  for (const char* name : {"config.json", "generation_config.json"}) {
+    ASSIGN_OR_RETURN(const std::string settings, ReadPlainSettings(dir / name));
+    add(settings);
+  }
+  for (const char* name : VocabularyFilesIn(dir)) RETURN_IF_ERROR(AddFile(dir / name, add));
+  for (const char* name : {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+                           "chat_template.jinja"}) {
+    RETURN_IF_ERROR(AddFile(dir / name, add));
+  }
+  AddChatOptions(model, chat, add);
+  return hash;
+}
+
+std::string FullIdentityOf(uint64_t settings_hash, uint64_t weights_digest) {
+  return fmt::format("{:016x}", HashBytes(fmt::format("{:016x}", weights_digest), settings_hash));
+}
+
+absl::StatusOr<std::string> IdentityOf(const fs::path& dir, uint64_t weights_fingerprint,
+                                       const ServedModel& model, const ChatTemplateOptions& chat) {
+  StableHash hash;
+  const auto add = [&hash](std::string_view bytes) { hash.Add(bytes); };
+  add(fmt::format("{:016x}", weights_fingerprint));
+  for (const char* name : {VocabularyFilesIn(dir).front(), "tokenizer_config.json",
+                           "generation_config.json", "chat_template.jinja", "chat_template.json"}) {
+    RETURN_IF_ERROR(AddFile(dir / name, add));
+  }
+  AddChatOptions(model, chat, add);
+  return fmt::format("{:016x}", hash.value());
+}
+
+}  // namespace cistern

@@ -1,0 +1,4 @@
+cistern_library(cistern_chat
+  SOURCES chat_config.cc chat_encoder.cc chat_markers.cc chat_probe.cc chat_template.cc
+          tool_calls.cc
+  DEPS cistern_jinja)

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstdint>
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "common/ids.h"
+#include "common/status.h"
+#include "scheduler/text/chat/chat_markers.h"
+#include "scheduler/text/chat/chat_probe.h"
+#include "scheduler/text/chat/chat_template.h"
+#include "scheduler/text/tokenizer/tokenizer.h"
+
+namespace cistern {
+
+// Turns a chat as clients send it into tokens. It gives the chat the form that the template
+// expects, refuses one of which the template would leave out a part, and keeps a client's text from
+// forging a turn. Immutable and thread-safe.
+class ChatEncoder {
+ public:
+  struct Options {
+    bool add_special_tokens = false;
+    int64_t max_bytes = 0;  // Of the prompt. The heap used is at most ChatTemplate::WorkingBytes.
+    int64_t max_tokens = 0;
+    bool effort_is_optional = false;  // Let a template reason although the chat asks it not to.
+  };
+
+  // The template and the tokenizer must outlive it. `is_override` says that the operator chose the
+  // template: if such a one writes the text of no message, whatever its role, that is taken as
+  // meant.
+  ChatEncoder(const ChatTemplate& chat_template, const Tokenizer& tokenizer, bool is_override);
+
+  // Whether the template can do what this `reasoning_effort` asks. Encode needs that.
+  bool TakesReasoningEffort(std::string_view effort) const;
+
+  // Whether Encode refuses a chat of which the template leaves out a message.
+  bool checks_messages() const { return checks_messages_; }
+
+  // Fails as ChatTemplate::Render and Tokenizer::Encode do.
+  absl::StatusOr<std::vector<TokenId>> Encode(Chat chat, const Options& options) const;
+
+ private:
+  void Adapt(ChatMessage& message) const;
+  absl::Status CheckVariables(const Chat& chat) const;
+  absl::Status CheckMessages(const Chat& chat, int64_t max_bytes, int64_t stand_in_bytes) const;
+
+  const ChatTemplate& template_;
+  const Tokenizer& tokenizer_;
+  CallForm call_form_;
+  ChatMarkers markers_;
+  bool checks_calls_;
+  std::set<std::string> variables_;  // Those that the template reads.
+  bool knows_developer_ = false;
+  bool checks_messages_ = true;
+};
+
+}  // namespace cistern

@@ -1,0 +1,117 @@
+#pragma once
+
+#include <absl/container/flat_hash_map.h>
+#include <absl/functional/function_ref.h>
+
+#include <bitset>
+#include <cstdint>
+#include <optional>
+#include <set>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "common/ids.h"
+#include "common/status.h"
+#include "scheduler/text/tokenizer/decoder.h"
+#include "scheduler/text/tokenizer/normalizer.h"
+#include "scheduler/text/tokenizer/setting.h"
+#include "scheduler/text/tokenizer/tokenizer.h"
+#include "scheduler/text/tokenizer/vocabulary.h"
+
+namespace cistern::pipeline {
+
+// A token that is picked out of a text whole, before the text is cut into words.
+struct AddedToken {
+  // Only its content and its flags.
+  static absl::StatusOr<AddedToken> Read(const Setting& setting);
+
+  TokenId id = 0;
+  std::string content;
+  std::string normalized_content;  // Equal to `content` unless `normalized` is set.
+  std::string bytes;               // What it decodes to.
+
+  bool special = false;
+  bool normalized = false;   // Is looked for after normalizing, not before.
+  bool single_word = false;  // Does not match next to a word character.
+  bool lstrip = false;       // Swallows the white space before it.
+  bool rstrip = false;       // Swallows the white space after it.
+
+  // What transformers' Python tokenizers mean by `single_word`: does not match next to anything but
+  // a space.
+  bool between_spaces = false;
+};
+
+// Whether `range` shares a byte with one of `ranges`, which are sorted and disjoint.
+bool Overlaps(std::span<const ByteRange> ranges, ByteRange range);
+
+// Searches for some added tokens, which must outlive it: the leftmost first, then the longest.
+class TokenFinder {
+ public:
+  struct Entry {
+    std::string_view text;
+    const AddedToken* token;
+    bool guarded = false;  // Is plain text in a literal range.
+  };
+  struct Match {
+    ByteRange range;
+    const AddedToken* token;
+    bool guarded = false;
+  };
+
+  TokenFinder() = default;
+  explicit TokenFinder(std::vector<Entry> entries);
+
+  std::optional<Match> Find(std::string_view text, size_t from) const;
+
+  // Visits all of `text` in order, as tokens and the plain text between them, which is never empty.
+  // Guarded tokens that overlap `literal` are plain text. Stops at a visitor's first error.
+  absl::Status Partition(std::string_view text, std::span<const ByteRange> literal,
+                         absl::FunctionRef<absl::Status(std::string_view)> visit_text,
+                         absl::FunctionRef<absl::Status(TokenId)> visit_token) const;
+
+  bool empty() const { return entries_.empty(); }
+
+ private:
+  const Entry* LongestPrefixOf(std::string_view text) const;
+
+  std::vector<Entry> entries_;  // Sorted by text.
+  std::bitset<256> first_bytes_;
+};
+
+// A tokenizer's added tokens. Thread-safe once the last has been added.
+class AddedTokens {
+ public:
+  static absl::StatusOr<AddedTokens> Read(const Setting& list, const Vocabulary& vocabulary,
+                                          const Normalizer& normalizer, const Decoder& decoder);
+
+  AddedTokens() = default;
+  explicit AddedTokens(std::vector<AddedToken> tokens);
+
+  // As in the `tokenizers` library, a token's stated id is not used: one that is new here and that
+  // the vocabulary lacks takes the next id. One that is here already takes the new flags.
+  TokenId IdFor(const std::string& content, const Vocabulary& vocabulary) const;
+  absl::Status Add(AddedToken token, const Vocabulary& vocabulary, const Normalizer& normalizer,
+                   const Decoder& decoder);
+
+  const AddedToken* FindId(TokenId id) const;
+  const AddedToken* FindContent(std::string_view content) const;
+
+  // Finds the tokens that pass the test, by one of their two forms. The special tokens are guarded,
+  // and so are those in `also_guarded`.
+  TokenFinder FinderFor(std::string AddedToken::* form,
+                        absl::FunctionRef<bool(const AddedToken&)> test,
+                        const std::set<TokenId>& also_guarded = {}) const;
+
+  std::span<const AddedToken> all() const { return tokens_; }
+  int64_t memory_bytes() const;
+
+ private:
+  std::vector<AddedToken> tokens_;
+  absl::flat_hash_map<TokenId, int> index_of_id_;
+  absl::flat_hash_map<std::string, int> index_of_content_;
+  int num_new_ids_ = 0;  // Given out by Add, after the vocabulary's.
+};
+
+}  // namespace cistern::pipeline

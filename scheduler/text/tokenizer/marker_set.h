@@ -1,0 +1,38 @@
+#pragma once
+
+#include <set>
+#include <span>
+#include <string_view>
+
+#include "common/ids.h"
+#include "scheduler/text/tokenizer/added_tokens.h"
+#include "scheduler/text/tokenizer/normalizer.h"
+
+namespace cistern::pipeline {
+
+// Added tokens that are not flagged as special, but that must stay text in a literal range as the
+// special ones do. Immutable and thread-safe. The tokens must outlive it.
+class MarkerSet {
+ public:
+  MarkerSet(const AddedTokens& added, const std::set<TokenId>& markers);
+
+  // Whether a marker overlaps a literal range, or appears in one once that is normalized.
+  bool IsQuotedIn(std::string_view text, std::span<const ByteRange> literal,
+                  const Normalizer& normalizer) const;
+
+  // Finds the markers alone.
+  const TokenFinder& as_written() const { return as_written_; }
+
+  // To encode a text that quotes a marker. Literal ranges lose their meaning once a text is
+  // normalized, so the first finder takes all markers and special tokens as they are written.
+  const TokenFinder& before_normalizing() const { return before_normalizing_; }
+  const TokenFinder& after_normalizing() const { return after_normalizing_; }
+
+ private:
+  TokenFinder as_written_;
+  TokenFinder as_normalized_;
+  TokenFinder before_normalizing_;
+  TokenFinder after_normalizing_;
+};
+
+}  // namespace cistern::pipeline

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <vector>
+
+#include "common/ids.h"
+#include "common/status.h"
+#include "scheduler/text/tokenizer/setting.h"
+
+namespace cistern::pipeline {
+
+// All that a post-processor does to the ids of a single text: it puts tokens around them.
+struct PostProcessor {
+  static absl::StatusOr<PostProcessor> Read(const Setting& post_processor, int vocab_size);
+
+  std::vector<TokenId> prefix;
+  std::vector<TokenId> suffix;
+  bool prefix_once = false;  // A text that starts with the prefix is not given another.
+};
+
+}  // namespace cistern::pipeline

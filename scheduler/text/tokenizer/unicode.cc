@@ -1,0 +1,169 @@
+#include "scheduler/text/tokenizer/unicode.h"
+
+#include <utf8proc.h>
+
+#include <algorithm>
+
+#include "common/utf8.h"
+
+namespace cistern::pipeline {
+namespace {
+
+// The parity test checks these tables against the library, over every code point.
+constexpr CharacterRange kRecent[] = {
+    {0x0897, 0x0897, "Mn"},   {0x0CF3, 0x0CF3, "Mc"},   {0x0ECE, 0x0ECE, "Mn"},
+    {0x1B4E, 0x1B4F, "Po"},   {0x1B7F, 0x1B7F, "Po"},   {0x1C89, 0x1C89, "Lu"},
+    {0x1C8A, 0x1C8A, "Ll"},   {0x2427, 0x2429, "So"},   {0x2FFC, 0x2FFF, "So"},
+    {0x31E4, 0x31E5, "So"},   {0x31EF, 0x31EF, "So"},   {0xA7CB, 0xA7CC, "Lu"},
+    {0xA7CD, 0xA7CD, "Ll"},   {0xA7DA, 0xA7DA, "Lu"},   {0xA7DB, 0xA7DB, "Ll"},
+    {0xA7DC, 0xA7DC, "Lu"},   {0x105C0, 0x105F3, "Lo"}, {0x10D40, 0x10D49, "Nd"},
+    {0x10D4A, 0x10D4D, "Lo"}, {0x10D4E, 0x10D4E, "Lm"}, {0x10D4F, 0x10D4F, "Lo"},
+    {0x10D50, 0x10D65, "Lu"}, {0x10D69, 0x10D6D, "Mn"}, {0x10D6E, 0x10D6E, "Pd"},
+    {0x10D6F, 0x10D6F, "Lm"}, {0x10D70, 0x10D85, "Ll"}, {0x10D8E, 0x10D8F, "Sm"},
+    {0x10EC2, 0x10EC4, "Lo"}, {0x10EFC, 0x10EFF, "Mn"}, {0x1123F, 0x11240, "Lo"},
+    {0x11241, 0x11241, "Mn"}, {0x11380, 0x11389, "Lo"}, {0x1138B, 0x1138B, "Lo"},
+    {0x1138E, 0x1138E, "Lo"}, {0x11390, 0x113B5, "Lo"}, {0x113B7, 0x113B7, "Lo"},
+    {0x113B8, 0x113BA, "Mc"}, {0x113BB, 0x113C0, "Mn"}, {0x113C2, 0x113C2, "Mc"},
+    {0x113C5, 0x113C5, "Mc"}, {0x113C7, 0x113CA, "Mc"}, {0x113CC, 0x113CD, "Mc"},
+    {0x113CE, 0x113CE, "Mn"}, {0x113CF, 0x113CF, "Mc"}, {0x113D0, 0x113D0, "Mn"},
+    {0x113D1, 0x113D1, "Lo"}, {0x113D2, 0x113D2, "Mn"}, {0x113D3, 0x113D3, "Lo"},
+    {0x113D4, 0x113D5, "Po"}, {0x113D7, 0x113D8, "Po"}, {0x113E1, 0x113E2, "Mn"},
+    {0x116D0, 0x116E3, "Nd"}, {0x1171E, 0x1171E, "Mc"}, {0x1171E, 0x1171E, "Mc"},
+    {0x11B00, 0x11B09, "Po"}, {0x11BC0, 0x11BE0, "Lo"}, {0x11BE1, 0x11BE1, "Po"},
+    {0x11BF0, 0x11BF9, "Nd"}, {0x11F00, 0x11F01, "Mn"}, {0x11F02, 0x11F02, "Lo"},
+    {0x11F03, 0x11F03, "Mc"}, {0x11F04, 0x11F10, "Lo"}, {0x11F12, 0x11F33, "Lo"},
+    {0x11F34, 0x11F35, "Mc"}, {0x11F36, 0x11F3A, "Mn"}, {0x11F3E, 0x11F3F, "Mc"},
+    {0x11F40, 0x11F40, "Mn"}, {0x11F41, 0x11F41, "Mc"}, {0x11F42, 0x11F42, "Mn"},
+    {0x11F43, 0x11F4F, "Po"}, {0x11F50, 0x11F59, "Nd"}, {0x11F5A, 0x11F5A, "Mn"},
+    {0x1342F, 0x1342F, "Lo"}, {0x13439, 0x1343F, "Cf"}, {0x13440, 0x13440, "Mn"},
+    {0x13441, 0x13446, "Lo"}, {0x13447, 0x13455, "Mn"}, {0x13460, 0x143FA, "Lo"},
+    {0x16100, 0x1611D, "Lo"}, {0x1611E, 0x16129, "Mn"}, {0x1612A, 0x1612C, "Mc"},
+    {0x1612D, 0x1612F, "Mn"}, {0x16130, 0x16139, "Nd"}, {0x16D40, 0x16D42, "Lm"},
+    {0x16D43, 0x16D6A, "Lo"}, {0x16D6B, 0x16D6C, "Lm"}, {0x16D6D, 0x16D6F, "Po"},
+    {0x16D70, 0x16D79, "Nd"}, {0x18CFF, 0x18CFF, "Lo"}, {0x1B132, 0x1B132, "Lo"},
+    {0x1B155, 0x1B155, "Lo"}, {0x1CC00, 0x1CCEF, "So"}, {0x1CCF0, 0x1CCF9, "Nd"},
+    {0x1CD00, 0x1CEB3, "So"}, {0x1D2C0, 0x1D2D3, "No"}, {0x1DF25, 0x1DF2A, "Ll"},
+    {0x1E030, 0x1E06D, "Lm"}, {0x1E08F, 0x1E08F, "Mn"}, {0x1E4D0, 0x1E4EA, "Lo"},
+    {0x1E4EB, 0x1E4EB, "Lm"}, {0x1E4EC, 0x1E4EF, "Mn"}, {0x1E4F0, 0x1E4F9, "Nd"},
+    {0x1E5D0, 0x1E5ED, "Lo"}, {0x1E5EE, 0x1E5EF, "Mn"}, {0x1E5F0, 0x1E5F0, "Lo"},
+    {0x1E5F1, 0x1E5FA, "Nd"}, {0x1E5FF, 0x1E5FF, "Po"}, {0x1F6DC, 0x1F6DC, "So"},
+    {0x1F774, 0x1F776, "So"}, {0x1F77B, 0x1F77F, "So"}, {0x1F7D9, 0x1F7D9, "So"},
+    {0x1F8B2, 0x1F8BB, "So"}, {0x1F8C0, 0x1F8C1, "So"}, {0x1FA75, 0x1FA77, "So"},
+    {0x1FA87, 0x1FA89, "So"}, {0x1FA8F, 0x1FA8F, "So"}, {0x1FAAD, 0x1FAAF, "So"},
+    {0x1FABB, 0x1FABF, "So"}, {0x1FAC6, 0x1FAC6, "So"}, {0x1FACE, 0x1FACF, "So"},
+    {0x1FADA, 0x1FADC, "So"}, {0x1FADF, 0x1FADF, "So"}, {0x1FAE8, 0x1FAE9, "So"},
+    {0x1FAF7, 0x1FAF8, "So"}, {0x1FBCB, 0x1FBEF, "So"}, {0x2B739, 0x2B739, "Lo"},
+    {0x2EBF0, 0x2EE5D, "Lo"}, {0x31350, 0x323AF, "Lo"},
+};
+constexpr CharacterRange kAfterUnicode9[] = {
+    {0x061D, 0x061D},   {0x07FD, 0x07FD},   {0x0897, 0x089F},   {0x08CA, 0x08D3},
+    {0x09FD, 0x09FE},   {0x0A76, 0x0A76},   {0x0AFA, 0x0AFF},   {0x0B55, 0x0B55},
+    {0x0C04, 0x0C04},   {0x0C3C, 0x0C3C},   {0x0C77, 0x0C77},   {0x0C84, 0x0C84},
+    {0x0CF3, 0x0D00},   {0x0D3B, 0x0D3C},   {0x0D81, 0x0D81},   {0x0EBA, 0x0EBA},
+    {0x0ECE, 0x0ECE},   {0x1715, 0x1715},   {0x180F, 0x180F},   {0x1ABF, 0x1ACE},
+    {0x1B4E, 0x1B4F},   {0x1B7D, 0x1B7F},   {0x1CF7, 0x1CF7},   {0x1DF6, 0x1DFA},
+    {0x2E45, 0x2E5D},   {0x32FF, 0x32FF},   {0xA7F2, 0xA7F4},   {0xA82C, 0xA82C},
+    {0xA8FF, 0xA8FF},   {0xAB69, 0xAB69},   {0x10781, 0x107BA}, {0x10D24, 0x10D6E},
+    {0x10EAB, 0x10F89}, {0x11070, 0x11074}, {0x110C2, 0x110C2}, {0x11145, 0x11146},
+    {0x111CE, 0x111CF}, {0x11241, 0x11241}, {0x1133B, 0x1133B}, {0x113B8, 0x113E2},
+    {0x1145A, 0x1145A}, {0x1145E, 0x1145E}, {0x116B9, 0x116B9}, {0x1182C, 0x1183B},
+    {0x11930, 0x11AA2}, {0x11B00, 0x11BE1}, {0x11D31, 0x11FFF}, {0x12FF1, 0x12FF2},
+    {0x13440, 0x13455}, {0x1611E, 0x1612F}, {0x16D6D, 0x16E9A}, {0x16F4F, 0x16F4F},
+    {0x16F7F, 0x16F87}, {0x16FE2, 0x16FF1}, {0x1CCD6, 0x1CF46}, {0x1E030, 0x1E5FF},
+    {0x1F16C, 0x1F16C}, {0x1FBF0, 0x1FBF9},
+};
+constexpr CharacterRange kPunctuationOfUnicode9[] = {
+    {0x2E43, 0x2E44},   {0x1144B, 0x1145D}, {0x11660, 0x1166C},
+    {0x11C41, 0x11C71}, {0x1E95E, 0x1E95F},
+};
+constexpr CharacterRange kNumbersOfUnicode17[] = {{0x11DE0, 0x11DE9}, {0x16FF4, 0x16FF6}};
+constexpr CharacterRange kWhitespace[] = {
+    {0x0009, 0x000D}, {0x0020, 0x0020}, {0x0085, 0x0085}, {0x00A0, 0x00A0}, {0x1680, 0x1680},
+    {0x2000, 0x200A}, {0x2028, 0x2029}, {0x202F, 0x202F}, {0x205F, 0x205F}, {0x3000, 0x3000},
+};
+constexpr CharacterRange kJoinersAndEnclosedLetters[] = {
+    {0x200C, 0x200D}, {0x24B6, 0x24E9}, {0x1F130, 0x1F149}, {0x1F150, 0x1F169}, {0x1F170, 0x1F189},
+};
+
+// Capitals that Unicode 16 and 17 added.
+struct Capitals {
+  char32_t first;
+  char32_t last;
+  char32_t lowercase_of_first;
+};
+constexpr Capitals kRecentCapitals[] = {
+    {0x1C89, 0x1C89, 0x1C8A},    {0xA7CB, 0xA7CB, 0x0264}, {0xA7CC, 0xA7CC, 0xA7CD},
+    {0xA7CE, 0xA7CE, 0xA7CF},    {0xA7D2, 0xA7D2, 0xA7D3}, {0xA7D4, 0xA7D4, 0xA7D5},
+    {0xA7DA, 0xA7DA, 0xA7DB},    {0xA7DC, 0xA7DC, 0x019B}, {0x10D50, 0x10D65, 0x10D70},
+    {0x16EA0, 0x16EB8, 0x16EBB},
+};
+
+template <typename Range, size_t Size>
+const Range* Find(const Range (&ranges)[Size], char32_t character) {
+  if (character < ranges[0].first) return nullptr;
+  const Range* range = std::ranges::lower_bound(ranges, character, {}, &Range::last);
+  return range != std::end(ranges) && range->first <= character ? range : nullptr;
+}
+
+std::string_view CategoryOf(char32_t character) {
+  if (const CharacterRange* range = Find(kRecent, character)) return range->category;
+  return {utf8proc_category_string(character), 2};
+}
+
+}  // namespace
+
+std::span<const CharacterRange> RecentCharacters() { return kRecent; }
+
+bool IsAfterUnicode9(char32_t character) { return Find(kAfterUnicode9, character) != nullptr; }
+
+bool IsWhitespace(char32_t character) { return Find(kWhitespace, character) != nullptr; }
+
+bool IsNumeric(char32_t character) {
+  if (character < 0x80) return character >= '0' && character <= '9';
+  return CategoryOf(character).starts_with('N') || Find(kNumbersOfUnicode17, character) != nullptr;
+}
+
+bool IsPunctuation(char32_t character) {
+  const char category = CategoryOf(character).front();
+  if (character < 0x80) return category == 'P' || category == 'S';
+  if (character == 0x166D || character == 0x111C9) return true;  // Reclassified since.
+  return category == 'P' && !IsAfterUnicode9(character) &&
+         Find(kPunctuationOfUnicode9, character) == nullptr;
+}
+
+bool IsMark(char32_t character) {
+  if (character == 0x1CF2 || character == 0x1CF3) return true;  // Reclassified since.
+  return CategoryOf(character).starts_with('M') && character != 0x111C9 &&
+         !IsAfterUnicode9(character);
+}
+
+bool IsWordCharacter(char32_t character) {
+  const std::string_view category = CategoryOf(character);
+  return category.starts_with('L') || category.starts_with('M') || category == "Nd" ||
+         category == "Nl" || category == "Pc" ||
+         Find(kJoinersAndEnclosedLetters, character) != nullptr;
+}
+
+void AppendLowercase(char32_t character, std::string& out) {
+  if (character == U'\u0130') {
+    out += "i\u0307";  // The one capital whose lower case is two characters.
+  } else if (const Capitals* capitals = Find(kRecentCapitals, character)) {
+    AppendCharacter(capitals->lowercase_of_first + (character - capitals->first), out);
+  } else {
+    AppendCharacter(utf8proc_tolower(character), out);
+  }
+}
+
+std::string_view TrimLeadingWhitespace(std::string_view text) {
+  std::string_view rest = text;
+  while (!rest.empty() && IsWhitespace(PopFirstCharacter(rest))) text = rest;
+  return text;
+}
+
+std::string_view TrimTrailingWhitespace(std::string_view text) {
+  std::string_view rest = text;
+  while (!rest.empty() && IsWhitespace(PopLastCharacter(rest))) text = rest;
+  return text;
+}
+
+}  // namespace cistern::pipeline

@@ -1,0 +1,3 @@
+cistern_test(bench_test
+  SOURCES bench_test.cc
+  DEPS cistern_bench)

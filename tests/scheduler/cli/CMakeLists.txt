@@ -1,5 +1,0 @@
-cistern_test(plan_test SOURCES connection_limits_test.cc gpu_plan_test.cc plan_test.cc
-  DEPS cistern_plan cistern_test_support)
-cistern_test(bench_test SOURCES bench_test.cc DEPS cistern_bench)
-
-add_subdirectory(batch)

@@ -1,0 +1,7 @@
+cistern_test(dialects_test
+  SOURCES requests_test.cc
+  DEPS cistern_dialects)
+
+cistern_test(parse_memory_test
+  SOURCES parse_memory_test.cc
+  DEPS cistern_dialects cistern_heap_use)

@@ -1,0 +1,223 @@
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <string>
+#include <variant>
+
+#include "common/field_error.h"
+#include "scheduler/dialects/generation_request.h"
+#include "scheduler/dialects/http_error.h"
+#include "scheduler/dialects/tokenizer_request.h"
+#include "tests/support/status_matchers.h"
+
+namespace cistern {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::Pair;
+using Ids = std::vector<TokenId>;
+
+// `fields` is the inside of the body's object.
+template <typename Parser>
+auto ParseWith(Parser parser, const std::string& fields) {
+  const std::string text = "{" + fields + "}";
+  return parser(JsonValue::Parse(text).value(), "served", /*ignore_unknown=*/false);
+}
+
+absl::StatusOr<GenerationRequest> Completion(const std::string& fields) {
+  return ParseWith(ParseCompletion, R"("prompt":"p",)" + fields);
+}
+
+absl::StatusOr<GenerationRequest> ChatCompletion(const std::string& fields) {
+  return ParseWith(ParseChatCompletion, R"("messages":[{"role":"user","content":"p"}],)" + fields);
+}
+
+absl::StatusOr<GenerationRequest> Generate(const std::string& fields) {
+  return ParseWith(ParseSglangGenerate, R"("text":"p",)" + fields);
+}
+
+Chat ChatOf(const std::string& fields) {
+  return std::get<Chat>(ChatCompletion(fields).value().draft.prompts.at(0));
+}
+
+MATCHER_P(NamesField, field, "") {
+  *result_listener << StatusOf(arg);
+  return FieldOf(StatusOf(arg)) == field;
+}
+
+TEST(OpenAiRequest, EverySamplingFieldReachesTheDraft) {
+  const RequestDraft draft = Completion(R"("max_tokens":1, "min_tokens":2, "n":3, "top_k":4,
+      "temperature":0.5, "top_p":0.25, "min_p":0.125, "seed":18446744073709551615,
+      "repetition_penalty":1.5, "presence_penalty":-1, "frequency_penalty":2, "logprobs":5,
+      "logit_bias":{"7":-3.5}, "stop":["a","b"], "stop_token_ids":[8,9], "ignore_eos":true,
+      "include_stop_str_in_output":true, "skip_special_tokens":false, "add_special_tokens":false,
+      "cache_salt":"salt", "request_id":"id", "stream":true)")
+                                 .value()
+                                 .draft;
+  const SamplingDraft& s = draft.sampling;
+  EXPECT_THAT((std::vector{s.max_tokens, s.min_tokens, s.n, s.top_k, s.logprobs}),
+              ElementsAre(1, 2, 3, 4, 5));
+  EXPECT_THAT((std::vector{s.temperature, s.top_p, s.min_p}), ElementsAre(0.5, 0.25, 0.125));
+  EXPECT_THAT((std::vector{s.repetition_penalty, s.presence_penalty, s.frequency_penalty}),
+              ElementsAre(1.5, -1.0, 2.0));
+  EXPECT_EQ(s.seed, UINT64_MAX);
+  EXPECT_THAT(s.logit_bias, ElementsAre(Pair(7, -3.5)));
+  EXPECT_THAT(s.stop, ElementsAre("a", "b"));
+  EXPECT_THAT(s.stop_token_ids, ElementsAre(8, 9));
+  EXPECT_TRUE(s.ignore_eos && s.include_stop_str_in_output && !s.skip_special_tokens);
+  EXPECT_EQ(draft.add_special_tokens, false);
+  EXPECT_EQ(draft.cache_salt, "salt");
+  EXPECT_EQ(draft.request_id, "id");
+  EXPECT_TRUE(draft.stream);
+}
+
+TEST(OpenAiRequest, NullMeansUnset) {
+  const std::string nulls = R"("max_tokens":null, "seed":null, "stream":null, "unheard_of":null)";
+  const RequestDraft draft = Completion(nulls).value().draft;
+  EXPECT_EQ(draft.sampling.max_tokens, 16);
+  EXPECT_EQ(draft.sampling.seed, std::nullopt);
+  EXPECT_FALSE(draft.stream);
+  EXPECT_EQ(ChatCompletion(nulls).value().draft.sampling.max_tokens, std::nullopt);
+  EXPECT_EQ(Generate(R"("sampling_params":null)").value().draft.sampling.max_tokens, 128);
+}
+
+TEST(OpenAiRequest, TheLastOfTwoFieldsCountsHoweverItIsSpelled) {
+  EXPECT_EQ(Completion(R"("n":"bad", "\u006e":2.0)").value().draft.sampling.n, 2);
+  EXPECT_EQ(Completion(R"("n":2, "n":null)").value().draft.sampling.n, std::nullopt);
+}
+
+TEST(OpenAiRequest, APromptTakesFourShapes) {
+  const auto prompts = [](const std::string& prompt) {
+    return Completion("\"prompt\":" + prompt).value().draft.prompts;
+  };
+  EXPECT_EQ(std::get<std::string>(prompts(R"("a")").at(0)), "a");
+  EXPECT_EQ(std::get<std::string>(prompts(R"(["a","b"])").at(1)), "b");
+  EXPECT_EQ(std::get<Ids>(prompts("[1,2]").at(0)), (Ids{1, 2}));
+  EXPECT_EQ(std::get<Ids>(prompts("[[1],[2,3]]").at(1)), (Ids{2, 3}));
+}
+
+TEST(OpenAiRequest, AWrongTypeOrAnUnsupportedValueNamesItsField) {
+  const std::vector<std::pair<std::string, std::string>> cases = {
+      {"prompt", "null"},
+      {"prompt", "1"},
+      {"prompt", R"([1,"a"])"},
+      {"prompt", R"(["a",1])"},
+      {"prompt", "[4294967297]"},
+      {"prompt", "[[[1]]]"},
+      {"n", "1.5"},
+      {"n", "true"},
+      {"max_tokens", "1e30"},
+      {"temperature", R"("0")"},
+      {"stream", "1"},
+      {"logprobs", "true"},
+      {"stop", "[1]"},
+      {"stop_token_ids", "1"},
+      {"logit_bias", "[]"},
+      {"logit_bias", R"({"the":1})"},
+      {"model", "1"},
+      {"stream_options", "true"},
+      {"best_of", "2"},
+      {"suffix", R"("s")"},
+      {"use_beam_search", "true"},
+      {"response_format", R"({"type":"json_object"})"},
+      {"guided_json", "{}"},
+      {"temprature", "0"}};
+  for (const auto& [field, value] : cases) {
+    EXPECT_THAT(Completion(fmt::format("\"{}\":{}", field, value)), NamesField(field)) << value;
+  }
+  EXPECT_THAT(Completion(R"("stream":true, "prompt_logprobs":1)"), NamesField("prompt_logprobs"));
+  EXPECT_THAT(ChatCompletion(R"("tools":[{}])"), NamesField("tools"));
+  EXPECT_THAT(ChatCompletion(R"("tool_choice":"required")"), NamesField("tool_choice"));
+  EXPECT_THAT(ChatCompletion(R"("top_logprobs":1)"), NamesField("top_logprobs"));
+  EXPECT_THAT(ChatCompletion(R"("messages":[{"content":""}])"), NamesField("messages[0].role"));
+  EXPECT_THAT(ChatCompletion(R"("messages":[{"role":"user","content":[{"type":"image_url"}]}])"),
+              NamesField("messages[0].content[0].type"));
+}
+
+TEST(OpenAiRequest, NeutralAndHarmlessFieldsPass) {
+  EXPECT_THAT(Completion(R"("n":2, "best_of":2, "suffix":"", "length_penalty":1.0, "user":"u")"),
+              IsOk());
+  EXPECT_THAT(ChatCompletion(R"("response_format":{ "type" : "text" }, "tools":[ ], "store":true,
+      "tool_choice":"auto", "metadata":{"a":"b"}, "modalities":["text"], "logprobs":false)"),
+              IsOk());
+}
+
+TEST(OpenAiRequest, OnlyTheServedModelIsFound) {
+  EXPECT_THAT(Completion(R"("model":"served")"), IsOk());
+  const HttpError error = ToHttpError(Completion(R"("model":"other")").status());
+  EXPECT_EQ(error.status, 404);
+  EXPECT_EQ(error.param, "model");
+}
+
+TEST(OpenAiRequest, EchoScoresThePromptOnlyWithLogprobsAndChargesForItsText) {
+  const std::string echo = fmt::format(R"("echo":true, "prompt":"{}")", std::string(5000, 'a'));
+  EXPECT_FALSE(Completion(echo).value().draft.prompt_logprobs);
+  EXPECT_GE(Completion(echo).value().draft.reply_bytes, 5000);
+  EXPECT_EQ(Completion(echo + R"(,"logprobs":3)").value().draft.prompt_logprobs.value().top, 3);
+}
+
+TEST(ChatRequest, TextPartsAreJoinedAndOtherFieldsKept) {
+  const Chat chat = ChatOf(R"("messages":[
+      {"role":"user", "content":[{"type":"text","text":"a"}, {"type":"text","text":"b"}]},
+      {"role":"assistant", "content":null, "name":"x", "tool_calls":null}])");
+  EXPECT_EQ(chat.messages.at(0).content, "a\nb");
+  EXPECT_EQ(chat.messages.at(1).content, std::nullopt);
+  ASSERT_EQ(chat.messages.at(1).other_fields.size(), 1);
+  EXPECT_EQ(jinja::Find(chat.messages.at(1).other_fields, "name")->as_string(), "x");
+}
+
+TEST(ChatRequest, TemplateValuesKeepTheirOrderAndTypes) {
+  const jinja::Dict kwargs =
+      ChatOf(R"("chat_template_kwargs":{"z":0, "a":[1, 1.0, null], "z":false})").template_kwargs;
+  ASSERT_EQ(kwargs.size(), 2);
+  EXPECT_EQ(kwargs[0].first.as_string(), "z");
+  EXPECT_TRUE(kwargs[0].second.is(jinja::Value::Kind::kBool));
+  const jinja::List& list = kwargs[1].second.as_list();
+  EXPECT_TRUE(list.at(0).is(jinja::Value::Kind::kInt));
+  EXPECT_TRUE(list.at(1).is(jinja::Value::Kind::kFloat));
+  EXPECT_TRUE(list.at(2).is(jinja::Value::Kind::kNone));
+}
+
+TEST(ChatRequest, MaxCompletionTokensWins) {
+  const auto request = ChatCompletion(R"("max_completion_tokens":2, "max_tokens":1)");
+  EXPECT_EQ(request.value().draft.sampling.max_tokens, 2);
+}
+
+TEST(SglangRequest, ItsOwnNamesReachTheDraft) {
+  const RequestDraft draft = Generate(R"("rid":"id", "return_logprob":true, "logprob_start_len":3,
+      "top_logprobs_num":4, "sampling_params":{"max_new_tokens":5, "min_new_tokens":2,
+      "sampling_seed":6, "no_stop_trim":true})")
+                                 .value()
+                                 .draft;
+  EXPECT_EQ(draft.request_id, "id");
+  EXPECT_EQ(draft.prompt_logprobs.value().start, 3);
+  EXPECT_EQ(draft.prompt_logprobs.value().top, 4);
+  EXPECT_EQ(draft.sampling.logprobs, 4);
+  EXPECT_EQ(draft.sampling.max_tokens, 5);
+  EXPECT_EQ(draft.sampling.min_tokens, 2);
+  EXPECT_EQ(draft.sampling.seed, 6);
+  EXPECT_TRUE(draft.sampling.include_stop_str_in_output);
+}
+
+TEST(SglangRequest, RefusalsNameTheirField) {
+  EXPECT_THAT(Generate(R"("input_ids":[1])"), NamesField("text"));
+  EXPECT_THAT(Generate(R"("text":[1])"), NamesField("text"));
+  EXPECT_THAT(Generate(R"("text":null, "input_ids":"a")"), NamesField("input_ids"));
+  EXPECT_THAT(Generate(R"("image_data":"a.png")"), NamesField("image_data"));
+  EXPECT_THAT(Generate(R"("sampling_params":{"regex":"a"})"), NamesField("sampling_params.regex"));
+}
+
+TEST(TokenizerRequest, NeedsExactlyOneInput) {
+  EXPECT_THAT(ParseWith(ParseTokenize, ""), NamesField("prompt"));
+  EXPECT_THAT(ParseWith(ParseTokenize, R"("prompt":"a", "messages":[])"), NamesField("prompt"));
+  EXPECT_THAT(ParseWith(ParseDetokenize, ""), NamesField("tokens"));
+  EXPECT_EQ(ParseWith(ParseDetokenize, R"("tokens":[1,2])").value().tokens, (Ids{1, 2}));
+}
+
+TEST(HttpError, ALongMessageIsCutBetweenCharacters) {
+  const HttpError error = ToHttpError(Invalid("{}é", std::string(999, 'a')));
+  EXPECT_EQ(error.message, std::string(999, 'a') + "\uFFFD");
+}
+
+}  // namespace
+}  // namespace cistern

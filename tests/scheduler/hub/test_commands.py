@@ -1,0 +1,147 @@
+"""What `serve`, `batch` and `plan` download from the hub, and what they refuse first."""
+
+import json
+import socket
+import subprocess
+
+import pytest
+
+from tests.e2e.choices import DEADLINE_SECONDS
+from tests.e2e.models import TinyModel
+from tests.e2e.server import Server
+from tests.scheduler.hub.driver import INDEX, NAME, contents, index_of
+from tests.scheduler.hub.mock_hub import MODEL
+
+ADAPTER = {"adapter_config.json": b'{"peft_type": "LORA"}', "adapter_model.safetensors": b"A"}
+COMMANDS = {
+    "serve": ["--http-port", "0", "--grpc-port", "0"],
+    "batch": ["-i", "in.txt", "-o", "out.jsonl", "--max-tokens", "1"],
+    "plan": ["--json"],
+}
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    return contents(TinyModel(dtype="bfloat16").write(tmp_path_factory.mktemp("tiny")))
+
+
+@pytest.fixture
+def run(build_dir, client):
+    (client.home / "in.txt").write_text("A prompt\n")
+
+    def run(command, *flags, model=MODEL, status=0):
+        words = [command, model, "--device", "cpu", "--threads", "1", *COMMANDS[command], *flags]
+        result = subprocess.run(
+            [build_dir / "bin" / "cistern", *words],
+            cwd=client.home,
+            env=client.env,
+            capture_output=True,
+            text=True,
+            timeout=DEADLINE_SECONDS,
+        )
+        assert result.returncode == status, result.stderr
+        return result
+
+    return run
+
+
+def with_config(files, **changes):
+    return files | {"config.json": json.dumps(json.loads(files["config.json"]) | changes).encode()}
+
+
+@pytest.mark.parametrize("command", ["serve", "batch"])
+@pytest.mark.parametrize(
+    ("changes", "flags", "cause"),
+    [
+        ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, [], "mamba"),
+        ({"quantization_config": {"quant_method": "awq"}}, [], "quantization_config"),
+        ({}, ["--memory", "8MiB"], "The smallest budget that works"),
+        ({}, ["--max-model-len", "1000000"], "over the model's context"),
+        ({}, ["--tensor-parallel-size", "64"], "too few for 64 ranks"),
+        ({}, ["--chat-template", "{% for messages %}"], "template"),
+    ],
+    ids=["family", "quantised", "budget", "context", "ranks", "template"],
+)
+def test_a_refusal_comes_before_the_weights(run, hub, files, command, changes, flags, cause):
+    hub.publish(with_config(files, **changes))
+    assert cause in run(command, *flags, status=1).stderr.splitlines()[-1]
+    assert hub.ranges_sent() == []
+
+
+@pytest.mark.parametrize("flag", ["--http-port", "--grpc-port"])
+def test_a_taken_port_is_refused_before_the_weights(run, hub, files, monkeypatch, flag):
+    hub.publish(files)
+    other = "--grpc-port" if flag == "--http-port" else "--http-port"
+    monkeypatch.setitem(COMMANDS, "serve", [other, "0"])
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        assert f"{port}: Address already in use" in run("serve", flag, port, status=1).stderr
+    assert hub.ranges_sent() == []
+
+
+def test_a_config_that_overstates_the_type_does_not_refuse_a_model_that_fits(run, hub, tmp_path):
+    folder = TinyModel(hidden_size=512, dtype="bfloat16").write(tmp_path / "wide")
+    hub.publish(with_config(contents(folder), dtype="float32", torch_dtype="float32"))
+    refusal = run("batch", "--memory", "8MiB", model=str(folder), status=1).stderr
+    run("batch", "--memory", refusal.rpartition("--memory ")[2].split()[0])
+
+
+def test_plan_still_works_after_a_refusal_left_an_index_without_its_shards(run, hub, files):
+    shards = {INDEX: index_of("a.safetensors"), "a.safetensors": files[NAME]}
+    hub.publish({name: data for name, data in files.items() if name != NAME} | shards)
+    run("serve", "--memory", "8MiB", status=1)
+    (assumption,) = json.loads(run("plan").stdout)["assumptions"]
+    assert "the weights are bf16" in assumption
+    assert hub.ranges_sent() == []
+
+
+def test_plan_needs_only_the_hubs_config(run, hub, files):
+    hub.publish({"config.json": files["config.json"]})
+    assert "tokenizer" in json.loads(run("plan").stdout)["assumptions"][1]
+
+
+@pytest.mark.parametrize("lists_files", [False, True])
+@pytest.mark.parametrize("has_base", [False, True])
+def test_an_adapter_on_the_hub_is_named(run, hub, files, lists_files, has_base):
+    hub.lists_files = lists_files
+    hub.publish(ADAPTER | (files if has_base else {}))
+    assert "merge_and_unload" in run("batch", status=1).stderr
+    assert hub.ranges_sent() == []
+
+
+@pytest.mark.parametrize("has_config", [False, True])
+def test_a_repository_of_gguf_files_is_named(run, hub, files, has_config):
+    hub.lists_files = True
+    config = {"config.json": files["config.json"]} if has_config else {}
+    hub.publish({"tiny-Q4_K_M.gguf": b"GGUF"} | config)
+    assert "GGUF format" in run("serve", status=1).stderr
+
+
+@pytest.mark.parametrize("status", [403, 404])
+def test_a_gguf_repository_that_cannot_be_seen_is_named_by_its_name(run, hub, status):
+    hub.forced_reply = (status, {})
+    assert "GGUF format" in run("serve", model="acme/tiny-GGUF", status=1).stderr
+
+
+@pytest.mark.parametrize(
+    "model", ["tiny.gguf", "sha256-0a1b", f"{MODEL}:Q4_K_M", f"{MODEL}/tiny.gguf"]
+)
+def test_a_gguf_file_is_named_without_asking_the_hub(run, client, hub, model):
+    for name in ("tiny.gguf", "sha256-0a1b"):
+        (client.home / name).write_bytes(b"GGUF\3\0\0\0")
+    assert "GGUF format" in run("serve", model=model, status=1).stderr
+    assert not hub.requests
+
+
+def test_workers_get_none_of_the_schedulers_secrets(build_dir, client, hub, files):
+    hub.publish(files)
+    names = ["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "CISTERN_API_KEY"]
+    secrets = dict.fromkeys(names, "hunter2") | {
+        "HF_ENDPOINT": hub.url.replace("//", "//me:hunter2@"),
+        "https_proxy": hub.url.replace("//", "//me:hunter2@"),
+    }
+    env = client.env | secrets | {"NCCL_DEBUG": "WARN"}
+    with Server(build_dir, MODEL, "--threads", 1, "--kv-cache-tokens", 256, env=env) as server:
+        (worker,) = server.workers()
+        assert worker.environ()["NCCL_DEBUG"] == "WARN"
+        assert "hunter2" not in str(worker.environ()) + server.log() + server.output()

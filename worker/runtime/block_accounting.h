@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "common/ids.h"
+#include "common/model/worker_memory.h"
+#include "common/status.h"
+
+namespace cistern {
+
+// The worker's own record of each KV block: how many sequences hold it, and which tokens it is for.
+// It takes nothing on the scheduler's word, so a scheduling bug is a refused step and never one
+// request reading another's keys. Not thread-safe.
+class BlockAccounting {
+ public:
+  BlockAccounting(std::span<std::byte> memory, const BooksLayout& layout);
+
+  // Holds a block that nobody else does, to write into it. Its contents are forgotten.
+  absl::Status HoldToWrite(BlockId block);
+
+  // Holds a block as a prefix cache hit. It must have been filled with `tokens`, after the same
+  // tokens as those in and before the last of `earlier_blocks`.
+  absl::Status HoldToRead(BlockId block, std::span<const BlockId> earlier_blocks,
+                          std::span<const TokenId> tokens);
+
+  // The block's contents stay valid for hits until it is next held to write.
+  void Drop(BlockId block);
+
+  // The keys and values of all of the block's tokens have been written.
+  void MarkFilled(BlockId block, std::span<const BlockId> earlier_blocks);
+
+  // Nothing is held or filled afterwards.
+  void Clear();
+
+  TokenId& TokenAt(std::span<const BlockId> block_table, int position) const;
+  int num_held() const { return num_held_; }
+
+ private:
+  struct Entry {
+    // Of every token from the start of the sequence to the end of the block. Zero until filled.
+    uint64_t fingerprint = 0;
+    int num_holders = 0;
+  };
+
+  absl::Status CheckRange(BlockId block) const;
+  void Hold(Entry& entry);
+  std::span<const TokenId> TokensIn(BlockId block) const;
+  uint64_t Fingerprint(std::span<const BlockId> earlier_blocks,
+                       std::span<const TokenId> tokens) const;
+
+  std::span<Entry> entries_;
+  std::span<TokenId> tokens_;  // kBlockSize for each block.
+  int num_held_ = 0;
+};
+
+}  // namespace cistern

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <span>
+
+#include "common/capacity.h"
+#include "common/model/worker_memory.h"
+#include "common/status.h"
+#include "common/step.h"
+#include "worker/runtime/block_accounting.h"
+#include "worker/runtime/slot.h"
+
+namespace cistern {
+
+// The sequences that a worker holds, and the blocks that they hold. Everything in a step is checked
+// here, so that the back end can trust every index. Lives in `memory`, and allocates only to word
+// an error. Not thread-safe.
+class SequenceAccounting {
+ public:
+  SequenceAccounting(std::span<std::byte> memory, const BooksLayout& layout,
+                     const Capacity& capacity, int vocab_size);
+
+  // Enters a step's new sequences, blocks and tokens, and returns the slot of each chunk. After an
+  // error some chunks may have been entered, and the books must be cleared.
+  absl::StatusOr<std::span<Slot* const>> BeginStep(const StepPlan& plan);
+
+  // Records what that step computed and sampled.
+  void FinishStep(const StepPlan& plan, const StepResult& result);
+
+  // Does nothing if the sequence is not held. It must not be in a step that has yet to finish.
+  void Drop(SequenceId sequence);
+
+  // Drops every sequence and forgets every block's contents.
+  void Clear();
+
+  // Null if the sequence is not held.
+  const Slot* Find(SequenceId sequence) const;
+
+  const BlockAccounting& blocks() const { return blocks_; }
+  int num_sequences() const { return num_sequences_; }
+
+ private:
+  struct IndexEntry {
+    SequenceId sequence;
+    Slot* slot = nullptr;
+  };
+
+  // The sequence's entry, or where it would go.
+  std::span<IndexEntry>::iterator LowerBound(SequenceId sequence) const;
+  void FindSlots(const StepPlan& plan);  // Sets `step_slots_`, to null for a sequence not yet held.
+  absl::Status EnterChunk(const Chunk& chunk, StepId step, Slot*& found);
+  absl::Status OpenSlot(SequenceId sequence, const SequenceStart& start);
+  absl::Status AppendBlocks(const Chunk& chunk, Slot& slot);
+  void StoreTokens(const Chunk& chunk, Slot& slot);
+
+  Capacity capacity_;
+  int vocab_size_;
+  BlockAccounting blocks_;
+
+  // The first `num_sequences_` are sorted by id. The rest point to the free slots.
+  std::span<IndexEntry> index_;
+  int num_sequences_ = 0;
+  std::span<Slot*> step_slots_;
+};
+
+}  // namespace cistern
