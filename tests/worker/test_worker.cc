@@ -46,7 +46,8 @@ class HookedBackend final : public Backend {
   void GatherRows(Tensor x, std::span<const int> rows, Tensor out) override {
     cpu_->GatherRows(x, rows, out);
   }
-  void AddAndNorm(const Update& update, Tensor residual, const Norm& norm, Tensor out) override {
+  void AddAndNorm(const ResidualDelta& update, Tensor residual, const Norm& norm,
+                  Tensor out) override {
     cpu_->AddAndNorm(update, residual, norm, out);
   }
   void MatMul(Tensor x, const Matrix& weight, std::span<const float> bias, Tensor out) override {
