@@ -167,6 +167,7 @@ def test_a_fork_is_refused_the_client_and_does_its_parent_no_harm(program, tiny_
         with cistern.pipeline(sys.argv[1], **{SMALL}) as pipe:
             stream = pipe.stream("a", max_tokens=500, ignore_eos=True)
             if (child := os.fork()) == 0:
+                print(len(os.listdir("/proc/self/task")))  # None of gRPC's threads runs here.
                 for use in (pipe.status, lambda: cistern.connect(pipe.address), stream.__next__):
                     try:
                         use()
@@ -179,4 +180,4 @@ def test_a_fork_is_refused_the_client_and_does_its_parent_no_harm(program, tiny_
                 print(len(pipe(prompts, max_tokens=1)))
             print(sum(len(chunk["token_ids"]) for chunk in stream))
     """
-    assert program(code, tiny_model_dir).finish().split() == [*["True"] * 3, "0", "50", "500"]
+    assert program(code, tiny_model_dir).finish().split() == ["1", *["True"] * 3, "0", "50", "500"]

@@ -13,10 +13,15 @@ def is_forked() -> bool:
 
 
 def claim_grpc() -> None:
+    """Call this before each use of gRPC. It raises in a fork of a process that has used it."""
     global _grpc_pid
     if is_forked():
         raise Error(
             "gRPC cannot be used in a fork of a process that has used it: use threads, or "
             "multiprocessing's 'spawn' start method and cistern.connect in each process"
         )
-    _grpc_pid = os.getpid()
+    if _grpc_pid is None:
+        # Otherwise gRPC restarts its threads in every fork, where they run the parent's unfinished
+        # calls. That can crash a child which never uses gRPC, such as a worker of a process pool.
+        os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+        _grpc_pid = os.getpid()

@@ -84,9 +84,8 @@ def _stop(process: subprocess.Popen[str], owner_pid: int) -> None:
     if os.getpid() != owner_pid:  # A fork is exiting.
         return
     try:
-        for _ in range(
-            2
-        ):  # The first lets other clients' requests finish, and the second does not.
+        # The first signal lets other clients' requests finish, and the second does not.
+        for _ in range(2):
             process.terminate()
             with suppress(subprocess.TimeoutExpired):
                 process.wait(STOP_TIMEOUT_SECONDS)
