@@ -27,13 +27,13 @@ void SkipSpace(std::string_view& text) {
   while (!text.empty() && IsSpace(text.front())) text.remove_prefix(1);
 }
 
-// Those that stand for themselves in a string.
+// Skips the bytes of a string that need no escape.
 void SkipPlainBytes(std::string_view& text) {
   const auto is_plain = [](uint8_t byte) { return byte >= 0x20 && byte != '"' && byte != '\\'; };
   text = {std::ranges::find_if_not(text, is_plain), text.end()};
 }
 
-// A prompt of token ids has several of these calls for each, and a string would cost a memcmp.
+// This overload avoids a memcmp. It is called several times for each token id of a prompt.
 bool Skip(std::string_view& text, char byte) {
   if (!text.starts_with(byte)) return false;
   text.remove_prefix(1);
@@ -78,7 +78,8 @@ std::optional<char32_t> TakeEscape(std::string_view& text) {
 // Walks a text once. Each Check function consumes what it names, or returns false.
 class SyntaxChecker {
  public:
-  explicit SyntaxChecker(std::string_view text) : text_(text), rest_(text) {}
+  SyntaxChecker(std::string_view text, int max_depth)
+      : text_(text), rest_(text), max_depth_(max_depth) {}
 
   absl::Status CheckAll() {
     if (CheckValue(0) && (rest_.empty() || Fail("more follows the JSON value"))) {
@@ -97,7 +98,7 @@ class SyntaxChecker {
     return false;
   }
 
-  // With the space around it.
+  // Also consumes the spaces around the value.
   bool CheckValue(int depth) {
     SkipSpace(rest_);
     if (!CheckBareValue(depth)) return false;
@@ -114,7 +115,7 @@ class SyntaxChecker {
   }
 
   bool CheckItems(char closer, int depth) {
-    if (depth > kMaxJsonDepth) return Fail(fmt::format("nested more than {} deep", kMaxJsonDepth));
+    if (depth > max_depth_) return Fail(fmt::format("nested more than {} deep", max_depth_));
     SkipSpace(rest_);
     if (Skip(rest_, closer)) return true;
     do {
@@ -163,6 +164,7 @@ class SyntaxChecker {
 
   std::string_view text_;
   std::string_view rest_;
+  int max_depth_;
   std::string_view field_;
   std::string problem_;  // Empty for a plain error of syntax.
 };
@@ -175,7 +177,7 @@ size_t FindClosingQuote(std::string_view text, size_t quote) {
   return quote;
 }
 
-// The size of the item that `text` starts with. It is known to be valid, and inside a container.
+// The size of the item that `text` starts with. The item must be valid, and inside a container.
 size_t ItemSize(std::string_view text) {
   int depth = 0;
   for (size_t size = 0;; ++size) {
@@ -196,8 +198,8 @@ size_t ItemSize(std::string_view text) {
 
 }  // namespace
 
-absl::StatusOr<JsonValue> JsonValue::Parse(std::string_view text) {
-  RETURN_IF_ERROR(SyntaxChecker(text).CheckAll());
+absl::StatusOr<JsonValue> JsonValue::Parse(std::string_view text, int max_depth) {
+  RETURN_IF_ERROR(SyntaxChecker(text, max_depth).CheckAll());
   SkipSpace(text);
   while (IsSpace(text.back())) text.remove_suffix(1);
   return JsonValue(text);

@@ -22,9 +22,9 @@ class JsonValue {
   enum class Type : uint8_t { kNull, kBool, kNumber, kString, kArray, kObject };
   class Iterator;
 
-  // Accepts RFC 8259, in valid UTF-8 and at most kMaxJsonDepth deep. An error is a FieldError that
-  // names the outermost member it lies in, or else "body".
-  static absl::StatusOr<JsonValue> Parse(std::string_view text);
+  // Accepts RFC 8259, in valid UTF-8 and at most `max_depth` deep. An error is a FieldError that
+  // names the top-level member that holds the mistake, or else "body".
+  static absl::StatusOr<JsonValue> Parse(std::string_view text, int max_depth = kMaxJsonDepth);
 
   JsonValue() = default;  // Null.
 
@@ -32,7 +32,7 @@ class JsonValue {
   bool is(Type wanted) const { return type() == wanted; }
   std::string_view text() const { return text_; }
 
-  // Each needs a value of its type.
+  // The value must have the matching type.
   bool AsBool() const { return text_ == "true"; }
   double AsDouble() const;                    // Infinite if it is too large.
   void AppendString(std::string& out) const;  // Appends fewer bytes than text() has.
@@ -42,11 +42,11 @@ class JsonValue {
   std::optional<int64_t> AsInt() const;
   std::optional<uint64_t> AsUnsigned() const;
 
-  // An array's items in one pass, for long prompts of token ids. Unset unless each is just digits,
-  // and at most nine of them.
+  // An array's items in one pass, for long prompts of token ids. Unset unless every item is a
+  // number of at most nine digits, with no sign or fraction.
   std::optional<std::vector<int32_t>> AsIds() const;
 
-  // An array's items, or an object's values. Anything else has none. Each step scans one of them.
+  // An array's items, or an object's values. Anything else has none. Each increment scans one item.
   Iterator begin() const;
   static std::default_sentinel_t end() { return {}; }
   size_t CountItems() const;

@@ -17,7 +17,7 @@ enum class Progress : uint8_t {
 // reads as straight-line code and is never held whole. Inside one,
 //
 //   co_yield Progress::kMore;       returns to whoever called Resume
-//   co_yield WriteChoice(json, i);  runs another one to its end
+//   co_yield WriteChoice(json, i);  runs a nested coroutine to its end
 //
 // Nothing runs before the first Resume, and whatever the arguments refer to must outlive it.
 // Destroying it part-way destroys its variables.
@@ -64,8 +64,8 @@ struct ReplyCoroutine::promise_type {
   }
 
   Progress progress = Progress::kDone;
-  ReplyCoroutine* part =
-      nullptr;  // A temporary of the co_yield at which the coroutine is suspended.
+  // The nested coroutine that is running. It is a temporary of the suspended co_yield.
+  ReplyCoroutine* part = nullptr;
 };
 // NOLINTEND(readability-convert-member-functions-to-static)
 

@@ -12,11 +12,11 @@
 
 namespace cistern {
 
-// A reply is handed on once it has this many bytes.
+// A reply is sent in pieces of about this size.
 inline constexpr size_t kPieceBytes = 4096;
 
-// Writes compact JSON, and puts in the commas. The caller keeps brackets balanced, and takes the
-// text away whenever it is full. Strings must be valid UTF-8. Every line separator in them is
+// Writes compact JSON, and puts in the commas. The caller keeps brackets balanced, and calls Take
+// whenever full() is true. Strings must be valid UTF-8. Every line separator in them is
 // escaped, Unicode's too, so that no line splitter can cut an event or a row in two.
 class JsonWriter {
  public:
@@ -54,7 +54,7 @@ class JsonWriter {
   bool needs_comma_ = false;
 };
 
-// For values of any length.
+// These write a value of any length, and yield whenever the writer is full.
 ReplyCoroutine AddToLongString(JsonWriter& json, std::string_view text);
 ReplyCoroutine WriteLongString(JsonWriter& json, std::string_view text);
 ReplyCoroutine WriteTokenIds(JsonWriter& json, std::span<const TokenId> tokens);
