@@ -6,6 +6,9 @@ from pathlib import Path
 
 import pytest
 
+# Their helpers make checks, which should show their operands as those in a test do.
+pytest.register_assert_rewrite("tests.e2e.answers", "tests.e2e.cuda")
+
 REPOSITORY = Path(__file__).resolve().parent.parent
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REAL_MODEL_FILES = [

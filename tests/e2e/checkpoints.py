@@ -8,6 +8,14 @@ from typing import Any
 
 from tests.e2e.models import write_json, write_tokenizer
 
+LLAMA3_ROPE = {
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+TORCH_SHARDS = ["pytorch_model-00001-of-00002.bin", "pytorch_model-00002-of-00002.bin"]
+
 _LLAMA_SHAPE = {
     "vocab_size": 1024,
     "hidden_size": 64,
@@ -60,6 +68,28 @@ def edit_weights(folder: Path, edit: Callable[[dict[str, Any]], dict[str, Any]])
 
     path = folder / "model.safetensors"
     save_file(edit(load(path.read_bytes())), path, {"format": "pt"})
+
+
+def convert_to_torch(folder: Path, tied: bool = False, sharded: bool = True) -> Path:
+    """Replaces the safetensors file. Each shard's tensors are views of one storage."""
+    import torch
+    from safetensors.torch import load_file
+
+    tensors = load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    if tied:
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
+    if not sharded:
+        torch.save(tensors, folder / "pytorch_model.bin")
+        return folder
+    weight_map = {name: TORCH_SHARDS[index % 2] for index, name in enumerate(tensors)}
+    write_json(folder / "pytorch_model.bin.index.json", {"weight_map": weight_map})
+    for shard in TORCH_SHARDS:
+        own = {name: tensor for name, tensor in tensors.items() if weight_map[name] == shard}
+        storage = torch.cat([tensor.flatten() for tensor in own.values()])
+        views = storage.split([tensor.numel() for tensor in own.values()])
+        torch.save({name: v.view(own[name].shape) for name, v in zip(own, views)}, folder / shard)
+    return folder
 
 
 def _copy_as(llama: Path, folder: Path, family: dict[str, Any], *kept_fields: str) -> None:

@@ -1,11 +1,10 @@
 """Models and servers for the end-to-end tests."""
 
-import subprocess
 from contextlib import ExitStack
 
 import pytest
 
-from tests.e2e.choices import DEADLINE_SECONDS
+from tests.e2e.commands import run_cistern
 from tests.e2e.credentials import Secrets
 from tests.e2e.cuda_server import CUDA_MODEL, CudaServer
 from tests.e2e.models import TinyModel
@@ -124,13 +123,8 @@ def refusal(build_dir):
         for flag, default in (("--grpc-port", "0"), ("--http-port", "0"), ("--device", "cpu")):
             if flag not in words:
                 words += [flag, default]
-        command = [build_dir / "bin" / "cistern", "serve", *words]
         # A worker that outlived the scheduler would hold the pipes open, and time this out.
-        result = subprocess.run(
-            command, capture_output=True, text=True, timeout=DEADLINE_SECONDS, env=env
-        )
-        assert result.returncode == status, result.stderr
-        return result.stderr
+        return run_cistern(build_dir, "serve", *words, status=status, env=env).stderr
 
     return run
 

@@ -117,6 +117,29 @@ def random_tokens(count: int, seed: int, vocab_size: int = MAX_TOKENIZER_SIZE) -
     return [int(token) for token in tokens]
 
 
+def shape(
+    family: str,
+    vocab: int | None,
+    hidden: int,
+    mlp: int,
+    layers: int,
+    heads: int | None,
+    kv_heads: int | None = None,
+    **others: object,
+) -> dict[str, Any]:
+    """A config.json for a model of these sizes, for tests that need no weights."""
+    sizes = {
+        "vocab_size": vocab,
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+    }
+    given = {field: size for field, size in sizes.items() if size}
+    return {"model_type": family, "torch_dtype": "bfloat16", **given, **others}
+
+
 def write_json(path: Path, value: object) -> None:
     path.write_text(json.dumps(value))
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tests.e2e.models import TinyModel
+from tests.gpu_check.checks.op_times import Ceilings, Cost, measure_ceilings
 from tests.gpu_check.large_model import LLAMA_8B, kv_size, layer_matrices
 from tests.gpu_check.machine import Machine
-from tests.gpu_check.op_times import Ceilings, Cost, measure_ceilings
 from tests.gpu_check.results import Check, Figures, check_for
 
 _BYTES_PER_NUMBER = 2

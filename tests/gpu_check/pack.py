@@ -78,7 +78,7 @@ def _programs(build_dir: Path, programs: Sequence[str]) -> Files:
 def _sources() -> Files:
     package = Path(__file__).resolve().parent
     modules = [_REPOSITORY / "tests" / "e2e" / f"{name}.py" for name in _E2E_MODULES]
-    paths = (*package.glob("*.py"), *modules, _REPOSITORY / "LICENSE")
+    paths = (*package.rglob("*.py"), *modules, _REPOSITORY / "LICENSE")
     files = {str(path.relative_to(_REPOSITORY)): path for path in paths}
     files["__main__.py"] = files.pop("tests/gpu_check/launcher.py")
     return files | {"README.md": _REPOSITORY / "docs" / "gpu-check.md"}

@@ -24,17 +24,19 @@ def _accuracy(short_name: str, dtype: str, quick_seconds: float = 0) -> Stage:
         f"Logprobs on random {short_name} weights, against transformers in fp32. The largest and "
         f"the mean error must each be within twice transformers' own in {short_name}."
     )
-    name, entry = f"accuracy/{short_name}", "accuracy:run_accuracy"
+    name, entry = f"accuracy/{short_name}", "checks.accuracy:run_accuracy"
     return Stage(name, description, entry, (dtype,), quick_seconds=quick_seconds)
 
 
 def _sanitizer(tool: str, finds: str) -> Stage:
     description = f"The op suite under compute-sanitizer, which looks for {finds}."
-    return Stage(f"sanitizer/{tool}", description, "op_suite:run_sanitizer", (tool,), OP_SUITE)
+    return Stage(
+        f"sanitizer/{tool}", description, "checks.op_suite:run_sanitizer", (tool,), OP_SUITE
+    )
 
 
 def _report(name: str, workload: str, load: str, quick_seconds: float = 0) -> Stage:
-    description, entry = f"Memory against the plan, under {load}.", "memory:run_report"
+    description, entry = f"Memory against the plan, under {load}.", "checks.memory:run_report"
     return Stage(f"reports/{name}", description, entry, (workload,), quick_seconds=quick_seconds)
 
 
@@ -42,14 +44,14 @@ STAGES = [
     Stage(
         "ops",
         "Every op against float64, and the PTX that the kernels use.",
-        "op_suite:run_ops",
+        "checks.op_suite:run_ops",
         programs=OP_SUITE,
         quick_seconds=120,
     ),
     Stage(
         "op-times",
         "Each op's time, and its ceiling's as a share of that. Passed means measured.",
-        "op_times:run_op_times",
+        "checks.op_times:run_op_times",
         programs=(OP_BENCH,),
         quick_seconds=60,
     ),
@@ -58,14 +60,14 @@ STAGES = [
         "benchmark/cistern",
         "Llama-3.1-8B's shape with random bf16 weights, served over HTTP. Its memory must stay "
         "within the plan. Speed has no bar: passed means measured.",
-        "benchmark:run_benchmark",
+        "checks.benchmark:run_benchmark",
         programs=(*PRODUCT, OP_BENCH),
         quick_seconds=200,
     ),
     Stage(
         "benchmark/pytorch",
         "The same weights and cases in PyTorch alone, as CUDA graphs with no server.",
-        "baseline:run_baseline",
+        "checks.baseline:run_baseline",
         programs=(OP_BENCH,),
         quick_seconds=200,
         baseline_of="benchmark/cistern",
@@ -73,20 +75,20 @@ STAGES = [
     Stage(
         "same-bits/graphs",
         "CUDA graphs against `--enforce-eager`.",
-        "same_bits:run_graphs",
+        "checks.same_bits:run_graphs",
         quick_seconds=90,
     ),
     Stage(
         "sleep",
         "Sleep gives the KV pool back, and Wake changes no answer.",
-        "memory:run_sleep",
+        "checks.memory:run_sleep",
         quick_seconds=60,
     ),
     _report("batches", "growing_batches", "ten batches, each longer", quick_seconds=90),
     Stage(
         "same-bits/batch-invariant",
         "With `--batch-invariant`, against each request alone without graphs.",
-        "same_bits:run_batch_invariant",
+        "checks.same_bits:run_batch_invariant",
         quick_seconds=90,
     ),
     _accuracy("f16", "float16"),
@@ -96,12 +98,12 @@ STAGES = [
     Stage(
         "reports/long-prompts",
         "Memory against the plan while long prompts are scored, and their logprobs.",
-        "memory:run_long_prompts",
+        "checks.memory:run_long_prompts",
     ),
     Stage(
         "two-gpus",
         "A model split over two GPUs: its logprobs and memory, and what must not change its bits.",
-        "two_gpus:run_two_gpus",
+        "checks.two_gpus:run_two_gpus",
     ),
     _sanitizer("memcheck", "accesses out of bounds or misaligned"),
     _sanitizer("racecheck", "races in shared memory"),

@@ -14,8 +14,9 @@ import psutil
 import pytest
 
 from tests.e2e.server import is_alive, wait_for
-from tests.gpu_check import op_suite, op_times, pack, stage_process
+from tests.gpu_check import pack, stage_process
 from tests.gpu_check.cases import Decode, Meter, Prefill
+from tests.gpu_check.checks import op_suite, op_times
 from tests.gpu_check.large_model import LLAMA_8B
 from tests.gpu_check.load import Load, Stream
 from tests.gpu_check.machine import OP_BENCH, OP_SUITE, Machine

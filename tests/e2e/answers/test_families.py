@@ -9,16 +9,18 @@ from pathlib import Path
 
 import pytest
 
-from tests.e2e.answers import test_same_bits as same_bits
-from tests.e2e.answers.test_accuracy import F32_TOLERANCE, LLAMA3_ROPE, PROMPTS, transcripts
-from tests.e2e.answers.test_parallel_answers import assert_same_bits_in_every_way, on_gpus
+from tests.e2e.answers import same_bits
+from tests.e2e.answers.same_bits import assert_same_bits_in_every_way
+from tests.e2e.answers.transcripts import F32_TOLERANCE, PROMPTS, transcripts
 from tests.e2e.checkpoints import (
+    LLAMA3_ROPE,
     edit_weights,
     rewrite_as_baichuan,
     rewrite_as_internlm2,
     save_checkpoint,
 )
-from tests.e2e.cuda import test_cuda_answers as on_cuda
+from tests.e2e.cuda import answers as on_cuda
+from tests.e2e.cuda.answers import on_gpus
 from tests.e2e.models import random_tokens
 from tests.e2e.reference import AlibiReference, Reference
 from tests.e2e.server import MIB

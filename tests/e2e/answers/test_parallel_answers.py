@@ -5,9 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.e2e.answers import test_same_bits as same_bits
-from tests.e2e.answers.test_accuracy import F32_TOLERANCE, PROMPTS, transcripts
-from tests.e2e.cuda import test_cuda_answers as on_cuda
+from tests.e2e.answers import same_bits
+from tests.e2e.answers.same_bits import assert_same_bits_in_every_way
+from tests.e2e.answers.transcripts import F32_TOLERANCE, PROMPTS, transcripts
+from tests.e2e.cuda import answers as on_cuda
+from tests.e2e.cuda.answers import on_gpus
 from tests.e2e.cuda_server import CUDA_MODEL, cuda_prompt
 from tests.e2e.models import random_tokens
 from tests.e2e.reference import table
@@ -50,19 +52,6 @@ def test_real_model_matches_one_rank_and_each_rank_holds_its_share(
     server.assert_within_plan()
 
 
-def assert_same_bits_in_every_way(server, prompt, fields, others):
-    """`others` are requests that, with this one, overflow the pool and the step."""
-    alone = server.client.generate(prompt, **fields)
-    unscored = {name: value for name, value in fields.items() if name != "prompt_logprobs"}
-    cached = server.client.generate(prompt, **unscored)
-    assert cached.usage.cached_tokens > 0
-    assert (cached.tokens, cached.logprobs) == (alone.tokens, alone.logprobs)
-
-    assert server.run_together([*others, (prompt, {**fields, "cache_salt": "x"})])[-1] == [alone]
-    assert server.metrics()("num_preemptions_total") > 0
-    return alone
-
-
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_same_bits_at_each_rank_count(serve, tmp_path, ranks):
     model = same_bits.MODEL.write(tmp_path)
@@ -73,10 +62,6 @@ def test_same_bits_at_each_rank_count(serve, tmp_path, ranks):
     )
     chunked = serve(*flags, "--max-num-batched-tokens", 7, "--threads", 2, model=model)
     assert chunked.client.generate(same_bits.PROMPT, **same_bits.SCORED) == alone
-
-
-def on_gpus(serve_cuda, ranks, *flags, **options):
-    return serve_cuda("--tensor-parallel-size", ranks, *flags, devices=ranks, **options)
 
 
 def test_two_gpus_are_near_fp32_with_one_graph_a_step_and_no_allocation(serve_cuda, tmp_path):

@@ -4,28 +4,10 @@ from dataclasses import replace
 
 import pytest
 
+from tests.e2e.answers.same_bits import EVEN_MODEL, MODEL, PROMPT, SAMPLED, SCORED
 from tests.e2e.client import collect
-from tests.e2e.models import TinyModel, random_tokens
+from tests.e2e.models import random_tokens
 from tests.e2e.server import BLOCK_SIZE, Server
-
-# No size is a multiple of a vector's width, and each is large enough to be split among threads.
-MODEL = TinyModel(
-    family="qwen2", vocab_size=5003, hidden_size=198, intermediate_size=523, heads=9, kv_heads=3
-)
-# Widths that AMX takes, where the CPU has it.
-EVEN_MODEL = replace(MODEL, hidden_size=288, intermediate_size=1056)
-PROMPT = random_tokens(150, seed=0)
-SAMPLED = {
-    "max_tokens": 100,
-    "ignore_eos": True,
-    "seed": 11,
-    "temperature": 0.9,
-    "top_p": 0.95,
-    "repetition_penalty": 1.1,
-    "frequency_penalty": 0.1,
-    "logprobs": 5,
-}
-SCORED = {**SAMPLED, "prompt_logprobs": {"top": 5}}
 
 
 @pytest.fixture(scope="module", params=[MODEL, EVEN_MODEL], ids=["ragged", "even"])

@@ -2,24 +2,20 @@
 
 import json
 import os
-import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from tests.e2e.choices import DEADLINE_SECONDS
+from tests.e2e.commands import run_cistern
 
 
 @pytest.fixture
 def bench(build_dir):
     def run(url, *flags, status=0, **env):
-        command = [build_dir / "bin" / "cistern", "bench", "--base-url", url, *map(str, flags)]
-        result = subprocess.run(
-            command, capture_output=True, text=True, timeout=DEADLINE_SECONDS, env=os.environ | env
-        )
-        assert result.returncode == status, result.stderr
-        return result
+        words = ["bench", "--base-url", url, *flags]
+        return run_cistern(build_dir, *words, status=status, env=os.environ | env)
 
     return run
 

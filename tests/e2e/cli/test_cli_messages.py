@@ -4,13 +4,12 @@ import json
 import os
 import re
 import socket
-import subprocess
+from functools import partial
 
 import pytest
 
-from tests.e2e.choices import DEADLINE_SECONDS
-from tests.e2e.loading.test_published_shapes import shape
-from tests.e2e.models import write_json
+from tests.e2e.commands import run_cistern
+from tests.e2e.models import shape, write_json
 
 # 70.6 billion parameters, so 131.4 GiB.
 LLAMA_70B = shape("llama", 128256, 8192, 28672, 80, 64, 8, max_position_embeddings=8192)
@@ -18,18 +17,8 @@ LLAMA_70B = shape("llama", 128256, 8192, 28672, 80, 64, 8, max_position_embeddin
 
 @pytest.fixture
 def cistern(build_dir):
-    def run(*words, status=0):
-        result = subprocess.run(
-            [build_dir / "bin" / "cistern", *map(str, words)],
-            env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"},
-            capture_output=True,
-            text=True,
-            timeout=DEADLINE_SECONDS,
-        )
-        assert result.returncode == status, result.stderr
-        return result
-
-    return run
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
+    return partial(run_cistern, build_dir, env=env)
 
 
 @pytest.fixture

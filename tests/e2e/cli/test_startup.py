@@ -5,10 +5,10 @@ import os
 import re
 import signal
 import socket
-import subprocess
 
 import pytest
 
+from tests.e2e.commands import run_cistern
 from tests.e2e.models import TinyModel, write_json
 from tests.e2e.server import wait_for
 
@@ -182,8 +182,7 @@ def test_missing_gpu_is_refused_in_one_line_before_the_model_is_looked_for(refus
 def test_plan_for_a_gpu_needs_none(build_dir, tmp_path):
     model = TinyModel(hidden_size=256).write(tmp_path)
     flags = ["--json", "--device", "cuda", "--gpu-memory", "3GiB"]
-    command = [build_dir / "bin" / "cistern", "plan", model, *flags]
-    result = subprocess.run(command, capture_output=True, text=True, env=without_gpus(), check=True)
+    result = run_cistern(build_dir, "plan", model, *flags, env=without_gpus())
     plan = json.loads(result.stdout)
     (device,) = plan["devices"]
     assert sum(device["parts"].values()) == device["total"] == 3 << 30

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-import torch
 from sentencepiece import SentencePieceProcessor
 
+from tests.e2e.checkpoints import TORCH_SHARDS, convert_to_torch
 from tests.e2e.client import GREEDY
-from tests.e2e.models import TinyModel, random_tokens, write_json
+from tests.e2e.models import TinyModel, random_tokens
 from tests.scheduler.text.tokenizer.sentencepiece_models import (
     UNUSED,
     as_json,
@@ -15,29 +15,6 @@ from tests.scheduler.text.tokenizer.sentencepiece_models import (
     train,
     write_model,
 )
-
-SHARDS = ["pytorch_model-00001-of-00002.bin", "pytorch_model-00002-of-00002.bin"]
-
-
-def convert_to_torch(folder, tied=False, sharded=True):
-    """Replaces the safetensors file. Each shard's tensors are views of one storage."""
-    from safetensors.torch import load_file
-
-    tensors = load_file(folder / "model.safetensors")
-    (folder / "model.safetensors").unlink()
-    if tied:
-        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
-    if not sharded:
-        torch.save(tensors, folder / "pytorch_model.bin")
-        return folder
-    weight_map = {name: SHARDS[index % 2] for index, name in enumerate(tensors)}
-    write_json(folder / "pytorch_model.bin.index.json", {"weight_map": weight_map})
-    for shard in SHARDS:
-        own = {name: tensor for name, tensor in tensors.items() if weight_map[name] == shard}
-        storage = torch.cat([tensor.flatten() for tensor in own.values()])
-        views = storage.split([tensor.numel() for tensor in own.values()])
-        torch.save({name: v.view(own[name].shape) for name, v in zip(own, views)}, folder / shard)
-    return folder
 
 
 @pytest.mark.parametrize(
@@ -64,7 +41,7 @@ def test_loading_torch_files_takes_no_more_than_the_loaded_model(serve, tmp_path
 
 
 def test_a_cut_or_missing_torch_shard_is_named(refusal, tmp_path):
-    shard = convert_to_torch(TinyModel().write(tmp_path)) / SHARDS[1]
+    shard = convert_to_torch(TinyModel().write(tmp_path)) / TORCH_SHARDS[1]
     shard.write_bytes(shard.read_bytes()[:50_000])
     assert f"{shard}: cut short" in refusal(tmp_path)
     shard.unlink()

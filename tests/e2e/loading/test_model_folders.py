@@ -1,15 +1,14 @@
 """Folders that training and conversion tools leave behind: each runs as meant, or is refused."""
 
 import json
-import subprocess
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from tests.e2e.answers.test_accuracy import F32_TOLERANCE, transcripts
+from tests.e2e.answers.transcripts import F32_TOLERANCE, transcripts
 from tests.e2e.checkpoints import save_checkpoint
-from tests.e2e.choices import DEADLINE_SECONDS
+from tests.e2e.commands import run_cistern
 from tests.e2e.models import TinyModel, random_tokens, write_json
 from tests.e2e.reference import Reference
 
@@ -37,10 +36,7 @@ def complaint(build_dir):
     """The line with which `cistern plan` refuses a model, after the checks that `serve` makes."""
 
     def run(model):
-        command = [build_dir / "bin" / "cistern", "plan", model, "--device", "cpu"]
-        result = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE_SECONDS)
-        assert result.returncode == 1, result.stdout
-        return result.stderr
+        return run_cistern(build_dir, "plan", model, "--device", "cpu", status=1).stderr
 
     return run
 

@@ -9,10 +9,10 @@ import grpc
 import psutil
 import pytest
 
+from tests.e2e.checkpoints import convert_to_torch
 from tests.e2e.choices import DEADLINE_SECONDS
 from tests.e2e.client import GREEDY, error_of, pb
 from tests.e2e.cuda_server import CUDA_MODEL
-from tests.e2e.loading.test_model_files import convert_to_torch
 from tests.e2e.models import TinyModel, write_json
 from tests.e2e.server import MIB, proc_number, wait_for
 

@@ -5,21 +5,8 @@ import subprocess
 
 import pytest
 
-from tests.e2e.models import write_json, write_tokenizer
+from tests.e2e.models import shape, write_json, write_tokenizer
 from tests.e2e.server import MIB
-
-
-def shape(family, vocab, hidden, mlp, layers, heads, kv_heads=None, **others):
-    sizes = {
-        "vocab_size": vocab,
-        "hidden_size": hidden,
-        "intermediate_size": mlp,
-        "num_hidden_layers": layers,
-        "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
-    }
-    given = {field: size for field, size in sizes.items() if size}
-    return {"model_type": family, "torch_dtype": "bfloat16", **given, **others}
 
 
 def longrope(num_pairs):

@@ -1,9 +1,8 @@
 """Web pages: which may call the server, by the headers that browsers send."""
 
-import subprocess
-
 import pytest
 
+from tests.e2e.commands import run_cistern
 from tests.e2e.credentials import ADMIN_KEY, KEY_A, Credentials
 from tests.e2e.endpoints import routes
 from tests.e2e.raw_http import CHAT, COMPLETIONS, RawConnection, head, post
@@ -120,7 +119,5 @@ def test_a_star_lets_any_page_generate_but_not_control(serve):
 
 @pytest.mark.parametrize(("origin", "cause"), [("localhost:3000", "scheme"), ("null", "any page")])
 def test_what_is_no_origin_stops_the_start(build_dir, origin, cause):
-    command = [build_dir / "bin" / "cistern", "serve", "--allowed-origins", origin, "/absent"]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 2
+    result = run_cistern(build_dir, "serve", "--allowed-origins", origin, "/absent", status=2)
     assert "--allowed-origins" in result.stderr and cause in result.stderr

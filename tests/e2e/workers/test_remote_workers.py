@@ -18,15 +18,12 @@ from tests.e2e.models import TinyModel, random_tokens
 from tests.e2e.reference import table
 from tests.e2e.remote_worker import TOKEN, RemoteWorker, worker_pb, write_token
 from tests.e2e.server import wait_for
+from tests.e2e.workers.answer import answer
 
 
 def free_address():
     with socket.create_server(("127.0.0.1", 0)) as holder:
         return f"127.0.0.1:{holder.getsockname()[1]}"
-
-
-def answer(server):
-    return server.client.generate("abc", max_tokens=20, **GREEDY)
 
 
 def test_late_worker_is_waited_for_and_a_dead_one_attached_again(start_worker, attach, serve):

@@ -9,7 +9,7 @@ import pytest
 from tests.e2e.choices import DEADLINE_SECONDS
 from tests.e2e.remote_worker import TOKEN, RemoteWorker, worker_pb
 from tests.e2e.server import MIB, proc_number
-from tests.e2e.workers.test_remote_workers import answer
+from tests.e2e.workers.answer import answer
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 MAX_WAITING = 256

@@ -11,7 +11,7 @@ from tests.e2e.choices import DEADLINE_SECONDS
 from tests.e2e.client import GREEDY, collect
 from tests.e2e.models import TinyModel
 from tests.e2e.server import wait_for
-from tests.e2e.workers.test_remote_workers import answer
+from tests.e2e.workers.answer import answer
 
 
 def point(link, target):

@@ -2,11 +2,10 @@
 
 import json
 import socket
-import subprocess
 
 import pytest
 
-from tests.e2e.choices import DEADLINE_SECONDS
+from tests.e2e.commands import run_cistern
 from tests.e2e.models import TinyModel
 from tests.e2e.server import Server
 from tests.scheduler.hub.driver import INDEX, NAME, contents, index_of
@@ -31,16 +30,7 @@ def run(build_dir, client):
 
     def run(command, *flags, model=MODEL, status=0):
         words = [command, model, "--device", "cpu", "--threads", "1", *COMMANDS[command], *flags]
-        result = subprocess.run(
-            [build_dir / "bin" / "cistern", *words],
-            cwd=client.home,
-            env=client.env,
-            capture_output=True,
-            text=True,
-            timeout=DEADLINE_SECONDS,
-        )
-        assert result.returncode == status, result.stderr
-        return result
+        return run_cistern(build_dir, *words, status=status, cwd=client.home, env=client.env)
 
     return run
 

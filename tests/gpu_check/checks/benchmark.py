@@ -14,11 +14,11 @@ import numpy as np
 from tests.e2e.models import TinyModel, random_tokens
 from tests.e2e.server import BLOCK_SIZE, MIB
 from tests.gpu_check.cases import Case, Decode, Meter, Mixed, Prefill, model_and_cases
+from tests.gpu_check.checks.memory import check_device_memory, planned_host_bytes
+from tests.gpu_check.checks.op_times import LEFT_OUT
 from tests.gpu_check.large_model import write_checkpoint
 from tests.gpu_check.load import Load, Request, run_load
 from tests.gpu_check.machine import Machine
-from tests.gpu_check.memory import check_device_memory, planned_host_bytes
-from tests.gpu_check.op_times import LEFT_OUT
 from tests.gpu_check.results import (
     Check,
     Figures,

@@ -4,12 +4,12 @@ import sys
 from collections.abc import Iterator
 
 from tests.e2e.models import random_tokens
-from tests.gpu_check.accuracy import score_ragged_prompts, with_heads
+from tests.gpu_check.checks.accuracy import score_ragged_prompts, with_heads
+from tests.gpu_check.checks.memory import check_device_memory
+from tests.gpu_check.checks.same_bits import compare_bits
 from tests.gpu_check.machine import Machine, output_of
-from tests.gpu_check.memory import check_device_memory
-from tests.gpu_check.reference import compare
+from tests.gpu_check.pytorch.reference import compare
 from tests.gpu_check.results import Check
-from tests.gpu_check.same_bits import compare_bits
 from tests.gpu_check.serving import GpuServer
 
 

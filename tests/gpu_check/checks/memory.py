@@ -29,7 +29,7 @@ def run_report(workload_name: str, machine: Machine) -> Iterator[Check]:
 
 
 def run_long_prompts(machine: Machine) -> Iterator[Check]:
-    from tests.gpu_check.reference import compare  # The other stages here need no PyTorch.
+    from tests.gpu_check.pytorch.reference import compare  # The other stages here need no PyTorch.
 
     model = _for_cuda(machine, reports.WIDE_VOCABULARY)
     scored: list[Scored] = []

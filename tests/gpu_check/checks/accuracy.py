@@ -10,7 +10,7 @@ from typing import Literal
 from tests.e2e.models import TinyModel, random_tokens
 from tests.e2e.reports import Scored
 from tests.gpu_check.machine import Machine
-from tests.gpu_check.reference import compare
+from tests.gpu_check.pytorch.reference import compare
 from tests.gpu_check.results import Check, attempt
 from tests.gpu_check.serving import GpuServer
 

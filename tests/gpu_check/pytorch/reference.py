@@ -10,9 +10,9 @@ from torch import Tensor
 from tests.e2e.reference import ROWS_PER_TILE, Reference, table
 from tests.e2e.reports import Scored
 from tests.gpu_check.machine import Machine
-from tests.gpu_check.plain_llama import PlainLlama
+from tests.gpu_check.pytorch.plain_llama import PlainLlama
+from tests.gpu_check.pytorch.torch_device import open_device
 from tests.gpu_check.results import Check, Figures, passed_if
-from tests.gpu_check.torch_device import open_device
 
 try:
     from transformers import LlamaForCausalLM, Qwen2ForCausalLM  # noqa: F401

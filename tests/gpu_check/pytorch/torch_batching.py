@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from tests.gpu_check.cases import Mixed
-from tests.gpu_check.torch_attention import Group
+from tests.gpu_check.pytorch.torch_attention import Group
 
 # A token's index in the text, its position in its sequence, and its place in the cache.
 Row = tuple[int, int, int]

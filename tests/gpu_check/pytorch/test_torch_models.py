@@ -21,8 +21,8 @@ def baseline(tmp_path_factory):
     """The benchmark's runner in fp32, and transformers on the same checkpoint."""
     import torch
 
-    from tests.gpu_check.baseline import Runner
-    from tests.gpu_check.torch_llama import TorchLlama
+    from tests.gpu_check.checks.baseline import Runner
+    from tests.gpu_check.pytorch.torch_llama import TorchLlama
 
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -35,7 +35,7 @@ def baseline(tmp_path_factory):
 def test_plain_llama_agrees_with_transformers(tmp_path, model):
     import torch
 
-    from tests.gpu_check.plain_llama import PlainLlama
+    from tests.gpu_check.pytorch.plain_llama import PlainLlama
 
     tokens = torch.tensor([random_tokens(20, seed) for seed in range(2)])
     expected = transformers_logits(model.write(tmp_path))(tokens)
@@ -44,7 +44,7 @@ def test_plain_llama_agrees_with_transformers(tmp_path, model):
 
 
 def test_baseline_answers_a_mixed_load_as_transformers_does(baseline):
-    from tests.gpu_check.torch_batching import mixed_steps, spans_of
+    from tests.gpu_check.pytorch.torch_batching import mixed_steps, spans_of
 
     runner, logits_of = baseline
     case = Mixed(streams=3, num_requests=10, prompt_lengths=(2, 7, 20), answer_lengths=range(1, 9))
@@ -62,9 +62,9 @@ def test_baseline_answers_a_mixed_load_as_transformers_does(baseline):
 def test_baseline_goes_on_from_its_cache_with_the_logits_of_transformers(
     baseline, monkeypatch, new_tokens
 ):
-    from tests.gpu_check import torch_llama
-    from tests.gpu_check.torch_attention import Group
-    from tests.gpu_check.torch_batching import Step, uniform_step
+    from tests.gpu_check.pytorch import torch_llama
+    from tests.gpu_check.pytorch.torch_attention import Group
+    from tests.gpu_check.pytorch.torch_batching import Step, uniform_step
 
     runner, logits_of = baseline
     text = runner.random_text(3 * 21)
@@ -83,7 +83,7 @@ def test_baseline_goes_on_from_its_cache_with_the_logits_of_transformers(
 def test_attention_that_is_fast_but_wrong_is_not_chosen(monkeypatch):
     import torch
 
-    from tests.gpu_check import torch_attention
+    from tests.gpu_check.pytorch import torch_attention
 
     group = torch_attention.Group(sequences=2, new_tokens=6, context=6)
     kernels = {"wrong": lambda q, *_: q, **torch_attention.candidates(group)}
@@ -96,7 +96,7 @@ def test_attention_that_is_fast_but_wrong_is_not_chosen(monkeypatch):
 def test_top_p_draws_from_the_fewest_tokens_that_reach_it():
     import torch
 
-    from tests.gpu_check.torch_llama import sample
+    from tests.gpu_check.pytorch.torch_llama import sample
 
     torch.manual_seed(0)
     logits = torch.tensor([0.15, 0.5, 0.05, 0.3]).log().expand(20_000, -1)

@@ -10,14 +10,20 @@ from torch import Tensor
 
 from tests.e2e.models import TinyModel
 from tests.gpu_check.cases import Case, Decode, Meter, Mixed, Prefill, model_and_cases
+from tests.gpu_check.checks.op_times import LEFT_OUT
 from tests.gpu_check.large_model import kv_size, write_checkpoint
 from tests.gpu_check.machine import Machine
-from tests.gpu_check.op_times import LEFT_OUT
+from tests.gpu_check.pytorch.torch_attention import Choice, Group, choose
+from tests.gpu_check.pytorch.torch_batching import Step, mixed_steps, spans_of, uniform_step
+from tests.gpu_check.pytorch.torch_device import (
+    Work,
+    open_device,
+    recorded,
+    seconds_of,
+    steady_seconds,
+)
+from tests.gpu_check.pytorch.torch_llama import TorchLlama
 from tests.gpu_check.results import Check, Figures, Outcome, Unavailable, attempt
-from tests.gpu_check.torch_attention import Choice, Group, choose
-from tests.gpu_check.torch_batching import Step, mixed_steps, spans_of, uniform_step
-from tests.gpu_check.torch_device import Work, open_device, recorded, seconds_of, steady_seconds
-from tests.gpu_check.torch_llama import TorchLlama
 
 _BYTES_BESIDE_THE_CACHE = 22 << 30  # The weights, and the activations of the longest prefill.
 _TRIAL_LAYERS = 4

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from tests.gpu_check.torch_device import recorded, steady_seconds
+from tests.gpu_check.pytorch.torch_device import recorded, steady_seconds
 
 # Queries, keys, values, and for a ragged group each sequence's length in int32.
 Inputs = tuple[Tensor, Tensor, Tensor, Tensor | None]

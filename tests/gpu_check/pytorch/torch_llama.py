@@ -11,7 +11,7 @@ from torch.nn.functional import linear, silu
 
 from tests.e2e.models import TinyModel
 from tests.gpu_check.large_model import WEIGHTS_FILE
-from tests.gpu_check.torch_attention import Group, Inputs, Kernel
+from tests.gpu_check.pytorch.torch_attention import Group, Inputs, Kernel
 
 _NORM_EPSILON = 1e-5
 
