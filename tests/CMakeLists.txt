@@ -18,3 +18,9 @@ add_subdirectory(scheduler)
 add_subdirectory(simulation)
 add_subdirectory(bench)
 add_subdirectory(fuzz)
+
+# What `./run test quick` runs. The kernels on imitated CPUs would double its time.
+get_target_property(quick_programs unit_tests MANUALLY_ADDED_DEPENDENCIES)
+list(REMOVE_ITEM quick_programs imitated_kernels_test)
+add_custom_target(quick_tests)
+add_dependencies(quick_tests cistern cistern-worker ${quick_programs})

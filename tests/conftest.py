@@ -22,9 +22,20 @@ REAL_MODEL_FILES = [
 
 
 def pytest_configure():
-    """Under nohup, children would inherit an ignored SIGHUP. A handler is not inherited."""
+    # Tests run side by side, so the thread pools of torch, numpy and tokenizers would only spin.
+    for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"):
+        os.environ.setdefault(name, "1")
+    # Under nohup, children would inherit an ignored SIGHUP. A handler is not inherited.
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
         signal.signal(signal.SIGHUP, lambda *_: None)
+    # The same goes for SIGINT, in a script's background job.
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_modifyitems(items):
+    """Starts the long files first, so that no process is left to run one alone at the end."""
+    items.sort(key=lambda item: item.get_closest_marker("long") is None)
 
 
 @pytest.fixture(scope="session")

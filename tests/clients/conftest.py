@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -9,6 +10,7 @@ import zipfile
 import pytest
 
 from tests.clients.programs import PACKAGE, Program
+from tests.conftest import REPOSITORY
 from tests.e2e.conftest import secrets, serve, tiny_model_dir  # noqa: F401
 from tests.e2e.models import TinyModel
 from tests.e2e.server import Server
@@ -20,9 +22,13 @@ LONG_CONTEXT = 32768
 @pytest.fixture(scope="session")
 def site_dir(tmp_path_factory):
     """A folder with the wheel unpacked in it."""
+    # Building writes into the package's source, so each pytest process builds from its own copy.
+    copy = tmp_path_factory.mktemp("source")
+    shutil.copytree(REPOSITORY / "proto", copy / "proto")
+    source = shutil.copytree(PACKAGE, copy / PACKAGE.relative_to(REPOSITORY))
     folder = tmp_path_factory.mktemp("site")
     command = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "-d", folder]
-    subprocess.run(command, cwd=PACKAGE, check=True)
+    subprocess.run(command, cwd=source, check=True)
     (wheel,) = folder.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(folder)
@@ -43,7 +49,7 @@ def no_key_from_the_environment(monkeypatch):
     monkeypatch.delenv("CISTERN_API_KEY", raising=False)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def server(build_dir, tmp_path_factory):
     """Shared: leave it awake."""
     model = TinyModel(context=LONG_CONTEXT).write(tmp_path_factory.mktemp("long"))

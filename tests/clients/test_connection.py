@@ -7,6 +7,7 @@ import pytest
 
 from tests.clients.programs import ENDLESS
 from tests.e2e.models import random_tokens
+from tests.e2e.ports import reserve_port
 from tests.e2e.relay import Relay
 from tests.e2e.server import wait_for
 
@@ -82,7 +83,8 @@ def test_a_lost_connection_repeats_a_call_but_fails_a_stream_that_has_begun(cist
 
 
 def test_a_batch_outlasts_a_restart_of_the_server(cistern, serve):
-    first = serve()
+    port = reserve_port()
+    first = serve("--grpc-port", port)
     prompts = [random_tokens(4, seed) for seed in range(20)]
     expected = [first.client.generate(prompt, **GREEDY).tokens for prompt in prompts]
     with (
@@ -93,12 +95,12 @@ def test_a_batch_outlasts_a_restart_of_the_server(cistern, serve):
         batch = threads.submit(client, prompts, **GREEDY)
         with pytest.raises(cistern.UnavailableError):
             client.status()
-        serve("--grpc-port", first.grpc_address.rpartition(":")[2])
+        serve("--grpc-port", port)
         assert [result["token_ids"] for result in batch.result()] == expected
 
 
 def test_a_server_that_stays_away_fails_a_batch_even_under_keep_going(cistern, serve):
-    server = serve()
+    server = serve("--grpc-port", reserve_port())
     with cistern.connect(server.grpc_address, reconnect_timeout=0.3) as client:
         server.stop()
         with pytest.raises(cistern.UnavailableError, match="no gRPC server answers") as raised:

@@ -7,6 +7,7 @@ import sqlite3
 import pytest
 
 from tests.e2e.models import TinyModel, random_tokens
+from tests.e2e.ports import reserve_port
 
 SHORT = {"temperature": 0, "max_tokens": 2, "progress": False}
 
@@ -122,13 +123,13 @@ def test_keep_going_covers_an_option_that_the_server_refuses_for_every_prompt(cl
 def test_a_map_never_mixes_the_answers_of_two_models(cistern, serve, tmp_path):
     weights = TinyModel().weights()
     weights["model.embed_tokens.weight"][100:110] *= -1
-    first = serve()
+    port = reserve_port()
+    first = serve("--grpc-port", port)
     with cistern.connect(first.grpc_address) as client:
         identity = client.info()["identity"]
         results = client.map(["a", "b"], window=1, keep_going=True, **SHORT)
         next(results)
         first.stop()
-        port = first.grpc_address.rpartition(":")[2]
         serve("--grpc-port", port, model=TinyModel().write(tmp_path, weights))
         with pytest.raises(cistern.Error, match="another model") as raised:
             next(results)

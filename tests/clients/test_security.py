@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.e2e.credentials import ADMIN_KEY, KEY_A, Credentials, certify
+from tests.e2e.ports import reserve_port
 from tests.e2e.server import wait_for
 
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
@@ -82,7 +83,8 @@ def test_mutual_tls_needs_a_signed_certificate(cistern, serve, secrets):
 
 
 def test_a_draining_server_finishes_a_stream_and_its_successor_gets_the_rest(cistern, serve):
-    first = serve("--drain-timeout", 300)
+    port = reserve_port()
+    first = serve("--grpc-port", port, "--drain-timeout", 300)
     expected = first.client.generate("a", **GREEDY).tokens
     first.wait_until_idle()
     with (
@@ -98,5 +100,5 @@ def test_a_draining_server_finishes_a_stream_and_its_successor_gets_the_rest(cis
         assert [token for chunk in stream for token in chunk["token_ids"]] == expected
         first.process.wait()
         assert not later.done()
-        serve("--grpc-port", first.grpc_address.rpartition(":")[2])
+        serve("--grpc-port", port)
         assert later.result()["token_ids"] == expected

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from tests.e2e.choices import DEADLINE_SECONDS
+from tests.e2e.ports import reserve_port
 
 # Every name under .example is loopback, and no other name resolves.
 RESOLVER_RULES = "MAP *.example 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
@@ -73,7 +74,7 @@ class Site:
                 self.end_headers()
                 self.wfile.write(text.encode())
 
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self._server = ThreadingHTTPServer(("127.0.0.1", reserve_port()), Handler)
         self.port = self._server.server_port
 
     def __enter__(self) -> Self:

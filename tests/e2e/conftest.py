@@ -1,4 +1,8 @@
-"""Models and servers for the end-to-end tests."""
+"""Models and servers for the end-to-end tests.
+
+The tests of one file share a server, but files do not. Which files run before another in the same
+process differs from run to run, and so would the server's cache, counters and log.
+"""
 
 from contextlib import ExitStack
 
@@ -17,7 +21,7 @@ def tiny_model_dir(tmp_path_factory):
     return TinyModel().write(tmp_path_factory.mktemp("tiny"))
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def tiny_server(build_dir, tiny_model_dir):
     """Shared: leave it awake. Its pool holds one context, so one request can need all of it."""
     flags = ("--served-model-name", "tiny", "--kv-cache-tokens", TinyModel.context, "--threads", 1)
@@ -25,7 +29,7 @@ def tiny_server(build_dir, tiny_model_dir):
         yield server
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def real_server(build_dir, real_model_dir):
     """Shared, and slow to fill: use wait_until_idle rather than wait_until_clean."""
     flags = ("--served-model-name", "real", "--kv-cache-tokens", 4096)
@@ -96,7 +100,7 @@ def cuda_model_dir(build_dir, tmp_path_factory):
     return CUDA_MODEL.write(tmp_path_factory.mktemp("cuda"))
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def cuda_server(build_dir, cuda_model_dir):
     """On the simulator, with graphs. Shared: leave it awake."""
     with CudaServer(build_dir, cuda_model_dir) as server:

@@ -14,6 +14,7 @@ from tests.e2e.choices import DEADLINE_SECONDS
 from tests.e2e.client import GREEDY, error_of, pb
 from tests.e2e.cuda_server import CUDA_MODEL
 from tests.e2e.models import TinyModel, write_json
+from tests.e2e.ports import reserve_address
 from tests.e2e.server import MIB, proc_number, wait_for
 
 # These rows lie between the samples that a quick look at the file takes.
@@ -78,7 +79,7 @@ def test_server_recovers_once_the_old_weights_are_back(serve, tmp_path):
 
 
 def test_remote_rank_that_comes_back_with_other_weights_is_refused(start_worker, attach, tmp_path):
-    workers = [start_worker(), start_worker()]
+    workers = [start_worker(listen=reserve_address()) for _ in range(2)]
     server = attach(workers, model=TinyModel().write(tmp_path))
     before = answer(server)
     write_tuned(TinyModel(), tmp_path)  # The rows are rank 0's.

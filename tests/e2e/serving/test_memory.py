@@ -3,7 +3,7 @@
 import resource
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import grpc
 import pytest
@@ -28,7 +28,7 @@ def test_report_at_a_tenth_stays_flat_and_under_the_plan(
     build_dir, tmp_path, report, record_property
 ):
     measured = report.measure(build_dir, tmp_path, scale=0.1)
-    record_property("measured", measured)
+    record_property("measured", asdict(measured))
     assert report.holds(measured), measured
     assert abs(measured.drift_bytes) < 4 * MIB, "a leak shows less in a tenth of the load"
 

@@ -3,7 +3,6 @@
 import platform
 import re
 import signal
-import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,19 +14,15 @@ from tests.e2e.client import GREEDY, collect
 from tests.e2e.cuda_server import cuda_flags, simulator_reports
 from tests.e2e.live_streams import POOL_TOKENS, live_streams, undisturbed
 from tests.e2e.models import TinyModel, random_tokens
+from tests.e2e.ports import reserve_address
 from tests.e2e.reference import table
 from tests.e2e.remote_worker import TOKEN, RemoteWorker, worker_pb, write_token
 from tests.e2e.server import wait_for
 from tests.e2e.workers.answer import answer
 
 
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as holder:
-        return f"127.0.0.1:{holder.getsockname()[1]}"
-
-
 def test_late_worker_is_waited_for_and_a_dead_one_attached_again(start_worker, attach, serve):
-    first, late_address = start_worker(), free_address()
+    first, late_address = start_worker(), reserve_address()
     with ThreadPoolExecutor(1) as pool:
         starting = pool.submit(attach, [first, late_address], "--kv-cache-tokens", POOL_TOKENS)
         with pytest.raises(TimeoutError):
@@ -50,7 +45,7 @@ def test_late_worker_is_waited_for_and_a_dead_one_attached_again(start_worker, a
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it emulates an old x86-64 CPU")
 def test_rank_that_comes_back_on_an_older_cpu_serves_and_is_warned_of(start_worker, attach):
-    workers = [start_worker(), start_worker()]
+    workers = [start_worker(), start_worker(listen=reserve_address())]
     server = attach(workers)
     request = {"prompt": random_tokens(40, 0), "max_tokens": 0, "prompt_logprobs": {}}
     before = server.client.generate(**request)
@@ -112,7 +107,7 @@ def start_on_gpu(build_dir, start_worker):
 
 
 def test_worker_whose_gpu_fails_exits_with_1_to_be_replaced(cuda_model_dir, start_on_gpu, attach):
-    failing = start_on_gpu(0, "GPUSIM_FAIL=cudaGraphLaunch:8")
+    failing = start_on_gpu(0, "GPUSIM_FAIL=cudaGraphLaunch:8", listen=reserve_address())
     server = attach([failing], *CUDA_FLAGS, model=cuda_model_dir)
     call = server.client.start("a", max_tokens=12, **GREEDY)
     assert failing.process.wait(DEADLINE_SECONDS) == 1
@@ -124,7 +119,7 @@ def test_worker_whose_gpu_fails_exits_with_1_to_be_replaced(cuda_model_dir, star
 def test_gpu_that_waits_for_a_killed_rank_lives_and_joins_the_next(
     cuda_model_dir, start_on_gpu, attach
 ):
-    survivor, doomed = start_on_gpu(0), start_on_gpu(1)
+    survivor, doomed = start_on_gpu(0), start_on_gpu(1, listen=reserve_address())
     server = attach([survivor, doomed], *CUDA_FLAGS, model=cuda_model_dir)
     fields = {"max_tokens": 4, "logprobs": 2, **GREEDY}
     expected = server.client.generate("a", **fields)
