@@ -15,7 +15,8 @@
 
 namespace cistern::gpusim {
 
-// A bug in the program, or something that the simulator lacks. It is reported, and sticks.
+// A bug in the program, or something that the simulator lacks. It is reported, and becomes a sticky
+// CUDA error.
 struct Fault : std::exception {
   Fault(cudaError_t error, std::string text) : code(error), message(std::move(text)) {}
 
@@ -23,7 +24,7 @@ struct Fault : std::exception {
   std::string message;
 };
 
-// An error that a correct program can meet and outlive, such as a lack of memory.
+// An error that a correct program can recover from, such as running out of memory.
 struct Refusal : std::exception {
   explicit Refusal(cudaError_t error) : code(error) {}
 

@@ -1,4 +1,5 @@
-// The 16-bit floating-point formats, as bit patterns. Written apart from the product's conversions.
+// The 16-bit floating-point formats, as bit patterns. They share no code with Cistern's
+// conversions.
 
 #pragma once
 
@@ -8,7 +9,7 @@
 
 namespace cistern::gpusim {
 
-// What a GPU makes of any NaN that it narrows, in both formats.
+// A GPU converts every NaN to these bits, in both formats.
 inline constexpr uint32_t kHalfNan = 0x7fff;
 
 // These two ignore the upper 16 bits, and have no branches so that loops of them vectorise.

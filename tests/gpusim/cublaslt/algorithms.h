@@ -1,4 +1,4 @@
-// Which products there are algorithms for, and which the heuristic prefers.
+// The simulated matmul algorithms, and the heuristic that ranks them.
 
 #pragma once
 
@@ -12,7 +12,7 @@
 
 namespace cistern::gpusim {
 
-// What the addresses of A, B, C and D are multiples of.
+// The alignment in bytes of the addresses of A, B, C and D.
 using Alignments = std::array<uint32_t, 4>;
 
 // The defaults are cuBLASLt's.
@@ -34,10 +34,11 @@ struct Problem {
 
 // What a cublasLtMatmulAlgo_t holds.
 struct Algorithm {
-  // It serves other shapes than the one it was chosen for, but not other types or worse strides.
+  // An algorithm works for any shape, but only for its own types and for strides aligned as it
+  // needs.
   bool Serves(const Problem& problem) const;
   uint64_t WorkspaceBytes(const Problem& problem) const;
-  // The same for algorithms that would share their code on a GPU.
+  // Algorithms that would share their code on a GPU have the same id.
   int id() const;
   bool IsFirstForManyColumns() const { return summation.splits == 1 && !summation.backwards; }
 

@@ -117,7 +117,8 @@ struct Product {
   }
 
   void Run(Device& device) const {
-    // It grows with the logarithm of the column count, in steps that a bf16 can show.
+    // The planted error grows with the logarithm of the column count, in steps large enough for
+    // bf16.
     const int steps = std::bit_width(static_cast<uint64_t>(problem.d.columns - 1));
     const bool broken = device.settings.break_gemm ||
                         (device.settings.break_first_gemm && algorithm.IsFirstForManyColumns());

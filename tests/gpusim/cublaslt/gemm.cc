@@ -18,7 +18,7 @@ using Vector [[gnu::vector_size(kWidth * sizeof(float))]] = float;
 constexpr int kTile = 8;
 using Sums = std::array<float, kTile>;
 
-// Widens a column. What follows it in `out` stays zero.
+// Converts a column to f32. The rest of `out` stays zero.
 void ReadColumn(GlobalMemory& memory, const Matrix& matrix, int64_t column, float* out) {
   const int64_t rows = matrix.layout.rows;
   const auto* halves = reinterpret_cast<const uint16_t*>(

@@ -24,7 +24,7 @@ struct alignas(64) Row {
 // The index of a register's first row.
 using Reg = uint32_t;
 
-// The rows that every program starts with. Those of a vector are followed by its y and z.
+// The rows that every program starts with. A vector's constant names its x row; y and z follow.
 inline constexpr Reg kSink = 0;  // Two rows that nothing reads.
 inline constexpr Reg kThreadIndex = 2;
 inline constexpr Reg kBlockSize = 5;

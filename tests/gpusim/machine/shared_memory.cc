@@ -17,7 +17,8 @@ namespace {
 
 void SharedMemory::BeginLaunch(const Program& program, uint32_t dynamic_bytes) {
   program_ = &program;
-  // Histories of earlier launches are simply old, until the clock is about to wrap.
+  // Accesses from earlier launches are too old to race, so they are cleared only before the clock
+  // wraps.
   if (now_ >= 1u << 31) {
     now_ = 0;
     cells_.clear();
@@ -123,7 +124,7 @@ void SharedMemory::CheckWrite(uint32_t address, uint32_t size, const void* value
   bool joined = false;
   ForEachCell(address, size, Access::kWrite, [&](Cell& cell) {
     if (!HappenedBefore(cell.reads, who)) ReportRace(address, Access::kWrite, cell.reads, "read");
-    // Threads that all raise one flag do no harm, in whatever order.
+    // Threads that write the same value, as when setting a flag, do not race.
     if (value != nullptr && cell.writes.kind == Kind::kPlain && !HappenedBefore(cell.writes, who) &&
         std::memcmp(&bytes_[address], value, size) == 0) {
       Join(cell.writes, who, kind);

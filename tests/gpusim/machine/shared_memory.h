@@ -30,7 +30,7 @@ class SharedMemory {
   void SyncWarp(int warp, LaneMask lanes, bool whole_warp);
 
   // Each access must be aligned to its size: a power of two, at most 16.
-  // Nearly all come a barrier after the last that matters, and those are settled here, inline.
+  // Usually a barrier separates it from any conflicting access. That fast path is inline.
   const std::byte* Read(uint32_t address, uint32_t size, Accessor who) {
     Cell* cell = ExactCell(address, size);
     if (cell != nullptr && IsSettled(cell->writes) && cell->writes.time >= block_began_) {
@@ -47,7 +47,7 @@ class SharedMemory {
 
   std::byte* Update(uint32_t address, uint32_t size, Accessor who);
 
-  // Between these two, nothing may touch the bytes. After them, `who` has just written the bytes.
+  // A cp.async. Nothing may touch the bytes until EndCopy, which counts as a write by `who`.
   std::byte* BeginCopy(uint32_t address, uint32_t size, Accessor who) {
     return Overwrite(address, size, nullptr, who, Kind::kCopying);
   }

@@ -41,7 +41,7 @@ LaneMask Members(Warp& warp, const Instruction& instruction, LaneMask lanes) {
   return members;
 }
 
-// Executes an instruction that decides where or when the lanes go on.
+// Executes a control-flow instruction: a branch, an exit or a synchronisation.
 void Steer(Warp& warp, const Instruction& instruction, Path path) {
   const LaneMask lanes = Guarded(warp, instruction, path.lanes);
   Add(warp, {path.pc + 1, path.lanes & ~lanes});
@@ -62,7 +62,7 @@ void Steer(Warp& warp, const Instruction& instruction, Path path) {
   }
 }
 
-// Runs a path until it has to be steered or it catches up with another.
+// Runs a path until its next control-flow instruction, or until it catches up with another path.
 void Advance(Warp& warp, Path path) {
   const std::vector<Instruction>& code = warp.environment->program.code;
   int64_t meeting = std::ssize(code);

@@ -51,7 +51,7 @@ size_t BytesOf(ncclDataType_t type) {
   return 4;
 }
 
-// What every rank must agree on. It leads each message.
+// The header of each message, on which every rank must agree.
 struct Signature {
   friend bool operator==(const Signature&, const Signature&) = default;
 
@@ -89,7 +89,7 @@ class Collective {
     if (!std::exchange(sent_, true)) {
       Mesh::Message message(sizeof(Signature) + signature_.bytes());
       std::memcpy(message.data(), &signature_, sizeof(Signature));
-      // A sum needs written terms. A gather only copies.
+      // A sum must not read unwritten bytes. A gather only copies, so it may.
       if (signature_.reduces != 0) memory_.Read(from_, signature_.bytes());
       memory_.Download(&message[sizeof(Signature)], from_, signature_.bytes());
       group_->mesh->Send(message);
@@ -120,7 +120,7 @@ class Collective {
   }
 
  private:
-  // As in a ring, each stretch of the message starts its round at another rank.
+  // As in a ring all-reduce, each chunk of the message is summed starting from a different rank.
   void Reduce(const std::vector<Mesh::Message>& parts, std::byte* out) const {
     const size_t size = BytesOf(signature_.type);
     for (size_t i = 0; i < signature_.count; ++i) {

@@ -30,7 +30,7 @@ void Append(Mesh::Message& to, std::span<const std::byte> bytes) {
   to.insert(to.end(), bytes.begin(), bytes.end());
 }
 
-// Of the first message, if all of it is there.
+// The length of the first message, if all of it has arrived.
 std::optional<size_t> WholeLength(const Mesh::Message& inbox) {
   size_t length = 0;
   if (inbox.size() < sizeof(length)) return std::nullopt;

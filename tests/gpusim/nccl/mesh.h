@@ -23,7 +23,7 @@ class Mesh {
   // To every rank, this one included.
   void Send(std::span<const std::byte> message);
 
-  // The next message from each rank, once all are here and this rank's own has left.
+  // The next message from each rank, once all have arrived and this rank's own has been sent.
   std::optional<std::vector<Message>> Receive();
 
   // Whether a rank hung up while a message to or from it was due.

@@ -14,7 +14,7 @@ namespace cistern::gpusim {
 namespace {
 
 constexpr uint32_t kSharedGapBytes = 1024;
-// Stands for the address of dynamic shared memory, until all that comes before it is known.
+// A placeholder for the address of dynamic shared memory, until the static variables are laid out.
 constexpr uint64_t kDynamicShared = std::numeric_limits<uint64_t>::max();
 
 std::optional<Reg> SpecialRegister(std::string_view name) {
@@ -173,7 +173,7 @@ void Decoder::Declare(const Declaration& variable) {
   } else if (variable.size == 0) {
     address = kDynamicShared;
   } else {
-    // No better aligned than it asked to be.
+    // The variable gets only the alignment that it declares, so code that assumes more is caught.
     address = RoundUp(shared_end_ + kSharedGapBytes, kSharedGapBytes) +
               variable.alignment % kSharedGapBytes;
     shared_end_ = address + variable.size;

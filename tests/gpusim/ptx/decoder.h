@@ -81,7 +81,7 @@ class Decoder {
   Instruction blank_;  // With the guard and the location of the statement.
 };
 
-// Each decodes the statement if it knows the opcode, and throws if it then cannot.
+// Each returns false for an opcode that is not its own, and throws if it cannot decode one that is.
 bool DecodeAsyncCopy(Decoder& decoder, Statement& statement);
 bool DecodeControl(Decoder& decoder, Statement& statement);
 bool DecodeConversion(Decoder& decoder, Statement& statement);

@@ -15,7 +15,7 @@
 namespace cistern::gpusim {
 namespace {
 
-// A number beats NaN, and -0 is less than +0.
+// If one operand is NaN, the result is the other. -0 is less than +0.
 template <typename T>
 T Minimum(T a, T b) {
   return std::isnan(b) || a < b || (a == b && std::signbit(a)) ? a : b;
@@ -23,7 +23,7 @@ T Minimum(T a, T b) {
 
 // Unlike std::exp2, this vectorises.
 [[gnu::always_inline]] inline float Exp2(float x) {
-  // Results that would be zero are set apart, since a CPU is slow to underflow.
+  // Results that would be zero are handled separately, since underflow is slow on a CPU.
   const bool vanishes = x < -150;
   const float clamped = x >= -150 ? (x < 128 ? x : 128) : 0;
   const float whole = std::nearbyint(clamped);

@@ -23,7 +23,7 @@ constexpr Handler kCompare = Lanewise([](T a, T b, uint32_t accepted) {
 });
 
 uint32_t TakeRelations(Statement& statement) {
-  // Each name stands at the position whose bits are its relations.
+  // A name's index is the bit mask of the relations that it accepts.
   const int relations = statement.TakeOneOf({"", "lt", "eq", "le", "gt", "ne", "ge", "num", "nan",
                                              "ltu", "equ", "leu", "gtu", "neu", "geu"});
   if (relations > 0) return relations;

@@ -19,7 +19,7 @@ class Allocator {
  public:
   Allocator(const Settings& settings, GlobalMemory& memory, Counters& counters);
 
-  // The neighbour takes its share once this process has run a product.
+  // Another process takes GPUSIM_NEIGHBOUR bytes once this one has run a matrix product.
   uint64_t free_bytes() const {
     const uint64_t used =
         counters_.device_bytes + (counters_.gemms > 0 ? settings_.neighbour_bytes : 0);

@@ -13,7 +13,7 @@ static_assert(CUDART_VERSION / 1000 == 13, "The launch protocol and fat binary a
 
 namespace cistern::gpusim {
 
-// Call, which also leaves an error for cudaGetLastError.
+// Like Call, but also records an error for cudaGetLastError.
 cudaError_t RuntimeCall(std::string_view function, absl::FunctionRef<void(Device&)> body);
 
 const char* ErrorName(cudaError_t error);

@@ -47,12 +47,12 @@ struct Device {
   std::set<std::string> loaded;
 };
 
-// Runs the body of an API function, with other threads kept out, unless an error has stuck or
+// Runs the body of an API function under the device's lock, unless there is a sticky error or
 // GPUSIM_FAIL says that this call fails. Reports a Fault from the body, and returns its code or a
 // Refusal's.
 cudaError_t Call(std::string_view function, absl::FunctionRef<void(Device&)> body);
 
-// The Fault that stuck, or cudaSuccess.
+// The sticky error, or cudaSuccess.
 cudaError_t StickyError();
 
 // Forgets the device and its error. The next call makes a new one.

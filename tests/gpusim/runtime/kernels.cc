@@ -90,7 +90,8 @@ void Kernels::CheckLimits(const Kernel& kernel, const Dimensions& grid, const Di
     Fail(cudaErrorInvalidConfiguration, kernel.name, ": a block has ", num_threads,
          " threads, and the limit is ", kernel.program.max_threads);
   }
-  // Registers are handed out eight at a time, to warps in fours.
+  // A GPU rounds a thread's registers up to a multiple of eight, and a block's warps to one of
+  // four.
   if (RoundUp(kernel.num_registers, 8) * RoundUp(num_threads, 4 * kWarpSize) > kRegistersPerBlock) {
     Fail(cudaErrorLaunchOutOfResources, kernel.name, ": there are too few registers for ",
          num_threads, " threads with ", kernel.num_registers, " each");

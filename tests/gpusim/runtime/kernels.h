@@ -22,7 +22,7 @@ inline constexpr int kRegistersPerBlock = 64 << 10;
 inline constexpr int kDefaultSharedBytes = 48 << 10;
 inline constexpr int kMaxSharedBytes = 99 << 10;
 
-// Notes which kernel a host function stands for. The program does this before `main`, for good.
+// Records which kernel a host function launches. This happens before `main`, and outlasts a reset.
 void RegisterKernel(const void* host_function, const void* fat_binary, const char* mangled_name);
 
 // A device's kernels, each known by its host function and decoded when it is first needed.

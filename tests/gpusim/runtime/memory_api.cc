@@ -152,7 +152,7 @@ cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t size, cudaM
   });
 }
 
-// This is as asynchronous as the next.
+// Despite its name, cudaMemset is as asynchronous as cudaMemsetAsync.
 cudaError_t cudaMemset(void* target, int value, size_t size) {
   return RuntimeCall(__func__,
                      [&](Device& device) { EnqueueFill(device, target, value, size, nullptr); });

@@ -101,7 +101,7 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
     device.graphs[device.next_graph_handle] = device.streams.EndCapture(stream);
     *graph = std::bit_cast<cudaGraph_t>(device.next_graph_handle++);
   });
-  // A capture ends even if the call fails, as one does that GPUSIM_FAIL names.
+  // The capture ends even if GPUSIM_FAIL makes this call fail.
   if (error != cudaSuccess) Call("", [&](Device& device) { device.streams.EndCapture(stream); });
   return error;
 }

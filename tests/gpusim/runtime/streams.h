@@ -38,14 +38,14 @@ class Streams {
 
   // Queues the work, or records it if the stream is being captured.
   void Enqueue(cudaStream_t handle, Work work);
-  // Throws if a real launch would have blocked for as long as another process takes.
+  // Throws if a real launch would block until another process acts.
   void CheckBacklog(cudaStream_t handle);
-  // Throws if loading something, which may wait for the whole device, would do so.
+  // Throws if loading code, which may wait for the whole device, would block in that way.
   void CheckMayLoad(std::string_view what) const;
   void Wait(cudaStream_t handle);
   void WaitForAll();
   bool IsIdle(cudaStream_t handle);
-  // Says no the first time after new work, so that polling loops go round. Then runs all that is
+  // Returns false the first time after new work, to exercise polling loops. Then runs all that is
   // ready.
   bool Poll(cudaStream_t handle);
 
@@ -69,7 +69,7 @@ class Streams {
   };
 
   struct Stream {
-    bool blocking = true;  // Whether it takes turns with the default stream.
+    bool blocking = true;  // Whether it synchronises with the default stream.
     bool polled = false;
     std::deque<Queued> queue;
     std::optional<Capture> capture;
