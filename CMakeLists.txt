@@ -28,3 +28,8 @@ if(CISTERN_TESTS OR CISTERN_FUZZ)
   enable_testing()
   add_subdirectory(tests)
 endif()
+
+if(CISTERN_SANITIZE)
+  include(cmake/unity.cmake)
+  cistern_group_sources(${PROJECT_SOURCE_DIR})
+endif()

@@ -1,4 +1,5 @@
-# Most of a small file's compile time goes to other people's headers, so those are compiled once.
+# Most of a small file's compile time goes to standard and third-party headers, so those are
+# compiled once.
 
 set(common_headers
   <algorithm> <array> <bit> <charconv> <chrono> <cmath> <condition_variable> <deque> <filesystem>
@@ -15,7 +16,7 @@ function(cistern_header_set name)
   target_compile_options(${name} PUBLIC ${ARG_OPTIONS})
 endfunction()
 
-# A set serves only code that is compiled as it was, so the target takes on its flags.
+# Precompiled headers work only with the flags that they were compiled with, so the target gets those.
 function(cistern_use_headers target set)
   target_link_libraries(${target} PRIVATE ${set})
   target_precompile_headers(${target} REUSE_FROM ${set})
@@ -27,3 +28,6 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LES
 endif()
 
 cistern_header_set(cistern_headers)
+if(CISTERN_SANITIZE)
+  cistern_header_set(cistern_unoptimized_headers OPTIONS -O0)
+endif()

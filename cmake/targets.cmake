@@ -1,12 +1,26 @@
 # The kinds of target in this project.
 
+# A sanitized library compiles in less than half the time without optimisation, and is checked no
+# less. Only those in which the tests spend their time are worth optimising.
+function(cistern_use_library_headers name)
+  set(hot "^cistern_(core|cpu_backend|worker_model)$")
+  if(CISTERN_SANITIZE STREQUAL thread)
+    set(hot "^cistern_cpu_backend$")
+  endif()
+  if(CISTERN_SANITIZE AND NOT name MATCHES "${hot}")
+    cistern_use_headers(${name} cistern_unoptimized_headers)
+  else()
+    cistern_use_headers(${name} cistern_headers)
+  endif()
+endfunction()
+
 # cistern_library(name SOURCES files... DEPS libraries...)
 function(cistern_library name)
   cmake_parse_arguments(ARG "" "" "SOURCES;DEPS" ${ARGN})
   add_library(${name} STATIC ${ARG_SOURCES})
   target_include_directories(${name} PUBLIC ${PROJECT_SOURCE_DIR})
   target_link_libraries(${name} PUBLIC ${ARG_DEPS})
-  cistern_use_headers(${name} cistern_headers)
+  cistern_use_library_headers(${name})
 endfunction()
 
 # cistern_test_program(name SOURCES files... DEPS libraries...)

@@ -21,7 +21,7 @@ add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${cxx_options}>")
 add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Werror=switch>
                     $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Werror=switch>)
 
-# g++ 12 mistakes a long std::string's characters for its 16 bytes of inline room.
+# g++ 12 mistakes a long std::string's characters for its 16-byte inline buffer.
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wno-stringop-overflow;-Wno-stringop-overread>")
 endif()
@@ -34,6 +34,10 @@ if(CISTERN_SANITIZE)
   set(CMAKE_CXX_FLAGS_RELEASE "-O1 -DNDEBUG")
   add_compile_options(-fsanitize=${CISTERN_SANITIZE} -fno-sanitize-recover=all -g1)
   add_link_options(-fsanitize=${CISTERN_SANITIZE})
+  # The portable kernels are too slow to test under a sanitizer, so they are not compiled either.
+  if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+    add_compile_definitions(HWY_BASELINE_TARGETS=HWY_AVX2)
+  endif()
 endif()
 
 find_program(CCACHE ccache)

@@ -10,7 +10,7 @@ function(cistern_proto name root file)
   add_library(${name} STATIC ${stem}.pb.cc ${stem}.grpc.pb.cc)
   target_include_directories(${name} SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
   target_link_libraries(${name} PUBLIC gRPC::grpc++ protobuf::libprotobuf)
-  cistern_use_headers(${name} cistern_headers)
+  cistern_use_library_headers(${name})
 endfunction()
 
 find_path(GRPC_PROTO_DIR grpc/health/v1/health.proto PATHS /usr/share/grpc-proto REQUIRED)

@@ -49,7 +49,7 @@ locked() (
 )
 
 # install_packages PACKAGE...
-install_packages() { locked "$build_dir" install_missing "$@"; }
+install_packages() { locked "$build_dir/apt" install_missing "$@"; }
 
 install_missing() {
   if ! has apt-get; then
@@ -128,6 +128,10 @@ job_count() {
   echo $((jobs > 1 ? jobs : 1))
 }
 
+# Has malloc use huge pages, which makes clang about a tenth faster. Tests must not inherit this,
+# because they measure memory.
+use_huge_pages() { export GLIBC_TUNABLES=glibc.malloc.hugetlb=1; }
+
 # build FOLDER [-DNAME=VALUE...] TARGET...: silent when there is nothing to do. A target that ends in
 # a question mark is left out if the configured build does not have it.
 build() { locked "$1" configure_and_compile "$@" </dev/null >&2; }
@@ -153,6 +157,7 @@ configure_and_compile() {
 
   [[ $(ninja -C "$folder" -n "${targets[@]}" 2>&1) != *"no work to do"* ]] || return 0
   say "building in $folder"
+  use_huge_pages # In the subshell that locked() made.
   ninja -C "$folder" -j "$(job_count)" "${targets[@]}"
 }
 

@@ -48,7 +48,9 @@ tidy_cpp() {
   [[ -f $(cached NCCL_INCLUDE_DIR)/nccl.h ]] || unbuilt=nccl
   builds_cuda || unbuilt='(^|/)(cuda|gpusim)/|/cuda_main\.cc$'
   precompile_for_clang "$build_dir/lint"
-  sources '*.cc' | grep -vE "$unbuilt" | tidy_each -p "$build_dir/lint"
+  sources '*.cc' | grep -vE "$unbuilt" |
+    xargs -d '\n' python -m scripts.tidy_groups --jobs "$(job_count)" \
+      --database "$build_dir/lint/compile_commands.json" | tidy_each -p "$build_dir/lint"
 }
 
 # The compilation database has nvcc's flags, which clang does not take.
@@ -74,6 +76,7 @@ check shellcheck --external-sources run .ci/run "${shell[@]}"
 check ruff check
 check ruff format --check
 if ((${#typed_python[@]} > 0)); then check mypy "${typed_python[@]}"; fi
+use_huge_pages
 check tidy_cpp
 if builds_cuda; then check tidy_cuda; else say "no CUDA toolkit: its code is only checked for format"; fi
 ((${#failed[@]} == 0)) || die "failed: ${failed[*]}"

@@ -42,7 +42,7 @@ compile() {
   ninja -C "$folder" -j "$(job_count)"
 }
 
-install_packages "${product_packages[@]}" g++-aarch64-linux-gnu qemu-user
+install_packages "${product_packages[@]}" g++-aarch64-linux-gnu python3 qemu-user
 locked "$folder" unpack_arm_libraries >&2
 locked "$folder" compile >&2
 

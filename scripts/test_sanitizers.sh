@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # ./run test sanitizers: runs the C++ tests under AddressSanitizer and UBSan, and those of the
 # engine, the core and the worker's runtime under ThreadSanitizer. CUDA is not built for either.
+# With --build-only, it stops before the tests.
 set -euo pipefail
 
 root=$(dirname "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")")
@@ -38,6 +39,7 @@ use_sanitizers
 build_with_asan planted_bug unit_tests
 build "$tsan_dir" "${clang_options[@]}" -DCISTERN_TESTS=ON -DCISTERN_SANITIZE=thread \
   planted_bug "${thread_tests[@]}"
+[[ ${1:-} != --build-only ]] || exit 0
 
 expect_report "$asan_dir" heap-overflow 'AddressSanitizer: heap-buffer-overflow'
 expect_report "$asan_dir" integer-overflow 'signed integer overflow'

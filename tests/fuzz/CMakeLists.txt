@@ -1,5 +1,6 @@
 if(CISTERN_FUZZ)
-  cistern_header_set(cistern_covered_headers OPTIONS -fsanitize=fuzzer-no-link)
+  # Optimised, so that a fuzzer tries more inputs in its time.
+  cistern_header_set(cistern_covered_headers OPTIONS -O1 -fsanitize=fuzzer-no-link)
 endif()
 
 # Has the target, and our libraries that it links, report their coverage to libFuzzer. That makes

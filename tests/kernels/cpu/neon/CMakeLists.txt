@@ -32,3 +32,6 @@ target_compile_options(neon_kernels_test PRIVATE -O1)
 target_link_libraries(neon_kernels_test PRIVATE
   cistern_cpu_backend ${libraries}/libgtest_main.a ${libraries}/libgtest.a
   ${libraries}/libhwy.so -Wl,--start-group ${abseil} -Wl,--end-group)
+
+include(${root}/cmake/unity.cmake)
+cistern_group_sources(${PROJECT_SOURCE_DIR})
