@@ -37,7 +37,7 @@ size_t AppendText(std::string_view bytes, size_t most, std::string& out) {
 
 // With a code in the place of each special token that it spells.
 std::string Coded(const Tokenizer& tokenizer, std::string_view stop) {
-  const pipeline::TokenFinder& finder = tokenizer.special_token_finder();
+  const tokenizer::TokenFinder& finder = tokenizer.special_token_finder();
   std::string coded;
   size_t done = 0;
   while (const auto match = finder.Find(stop, done)) {

@@ -9,7 +9,7 @@
 #include "common/field_error.h"
 #include "scheduler/api/grpc/grpc_memory.h"
 #include "scheduler/api/grpc/parse_message.h"
-#include "scheduler/text/jinja/builtins/json.h"
+#include "scheduler/text/jinja/from_json.h"
 
 namespace cistern::grpc_api {
 namespace {

@@ -10,13 +10,13 @@
 namespace cistern {
 namespace {
 
-using pipeline::AddedToken;
-using pipeline::TokenFinder;
+using tokenizer::AddedToken;
+using tokenizer::TokenFinder;
 
 // Gemma's runs of white space are added tokens too, and must be encoded as usual in any text.
 bool CouldBeMarker(const AddedToken& token) {
   return !token.special && IsValidUtf8(token.bytes) &&
-         !pipeline::TrimLeadingWhitespace(token.bytes).empty();
+         !tokenizer::TrimLeadingWhitespace(token.bytes).empty();
 }
 
 // A word or a single character. Where a template's prose has one, it marks nothing.
@@ -25,7 +25,7 @@ bool IsOrdinaryText(const AddedToken& token) {
   bool only_words = true;
   for (std::string_view rest = token.bytes; !rest.empty(); ++num_characters) {
     const char32_t character = PopFirstCharacter(rest);
-    only_words &= pipeline::IsWordCharacter(character) || pipeline::IsWhitespace(character);
+    only_words &= tokenizer::IsWordCharacter(character) || tokenizer::IsWhitespace(character);
   }
   return only_words || num_characters == 1;
 }
@@ -49,7 +49,7 @@ std::string_view After(size_t message, std::string_view prompt) {
 
 ChatMarkers ChatMarkers::Find(const ChatTemplate& chat_template, const Tokenizer& tokenizer,
                               CallForm call_form) {
-  const pipeline::AddedTokens& added = tokenizer.added_tokens();
+  const tokenizer::AddedTokens& added = tokenizer.added_tokens();
   const TokenFinder between_turns = added.FinderFor(&AddedToken::content, CouldBeMarker);
   const TokenFinder anywhere = added.FinderFor(&AddedToken::content, [](const AddedToken& token) {
     return CouldBeMarker(token) && !IsOrdinaryText(token);
@@ -75,7 +75,7 @@ ChatMarkers ChatMarkers::Find(const ChatTemplate& chat_template, const Tokenizer
   all.insert(before_reply.begin(), before_reply.end());
   all.insert(before_others.begin(), before_others.end());
 
-  ChatMarkers markers(pipeline::MarkerSet{added, all});
+  ChatMarkers markers(tokenizer::MarkerSet{added, all});
   markers.before_reply_ = std::move(before_reply);
   markers.before_others_ = std::move(before_others);
   return markers;

@@ -19,16 +19,16 @@ class ChatMarkers {
   static ChatMarkers Find(const ChatTemplate& chat_template, const Tokenizer& tokenizer,
                           CallForm call_form);
 
-  const pipeline::MarkerSet& all() const { return all_; }
+  const tokenizer::MarkerSet& all() const { return all_; }
 
   // Visits, in order, the markers in a message's text that stay tokens: in an assistant's or a
   // system message, those that do not start another speaker's turn. Other messages have none.
   void ForEachOwn(const ChatMessage& message, absl::FunctionRef<void(ByteRange)> visit) const;
 
  private:
-  explicit ChatMarkers(pipeline::MarkerSet all) : all_(std::move(all)) {}
+  explicit ChatMarkers(tokenizer::MarkerSet all) : all_(std::move(all)) {}
 
-  pipeline::MarkerSet all_;
+  tokenizer::MarkerSet all_;
   std::set<TokenId> before_reply_;   // Written between a user's text and the assistant's.
   std::set<TokenId> before_others_;  // Written before the text of a user, a tool or the system.
 };

@@ -19,7 +19,7 @@ class Evaluator {
  private:
   Nesting Descend();
 
-  // In statements.cc.
+  // In evaluate_statements.cc.
   Flow Run(const Body& body, Scope& scope, TextBuilder& out);
   Flow Run(const Print& print, Scope& scope, TextBuilder& out);
   Flow Run(const If& choice, Scope& scope, TextBuilder& out);
@@ -36,7 +36,7 @@ class Evaluator {
   Value MakeMacro(const Macro& macro, const Scope& scope);
   Value CallMacro(const MacroObject& callee, const Call& call);
 
-  // In expressions.cc.
+  // In evaluate_expressions.cc.
   Value Evaluate(const Expr& expr, const Scope& scope);
   Value Variable(const Value& name, const Scope& scope);
   Value Sequence(const Expr& expr, const Scope& scope);

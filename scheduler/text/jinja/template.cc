@@ -6,7 +6,7 @@
 #include "scheduler/text/jinja/builtins/builtins.h"
 #include "scheduler/text/jinja/evaluator.h"
 #include "scheduler/text/jinja/syntax/parser.h"
-#include "scheduler/text/jinja/walk.h"
+#include "scheduler/text/jinja/syntax/walk.h"
 
 namespace cistern::jinja {
 namespace {

@@ -1,3 +1,7 @@
+// The entry point of this folder. Template::Parse turns source text into a tree (syntax/), and
+// Template::Render runs that tree with an Evaluator. builtins/ has the filters, tests, methods and
+// functions that a template can call by name. The other files here are Python's values and the
+// operations on them.
 #pragma once
 
 #include <memory>

@@ -6,7 +6,7 @@
 #include "common/utf8.h"
 #include "scheduler/text/tokenizer/unicode.h"
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 namespace {
 
 bool TouchesWord(std::string_view text, ByteRange range) {
@@ -226,4 +226,4 @@ int64_t AddedTokens::memory_bytes() const {
   return bytes;
 }
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

@@ -20,7 +20,7 @@
 #include "scheduler/text/tokenizer/tokenizer.h"
 #include "scheduler/text/tokenizer/vocabulary.h"
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 
 // A token that is picked out of a text whole, before the text is cut into words.
 struct AddedToken {
@@ -114,4 +114,4 @@ class AddedTokens {
   int num_new_ids_ = 0;  // Given out by Add, after the vocabulary's.
 };
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

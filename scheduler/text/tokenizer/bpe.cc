@@ -8,7 +8,7 @@
 #include "scheduler/text/tokenizer/byte_alphabet.h"
 #include "scheduler/text/tokenizer/tokenizer.h"
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 namespace {
 
 constexpr uint32_t kNoMerge = std::numeric_limits<uint32_t>::max();
@@ -238,4 +238,4 @@ int64_t Bpe::memory_bytes() const {
   return vocabulary_.memory_bytes() + merges_.memory_bytes() + is_whole_word_.capacity();
 }
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

@@ -14,12 +14,12 @@
 
 #include "common/ids.h"
 #include "common/status.h"
-#include "scheduler/text/tokenizer/files/tokenizer_file.h"
 #include "scheduler/text/tokenizer/merges.h"
+#include "scheduler/text/tokenizer/model_tables.h"
 #include "scheduler/text/tokenizer/setting.h"
 #include "scheduler/text/tokenizer/vocabulary.h"
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 
 // OUT_OF_RANGE if the word is over kMaxWordBytes.
 absl::Status CheckWordSize(std::string_view word);
@@ -79,4 +79,4 @@ class Bpe {
   mutable std::vector<std::atomic<bool>> is_whole_word_;
 };
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

@@ -8,7 +8,7 @@
 
 #include "common/utf8.h"
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 namespace {
 
 constexpr std::array<char32_t, 256> kLetterOfByte = [] {
@@ -65,4 +65,4 @@ std::optional<char> ReadFallbackByte(std::string_view spelling) {
   return static_cast<char>(byte);
 }
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

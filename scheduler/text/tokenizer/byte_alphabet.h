@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 
 std::string SpellBytes(std::string_view bytes);
 
@@ -17,4 +17,4 @@ std::optional<std::string> ReadSpelling(std::string_view spelling);
 std::string SpellFallbackByte(char byte);
 std::optional<char> ReadFallbackByte(std::string_view spelling);
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

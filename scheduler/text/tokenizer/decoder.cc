@@ -9,7 +9,7 @@
 #include "scheduler/text/tokenizer/byte_alphabet.h"
 #include "scheduler/text/tokenizer/metaspace.h"
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 namespace {
 
 std::string_view TypeOf(const Setting& step) { return step["type"].AsString().value_or(""); }
@@ -93,4 +93,4 @@ std::string Decoder::BytesOf(std::string_view spelling) const {
   return bytes;
 }
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

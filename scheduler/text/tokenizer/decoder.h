@@ -7,7 +7,7 @@
 #include "scheduler/text/tokenizer/setting.h"
 #include "scheduler/text/tokenizer/vocabulary.h"
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 
 // Turns a token's spelling into the bytes that it stands for. Only decoders that treat each token
 // alone are supported, so that a stream never has to take text back.
@@ -31,4 +31,4 @@ class Decoder {
   bool strips_leading_space_ = false;
 };
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

@@ -5,7 +5,7 @@
 
 #include "common/utf8.h"
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 
 MarkerSet::MarkerSet(const AddedTokens& added, const std::set<TokenId>& markers) {
   if (markers.empty()) return;
@@ -38,4 +38,4 @@ bool MarkerSet::IsQuotedIn(std::string_view text, std::span<const ByteRange> lit
   });
 }
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

@@ -8,7 +8,7 @@
 #include "scheduler/text/tokenizer/added_tokens.h"
 #include "scheduler/text/tokenizer/normalizer.h"
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 
 // Added tokens that are not flagged as special, but that must stay text in a literal range as the
 // special ones do. Immutable and thread-safe. The tokens must outlive it.
@@ -35,4 +35,4 @@ class MarkerSet {
   TokenFinder after_normalizing_;
 };
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

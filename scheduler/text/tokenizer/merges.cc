@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 
 absl::StatusOr<Merges> Merges::FromList(const StringList& list, const Vocabulary& vocabulary) {
   const int num_merges = list.size() / 2;
@@ -64,4 +64,4 @@ int64_t Merges::memory_bytes() const {
          seams_.capacity() * (sizeof(decltype(seams_)::value_type) + 1);
 }
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

@@ -15,7 +15,7 @@
 #include "scheduler/text/tokenizer/string_list.h"
 #include "scheduler/text/tokenizer/vocabulary.h"
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 
 // Which pairs of tokens BPE joins, and how eagerly. Immutable and thread-safe.
 class Merges {
@@ -54,4 +54,4 @@ class Merges {
   absl::flat_hash_set<std::pair<char32_t, char32_t>> seams_;
 };
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

@@ -4,7 +4,7 @@
 
 #include "common/utf8.h"
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 namespace {
 
 absl::StatusOr<Prefix> ReadPrefix(const Setting& step) {
@@ -54,4 +54,4 @@ absl::StatusOr<std::string> Metaspace::Apply(std::string_view piece, bool starts
   return marked;
 }
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

@@ -9,7 +9,7 @@
 #include "common/status.h"
 #include "scheduler/text/tokenizer/setting.h"
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 
 inline constexpr std::string_view kSpaceMark = "\u2581";
 
@@ -33,4 +33,4 @@ struct Metaspace {
   Prefix prefix = Prefix::kAlways;
 };
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

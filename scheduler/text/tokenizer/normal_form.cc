@@ -12,7 +12,7 @@
 #include "scheduler/text/tokenizer/tokenizer.h"
 #include "scheduler/text/tokenizer/unicode.h"
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 namespace {
 
 constexpr int kLongestDecomposition = 18;        // That of U+FDFA.
@@ -111,4 +111,4 @@ absl::Status ToNormalForm(std::string_view text, NormalForm form,
   return converter.Flush();
 }
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

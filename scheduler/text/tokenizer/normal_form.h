@@ -6,7 +6,7 @@
 
 #include "common/status.h"
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 
 // NFD, NFC, NFKD or NFKC.
 struct NormalForm {
@@ -19,4 +19,4 @@ struct NormalForm {
 absl::Status ToNormalForm(std::string_view text, NormalForm form,
                           absl::FunctionRef<absl::Status(char32_t)> emit);
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

@@ -7,7 +7,7 @@
 #include "scheduler/text/tokenizer/tokenizer.h"
 #include "scheduler/text/tokenizer/unicode.h"
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 namespace {
 
 absl::StatusOr<Normalizer::Step> ReadStep(const Setting& step) {
@@ -138,4 +138,4 @@ absl::StatusOr<std::string_view> Normalizer::Apply(std::string_view text, std::s
   return text;
 }
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

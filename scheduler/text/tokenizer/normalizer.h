@@ -11,7 +11,7 @@
 #include "scheduler/text/tokenizer/pattern.h"
 #include "scheduler/text/tokenizer/setting.h"
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 
 // Rewrites a text before it is cut into words. Immutable and thread-safe.
 class Normalizer {
@@ -43,4 +43,4 @@ class Normalizer {
   std::vector<Step> steps_;
 };
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

@@ -11,7 +11,7 @@
 #include "common/utf8.h"
 #include "scheduler/text/tokenizer/regex_dialect.h"
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 namespace {
 
 PCRE2_SPTR UnitsOf(std::string_view text) { return reinterpret_cast<PCRE2_SPTR>(text.data()); }
@@ -107,4 +107,4 @@ absl::Status Pattern::PartitionByRegex(std::string_view text, Visitor visit) con
   return visited < text.size() ? visit(text.substr(visited), false) : absl::OkStatus();
 }
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

@@ -10,7 +10,7 @@
 
 struct pcre2_real_code_8;
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 
 // Something to search valid UTF-8 for. Immutable and thread-safe.
 class Pattern {
@@ -49,4 +49,4 @@ class Pattern {
   std::unique_ptr<pcre2_real_code_8, FreeCode> code_;
 };
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

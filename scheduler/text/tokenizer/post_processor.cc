@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <string_view>
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 namespace {
 
 absl::Status AppendIds(const Setting& special_token, std::vector<TokenId>& out) {
@@ -67,4 +67,4 @@ absl::StatusOr<PostProcessor> PostProcessor::Read(const Setting& post_processor,
   return result;
 }
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

@@ -6,7 +6,7 @@
 #include "common/status.h"
 #include "scheduler/text/tokenizer/setting.h"
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 
 // All that a post-processor does to the ids of a single text: it puts tokens around them.
 struct PostProcessor {
@@ -17,4 +17,4 @@ struct PostProcessor {
   bool prefix_once = false;  // A text that starts with the prefix is not given another.
 };
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

@@ -8,7 +8,7 @@
 #include "scheduler/text/tokenizer/byte_alphabet.h"
 #include "scheduler/text/tokenizer/unicode.h"
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 namespace {
 
 // The patterns that the format fixes for ByteLevel and for Whitespace.
@@ -155,4 +155,4 @@ absl::Status PreTokenizer::Run(std::span<const Step> steps, std::string_view pie
   return next(*ReadSpelling(piece));
 }
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

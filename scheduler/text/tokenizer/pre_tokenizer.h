@@ -14,7 +14,7 @@
 #include "scheduler/text/tokenizer/setting.h"
 #include "scheduler/text/tokenizer/vocabulary.h"
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 
 // Cuts a text into words, which no token spans. Immutable and thread-safe.
 class PreTokenizer {
@@ -77,4 +77,4 @@ class PreTokenizer {
   Alphabet alphabet_ = Alphabet::kCharacters;
 };
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

@@ -7,7 +7,7 @@
 
 #include "scheduler/text/tokenizer/unicode.h"
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 namespace {
 
 // Each of these is the inside of a class. PCRE2's own \s has U+180E as well, and its \w lacks the
@@ -203,4 +203,4 @@ absl::StatusOr<std::string> TranslateRegex(std::string_view pattern) {
   return Translator(pattern).Run();
 }
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <nlohmann/json.hpp>
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 namespace {
 
 // Pre-tokenizing recurses once for each step.
@@ -82,4 +82,4 @@ absl::Status Setting::Unsupported() const {
                  is_null() ? "null" : value_->dump(-1, ' ', /*ensure_ascii=*/true));
 }
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

@@ -9,7 +9,7 @@
 #include "common/ids.h"
 #include "common/status.h"
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 
 // Bounds the tables that a file can ask for. The largest vocabularies in use have an eighth of it.
 inline constexpr TokenId kMaxVocabSize = 1 << 21;
@@ -46,4 +46,4 @@ class Setting {
   std::string path_;
 };
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 
 // Many short strings in one buffer, at four bytes each beyond their text. Holds under 4 GiB.
 class StringList {
@@ -33,4 +33,4 @@ class StringList {
   std::vector<uint32_t> ends_;
 };
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

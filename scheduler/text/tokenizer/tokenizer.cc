@@ -7,19 +7,19 @@
 #include "common/json_file.h"
 #include "common/os/file.h"
 #include "common/utf8.h"
-#include "scheduler/text/tokenizer/files/declared_tokens.h"
-#include "scheduler/text/tokenizer/files/stages.h"
-#include "scheduler/text/tokenizer/files/vocab_files.h"
+#include "scheduler/text/tokenizer/files/json_stages.h"
+#include "scheduler/text/tokenizer/files/model_folder.h"
+#include "scheduler/text/tokenizer/files/sentencepiece_stages.h"
 #include "scheduler/text/tokenizer/marker_set.h"
 
 namespace cistern {
 namespace {
 
-using pipeline::AddedToken;
-using pipeline::Setting;
-using pipeline::Stages;
-using pipeline::TokenFinder;
-using pipeline::TokenizerFile;
+using tokenizer::AddedToken;
+using tokenizer::Setting;
+using tokenizer::Stages;
+using tokenizer::TokenFinder;
+using tokenizer::TokenizerFile;
 
 constexpr ByteRange kWholeText[] = {{0, std::numeric_limits<size_t>::max()}};
 
@@ -48,54 +48,9 @@ class TokenList {
   std::vector<TokenId> tokens_;
 };
 
-// The settings beside a tokenizer, as Tokenizer::FromSentencePiece describes them.
-absl::StatusOr<nlohmann::json> ReadSettings(const std::filesystem::path& dir) {
-  nlohmann::json files = nlohmann::json::object();
-  for (const std::string name :
-       {"tokenizer_config", "special_tokens_map", "added_tokens", "generation_config"}) {
-    if (name == "added_tokens" && !pipeline::HasOldLayout(Setting(files))) continue;
-    absl::StatusOr<nlohmann::json> file = ReadJsonObject(dir / (name + ".json"));
-    if (absl::IsNotFound(file.status())) continue;
-    ASSIGN_OR_RETURN(files[name], std::move(file));
-  }
-  return files;
-}
-
-// Frees the file's text before the tables are built from it.
-absl::StatusOr<TokenizerFile> ParseAndFree(std::string&& json) {
-  const std::string owned = std::move(json);
-  return TokenizerFile::Parse(owned);
-}
-
 absl::StatusOr<Stages> StagesWithoutSettings(absl::StatusOr<TokenizerFile> file) {
   const nlohmann::json no_files;
-  return Stages::FromJson(std::move(file), Setting(no_files), pipeline::kMaxVocabSize);
-}
-
-absl::StatusOr<Stages> ReadStages(const std::filesystem::path& dir, int model_vocab_size) {
-  ASSIGN_OR_RETURN(nlohmann::json files, ReadSettings(dir));
-  const auto naming = [&](const char* name,
-                          absl::StatusOr<Stages> stages) -> absl::StatusOr<Stages> {
-    if (!stages.ok()) return WithContext(stages.status(), (dir / name).string());
-    return stages;
-  };
-  absl::StatusOr<std::string> json = ReadTextFile(dir / "tokenizer.json");
-  if (!absl::IsNotFound(json.status())) {
-    RETURN_IF_ERROR(json.status());
-    return naming("tokenizer.json", Stages::FromJson(ParseAndFree(*std::move(json)), Setting(files),
-                                                     model_vocab_size));
-  }
-  const absl::StatusOr<std::string> model = ReadFile(dir / "tokenizer.model");
-  if (!absl::IsNotFound(model.status())) {
-    RETURN_IF_ERROR(model.status());
-    return naming("tokenizer.model", Stages::FromSentencePiece(*model, Setting(files)));
-  }
-  if (std::error_code error; !exists(dir / "vocab.json", error)) {
-    return absl::NotFoundError(
-        fmt::format("{}, and there is no tokenizer.model or vocab.json", MessageOf(json.status())));
-  }
-  ASSIGN_OR_RETURN(TokenizerFile file, pipeline::ReadVocabFiles(dir, files));
-  return naming("vocab.json", Stages::FromJson(std::move(file), Setting(files), model_vocab_size));
+  return tokenizer::StagesFromJson(std::move(file), Setting(no_files), tokenizer::kMaxVocabSize);
 }
 
 }  // namespace
@@ -163,7 +118,7 @@ absl::Status Tokenizer::Parts::EncodeSegment(std::string_view text, bool starts_
                                              TokenList& out) const {
   std::string storage;
   ASSIGN_OR_RETURN(const std::string_view normalized, normalizer.Apply(text, storage, starts_text));
-  const pipeline::PreTokenizer::Context context{
+  const tokenizer::PreTokenizer::Context context{
       .start = starts_text ? normalized.data() : nullptr,
       .max_bytes = static_cast<size_t>(MaxNormalizedBytes(text.size()))};
   const auto encode_word = [&](std::string_view word) {
@@ -191,16 +146,16 @@ Tokenizer::~Tokenizer() = default;
 
 absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::LoadFolder(const std::filesystem::path& dir,
                                                                  int model_vocab_size) {
-  return Parts::Assemble(ReadStages(dir, model_vocab_size));
+  return Parts::Assemble(tokenizer::ReadStages(dir, model_vocab_size));
 }
 
 absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::Load(
     const std::filesystem::path& tokenizer_json) {
   ASSIGN_OR_RETURN(std::string json, ReadTextFile(tokenizer_json));
-  absl::StatusOr<std::unique_ptr<Tokenizer>> tokenizer =
-      Parts::Assemble(StagesWithoutSettings(ParseAndFree(std::move(json))));
-  if (!tokenizer.ok()) return WithContext(tokenizer.status(), tokenizer_json.string());
-  return tokenizer;
+  absl::StatusOr<std::unique_ptr<Tokenizer>> loaded =
+      Parts::Assemble(StagesWithoutSettings(TokenizerFile::ParseAndFree(std::move(json))));
+  if (!loaded.ok()) return WithContext(loaded.status(), tokenizer_json.string());
+  return loaded;
 }
 
 absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::FromJson(std::string_view json) {
@@ -210,7 +165,7 @@ absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::FromJson(std::string_view 
 absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::FromSentencePiece(std::string_view model,
                                                                         std::string_view settings) {
   ASSIGN_OR_RETURN(const nlohmann::json files, ParseJsonObject(settings));
-  return Parts::Assemble(Stages::FromSentencePiece(model, Setting(files)));
+  return Parts::Assemble(tokenizer::StagesFromSentencePiece(model, Setting(files)));
 }
 
 absl::StatusOr<std::vector<TokenId>> Tokenizer::Encode(std::string_view text,
@@ -228,7 +183,7 @@ absl::StatusOr<std::vector<TokenId>> Tokenizer::Encode(std::string_view text,
   }
 
   TokenList tokens(options.max_tokens);
-  const pipeline::PostProcessor& framing = parts_->post_processor;
+  const tokenizer::PostProcessor& framing = parts_->post_processor;
   const bool has_prefix = framing.prefix_once && text.starts_with(TokenBytes(framing.prefix[0]));
   if (options.add_special_tokens && !has_prefix) RETURN_IF_ERROR(tokens.Append(framing.prefix));
   RETURN_IF_ERROR(before->Partition(
@@ -290,7 +245,7 @@ std::vector<ByteRange> Tokenizer::FindSpecialTokens(std::string_view text) const
   return ranges;
 }
 
-const pipeline::AddedTokens& Tokenizer::added_tokens() const { return parts_->added; }
+const tokenizer::AddedTokens& Tokenizer::added_tokens() const { return parts_->added; }
 
 const TokenFinder& Tokenizer::special_token_finder() const { return parts_->special; }
 

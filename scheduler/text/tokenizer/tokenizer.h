@@ -1,3 +1,6 @@
+// The entry point of this folder. Encoding runs a text through the stages of the `tokenizers`
+// library, each of which has a file here: added_tokens, normalizer, pre_tokenizer, bpe and
+// post_processor. files/ builds those stages from a model's files.
 #pragma once
 
 #include <algorithm>
@@ -18,11 +21,11 @@
 
 namespace cistern {
 
-namespace pipeline {
+namespace tokenizer {
 class AddedTokens;
 class MarkerSet;
 class TokenFinder;
-}  // namespace pipeline
+}  // namespace tokenizer
 
 // Bytes [begin, end) of a text.
 struct ByteRange {
@@ -43,7 +46,7 @@ struct EncodeOptions {
   int64_t max_tokens = std::numeric_limits<int64_t>::max();
 
   // More tokens that are plain text where they overlap `literal`. May be null.
-  const pipeline::MarkerSet* markers = nullptr;
+  const tokenizer::MarkerSet* markers = nullptr;
 };
 
 // The longest word, as the tokenizer cuts them, that can be encoded.
@@ -113,8 +116,8 @@ class Tokenizer {
   // One that appears only once the text is normalized makes the whole text such a place.
   std::vector<ByteRange> FindSpecialTokens(std::string_view text) const;
 
-  const pipeline::AddedTokens& added_tokens() const;
-  const pipeline::TokenFinder& special_token_finder() const;  // Takes them as they are written.
+  const tokenizer::AddedTokens& added_tokens() const;
+  const tokenizer::TokenFinder& special_token_finder() const;  // Takes them as they are written.
 
   // Where its files disagree, and which of them counts.
   const std::vector<std::string>& notices() const;

@@ -6,7 +6,7 @@
 
 #include "common/utf8.h"
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 namespace {
 
 // The parity test checks these tables against the library, over every code point.
@@ -166,4 +166,4 @@ std::string_view TrimTrailingWhitespace(std::string_view text) {
   return text;
 }
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

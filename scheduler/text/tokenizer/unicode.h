@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 
 struct CharacterRange {
   char32_t first;
@@ -32,4 +32,4 @@ void AppendLowercase(char32_t character, std::string& out);
 std::string_view TrimLeadingWhitespace(std::string_view text);
 std::string_view TrimTrailingWhitespace(std::string_view text);
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

@@ -6,7 +6,7 @@
 
 #include "scheduler/text/tokenizer/byte_alphabet.h"
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 
 absl::StatusOr<Vocabulary> Vocabulary::Create(const StringList& spellings,
                                               std::span<const TokenId> ids, Alphabet alphabet) {
@@ -74,4 +74,4 @@ int64_t Vocabulary::memory_bytes() const {
   return bytes;
 }
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

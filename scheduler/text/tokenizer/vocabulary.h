@@ -13,7 +13,7 @@
 #include "common/status.h"
 #include "scheduler/text/tokenizer/string_list.h"
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 
 // What a model's tokens are made of.
 enum class Alphabet : uint8_t {
@@ -60,4 +60,4 @@ class Vocabulary {
   int num_tokens_ = 0;
 };
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

@@ -6,7 +6,7 @@
 #include <string>
 #include <utility>
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 namespace {
 
 std::vector<std::string> KeysOf(const Setting& object) {
@@ -138,4 +138,4 @@ absl::StatusOr<std::vector<DeclaredToken>> ReadDeclaredTokens(const Setting& fil
   return declared;
 }
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

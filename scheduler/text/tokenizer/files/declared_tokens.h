@@ -11,7 +11,7 @@
 #include "scheduler/text/tokenizer/added_tokens.h"
 #include "scheduler/text/tokenizer/setting.h"
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 
 // Before there was an added_tokens_decoder, two other files held the tokens.
 bool HasOldLayout(const Setting& files);
@@ -37,4 +37,4 @@ struct DeclaredToken {
 absl::StatusOr<std::vector<DeclaredToken>> ReadDeclaredTokens(const Setting& files,
                                                               const AddedTokens& present);
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

@@ -13,7 +13,7 @@
 #include "common/utf8.h"
 #include "scheduler/text/tokenizer/setting.h"
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 namespace {
 
 using Type = SentencePieceFile::Type;
@@ -167,4 +167,4 @@ absl::StatusOr<SentencePieceFile> SentencePieceFile::Parse(std::string_view byte
   return file;
 }
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

@@ -6,7 +6,7 @@
 
 #include "common/status.h"
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 
 // A tokenizer.model: SentencePiece's ModelProto, in protobuf's wire format.
 //
@@ -34,4 +34,4 @@ struct SentencePieceFile {
   bool add_dummy_prefix = true;
 };
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

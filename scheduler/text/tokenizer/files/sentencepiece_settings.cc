@@ -12,7 +12,7 @@
 
 #include "scheduler/text/tokenizer/files/declared_tokens.h"
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 namespace {
 
 // Each cuts a text at its added tokens, hands the parts to SentencePiece, and by default adds BOS.
@@ -145,4 +145,4 @@ absl::StatusOr<SentencePieceSettings> SentencePieceSettings::Read(const Setting&
   return settings;
 }
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

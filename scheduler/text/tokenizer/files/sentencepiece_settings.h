@@ -10,7 +10,7 @@
 #include "scheduler/text/tokenizer/setting.h"
 #include "scheduler/text/tokenizer/vocabulary.h"
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 
 // What a model's Python tokenizer class adds to its tokenizer.model, from the JSON files beside it.
 struct SentencePieceSettings {
@@ -24,4 +24,4 @@ struct SentencePieceSettings {
   Prefix prefix = Prefix::kAlways;  // If the model has a dummy prefix at all.
 };
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

@@ -1,4 +1,5 @@
-// Stages::FromSentencePiece: SentencePiece's BPE, put in terms of a tokenizer.json's stages.
+#include "scheduler/text/tokenizer/files/sentencepiece_stages.h"
+
 #include <algorithm>
 #include <numeric>
 #include <optional>
@@ -8,9 +9,8 @@
 #include "scheduler/text/tokenizer/decoder.h"
 #include "scheduler/text/tokenizer/files/sentencepiece_file.h"
 #include "scheduler/text/tokenizer/files/sentencepiece_settings.h"
-#include "scheduler/text/tokenizer/files/stages.h"
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 namespace {
 
 using Piece = SentencePieceFile::Piece;
@@ -62,7 +62,7 @@ AddedTokens AddedTokensOf(const std::vector<Piece>& pieces, std::map<TokenId, Ad
 
 }  // namespace
 
-absl::StatusOr<Stages> Stages::FromSentencePiece(std::string_view model, const Setting& files) {
+absl::StatusOr<Stages> StagesFromSentencePiece(std::string_view model, const Setting& files) {
   ASSIGN_OR_RETURN(const SentencePieceFile file, SentencePieceFile::Parse(model));
   ASSIGN_OR_RETURN(Vocabulary vocabulary, VocabularyOf(file.pieces));
   ASSIGN_OR_RETURN(SentencePieceSettings settings, SentencePieceSettings::Read(files, vocabulary));
@@ -81,4 +81,4 @@ absl::StatusOr<Stages> Stages::FromSentencePiece(std::string_view model, const S
   return stages;
 }
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

@@ -5,10 +5,11 @@
 #include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "common/units.h"
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 namespace {
 
 using Json = nlohmann::json;
@@ -164,15 +165,6 @@ class FileReader final : public Json::json_sax_t {
 
 }  // namespace
 
-bool ModelTables::AddMerge(std::string_view line) {
-  if (line.starts_with("#version")) return true;
-  const size_t space = line.find(' ');
-  if (space == std::string_view::npos || space != line.rfind(' ')) return false;
-  merges.Append(line.substr(0, space));
-  merges.Append(line.substr(space + 1));
-  return true;
-}
-
 absl::StatusOr<ModelTables> TokenizerFile::ParseVocab(std::string_view json) {
   if (json.size() > kMaxFileBytes) return Invalid("a tokenizer file may have at most 1 GiB");
   Json no_settings;
@@ -196,4 +188,9 @@ absl::StatusOr<TokenizerFile> TokenizerFile::Parse(std::string_view json) {
   return TokenizerFile{std::move(settings), std::move(tables)};
 }
 
-}  // namespace cistern::pipeline
+absl::StatusOr<TokenizerFile> TokenizerFile::ParseAndFree(std::string&& json) {
+  const std::string owned = std::move(json);
+  return Parse(owned);
+}
+
+}  // namespace cistern::tokenizer

@@ -1,32 +1,21 @@
 #pragma once
 
 #include <memory>
+#include <string>
 #include <string_view>
-#include <vector>
 
-#include "common/ids.h"
 #include "common/status.h"
+#include "scheduler/text/tokenizer/model_tables.h"
 #include "scheduler/text/tokenizer/setting.h"
-#include "scheduler/text/tokenizer/string_list.h"
 
-namespace cistern::pipeline {
-
-// model.vocab and model.merges, which are nearly all of a file, as the file spells them.
-struct ModelTables {
-  // Takes a line of a merges.txt, "left right" or its heading. False if it is neither.
-  bool AddMerge(std::string_view line);
-
-  StringList tokens;
-  std::vector<TokenId> ids;  // Of each of `tokens`.
-  StringList merges;         // Two entries for each merge, best first.
-
-  // Not OK if the tables do not have a BPE model's shape. Another model's name is the better error.
-  absl::Status status;
-};
+namespace cistern::tokenizer {
 
 // A parsed tokenizer.json. The tables never become a JSON tree, which is ten times their size.
 struct TokenizerFile {
   static absl::StatusOr<TokenizerFile> Parse(std::string_view json);
+
+  // The same, but frees the file's text on return, before the tokenizer's tables are built.
+  static absl::StatusOr<TokenizerFile> ParseAndFree(std::string&& json);
 
   // Reads a vocab.json, which is model.vocab alone.
   static absl::StatusOr<ModelTables> ParseVocab(std::string_view json);
@@ -36,4 +25,4 @@ struct TokenizerFile {
   bool from_vocab_files = false;  // It was put together from vocab.json and merges.txt.
 };
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

@@ -12,7 +12,7 @@
 #include "common/json_file.h"
 #include "common/os/file.h"
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 namespace {
 
 using Json = nlohmann::json;
@@ -100,4 +100,4 @@ absl::StatusOr<TokenizerFile> ReadVocabFiles(const std::filesystem::path& dir, J
                        .from_vocab_files = true};
 }
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

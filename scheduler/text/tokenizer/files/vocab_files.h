@@ -6,7 +6,7 @@
 #include "common/status.h"
 #include "scheduler/text/tokenizer/files/tokenizer_file.h"
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 
 // Makes of a folder's vocab.json and merges.txt the tokenizer.json that their class in transformers
 // makes. `files` has the settings beside them, each under its name less ".json", and gains the
@@ -14,4 +14,4 @@ namespace cistern::pipeline {
 absl::StatusOr<TokenizerFile> ReadVocabFiles(const std::filesystem::path& dir,
                                              nlohmann::json& files);
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

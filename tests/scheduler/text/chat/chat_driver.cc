@@ -3,7 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "scheduler/text/chat/chat_template.h"
-#include "scheduler/text/jinja/builtins/json.h"
+#include "scheduler/text/jinja/from_json.h"
 
 namespace cistern {
 namespace {

@@ -7,7 +7,7 @@
 #include <functional>
 #include <nlohmann/json.hpp>
 
-#include "scheduler/text/jinja/builtins/json.h"
+#include "scheduler/text/jinja/from_json.h"
 #include "tests/support/status_matchers.h"
 
 namespace cistern::jinja {

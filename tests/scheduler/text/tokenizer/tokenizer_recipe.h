@@ -51,7 +51,7 @@ struct TokenizerRecipe {
 
   static std::string Quote(std::string_view bytes) {
     std::string quoted = "\"";
-    for (const char letter : pipeline::SpellBytes(bytes)) {
+    for (const char letter : tokenizer::SpellBytes(bytes)) {
       if (letter == '"' || letter == '\\') quoted += '\\';
       quoted += letter;
     }

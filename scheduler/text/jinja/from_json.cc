@@ -1,4 +1,4 @@
-#include "scheduler/text/jinja/builtins/json.h"
+#include "scheduler/text/jinja/from_json.h"
 
 #include <limits>
 #include <nlohmann/json.hpp>

@@ -1,4 +1,4 @@
-#include "scheduler/text/tokenizer/files/stages.h"
+#include "scheduler/text/tokenizer/files/json_stages.h"
 
 #include <algorithm>
 #include <utility>
@@ -6,7 +6,7 @@
 #include "scheduler/text/tokenizer/decoder.h"
 #include "scheduler/text/tokenizer/files/declared_tokens.h"
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 namespace {
 
 absl::Status AddDeclaredTokens(const Setting& files, const Decoder& decoder, int model_vocab_size,
@@ -78,8 +78,8 @@ absl::Status AddFraming(const Setting& files, bool from_vocab_files, Stages& sta
 
 }  // namespace
 
-absl::StatusOr<Stages> Stages::FromJson(absl::StatusOr<TokenizerFile> file, const Setting& files,
-                                        int model_vocab_size) {
+absl::StatusOr<Stages> StagesFromJson(absl::StatusOr<TokenizerFile> file, const Setting& files,
+                                      int model_vocab_size) {
   RETURN_IF_ERROR(file.status());
   const Setting root(*file->settings);
   ASSIGN_OR_RETURN(PreTokenizer pre_tokenizer, PreTokenizer::Read(root["pre_tokenizer"]));
@@ -105,15 +105,4 @@ absl::StatusOr<Stages> Stages::FromJson(absl::StatusOr<TokenizerFile> file, cons
   return stages;
 }
 
-int Stages::vocab_size() const {
-  int size = model.vocabulary().size();
-  for (const AddedToken& token : added.all()) size = std::max(size, token.id + 1);
-  return size;
-}
-
-std::string_view Stages::BytesOf(TokenId token) const {
-  if (const AddedToken* found = added.FindId(token)) return found->bytes;
-  return token >= 0 && token < decoded.size() ? decoded[token] : model.vocabulary().BytesOf(token);
-}
-
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

@@ -1,30 +1,35 @@
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "common/status.h"
+#include "common/ids.h"
 #include "scheduler/text/tokenizer/added_tokens.h"
 #include "scheduler/text/tokenizer/bpe.h"
-#include "scheduler/text/tokenizer/files/tokenizer_file.h"
 #include "scheduler/text/tokenizer/normalizer.h"
 #include "scheduler/text/tokenizer/post_processor.h"
 #include "scheduler/text/tokenizer/pre_tokenizer.h"
 #include "scheduler/text/tokenizer/string_list.h"
 
-namespace cistern::pipeline {
+namespace cistern::tokenizer {
 
-// All that a tokenizer's files say, whichever kind they are.
+// The stages of a loaded tokenizer, in the same form whichever files they were read from.
 struct Stages {
-  // `files` has the settings beside the tokenizer, each under its name less ".json". A token that
-  // only they declare is left out if its id would not be under `model_vocab_size`.
-  static absl::StatusOr<Stages> FromJson(absl::StatusOr<TokenizerFile> file, const Setting& files,
-                                         int model_vocab_size);
-  static absl::StatusOr<Stages> FromSentencePiece(std::string_view model, const Setting& files);
+  // One more than the highest id.
+  int vocab_size() const {
+    int size = model.vocabulary().size();
+    for (const AddedToken& token : added.all()) size = std::max(size, token.id + 1);
+    return size;
+  }
 
-  int vocab_size() const;  // One more than the highest id.
-  std::string_view BytesOf(TokenId token) const;
+  // What a token decodes to. Empty for an unknown id.
+  std::string_view BytesOf(TokenId token) const {
+    if (const AddedToken* found = added.FindId(token)) return found->bytes;
+    const bool is_decoded = token >= 0 && token < decoded.size();
+    return is_decoded ? decoded[token] : model.vocabulary().BytesOf(token);
+  }
 
   Bpe model;
   Normalizer normalizer;
@@ -39,4 +44,4 @@ struct Stages {
   std::vector<std::string> notices;  // Where the files disagree, and which of them counts.
 };
 
-}  // namespace cistern::pipeline
+}  // namespace cistern::tokenizer

@@ -1,4 +1,4 @@
-#include "scheduler/text/jinja/walk.h"
+#include "scheduler/text/jinja/syntax/walk.h"
 
 namespace cistern::jinja {
 namespace {
