@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <cstddef>
 #include <string>
 #include <string_view>
 
@@ -27,6 +29,10 @@ class Utf8Stream {
 // The rest is for text that is known to be valid.
 
 constexpr bool IsContinuationByte(char byte) { return (byte & 0xC0) == 0x80; }
+
+inline size_t CountCharacters(std::string_view text) {
+  return text.size() - std::ranges::count_if(text, IsContinuationByte);
+}
 
 // Removes a character from one end of `text`, which is not empty, and returns it.
 char32_t PopFirstCharacter(std::string_view& text);

@@ -1,5 +1,6 @@
 #include "scheduler/hub/blob_check.h"
 
+#include <absl/strings/escaping.h>
 #include <fcntl.h>
 #include <openssl/evp.h>
 #include <unistd.h>
@@ -38,9 +39,7 @@ absl::StatusOr<std::string> Digest(const EVP_MD* kind, std::string_view prefix,
   std::array<unsigned char, EVP_MAX_MD_SIZE> digest{};
   unsigned int digest_bytes = 0;
   EVP_DigestFinal_ex(state.get(), digest.data(), &digest_bytes);
-  std::string text;
-  for (unsigned int i = 0; i < digest_bytes; ++i) text += fmt::format("{:02x}", digest[i]);
-  return text;
+  return absl::BytesToHexString({reinterpret_cast<const char*>(digest.data()), digest_bytes});
 }
 
 bool AreWellFormedWeights(const fs::path& blob, const std::string& name) {

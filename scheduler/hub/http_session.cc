@@ -6,6 +6,8 @@
 #include <chrono>
 #include <string_view>
 
+#include "common/check.h"
+
 namespace cistern {
 namespace {
 
@@ -106,6 +108,13 @@ absl::Status NetworkError(CURLcode code, std::string_view details) {
 }
 
 }  // namespace
+
+std::string PercentEncoded(const std::string& text) {
+  const std::unique_ptr<char, void (*)(void*)> encoded(curl_easy_escape(nullptr, text.c_str(), 0),
+                                                       curl_free);
+  CISTERN_CHECK(encoded != nullptr);
+  return encoded.get();
+}
 
 HttpSession::HttpSession(const HubOptions& options)
     : options_(options), curl_(curl_easy_init(), curl_easy_cleanup) {}

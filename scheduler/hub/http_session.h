@@ -12,6 +12,9 @@
 
 namespace cistern {
 
+// Escapes text for use as one segment of a URL's path.
+std::string PercentEncoded(const std::string& text);
+
 // Receives a successful reply's body in pieces, each with its position in the whole file. The first
 // is at zero if the server ignored the range that was asked for. An error ends the transfer.
 using BodySink = std::function<absl::Status(int64_t position, std::string_view bytes)>;

@@ -18,18 +18,6 @@ namespace {
 constexpr int kMaxRedirects = 10;
 constexpr int64_t kMaxListBytes = 4 * kMiB;
 
-std::string PercentEncoded(const std::string& text) {
-  std::string encoded;
-  for (const char letter : text) {
-    if (IsNameCharacter(letter)) {
-      encoded.push_back(letter);
-    } else {
-      encoded += fmt::format("%{:02X}", static_cast<uint8_t>(letter));
-    }
-  }
-  return encoded;
-}
-
 // An ETag is "value" or W/"value".
 std::string ValueOfEtag(std::string etag) {
   if (etag.starts_with("W/")) etag.erase(0, 2);

@@ -1,7 +1,6 @@
 #include "scheduler/hub/partial_blob.h"
 
 #include <fcntl.h>
-#include <sys/statvfs.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -201,13 +200,14 @@ void RemoveAbandonedPartials(const fs::path& folder) {
 
 absl::Status CheckRoom(const fs::path& folder, int64_t needed_bytes) {
   // Some network file systems report no blocks at all.
-  struct statvfs disk{};
-  if (statvfs(folder.c_str(), &disk) != 0 || disk.f_blocks == 0) return absl::OkStatus();
-  const uint64_t free_bytes = uint64_t{disk.f_bavail} * disk.f_frsize;
-  if (std::cmp_less_equal(needed_bytes, free_bytes)) return absl::OkStatus();
+  std::error_code error;
+  const fs::space_info disk = fs::space(folder, error);
+  if (error || disk.capacity == 0) return absl::OkStatus();
+  if (std::cmp_less_equal(needed_bytes, disk.available)) return absl::OkStatus();
   return absl::ResourceExhaustedError(fmt::format(
       "the download needs {} more, but the disk of {} has {} free; make room, or set HF_HUB_CACHE",
-      InMebibytes(needed_bytes), folder.string(), InMebibytes(static_cast<int64_t>(free_bytes))));
+      InMebibytes(needed_bytes), folder.string(),
+      InMebibytes(static_cast<int64_t>(disk.available))));
 }
 
 }  // namespace cistern

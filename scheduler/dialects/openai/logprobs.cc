@@ -6,10 +6,6 @@
 namespace cistern {
 namespace {
 
-int64_t CountCharacters(std::string_view text) {
-  return std::ssize(text) - std::ranges::count_if(text, IsContinuationByte);
-}
-
 // Distinct for distinct tokens, since these are the keys of an object: a token that is not whole
 // characters, or is a spare byte, is spelled as OpenAI spells bytes, and one with no text by its
 // id.

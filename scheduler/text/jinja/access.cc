@@ -4,6 +4,7 @@
 #include <limits>
 #include <optional>
 
+#include "common/utf8.h"
 #include "scheduler/text/jinja/builtins/builtins.h"
 #include "scheduler/text/jinja/operators.h"
 #include "scheduler/text/jinja/text.h"

@@ -2,7 +2,6 @@
 
 #include <utf8proc.h>
 
-#include <algorithm>
 #include <array>
 #include <cstring>
 
@@ -90,10 +89,6 @@ std::string_view WithoutLeadingSpace(std::string_view text) {
 std::string_view WithoutTrailingSpace(std::string_view text) {
   for (std::string_view rest = text; !rest.empty() && IsSpace(PopLastCharacter(rest));) text = rest;
   return text;
-}
-
-size_t CountCharacters(std::string_view text) {
-  return text.size() - std::ranges::count_if(text, IsContinuationByte);
 }
 
 size_t OffsetOfCharacter(std::string_view text, int64_t index) {

@@ -25,8 +25,6 @@ std::string InCase(char32_t character, Case wanted);
 std::string_view WithoutLeadingSpace(std::string_view text);
 std::string_view WithoutTrailingSpace(std::string_view text);
 
-size_t CountCharacters(std::string_view text);
-
 // The byte at which a character starts, counted from the end if negative. Clamped to the text.
 size_t OffsetOfCharacter(std::string_view text, int64_t index);
 

@@ -40,9 +40,7 @@ std::string SpellBytes(std::string_view bytes) {
 }
 
 std::optional<std::string> ReadSpelling(std::string_view spelling) {
-  size_t size = 0;
-  for (const char byte : spelling) size += IsContinuationByte(byte) ? 0 : 1;
-  std::string bytes(size, '\0');
+  std::string bytes(CountCharacters(spelling), '\0');
   for (char& byte : bytes) {
     const char32_t letter = PopFirstCharacter(spelling);
     if (letter >= kByteOfLetter.size() || kByteOfLetter[letter] == kNoByte) return std::nullopt;

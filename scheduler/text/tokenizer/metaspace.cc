@@ -24,7 +24,7 @@ absl::StatusOr<Prefix> ReadPrefix(const Setting& step) {
 
 absl::StatusOr<Metaspace> Metaspace::Read(const Setting& step) {
   ASSIGN_OR_RETURN(const std::string_view mark, step["replacement"].AsString());
-  if (std::ssize(mark) - std::ranges::count_if(mark, IsContinuationByte) != 1) {
+  if (CountCharacters(mark) != 1) {
     return Invalid("{}.replacement must be one character", step.path());
   }
   ASSIGN_OR_RETURN(const Prefix prefix, ReadPrefix(step));

@@ -1,6 +1,7 @@
 #include "scheduler/text/jinja/syntax/lexer.h"
 
 #include <absl/strings/ascii.h>
+#include <absl/strings/str_replace.h>
 
 #include <algorithm>
 #include <charconv>
@@ -18,11 +19,8 @@ constexpr size_t kNowhere = std::string_view::npos;
 
 // Every kind of line end becomes "\n", and one at the very end is dropped.
 std::string NormalizeLineEnds(std::string_view source) {
-  std::string out;
-  for (size_t i = 0; i < source.size(); ++i) {
-    if (source.substr(i).starts_with("\r\n")) continue;
-    out += source[i] == '\r' ? '\n' : source[i];
-  }
+  std::string out(source);
+  absl::StrReplaceAll({{"\r\n", "\n"}, {"\r", "\n"}}, &out);
   if (out.ends_with('\n')) out.pop_back();
   return out;
 }
