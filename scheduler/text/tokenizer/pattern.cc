@@ -14,6 +14,11 @@
 namespace cistern::tokenizer {
 namespace {
 
+// Compiled patterns backtrack within 32 KiB of stack, but PCRE2's interpreter backtracks on the
+// heap, with no useful limit by default. This prefix gives it 1 MiB. The usual patterns take 20
+// KiB.
+constexpr const char* kInterpreterLimit = "(*LIMIT_HEAP=1024)";
+
 PCRE2_SPTR UnitsOf(std::string_view text) { return reinterpret_cast<PCRE2_SPTR>(text.data()); }
 
 std::string DescribeError(int error) {
@@ -46,7 +51,7 @@ absl::StatusOr<Pattern> Pattern::Compile(std::string_view source, uint32_t optio
 
 absl::StatusOr<Pattern> Pattern::FromRegex(std::string_view regex) {
   ASSIGN_OR_RETURN(const std::string source, TranslateRegex(regex));
-  return Compile(source, PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C);
+  return Compile(kInterpreterLimit + source, PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C);
 }
 
 absl::StatusOr<Pattern> Pattern::FromString(std::string_view text) {

@@ -6,6 +6,10 @@ cistern_test(encode_memory_test
   SOURCES tokenizer/encode_memory_test.cc
   DEPS cistern_heap_use cistern_text)
 
+cistern_test(pattern_without_jit_test
+  SOURCES tokenizer/pattern_without_jit_test.cc
+  DEPS cistern_text)
+
 cistern_test_program(tokenizer_driver
   SOURCES tokenizer/tokenizer_driver.cc
   DEPS cistern_text)
