@@ -8,10 +8,10 @@ namespace {
 
 constexpr std::string_view kReplacementCharacter = "\uFFFD";
 
-enum class Form : uint8_t { kWhole, kIncomplete, kBroken };
+enum class Validity : uint8_t { kWhole, kIncomplete, kBroken };
 
 struct Character {
-  Form form;
+  Validity validity;
   size_t size;
 };
 
@@ -19,31 +19,32 @@ constexpr size_t SizeFromLeadByte(uint8_t lead) {
   return lead < 0x80 ? 1 : lead < 0xE0 ? 2 : lead < 0xF0 ? 3 : 4;
 }
 
-// The longest start of `bytes` that is a character or could become one; at least one byte.
+// Finds the longest prefix of `bytes` that is a character or could become one. Its size is at least
+// 1. utf8proc does not report this size for a broken character, and replacing one needs it.
 Character ScanCharacter(std::string_view bytes) {
   const uint8_t lead = bytes[0];
-  if (lead < 0x80) return {Form::kWhole, 1};
-  if (lead < 0xC2 || lead > 0xF4) return {Form::kBroken, 1};
+  if (lead < 0x80) return {Validity::kWhole, 1};
+  if (lead < 0xC2 || lead > 0xF4) return {Validity::kBroken, 1};
 
   // The second byte's range is what rules out overlong forms, surrogates and too large a value.
   uint8_t lowest = lead == 0xE0 ? 0xA0 : lead == 0xF0 ? 0x90 : 0x80;
   uint8_t highest = lead == 0xED ? 0x9F : lead == 0xF4 ? 0x8F : 0xBF;
   const size_t size = SizeFromLeadByte(lead);
   for (size_t i = 1; i < size; ++i) {
-    if (i == bytes.size()) return {Form::kIncomplete, i};
+    if (i == bytes.size()) return {Validity::kIncomplete, i};
     const uint8_t byte = bytes[i];
-    if (byte < lowest || byte > highest) return {Form::kBroken, i};
+    if (byte < lowest || byte > highest) return {Validity::kBroken, i};
     lowest = 0x80;
     highest = 0xBF;
   }
-  return {Form::kWhole, size};
+  return {Validity::kWhole, size};
 }
 
 size_t ValidPrefixSize(std::string_view bytes) {
   size_t size = 0;
   while (size < bytes.size()) {
     const Character character = ScanCharacter(bytes.substr(size));
-    if (character.form != Form::kWhole) break;
+    if (character.validity != Validity::kWhole) break;
     size += character.size;
   }
   return size;
@@ -65,13 +66,13 @@ std::string ToValidUtf8(std::string_view bytes) {
 void Utf8Stream::Append(std::string_view bytes, std::string& out) {
   while (!incomplete_.empty() && !bytes.empty()) {
     incomplete_ += bytes.front();
-    const Form form = ScanCharacter(incomplete_).form;
-    if (form == Form::kBroken) {
+    const Validity validity = ScanCharacter(incomplete_).validity;
+    if (validity == Validity::kBroken) {
       Flush(out);
       break;
     }
     bytes.remove_prefix(1);
-    if (form == Form::kWhole) {
+    if (validity == Validity::kWhole) {
       out += incomplete_;
       incomplete_.clear();
     }
@@ -82,7 +83,7 @@ void Utf8Stream::Append(std::string_view bytes, std::string& out) {
     bytes.remove_prefix(valid);
     if (bytes.empty()) return;
     const Character character = ScanCharacter(bytes);
-    if (character.form == Form::kIncomplete) {
+    if (character.validity == Validity::kIncomplete) {
       incomplete_ = bytes;
       return;
     }

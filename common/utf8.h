@@ -14,7 +14,8 @@ bool IsValidUtf8(std::string_view text);
 // recommends and as Python and Rust do.
 std::string ToValidUtf8(std::string_view bytes);
 
-// ToValidUtf8 for bytes that arrive in pieces. It holds back a character that is still incomplete.
+// Does what ToValidUtf8 does, for bytes that arrive in pieces. A character that is still incomplete
+// is held back until its last byte comes.
 class Utf8Stream {
  public:
   void Append(std::string_view bytes, std::string& out);
@@ -26,7 +27,7 @@ class Utf8Stream {
   std::string incomplete_;  // At most three bytes.
 };
 
-// The rest is for text that is known to be valid.
+// The functions below need text that is known to be valid.
 
 constexpr bool IsContinuationByte(char byte) { return (byte & 0xC0) == 0x80; }
 
@@ -38,7 +39,7 @@ inline size_t CountCharacters(std::string_view text) {
 char32_t PopFirstCharacter(std::string_view& text);
 char32_t PopLastCharacter(std::string_view& text);
 
-// The same, returning its bytes.
+// As PopFirstCharacter, but returns the character's bytes.
 inline std::string_view PopFirstCharacterBytes(std::string_view& text) {
   const std::string_view whole = text;
   PopFirstCharacter(text);

@@ -51,7 +51,8 @@ bool AreWellFormedSettings(const fs::path& blob, const std::string& name) {
   if (!name.ends_with(".json") && !name.ends_with(".jinja")) return false;
   const std::string text = ReadTextFile(blob).value_or("");
   if (name.ends_with(".json")) return nlohmann::json::accept(text);
-  // Any text may be a template. Writers that shared a file have left the same text several times.
+  // Any text may be a template, so the only damage to detect is a text that repeats itself. Several
+  // processes that appended to one download have left such files.
   return !text.empty() && (text + text).find(text, 1) == text.size();
 }
 
@@ -88,7 +89,7 @@ BlobCondition ConditionOf(const fs::path& blob, const std::string& name) {
   const std::string hash = blob.filename();
   // The loader reports a file that cannot be read.
   if (!IsHash(hash) || AreWellFormedWeights(blob, name) || HasHash(blob, hash).value_or(true)) {
-    return BlobCondition::kSound;
+    return BlobCondition::kIntact;
   }
   return AreWellFormedSettings(blob, name) ? BlobCondition::kEdited : BlobCondition::kDamaged;
 }

@@ -1,4 +1,5 @@
-// Checks a file on disk against the hash that the hub gave it.
+// Checks a file on disk against the hash that the hub gave for it. As in huggingface_hub, a "blob"
+// is a file in the cache that is named by its hash.
 #pragma once
 
 #include <cstdint>
@@ -19,13 +20,13 @@ absl::Status ReadInPieces(const std::filesystem::path& path,
 absl::StatusOr<bool> HasHash(const std::filesystem::path& path, const std::string& hash);
 
 enum class BlobCondition : uint8_t {
-  kSound,
+  kIntact,
   kEdited,   // Not the hub's bytes, but well-formed: people do change a cached config.json.
   kDamaged,  // Not the hub's bytes, and malformed.
 };
 
-// Judges a blob of the cache that stands for the model's file `name`. To keep start-up quick,
-// weights are hashed only if they are malformed. A blob whose name is no hash counts as sound.
+// Checks the blob that holds the model's file `name`. To keep start-up quick, weights are hashed
+// only if they are malformed. A blob whose name is not a hash counts as intact.
 BlobCondition ConditionOf(const std::filesystem::path& blob, const std::string& name);
 
 }  // namespace cistern

@@ -15,7 +15,7 @@ constexpr int kMaxAttempts = 5;
 // The longest wait that the hub may ask for.
 constexpr std::chrono::seconds kMaxWait(600);
 
-// A mirror's sizes are not trusted so far that their sum could overflow.
+// Sums of sizes are capped at this, so that false sizes from a mirror cannot overflow them.
 constexpr int64_t kMaxSumBytes = int64_t{1} << 61;
 
 // Every model has it, so asking about it finds the commit.
@@ -36,7 +36,7 @@ Downloader::Downloader(const std::string& model_id, const HubOptions& options, R
 absl::StatusOr<std::string> Downloader::FindCommit() {
   const std::string& revision = options_.revision;
   if (IsCommit(revision) && cache_.Has(revision, kConfigFile)) return commit_ = revision;
-  ASSIGN_OR_RETURN(const RemoteFile config, Ask(revision, kConfigFile));
+  ASSIGN_OR_RETURN(const RemoteFile config, DescribeWithRetries(revision, kConfigFile));
   commit_ = config.commit;
   if (config.exists) return commit_;
   return absl::NotFoundError(fmt::format(
@@ -87,7 +87,7 @@ std::vector<std::string> Downloader::ListFiles() {
 
 absl::StatusOr<RemoteFile> Downloader::Describe(const std::string& name) {
   if (const auto known = described_.find(name); known != described_.end()) return known->second;
-  ASSIGN_OR_RETURN(RemoteFile file, Ask(commit_, name));
+  ASSIGN_OR_RETURN(RemoteFile file, DescribeWithRetries(commit_, name));
   if (!file.exists && file.commit == commit_) cache_.MarkMissing(commit_, name);
   if (file.exists && file.commit != commit_) {
     return Invalid("the hub was asked for commit {} and answered with {}", commit_, file.commit);
@@ -95,11 +95,12 @@ absl::StatusOr<RemoteFile> Downloader::Describe(const std::string& name) {
   return described_[name] = std::move(file);
 }
 
-absl::StatusOr<RemoteFile> Downloader::Ask(const std::string& revision, const std::string& name) {
+absl::StatusOr<RemoteFile> Downloader::DescribeWithRetries(const std::string& revision,
+                                                           const std::string& name) {
   for (int num_failures = 1;; ++num_failures) {
     absl::StatusOr<RemoteFile> file = client_.Describe(revision, name);
     if (file.ok()) {
-      saw_bare_404_ |= !file->exists && file->commit.empty();
+      saw_unconfirmed_404_ |= !file->exists && file->commit.empty();
       return file;
     }
     RETURN_IF_ERROR(WaitToRetry(file.status(), num_failures));
@@ -114,18 +115,20 @@ absl::Status Downloader::WriteBlob(const RemoteFile& file) {
   for (int num_starts = 1;; ++num_starts) {
     PartialBlob blob(cache_.Blob(file), file);
     RETURN_IF_ERROR(blob.Open());
-    // The fault may be in the bytes that an earlier process left, so bad ones get a second try.
+    // A wrong hash may be due to bytes that an earlier process left, so the download is tried once
+    // more from the start.
     absl::Status status;
     for (int round = 0; round < 2; ++round) {
       status = FillAndPublish(file, blob);
       if (!absl::IsDataLoss(status)) break;
       RETURN_IF_ERROR(blob.Clear());
     }
-    // Where locks do nothing, another process may have finished first, or taken this one's file.
+    // On a file system where locks have no effect, another process may have finished first, or
+    // taken over this process's partial file.
     if (status.ok() || cache_.HasBlob(file) || cache_.Has(commit_, file.name)) {
       return absl::OkStatus();
     }
-    if (!blob.IsLost() || num_starts == kMaxAttempts) return status;
+    if (!blob.WasRemoved() || num_starts == kMaxAttempts) return status;
   }
 }
 
@@ -148,7 +151,7 @@ absl::Status Downloader::FillAndPublish(const RemoteFile& file, PartialBlob& blo
       status = absl::UnavailableError(
           fmt::format("the hub sent {} of {} bytes", blob.size_bytes(), *file.size_bytes));
     }
-    // An attempt that got further than any before it is forgiven, so a poor link still finishes.
+    // Progress resets the count of failures, so a download over a poor connection still finishes.
     if (blob.size_bytes() > furthest_bytes) {
       furthest_bytes = blob.size_bytes();
       num_failures = 0;
@@ -159,8 +162,8 @@ absl::Status Downloader::FillAndPublish(const RemoteFile& file, PartialBlob& blo
 }
 
 absl::Status Downloader::WaitToRetry(const absl::Status& failure, int num_failures) {
-  const bool cache_will_do = cached_commit_ && (commit_.empty() || commit_ == cached_commit_);
-  if (!absl::IsUnavailable(failure) || cache_will_do || num_failures >= kMaxAttempts) {
+  const bool can_use_cache = cached_commit_ && (commit_.empty() || commit_ == cached_commit_);
+  if (!absl::IsUnavailable(failure) || can_use_cache || num_failures >= kMaxAttempts) {
     return failure;
   }
   const std::chrono::seconds wait = client_.RequestedWait();

@@ -18,16 +18,16 @@ namespace cistern {
 
 struct DownloadSize {
   int64_t total_bytes = 0;
-  int64_t left_bytes = 0;  // Of those, what the cache does not have.
+  int64_t left_bytes = 0;  // How much of the total is not in the cache yet.
 };
 
-// Brings the files of one commit from the hub into the cache, trying again after failures that may
-// pass. Errors have HubClient's codes. Not thread-safe.
+// Downloads the files of one commit from the hub into the cache, and retries after temporary
+// failures. Errors have HubClient's codes. Not thread-safe.
 class Downloader {
  public:
-  // `cached_commit` is that of a complete snapshot, if there is one. That can stand in for the hub,
-  // so a failure is tried again only once a newer commit has been seen. The references must outlive
-  // the downloader.
+  // `cached_commit` is the commit of a complete snapshot in the cache, if there is one. That
+  // snapshot can be served instead, so failures are then retried only once the hub has named a
+  // different commit. The references must outlive the downloader.
   Downloader(const std::string& model_id, const HubOptions& options, RepoCache& cache,
              DownloadProgress& progress, std::optional<std::string> cached_commit);
 
@@ -42,21 +42,22 @@ class Downloader {
 
   absl::StatusOr<DownloadSize> SizeOf(const std::set<std::string>& names);
 
-  // The names of the revision's files, as far as the hub tells. For explaining a failure.
+  // The names of the revision's files, if the hub lists them. Used only to explain a failure.
   std::vector<std::string> ListFiles();
 
-  // Whether a file was said to be missing with no commit named. That may be a proxy's answer, or
-  // that of a mirror which lacks what the hub has.
-  bool saw_bare_404() const { return saw_bare_404_; }
+  // Whether any file got a 404 that named no commit. Such a reply may come from a proxy, or from a
+  // mirror that lacks the file, so it does not prove that the model lacks it.
+  bool saw_unconfirmed_404() const { return saw_unconfirmed_404_; }
 
  private:
   absl::StatusOr<RemoteFile> Describe(const std::string& name);
-  absl::StatusOr<RemoteFile> Ask(const std::string& revision, const std::string& name);
+  absl::StatusOr<RemoteFile> DescribeWithRetries(const std::string& revision,
+                                                 const std::string& name);
   absl::Status WriteBlob(const RemoteFile& file);
   absl::Status FillAndPublish(const RemoteFile& file, PartialBlob& blob);
 
-  // Waits before another attempt, after this many failures in a row. If there is to be none,
-  // returns the failure instead.
+  // Sleeps before the next attempt, given the number of failures in a row. Returns `failure`
+  // instead if there should be no more attempts.
   absl::Status WaitToRetry(const absl::Status& failure, int num_failures);
 
   const HubOptions& options_;
@@ -65,7 +66,7 @@ class Downloader {
   HubClient client_;
   std::optional<std::string> cached_commit_;
   std::string commit_;
-  bool saw_bare_404_ = false;
+  bool saw_unconfirmed_404_ = false;
   std::map<std::string, RemoteFile> described_;  // By name.
 };
 

@@ -48,8 +48,8 @@ HubClient::HubClient(std::string model_id, const HubOptions& options)
 
 absl::StatusOr<RemoteFile> HubClient::Describe(const std::string& revision,
                                                const std::string& name) {
-  // The hub describes a file in the redirect that leads to it; the store behind it has an ETag of
-  // its own. So the first reply to give a value wins.
+  // The hub describes a file in the headers of its redirect. The storage server that it redirects
+  // to has a different ETag. So for each header, the first reply that has it is used.
   std::string commit;
   std::string etag;
   std::string size;
@@ -61,7 +61,7 @@ absl::StatusOr<RemoteFile> HubClient::Describe(const std::string& revision,
     note(commit, "X-Repo-Commit");
     note(etag, "X-Linked-Etag");
     note(size, "X-Linked-Size");
-    // A store's signed URL may be good for GET only.
+    // The redirect is not followed if it says enough, since a signed URL may be valid for GET only.
     if (!reply.redirect.empty() && !etag.empty() && !size.empty()) return HttpReply{.status = 200};
     return reply;
   };
@@ -91,7 +91,7 @@ absl::StatusOr<RemoteFile> HubClient::Describe(const std::string& revision,
     }
     file.size_bytes = size_bytes;
   }
-  // A mirror may have ETags of its own making.
+  // A mirror's ETag may not be a hash of the file.
   etag = ValueOfEtag(etag);
   if (IsHash(etag)) {
     file.hash = etag;

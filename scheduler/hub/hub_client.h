@@ -12,9 +12,9 @@
 
 namespace cistern {
 
-// Asks the hub about one model, with one attempt a call. What may work on another attempt is
-// UNAVAILABLE, a refusal or an unknown model is PERMISSION_DENIED, and an unknown revision is
-// NOT_FOUND. Not thread-safe.
+// Makes requests to the hub about one model, with no retries. A temporary failure is UNAVAILABLE, a
+// refusal or an unknown model is PERMISSION_DENIED, and an unknown revision is NOT_FOUND. Not
+// thread-safe.
 class HubClient {
  public:
   // `options` must outlive the client.

@@ -51,7 +51,8 @@ std::string ExpandVariables(std::string text) {
   return text;
 }
 
-// No shell has expanded the "~" or "$HOME" in a value that comes from a pod's or a unit's file.
+// Expands "~" and "$HOME" itself, since no shell has done so for a value that comes from a
+// Kubernetes manifest or a systemd unit.
 std::filesystem::path PathVariable(std::initializer_list<const char*> names,
                                    const std::filesystem::path& fallback) {
   std::string value = ExpandVariables(Variable(names));

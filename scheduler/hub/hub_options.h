@@ -12,10 +12,10 @@ struct HubOptions {
   bool weights = true;            // False fetches only the settings and the tokenizer.
 
   std::string endpoint = "https://huggingface.co";
-  std::string login;  // "user:password", if the endpoint's URL had that. Sent as the token is.
-  std::string token;  // Sent to the endpoint, and never to a host that it redirects to.
-  std::string token_notice;      // Why a token file is not used. Said before the hub is asked.
-  bool withholds_token = false;  // The user has asked that none be sent.
+  std::string login;         // "user:password" from the endpoint's URL. Sent only to the endpoint.
+  std::string token;         // Sent to the endpoint, and never to a host that it redirects to.
+  std::string token_notice;  // Why the token file was ignored. Shown before any request.
+  bool withholds_token = false;  // The user has asked that no token be sent.
   std::filesystem::path cache_dir;
   bool use_symlinks = true;
   bool offline = false;
@@ -25,10 +25,10 @@ struct HubOptions {
   std::string ca_dir;
 
   std::chrono::seconds stall_timeout{30};      // A transfer that is silent this long has failed.
-  std::chrono::seconds head_timeout{30};       // The same for a question about a file.
+  std::chrono::seconds head_timeout{30};       // The same for a HEAD request.
   std::chrono::milliseconds retry_delay{500};  // Doubles with each failure in a row.
 
-  std::ostream* progress = nullptr;  // Null says nothing.
+  std::ostream* progress = nullptr;  // Where messages go. Null for none.
   bool progress_is_terminal = false;
 };
 

@@ -29,60 +29,60 @@ absl::StatusOr<std::set<std::string>> ShardsIn(const fs::path& index_path) {
   return shards;
 }
 
-absl::StatusOr<bool> Ask(const ModelFiles::Question& question, const std::string& name) {
-  absl::StatusOr<bool> found = question(name);
+absl::StatusOr<bool> LookUp(const ModelFiles::Lookup& lookup, const std::string& name) {
+  absl::StatusOr<bool> found = lookup(name);
   if (!found.ok()) return WithContext(found.status(), name);
   return found;
 }
 
-absl::Status Missing(std::string_view owner, std::string_view what) {
-  return absl::NotFoundError(fmt::format("{} has no {}", owner, what));
+absl::Status Missing(std::string_view source_name, std::string_view what) {
+  return absl::NotFoundError(fmt::format("{} has no {}", source_name, what));
 }
 
-// False if there is none.
-absl::StatusOr<bool> GatherTokenizer(const ModelFiles::Question& provide) {
+// Returns false if the model has no tokenizer.
+absl::StatusOr<bool> FetchTokenizer(const ModelFiles::Lookup& fetch) {
   for (const char* name : {"tokenizer.json", "tokenizer.model"}) {
-    ASSIGN_OR_RETURN(const bool found, Ask(provide, name));
+    ASSIGN_OR_RETURN(const bool found, LookUp(fetch, name));
     if (found) return true;
   }
-  ASSIGN_OR_RETURN(const bool has_vocabulary, Ask(provide, "vocab.json"));
+  ASSIGN_OR_RETURN(const bool has_vocabulary, LookUp(fetch, "vocab.json"));
   if (!has_vocabulary) return false;
-  return Ask(provide, "merges.txt");
+  return LookUp(fetch, "merges.txt");
 }
 
 }  // namespace
 
-absl::Status ModelFiles::GatherSettings(bool needs_tokenizer) const {
-  // Optional files come before a required one, so that a snapshot that was interrupted among them
-  // does not pass for one that can be served.
-  RETURN_IF_ERROR(Gather({"config.json"}));
-  for (const char* name : kOptionalFiles) RETURN_IF_ERROR(Ask(provide, name).status());
-  ASSIGN_OR_RETURN(const bool has_tokenizer, GatherTokenizer(provide));
+absl::Status ModelFiles::FetchSettings(bool needs_tokenizer) const {
+  // The optional files are fetched before the tokenizer, which is required. So a download that is
+  // interrupted among them does not look like a complete snapshot.
+  RETURN_IF_ERROR(Fetch({"config.json"}));
+  for (const char* name : kOptionalFiles) RETURN_IF_ERROR(LookUp(fetch, name).status());
+  ASSIGN_OR_RETURN(const bool has_tokenizer, FetchTokenizer(fetch));
   if (has_tokenizer || !needs_tokenizer) return absl::OkStatus();
-  return Missing(owner, "tokenizer.json or tokenizer.model, nor vocab.json with merges.txt");
+  return Missing(source_name, "tokenizer.json or tokenizer.model, nor vocab.json with merges.txt");
 }
 
 absl::StatusOr<std::set<std::string>> ModelFiles::FindWeights() const {
   for (const CheckpointNames* names : kCheckpointNames) {
-    ASSIGN_OR_RETURN(const bool is_one_file, Ask(exists, names->single_file));
+    ASSIGN_OR_RETURN(const bool is_one_file, LookUp(exists, names->single_file));
     if (is_one_file) return std::set<std::string>{names->single_file};
-    ASSIGN_OR_RETURN(const bool is_sharded, Ask(provide, names->index));
+    ASSIGN_OR_RETURN(const bool is_sharded, LookUp(fetch, names->index));
     if (!is_sharded) continue;
     ASSIGN_OR_RETURN(std::set<std::string> shards, ShardsIn(snapshot / names->index));
     for (const std::string& shard : shards) {
-      ASSIGN_OR_RETURN(const bool found, Ask(exists, shard));
-      if (!found) return Missing(owner, shard);
+      ASSIGN_OR_RETURN(const bool found, LookUp(exists, shard));
+      if (!found) return Missing(source_name, shard);
     }
     return shards;
   }
-  return Missing(owner, fmt::format("{}, {} or index of either", kSafetensorsNames.single_file,
-                                    kTorchNames.single_file));
+  return Missing(source_name, fmt::format("{}, {} or index of either",
+                                          kSafetensorsNames.single_file, kTorchNames.single_file));
 }
 
-absl::Status ModelFiles::Gather(const std::set<std::string>& names) const {
+absl::Status ModelFiles::Fetch(const std::set<std::string>& names) const {
   for (const std::string& name : names) {
-    ASSIGN_OR_RETURN(const bool found, Ask(provide, name));
-    if (!found) return Missing(owner, name);
+    ASSIGN_OR_RETURN(const bool found, LookUp(fetch, name));
+    if (!found) return Missing(source_name, name);
   }
   return absl::OkStatus();
 }

@@ -1,4 +1,5 @@
-// Which of a repository's files the loaders read. Of two that do the same job, one is taken.
+// Which of a repository's files the loaders need. Where two files are alternatives, such as two
+// formats of the weights, only the preferred one is fetched.
 #pragma once
 
 #include <array>
@@ -13,7 +14,8 @@
 
 namespace cistern {
 
-// Each is used if the model has it. An adapter's settings make the loader refuse the folder.
+// Each is fetched if the model has it. adapter_config.json is fetched so that the loader can
+// recognise an adapter and refuse it.
 inline constexpr std::array kOptionalFiles = {kAdapterFile,
                                               "generation_config.json",
                                               "tokenizer_config.json",
@@ -21,23 +23,23 @@ inline constexpr std::array kOptionalFiles = {kAdapterFile,
                                               "added_tokens.json",
                                               "chat_template.jinja"};
 
-// Goes through the files that a model needs, on the hub or in the cache. One that is needed and
-// missing is NOT_FOUND.
+// Walks the files that a model needs. The two callbacks decide whether that means downloading them
+// or only checking the cache. A required file that is missing is NOT_FOUND.
 struct ModelFiles {
-  using Question = std::function<absl::StatusOr<bool>(const std::string& name)>;
+  using Lookup = std::function<absl::StatusOr<bool>(const std::string& name)>;
 
-  // All but the weights.
-  absl::Status GatherSettings(bool needs_tokenizer) const;
+  // Fetches every file but the weights.
+  absl::Status FetchSettings(bool needs_tokenizer) const;
 
-  // The names of the files of weights. Only an index of shards is gathered.
+  // Returns the names of the weight files. Fetches only the index of shards, if there is one.
   absl::StatusOr<std::set<std::string>> FindWeights() const;
 
-  absl::Status Gather(const std::set<std::string>& names) const;
+  absl::Status Fetch(const std::set<std::string>& names) const;
 
   std::filesystem::path snapshot;
-  Question exists;
-  Question provide;        // Makes sure that the snapshot has the file, if it exists.
-  std::string_view owner;  // Of the files, for messages.
+  Lookup exists;
+  Lookup fetch;                  // Makes sure that the snapshot has the file, if it exists.
+  std::string_view source_name;  // "the model" or "the cache", for messages.
 };
 
 }  // namespace cistern

@@ -1,5 +1,5 @@
-// The shapes of the names that become paths in the hub cache. None that passes can leave its
-// folder.
+// Validates the names that become paths in the hub cache. A name that passes cannot lead outside
+// its folder.
 #pragma once
 
 #include <absl/strings/ascii.h>

@@ -37,8 +37,9 @@ struct PartialFile {
   fs::file_time_type written;
 };
 
-// Finds "<blob>.cistern-<writer>.incomplete" and "<hash>.incomplete". A current huggingface_hub
-// names its files in a third way. It writes them out of order and needs them to stay.
+// Finds "<blob>.cistern-<writer>.incomplete" and "<hash>.incomplete". Current versions of
+// huggingface_hub name their partial files in a third way. Those are left alone, because they are
+// written out of order and their writer needs them.
 std::vector<PartialFile> PartialFilesIn(const fs::path& folder) {
   std::vector<PartialFile> files;
   std::error_code error;
@@ -79,11 +80,11 @@ PartialBlob::PartialBlob(fs::path blob, const RemoteFile& remote)
     : blob_(std::move(blob)), remote_(remote) {}
 
 PartialBlob::~PartialBlob() {
-  if (!file_.valid() || IsLost()) return;
+  if (!file_.valid() || WasRemoved()) return;
   if (size_bytes_ == 0 || !remote_.CanResume()) {
     unlink(path_.c_str());
   } else {
-    RemoveOutdoneFiles(/*even_if_recent=*/true);
+    RemoveSupersededFiles(/*even_if_recent=*/true);
   }
 }
 
@@ -91,11 +92,11 @@ absl::Status PartialBlob::Open() {
   RETURN_IF_ERROR(StartFile());
   const PartialFile best = BestToResume(blob_, remote_);
   if (best.size_bytes > 0) ResumeFrom(best.path, best.size_bytes);
-  RemoveOutdoneFiles(/*even_if_recent=*/false);
+  RemoveSupersededFiles(/*even_if_recent=*/false);
   return absl::OkStatus();
 }
 
-bool PartialBlob::IsLost() const { return file_.valid() && access(path_.c_str(), F_OK) != 0; }
+bool PartialBlob::WasRemoved() const { return file_.valid() && access(path_.c_str(), F_OK) != 0; }
 
 absl::Status PartialBlob::Append(std::string_view bytes) {
   const int64_t max_bytes = remote_.size_bytes.value_or(kMaxUnannouncedBytes);
@@ -104,7 +105,7 @@ absl::Status PartialBlob::Append(std::string_view bytes) {
         fmt::format("the hub sent more than the {} bytes that {}", max_bytes,
                     remote_.size_bytes ? "it announced" : "a file of unannounced size may have"));
   }
-  if (IsLost()) return absl::AbortedError(path_.string() + " was removed");
+  if (WasRemoved()) return absl::AbortedError(path_.string() + " was removed");
   while (!bytes.empty()) {
     const ssize_t written = pwrite(file_.get(), bytes.data(), bytes.size(), size_bytes_);
     if (written < 0 && errno == EINTR) continue;
@@ -147,11 +148,12 @@ absl::Status PartialBlob::StartFile() {
   return file_.valid() ? absl::OkStatus() : SystemError(errno, path_.string());
 }
 
-// A failure only leaves more to download.
+// Errors are ignored, since they only leave more to download.
 void PartialBlob::ResumeFrom(const fs::path& source, int64_t source_bytes) {
-  // With no room for a copy the file itself is taken. If its writer lives, it stops at its next
-  // write, and until then it puts the same bytes in the same places as this one.
-  if (!CheckRoom(blob_.parent_path(), source_bytes + BytesLeft(blob_, remote_)).ok()) {
+  // If the disk has no space for a copy, the other writer's file is renamed to be this one's. If
+  // that writer is alive, it stops at its next write. Until then both write the same bytes at the
+  // same offsets.
+  if (!CheckFreeSpace(blob_.parent_path(), source_bytes + BytesLeft(blob_, remote_)).ok()) {
     Descriptor taken(open(source.c_str(), O_WRONLY | O_CLOEXEC));
     if (taken.valid() && rename(source.c_str(), path_.c_str()) == 0) {
       file_ = std::move(taken);
@@ -162,16 +164,17 @@ void PartialBlob::ResumeFrom(const fs::path& source, int64_t source_bytes) {
   ReadInPieces(source, [this](std::string_view bytes) { return Append(bytes); }).IgnoreError();
 }
 
-// Removes the other writers' files that would be of no more use to anyone than this one's.
-void PartialBlob::RemoveOutdoneFiles(bool even_if_recent) const {
+// Removes the other writers' partial files that cannot be resumed, or that are no longer than this
+// writer's.
+void PartialBlob::RemoveSupersededFiles(bool even_if_recent) const {
   // A file server's clock may differ from this machine's.
   std::error_code error;
   const fs::file_time_type now = fs::last_write_time(path_, error);
   if (error) return;
   for (const PartialFile& file : PartialFilesOf(blob_)) {
-    const bool is_outdone = !remote_.CanResume() || file.size_bytes <= size_bytes_ ||
-                            file.size_bytes > remote_.size_bytes;
-    if (file.path != path_ && is_outdone && (even_if_recent || file.written < now - kRecent)) {
+    const bool is_superseded = !remote_.CanResume() || file.size_bytes <= size_bytes_ ||
+                               file.size_bytes > remote_.size_bytes;
+    if (file.path != path_ && is_superseded && (even_if_recent || file.written < now - kRecent)) {
       unlink(file.path.c_str());
     }
   }
@@ -198,7 +201,7 @@ void RemoveAbandonedPartials(const fs::path& folder) {
   }
 }
 
-absl::Status CheckRoom(const fs::path& folder, int64_t needed_bytes) {
+absl::Status CheckFreeSpace(const fs::path& folder, int64_t needed_bytes) {
   // Some network file systems report no blocks at all.
   std::error_code error;
   const fs::space_info disk = fs::space(folder, error);

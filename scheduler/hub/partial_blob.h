@@ -10,12 +10,13 @@
 
 namespace cistern {
 
-// A blob on its way into the cache. It grows in a file of this writer's own, beside the blob's
-// path. A lock is not relied on, because on some network file systems every process gets it.
+// A blob that is being downloaded. Each writer, which is a process, appends to a partial file of
+// its own beside the blob's path. It does not rely on a lock, because on some network file systems
+// every process gets the lock.
 //
-// The file outlives the process, for the next writer to copy and remove. No writer can be sure that
-// another has ended, so a live one may lose its file too, and must then start again.
-// Not thread-safe.
+// A partial file outlives its process, and the next writer copies it and removes it. No writer can
+// be sure that another has ended, so a live writer may have its file removed, and must then start
+// again. Not thread-safe.
 class PartialBlob {
  public:
   // `remote` must outlive it.
@@ -24,27 +25,28 @@ class PartialBlob {
   PartialBlob& operator=(const PartialBlob&) = delete;
   ~PartialBlob();
 
-  // Starts with the most that any other writer has of the blob.
+  // Creates this writer's file, and resumes from the longest partial file of any other writer.
   absl::Status Open();
 
   int64_t size_bytes() const { return size_bytes_; }
 
   // Whether another writer has removed this one's file.
-  bool IsLost() const;
+  bool WasRemoved() const;
 
   // DATA_LOSS if the blob would outgrow its final size.
   absl::Status Append(std::string_view bytes);
 
-  // Back to no bytes.
+  // Discards the bytes so far.
   absl::Status Clear();
 
-  // Gives the blob its own name, or is DATA_LOSS if the bytes on disk have the wrong hash.
+  // Renames the partial file to the blob's path. DATA_LOSS if the bytes on disk have the wrong
+  // hash.
   absl::Status Publish();
 
  private:
   absl::Status StartFile();
   void ResumeFrom(const std::filesystem::path& source, int64_t source_bytes);
-  void RemoveOutdoneFiles(bool even_if_recent) const;
+  void RemoveSupersededFiles(bool even_if_recent) const;
 
   std::filesystem::path blob_;
   const RemoteFile& remote_;
@@ -62,7 +64,7 @@ int64_t BytesLeft(const std::filesystem::path& blob, const RemoteFile& remote);
 // Removes the partial files of blobs that are whole, and those that have not grown for a day.
 void RemoveAbandonedPartials(const std::filesystem::path& folder);
 
-// Fails, naming the remedy, unless the folder's disk has this much free.
-absl::Status CheckRoom(const std::filesystem::path& folder, int64_t needed_bytes);
+// Fails unless the folder's disk has this many bytes free. The message says what to do.
+absl::Status CheckFreeSpace(const std::filesystem::path& folder, int64_t needed_bytes);
 
 }  // namespace cistern

@@ -9,7 +9,7 @@
 
 namespace cistern {
 
-// "256.6 MiB".
+// Formats a size, such as "256.6 MiB".
 std::string InMebibytes(int64_t bytes);
 
 // Tells the user how downloads are going: with a bar on a terminal, and elsewhere with a line every
@@ -21,7 +21,7 @@ class DownloadProgress {
   DownloadProgress& operator=(const DownloadProgress&) = delete;
   ~DownloadProgress() { EndBar(); }
 
-  // A line of its own.
+  // Prints a message on a line of its own.
   void Say(std::string_view message);
 
   void Start(const std::string& name, int64_t done_bytes, int64_t total_bytes);

@@ -10,7 +10,7 @@ namespace cistern {
 // proxies no size, but a file that exists has at least one of them.
 struct RemoteFile {
   std::string name;
-  std::string commit;  // Empty for a missing file, unless the hub vouches that the commit lacks it.
+  std::string commit;  // For a missing file, set only if the hub confirms that the commit lacks it.
   bool exists = false;
   std::string hash;  // SHA-256 for a file in LFS, git's SHA-1 of the blob for any other.
   std::optional<int64_t> size_bytes;

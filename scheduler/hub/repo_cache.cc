@@ -26,15 +26,15 @@ bool IsFile(const fs::path& path) {
   return fs::is_regular_file(path, ignored);
 }
 
-// A reader sees the old text or the new. A failure leaves the old.
+// Replaces a file atomically: a reader sees the old text or the new. A failure leaves the old.
 void TryToReplace(const fs::path& path, const std::string& text) {
   if (!MakeFolders(path.parent_path()).ok()) return;
   // A process id would not be unique among containers that share the cache.
-  const fs::path draft = fmt::format("{}.{:08x}.tmp", path.string(), std::random_device()());
-  std::ofstream out(draft);
+  const fs::path temporary = fmt::format("{}.{:08x}.tmp", path.string(), std::random_device()());
+  std::ofstream out(temporary);
   out << text;
   out.close();
-  if (out.fail() || rename(draft.c_str(), path.c_str()) != 0) unlink(draft.c_str());
+  if (out.fail() || rename(temporary.c_str(), path.c_str()) != 0) unlink(temporary.c_str());
 }
 
 // False if the file system has no links, or the link cannot be made for any other reason.
@@ -78,11 +78,11 @@ bool RepoCache::HasBlob(const RemoteFile& file) {
 }
 
 bool RepoCache::IsDamaged(const std::string& commit, const std::string& name) {
-  return Check(BlobBehind(commit, name), name) == BlobCondition::kDamaged;
+  return Check(LinkedBlob(commit, name), name) == BlobCondition::kDamaged;
 }
 
 bool RepoCache::IsEdited(const std::string& commit, const std::string& name) {
-  return Check(BlobBehind(commit, name), name) == BlobCondition::kEdited;
+  return Check(LinkedBlob(commit, name), name) == BlobCondition::kEdited;
 }
 
 bool RepoCache::IsMarkedMissing(const std::string& commit, const std::string& name) const {
@@ -102,8 +102,8 @@ Descriptor RepoCache::TryToLock(const RemoteFile& file,
   MakeFolders(locks_).IgnoreError();
   const fs::path path = locks_ / (file.BlobName() + ".lock");
   Descriptor lock(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0664));
-  if (!lock.valid())
-    lock = Descriptor(open(path.c_str(), O_RDONLY | O_CLOEXEC));  // Another user's.
+  // The lock file may belong to another user.
+  if (!lock.valid()) lock = Descriptor(open(path.c_str(), O_RDONLY | O_CLOEXEC));
   if (lock.valid() && flock(lock.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
     on_wait();
     while (flock(lock.get(), LOCK_EX) != 0 && errno == EINTR) continue;
@@ -125,7 +125,7 @@ absl::Status RepoCache::AddToSnapshot(const RemoteFile& file, bool is_new) const
   return !error || IsFile(path) ? absl::OkStatus() : SystemError(error.value(), path.string());
 }
 
-fs::path RepoCache::BlobBehind(const std::string& commit, const std::string& name) const {
+fs::path RepoCache::LinkedBlob(const std::string& commit, const std::string& name) const {
   std::error_code error;
   const fs::path target = fs::read_symlink(Snapshot(commit) / name, error);
   return error ? fs::path() : Blobs() / target.filename();
@@ -133,7 +133,7 @@ fs::path RepoCache::BlobBehind(const std::string& commit, const std::string& nam
 
 BlobCondition RepoCache::Check(const fs::path& blob, const std::string& name) {
   struct stat info{};
-  if (stat(blob.c_str(), &info) != 0) return BlobCondition::kSound;
+  if (stat(blob.c_str(), &info) != 0) return BlobCondition::kIntact;
   const auto [entry, is_new] = conditions_.try_emplace({blob.string(), info.st_ino, info.st_size});
   if (is_new) entry->second = ConditionOf(blob, name);
   return entry->second;

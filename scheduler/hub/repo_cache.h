@@ -41,26 +41,28 @@ class RepoCache {
   std::optional<std::string> CommitOf(const std::string& revision) const;
   bool IsMarkedMissing(const std::string& commit, const std::string& name) const;
 
-  // For these two, a file that is damaged is not there.
+  // These two treat a damaged file as missing.
   bool Has(const std::string& commit, const std::string& name);
   bool HasBlob(const RemoteFile& file);
 
   bool IsDamaged(const std::string& commit, const std::string& name);
   bool IsEdited(const std::string& commit, const std::string& name);
 
-  // These two only save later requests, so they do nothing in a cache that is read-only.
+  // These two write hints that only spare later requests, so they ignore failure, as in a read-only
+  // cache.
   void SetCommitOf(const std::string& revision, const std::string& commit) const;
   void MarkMissing(const std::string& commit, const std::string& name) const;
 
-  // Takes the blob's lock until the result is dropped. Calls `on_wait` first if another process
-  // holds it. The lock only saves a second download, so it is no failure if there is none to take.
+  // Holds the blob's lock until the result is destroyed. Calls `on_wait` first if another process
+  // holds it. The lock only avoids a duplicate download, so failing to get it is not an error.
   Descriptor TryToLock(const RemoteFile& file, const std::function<void()>& on_wait) const;
 
-  // Without links, a blob is copied there, or moved if it `is_new` and so no snapshot needs it.
+  // Links the blob into the snapshot. Without symbolic links it is copied, or moved if it `is_new`,
+  // since no other snapshot can need it then.
   absl::Status AddToSnapshot(const RemoteFile& file, bool is_new) const;
 
  private:
-  std::filesystem::path BlobBehind(const std::string& commit, const std::string& name) const;
+  std::filesystem::path LinkedBlob(const std::string& commit, const std::string& name) const;
   BlobCondition Check(const std::filesystem::path& blob, const std::string& name);
 
   std::filesystem::path root_;

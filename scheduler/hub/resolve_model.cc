@@ -63,12 +63,12 @@ class HubModel {
                           cached.ok() ? std::optional(*cached) : std::nullopt);
     absl::StatusOr<std::string> fresh = Download(downloader, cached.ok());
     if (fresh.ok() || !refusal_.ok()) return fresh;
-    if (absl::IsNotFound(fresh.status()) && !(cached.ok() && downloader.saw_bare_404())) {
+    if (absl::IsNotFound(fresh.status()) && !(cached.ok() && downloader.saw_unconfirmed_404())) {
       refusal_ = RefuseOtherLayouts(id_, downloader.ListFiles());
       return fresh;
     }
-    // A refusal by the hub counts too: a gated model is often cached by one account and served by
-    // another.
+    // The cached copy is also used if the hub denies access. A gated model is often downloaded by
+    // one account and served by another.
     if (!cached.ok()) return fresh;
     progress_.Say(fmt::format("Using the cached copy of {}: {}", id_, MessageOf(fresh.status())));
     return cached;
@@ -90,7 +90,7 @@ class HubModel {
           "the cached copy is damaged; a start that can reach the hub will replace it");
     };
     const ModelFiles files{cache_.Snapshot(commit), has, has, "the cache"};
-    RETURN_IF_ERROR(files.GatherSettings(/*needs_tokenizer=*/options_.weights));
+    RETURN_IF_ERROR(files.FetchSettings(/*needs_tokenizer=*/options_.weights));
     if (options_.weights) RETURN_IF_ERROR(files.FindWeights().status());
     return commit;
   }
@@ -100,20 +100,20 @@ class HubModel {
     const ModelFiles files{
         cache_.Snapshot(commit), [&](const std::string& name) { return downloader.Exists(name); },
         [&](const std::string& name) { return downloader.Fetch(name); }, "the model"};
-    RETURN_IF_ERROR(files.GatherSettings(/*needs_tokenizer=*/options_.weights));
+    RETURN_IF_ERROR(files.FetchSettings(/*needs_tokenizer=*/options_.weights));
     if (options_.weights) {
       ASSIGN_OR_RETURN(const std::set<std::string> weights, files.FindWeights());
       const auto is_cached = [&](const std::string& name) { return cache_.Has(commit, name); };
       if (!std::ranges::all_of(weights, is_cached)) {
         ASSIGN_OR_RETURN(const DownloadSize size, downloader.SizeOf(weights));
         if (check_) RETURN_IF_ERROR(refusal_ = check_(files.snapshot, size.total_bytes));
-        RETURN_IF_ERROR(CheckRoom(files.snapshot, size.left_bytes));
-        RETURN_IF_ERROR(files.Gather(weights));
+        RETURN_IF_ERROR(CheckFreeSpace(files.snapshot, size.left_bytes));
+        RETURN_IF_ERROR(files.Fetch(weights));
       }
       RemoveAbandonedPartials(cache_.Blobs());
     }
-    // A revision moves only to a snapshot with weights, or it would lose the one that works
-    // offline.
+    // Point the revision at a snapshot without weights only if it has no complete one. Otherwise
+    // the snapshot that works offline would be lost.
     if (options_.weights || !has_fallback) cache_.SetCommitOf(options_.revision, commit);
     return commit;
   }
@@ -134,11 +134,11 @@ class HubModel {
   const CheckBeforeWeights& check_;
   RepoCache cache_;
   DownloadProgress progress_;
-  absl::Status refusal_;  // Of the model itself, as opposed to a failure to fetch it.
+  absl::Status refusal_;  // Why the model cannot be served, as opposed to a failure to fetch it.
 };
 
 // "model.gguf" anywhere, or "owner/name:Q4_K_M" as llama.cpp and Ollama write it.
-bool NamesGguf(const std::string& text) {
+bool LooksLikeGguf(const std::string& text) {
   const size_t colon = text.rfind(':');
   if (colon == std::string::npos) return absl::EndsWithIgnoreCase(text, ".gguf");
   const std::string tag = absl::AsciiStrToUpper(text.substr(colon + 1));
@@ -166,7 +166,7 @@ absl::StatusOr<fs::path> ResolveModel(const std::string& folder_or_id, const Hub
     return Invalid("{} is not a folder; give the one that holds config.json", folder_or_id);
   }
   if (!IsModelId(folder_or_id)) {
-    if (NamesGguf(folder_or_id)) return RefuseAsGguf(folder_or_id);
+    if (LooksLikeGguf(folder_or_id)) return RefuseAsGguf(folder_or_id);
     return absl::NotFoundError(fmt::format(
         "\"{}\" is neither a folder nor a hub id of the form owner/name", folder_or_id));
   }

@@ -12,7 +12,8 @@ namespace {
 std::string TokenName(const ReplyContext& reply, TokenId token) {
   const std::string_view bytes = reply.model.tokenizer->TokenBytes(token);
   if (reply.format.tokens_as_ids || bytes.empty()) return fmt::format("token_id:{}", token);
-  if (IsValidUtf8(bytes) && !reply.model.tokenizer->IsSpareByte(token)) return std::string(bytes);
+  if (IsValidUtf8(bytes) && !reply.model.tokenizer->IsRedundantByteToken(token))
+    return std::string(bytes);
   std::string name = "bytes:";
   for (const char byte : bytes) name += fmt::format("\\x{:02x}", static_cast<uint8_t>(byte));
   return name;

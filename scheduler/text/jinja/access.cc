@@ -14,7 +14,7 @@ namespace cistern::jinja {
 namespace {
 
 int64_t LengthOf(LoopObject& loop) {
-  loop.Reaches(std::numeric_limits<size_t>::max());
+  loop.HasItemAt(std::numeric_limits<size_t>::max());
   return std::ssize(loop.items());
 }
 
@@ -23,14 +23,14 @@ std::optional<Value> LoopAttribute(LoopObject& loop, std::string_view name) {
   if (name == "index0") return index;
   if (name == "index") return index + 1;
   if (name == "first") return index == 0;
-  if (name == "last") return !loop.Reaches(index + 1);
+  if (name == "last") return !loop.HasItemAt(index + 1);
   if (name == "length") return LengthOf(loop);
   if (name == "revindex") return LengthOf(loop) - index;
   if (name == "revindex0") return LengthOf(loop) - index - 1;
   if (name == "previtem" && index > 0) return loop.items()[index - 1];
   if (name == "depth") return 1;
   if (name == "depth0") return 0;
-  if (name == "nextitem" && loop.Reaches(index + 1)) return loop.items()[index + 1];
+  if (name == "nextitem" && loop.HasItemAt(index + 1)) return loop.items()[index + 1];
   return std::nullopt;
 }
 
@@ -47,7 +47,7 @@ std::optional<Value> FindAttribute(Budget& budget, const Value& object, const Va
   return std::nullopt;
 }
 
-// OffsetOfCharacter, paid for.
+// Calls OffsetOfCharacter, and charges the budget for the bytes that it scans.
 size_t Seek(Budget& budget, std::string_view text, int64_t index) {
   const size_t offset = OffsetOfCharacter(text, index);
   budget.SpendOnBytes(index < 0 ? text.size() - offset : offset);

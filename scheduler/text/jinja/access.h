@@ -1,4 +1,5 @@
-// Reading the parts of a value. Each function throws Error where Jinja would raise.
+// Attributes, items, slices, iteration and length. Each function throws Error where Jinja would
+// raise.
 #pragma once
 
 #include <cstdint>
@@ -12,11 +13,11 @@ namespace cistern::jinja {
 Value GetAttribute(Budget& budget, const Value& object, const Value& name);
 Value GetItem(Budget& budget, const Value& object, const Value& key);
 
-// A bound that was left out is none.
+// Pass None for a bound that was left out.
 Value GetSlice(Budget& budget, const Value& object, const Value& start, const Value& stop,
                const Value& step);
 
-// What a loop over the value would visit, for `as_list`.
+// The items that a loop over the value would visit. Read the result with `as_list`.
 Value Iterate(Budget& budget, const Value& value);
 
 // A dict's (key, value) tuples, in a list or an iterator.

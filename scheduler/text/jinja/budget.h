@@ -9,7 +9,8 @@
 
 namespace cistern::jinja {
 
-// What is left of one render's limits. Memory is counted before it is taken. Not thread-safe.
+// Counts the steps and the memory of one render against its limits, and throws Error at a limit.
+// Memory is counted before it is allocated. Not thread-safe.
 class Budget {
  public:
   explicit Budget(const Limits& limits) : limits_(limits) {}
@@ -75,7 +76,7 @@ class Charge {
     vector.push_back(std::move(item));
   }
 
-  bool IsAgainst(const Budget& budget) const { return budget_ == &budget; }
+  bool BelongsTo(const Budget& budget) const { return budget_ == &budget; }
 
  private:
   Budget* budget_ = nullptr;

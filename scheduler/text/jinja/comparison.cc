@@ -136,8 +136,8 @@ void Store(Budget& budget, Charge& charge, Dict& dict, const Value& key, Value v
 void Insert(Budget& budget, Value& dict, const Value& key, Value value) {
   RequireHashable(key);
   if (dict.is(Kind::kDict)) {
-    Hold(dict, key);
-    Hold(dict, value);
+    TrackItemOrFail(dict, key);
+    TrackItemOrFail(dict, value);
   } else if (ValueAccess::HoldsMutable(key) || ValueAccess::HoldsMutable(value)) {
     // Without this there could be a cycle, or a chain of any length.
     Fail("a namespace cannot hold a namespace or a loop");

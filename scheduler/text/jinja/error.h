@@ -6,22 +6,23 @@
 
 namespace cistern::jinja {
 
-// Unwinds the parser or the evaluator. Template catches it: it never leaves this folder.
+// The exception that the parser and the evaluator throw. Template turns it into a status, so it
+// never leaves this folder.
 struct Error {
   absl::StatusCode code = absl::StatusCode::kInvalidArgument;
   std::string message;
-  bool raised = false;  // By the template itself, whose message is then passed on unchanged.
+  bool raised = false;  // The template called raise_exception. Its message is kept unchanged.
 };
 
 [[noreturn]] void Throw(absl::StatusCode code, fmt::string_view format, fmt::format_args args);
 
-// For a template that is wrong, or wrong for its input.
+// Throws INVALID_ARGUMENT, for a template that is wrong, or wrong for its input.
 template <typename... Args>
 [[noreturn]] void Fail(fmt::format_string<Args...> format, Args&&... args) {
   Throw(absl::StatusCode::kInvalidArgument, format, fmt::make_format_args(args...));
 }
 
-// For a render that has reached a limit.
+// Throws OUT_OF_RANGE, for a render that has reached a limit.
 template <typename... Args>
 [[noreturn]] void FailLimit(fmt::format_string<Args...> format, Args&&... args) {
   Throw(absl::StatusCode::kOutOfRange, format, fmt::make_format_args(args...));
@@ -44,7 +45,7 @@ class Nesting {
   int& depth_;
 };
 
-// Enough of a text to recognise it in a message.
+// The start of a text, cut between characters, for quoting in an error message.
 std::string_view Excerpt(std::string_view text, size_t max_bytes = 64);
 
 }  // namespace cistern::jinja

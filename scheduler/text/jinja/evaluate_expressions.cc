@@ -25,7 +25,7 @@ void AddKeywords(Budget& budget, Charge& charge, Dict& keywords, const Value& di
 }  // namespace
 
 Value Evaluator::Evaluate(const Expr& expr, const Scope& scope) {
-  const Nesting nesting = Descend();
+  const Nesting nesting = EnterNestedLevel();
   switch (expr.type) {
     case Type::kConstant:
       return expr.value;

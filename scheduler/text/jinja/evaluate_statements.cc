@@ -19,7 +19,7 @@ Value Evaluator::TextOf(const Body& body, Scope& scope) {
 }
 
 Flow Evaluator::Run(const Body& body, Scope& scope, TextBuilder& out) {
-  const Nesting nesting = Descend();
+  const Nesting nesting = EnterNestedLevel();
   const int outer_line = line_;
   Flow flow = Flow::kNext;
   for (const Statement& statement : body) {
@@ -54,7 +54,7 @@ Flow Evaluator::Run(const Set& set, Scope& scope, TextBuilder& /*out*/) {
 }
 
 void Evaluator::Assign(const Expr& target, Value value, Scope& scope) {
-  const Nesting nesting = Descend();
+  const Nesting nesting = EnterNestedLevel();
   if (target.type == Expr::Type::kName) {
     scope.Set(target.value, std::move(value));
   } else if (target.type == Expr::Type::kAttribute) {
@@ -72,7 +72,7 @@ void Evaluator::Assign(const Expr& target, Value value, Scope& scope) {
   }
 }
 
-bool Evaluator::Passes(const For& loop, const Value& item, const Scope& scope) {
+bool Evaluator::MeetsCondition(const For& loop, const Value& item, const Scope& scope) {
   Scope inner(scopes_, &scope);
   Assign(*loop.target, item, inner);
   return IsTrue(Evaluate(*loop.condition, inner));
@@ -83,30 +83,30 @@ Flow Evaluator::Run(const For& loop, Scope& scope, TextBuilder& out) {
   Value variable = NewObject<LoopObject>(budget_, Kind::kLoop);
   auto& state = ValueAccess::Get<LoopObject>(variable);
   state.source = Iterate(budget_, Evaluate(*loop.items, scope));
-  ValueAccess::Adopt(variable, state.source);
+  ValueAccess::TrackItem(variable, state.source);
   size_t num_tested = 0;
   if (loop.condition != nullptr) {
     state.fetch = [&] {
       while (num_tested < state.source.as_list().size()) {
         const Value& item = state.source.as_list()[num_tested++];
-        if (!Passes(loop, item, scope)) continue;
+        if (!MeetsCondition(loop, item, scope)) continue;
         state.charge.Push(budget_, state.passed, item);
         return true;
       }
       return false;
     };
   }
-  // Jinja runs `else` unless some turn reached the end of the body.
-  bool finished_a_turn = false;
-  for (; state.Reaches(state.index); ++state.index) {
-    Scope turn(scopes_, &scope);
-    turn.Set(loop_name_, variable);
-    Assign(*loop.target, state.items()[state.index], turn);
-    const Flow flow = Run(loop.body, turn, out);
+  // Jinja runs `else` unless some iteration reached the end of the body.
+  bool finished_an_iteration = false;
+  for (; state.HasItemAt(state.index); ++state.index) {
+    Scope iteration(scopes_, &scope);
+    iteration.Set(loop_name_, variable);
+    Assign(*loop.target, state.items()[state.index], iteration);
+    const Flow flow = Run(loop.body, iteration, out);
     if (flow == Flow::kBreak) break;
-    finished_a_turn = finished_a_turn || flow == Flow::kNext;
+    finished_an_iteration = finished_an_iteration || flow == Flow::kNext;
   }
-  if (finished_a_turn) return Flow::kNext;
+  if (finished_an_iteration) return Flow::kNext;
   Scope otherwise(scopes_, &scope);
   return Run(loop.otherwise, otherwise, out);
 }
@@ -135,7 +135,7 @@ Flow Evaluator::Run(const Macro& macro, Scope& scope, TextBuilder& /*out*/) {
 }
 
 Flow Evaluator::Run(const CallBlock& block, Scope& scope, TextBuilder& out) {
-  const Nesting nesting = Descend();
+  const Nesting nesting = EnterNestedLevel();
   AppendStr(out, Invoke(*block.call, scope, &block.caller));
   return Flow::kNext;
 }
@@ -150,11 +150,11 @@ Value Evaluator::MakeMacro(const Macro& macro, const Scope& scope) {
 
 Value Evaluator::CallMacro(const MacroObject& callee, const Call& call) {
   const auto& parameters = callee.macro->parameters;
-  const Scope* home = Scope::WithId(scopes_, callee.scope_id);
-  if (home == nullptr) Fail("'{}' is called after the block that defined it", call.name);
+  const Scope* defining_scope = Scope::WithId(scopes_, callee.scope_id);
+  if (defining_scope == nullptr) Fail("'{}' is called after the block that defined it", call.name);
   if (call.positional.size() > parameters.size()) Fail("too many arguments for '{}'", call.name);
 
-  Scope scope(scopes_, home);
+  Scope scope(scopes_, defining_scope);
   size_t num_used = 0;
   if (const Value* caller = Find(call.keywords, "caller")) {
     scope.Set("caller", *caller);

@@ -17,7 +17,7 @@ class Evaluator {
   Value Render(const Body& body);
 
  private:
-  Nesting Descend();
+  Nesting EnterNestedLevel();
 
   // In evaluate_statements.cc.
   Flow Run(const Body& body, Scope& scope, TextBuilder& out);
@@ -32,7 +32,7 @@ class Evaluator {
   static Flow Run(Flow jump, Scope& /*scope*/, TextBuilder& /*out*/) { return jump; }
   Value TextOf(const Body& body, Scope& scope);
   void Assign(const Expr& target, Value value, Scope& scope);
-  bool Passes(const For& loop, const Value& item, const Scope& scope);
+  bool MeetsCondition(const For& loop, const Value& item, const Scope& scope);
   Value MakeMacro(const Macro& macro, const Scope& scope);
   Value CallMacro(const MacroObject& callee, const Call& call);
 
@@ -55,8 +55,8 @@ class Evaluator {
   int depth_ = 0;
 };
 
-inline Nesting Evaluator::Descend() {
-  constexpr int kMaxDepth = 256;  // Of blocks and expressions together. See kStackBytes.
+inline Nesting Evaluator::EnterNestedLevel() {
+  constexpr int kMaxDepth = 256;  // Counts blocks and expressions together. See kStackBytes.
   budget_.Spend(1);
   return {depth_, kMaxDepth, absl::StatusCode::kOutOfRange};
 }

@@ -6,7 +6,8 @@
 
 namespace cistern::jinja {
 
-// Safe on a document of any depth: see kMaxValueDepth. Integers over 63 bits become floats.
+// Converts JSON to a value. Safe on a document of any depth: see kMaxValueDepth. Integers over 63
+// bits become floats.
 Value FromJson(const nlohmann::ordered_json& json);
 
 }  // namespace cistern::jinja

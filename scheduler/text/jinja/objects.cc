@@ -4,7 +4,7 @@
 
 namespace cistern::jinja {
 
-bool LoopObject::Reaches(size_t position) {
+bool LoopObject::HasItemAt(size_t position) {
   while (position >= items().size()) {
     if (!fetch || !fetch()) return false;
   }
@@ -20,13 +20,13 @@ Value ValueAccess::Wrap(Kind kind, std::shared_ptr<Object> object) {
   return value;
 }
 
-void ValueAccess::Adopt(Value& container, const Value& item) {
+void ValueAccess::TrackItem(Value& container, const Value& item) {
   container.depth_ = std::clamp<int>(item.depth_ + 1, container.depth_, kMaxValueDepth + 1);
   container.holds_mutable_ = container.holds_mutable_ || item.holds_mutable_;
 }
 
-void Hold(Value& container, const Value& item) {
-  ValueAccess::Adopt(container, item);
+void TrackItemOrFail(Value& container, const Value& item) {
+  ValueAccess::TrackItem(container, item);
   if (container.too_deep()) FailLimit("a value is nested more than {} deep", kMaxValueDepth);
 }
 
@@ -59,7 +59,7 @@ void ListBuilder::Reserve(size_t size) {
 
 void ListBuilder::Append(Value item) {
   auto& list = ValueAccess::Get<ListObject>(list_);
-  Hold(list_, item);
+  TrackItemOrFail(list_, item);
   list.charge.Push(budget_, list.items, std::move(item));
 }
 

@@ -1,4 +1,4 @@
-// What values point to, and how a render makes them within its budget.
+// The heap objects that values point to, and the functions that create them within a budget.
 #pragma once
 
 #include <functional>
@@ -17,11 +17,11 @@ using Kind = Value::Kind;
 class Call;
 struct Macro;
 
-// A filter, a test, a method or a global function. The last has no `self`.
+// A filter, a test, a method or a global function. A global function ignores `self`.
 using Builtin = Value (*)(const Value& self, const Call& call);
 
 struct Object {
-  Charge charge;  // Empty for an object that no render made.
+  Charge charge;  // Empty for an object that was created outside a render.
 };
 
 struct Span {
@@ -29,36 +29,37 @@ struct Span {
   uint32_t end = 0;
 };
 
-// A string is a part of one of these, so slicing copies nothing. Bytes are only ever appended.
+// The buffer behind strings. A string value is a range of one, so slicing copies nothing. Bytes are
+// only ever appended.
 struct TextObject : Object {
   std::string bytes;
-  std::vector<Span> authored;  // What the template wrote, in order. The rest came from outside.
+  std::vector<Span> authored;  // The ranges that the template wrote, sorted. See text.h.
 };
 
 struct ListObject : Object {
   List items;
 };
 
-// Also a namespace, which alone changes after it is made.
+// A dict or a namespace. A namespace is the only value that a template can modify.
 struct DictObject : Object {
   Dict entries;
 };
 
 struct LoopObject : Object {
-  // Whether there is an item at `position`. A loop's condition is tested no sooner than needed,
-  // so this can run any part of the template, and with it Concatenate.
-  bool Reaches(size_t position);
+  // Whether the loop has an item at `position`. A loop's condition is tested lazily, so this call
+  // can run any part of the template. That includes Concatenate, which invalidates string views.
+  bool HasItemAt(size_t position);
   const List& items() const { return fetch ? passed : source.as_list(); }
 
   Value source;
-  std::function<bool()> fetch;  // For a loop with a condition: adds to `passed`, if it can.
+  std::function<bool()> fetch;  // With a condition: adds one more item to `passed`, if any.
   List passed;
   size_t index = 0;
 };
 
 struct MacroObject : Object {
   const Macro* macro = nullptr;
-  int64_t scope_id = 0;  // Where it was defined. Owning that scope would make a cycle.
+  int64_t scope_id = 0;  // The scope that defined it. Owning the scope would make a cycle.
 };
 
 struct FunctionObject : Object {
@@ -67,7 +68,7 @@ struct FunctionObject : Object {
   Value self;
 };
 
-// The engine's view of a value's insides.
+// Gives the code in this folder access to a Value's private members.
 class ValueAccess {
  public:
   template <typename Type>
@@ -80,8 +81,8 @@ class ValueAccess {
   }
   static void SetKind(Value& value, Kind kind) { value.kind_ = kind; }
 
-  // Records that `container` holds `item`.
-  static void Adopt(Value& container, const Value& item);
+  // Updates the container's depth, and whether it holds a mutable value, for a new item.
+  static void TrackItem(Value& container, const Value& item);
   static bool HoldsMutable(const Value& value) { return value.holds_mutable_; }
 
   static Span SpanOf(const Value& text) {
@@ -104,8 +105,8 @@ Value NewObject(Budget& budget, Kind kind) {
   return ValueAccess::Wrap(kind, std::move(object));
 }
 
-// Adopt, but refuses to nest too deep.
-void Hold(Value& container, const Value& item);
+// Calls ValueAccess::TrackItem, and throws Error if the container is then nested too deep.
+void TrackItemOrFail(Value& container, const Value& item);
 
 // `name`, if it is a string, is what an error will call the value.
 Value Undefined(Value name = {});
@@ -126,7 +127,7 @@ class ListBuilder {
   explicit ListBuilder(Budget& budget, Kind kind = Kind::kList)
       : budget_(budget), list_(NewObject<ListObject>(budget, kind)) {}
 
-  void Reserve(size_t size);  // Before any Append.
+  void Reserve(size_t size);  // Call it before any Append.
   void Append(Value item);
   List& items() { return ValueAccess::Get<ListObject>(list_).items; }  // To read or to reorder.
   Value Finish() { return std::move(list_); }

@@ -1,4 +1,5 @@
-// Python's operators. Each throws Error where Python would raise.
+// Python's operators. Each throws Error where Python would raise. Calculate and Negate are in
+// arithmetic.cc, and the rest is in comparison.cc.
 #pragma once
 
 #include <algorithm>
@@ -30,17 +31,18 @@ enum class Operator : uint8_t {
 bool IsTrue(const Value& value);
 bool Equal(Budget& budget, const Value& left, const Value& right);
 
-// For kEqual and those after it.
+// `op` is kEqual or a later operator.
 bool Compare(Budget& budget, Operator op, const Value& left, const Value& right);
 
-// Not stable. Unlike std::sort it stays in bounds when `less` is no order, as with a NaN.
+// An unstable sort. Unlike std::sort, it stays in bounds when `less` is not a strict weak order, as
+// with a NaN.
 template <typename Items, typename Less>
 void HeapSort(Items& items, const Less& less) {
   std::ranges::make_heap(items, less);
   std::ranges::sort_heap(items, less);
 }
 
-// For those before kEqual. An integer that outgrows 64 bits is an error.
+// `op` is an operator before kEqual. An integer that outgrows 64 bits is an error.
 Value Calculate(Budget& budget, Operator op, const Value& left, const Value& right);
 
 Value Negate(const Value& value);
@@ -48,7 +50,7 @@ Value Negate(const Value& value);
 // The value under a key of any kind, or null.
 const Value* Lookup(Budget& budget, const Dict& dict, const Value& key);
 
-// Adds or replaces an entry, at the cost of `charge`.
+// Adds or replaces an entry. Any new memory is added to `charge`.
 void Store(Budget& budget, Charge& charge, Dict& dict, const Value& key, Value value);
 
 // Sets a key of a dict that is still being made, or of a namespace.

@@ -1,4 +1,5 @@
-// Values as text, the way Python writes them. The strings within keep their origins.
+// Converts values to text, the way Python writes them. Strings within a value keep their origin:
+// authored or foreign (see text.h).
 #pragma once
 
 #include <optional>

@@ -13,8 +13,8 @@ inline constexpr int64_t kStackBytes = 256 * kKiB;
 
 // What one render may use.
 struct Limits {
-  int64_t max_text_bytes = 0;  // Of the output, and of any string made on the way.
-  int64_t max_live_bytes = 0;  // Heap held at once, with the output and without the variables.
+  int64_t max_text_bytes = 0;  // The size of the output, and of any intermediate string.
+  int64_t max_live_bytes = 0;  // Peak heap, including the output but not the variables.
   int64_t max_steps = 0;       // A step is one operation, or a few dozen bytes copied or searched.
 };
 

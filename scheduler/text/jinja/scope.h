@@ -6,8 +6,9 @@
 
 namespace cistern::jinja {
 
-// The variables of a template, a macro's call, a block or one turn of a loop. Scopes live on the
-// evaluator's stack, and each is linked both to the one that encloses it and to the one before it.
+// The variables of a template, a macro call, a block or one iteration of a loop. Scopes live on the
+// evaluator's stack. Each points to the scope that encloses it in the template, for looking up
+// names, and to the one below it on the stack.
 class Scope {
  public:
   // What a render's scopes share.

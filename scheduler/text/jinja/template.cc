@@ -39,11 +39,12 @@ absl::Status Validate(const Dict& variables) {
   return absl::OkStatus();
 }
 
-// Throws Error for the first that no condition guards, with `line` at its line.
+// Throws Error for the first unknown filter or test that is not behind a condition, and sets `line`
+// to its line.
 void RefuseUnknownBuiltins(const Body& body, int& line) {
-  ForEachExpression(body, [&line](const Expr& expr, Place place) {
-    if (place.conditional) return;
-    line = place.line;
+  ForEachExpression(body, [&line](const Expr& expr, Location location) {
+    if (location.conditional) return;
+    line = location.line;
     if (expr.builtin == UnknownFilter) FilterNamed(expr.value.as_string());
     if (expr.builtin == UnknownTest) TestNamed(expr.value.as_string());
   });
@@ -97,7 +98,7 @@ absl::StatusOr<Template::Output> Template::Render(const Dict& variables,
 }
 
 void Template::AddWordsTo(Words& words) const {
-  ForEachExpression(body_, [&words](const Expr& expr, Place /*place*/) {
+  ForEachExpression(body_, [&words](const Expr& expr, Location /*location*/) {
     if (!expr.value.is(Kind::kString)) return;
     if (expr.type == Expr::Type::kName) words.variables.emplace(expr.value.as_string());
     if (expr.type == Expr::Type::kConstant) words.literals.emplace(expr.value.as_string());

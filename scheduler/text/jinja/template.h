@@ -25,18 +25,17 @@ class Template {
  public:
   struct Output {
     std::string text;
-    std::vector<ByteRange> foreign;  // What came from the variables, in order. See Authored().
+    std::vector<ByteRange> foreign;  // The ranges that came from the variables. See text.h.
   };
 
-  // The variables that a template reads, and the strings and stretches of text that it holds.
+  // The names of the variables that a template reads, and its string literals and plain text.
   struct Words {
     std::set<std::string> variables;
     std::set<std::string> literals;
   };
 
   // An error is INVALID_ARGUMENT, and names the line and what is wrong or unsupported there. As in
-  // Jinja, an unknown filter or test behind a condition is an error only of a render that reaches
-  // it.
+  // Jinja, an unknown filter or test behind a condition fails only a render that reaches it.
   static absl::StatusOr<std::unique_ptr<Template>> Parse(std::string_view source);
 
   Template(const Template&) = delete;
@@ -44,7 +43,8 @@ class Template {
   ~Template();
 
   // OUT_OF_RANGE at a limit. INVALID_ARGUMENT if the template raises or cannot be evaluated, or if
-  // a variable is too deep or holds invalid UTF-8. The first of two variables of one name counts.
+  // a variable is too deep or holds invalid UTF-8. If two variables have one name, the first is
+  // used.
   absl::StatusOr<Output> Render(const Dict& variables, const Limits& limits) const;
 
   void AddWordsTo(Words& words) const;

@@ -38,13 +38,13 @@ Value Substring(const Value& text, std::string_view part) {
 
 Value Concatenate(Budget& budget, const Value& left, const Value& right) {
   const auto& object = ValueAccess::Get<TextObject>(left);
-  if (object.charge.IsAgainst(budget) && left.as_string().size() == object.bytes.size()) {
+  if (object.charge.BelongsTo(budget) && left.as_string().size() == object.bytes.size()) {
     TextBuilder extended(budget, left);
     extended.AppendText(right);
     return extended.Finish();
   }
   TextBuilder joined(budget);
-  joined.MakeRoom(left.as_string().size() + right.as_string().size());
+  joined.ReserveMore(left.as_string().size() + right.as_string().size());
   joined.AppendText(left);
   joined.AppendText(right);
   return joined.Finish();
@@ -53,7 +53,7 @@ Value Concatenate(Budget& budget, const Value& left, const Value& right) {
 void TextBuilder::AppendText(const Value& text) {
   const Span part = ValueAccess::SpanOf(text);
   if (part.begin == part.end) return;
-  MakeRoom(part.end - part.begin);  // First, because `text` may be part of this very object.
+  ReserveMore(part.end - part.begin);  // First, because `text` may be part of this very object.
   const size_t start = object().bytes.size();
   AppendForeign(text.as_string());
 
@@ -80,13 +80,14 @@ Value TextBuilder::Finish() {
   return std::move(text_);
 }
 
-void TextBuilder::MakeRoom(size_t more_bytes) {
+void TextBuilder::ReserveMore(size_t more_bytes) {
   std::string& bytes = object().bytes;
   const size_t needed = bytes.size() + more_bytes;
   const size_t most = budget_.max_text_bytes();
   if (needed > most) FailLimit("the rendered text is over {} bytes", most);
   if (needed <= bytes.capacity()) return;
-  // The slack spares a long message a second copy when its closing marker is added.
+  // The slack lets a template append a closing token to a long message without copying the message
+  // again.
   constexpr size_t kSlackBytes = 64;
   const size_t wanted = std::max(needed + kSlackBytes, bytes.capacity() * 3 / 2);
   object().charge.Reserve(budget_, bytes, std::min(wanted, most));
@@ -95,7 +96,7 @@ void TextBuilder::MakeRoom(size_t more_bytes) {
 void TextBuilder::Append(std::string_view bytes, bool authored) {
   budget_.SpendOnBytes(bytes.size());
   if (bytes.empty()) return;
-  MakeRoom(bytes.size());
+  ReserveMore(bytes.size());
   const size_t start = object().bytes.size();
   object().bytes.append(bytes);
   if (authored) MarkAuthored(start, start + bytes.size());

@@ -1,4 +1,6 @@
-// Strings that remember which of their bytes the template wrote. Only those may form a marker.
+// Strings that track the origin of each byte. A byte is "authored" if it comes from the template,
+// and "foreign" if it comes from a variable, such as a user's message. Only authored bytes may be
+// encoded as special tokens, so a message cannot forge one.
 #pragma once
 
 #include <cstddef>
@@ -10,10 +12,10 @@
 
 namespace cistern::jinja {
 
-// A string that counts as the template's own writing. Any other value built in C++ is foreign.
+// A string that is all authored. Any other string built in C++ is foreign.
 Value Authored(std::string text);
 
-// A string of which only these parts do. They are sorted, and do not overlap.
+// A string in which only `parts` are authored. They are sorted, and do not overlap.
 Value PartlyAuthored(std::string text, std::vector<Span> parts);
 
 // `part` must lie within `text.as_string()`. Copies nothing.
@@ -43,7 +45,7 @@ class TextBuilder {
   TextBuilder(Budget& budget, Value text) : budget_(budget), text_(std::move(text)) {}
 
   TextObject& object() { return ValueAccess::Get<TextObject>(text_); }
-  void MakeRoom(size_t more_bytes);
+  void ReserveMore(size_t more_bytes);
   void Append(std::string_view bytes, bool authored);
   void MarkAuthored(size_t begin, size_t end);
 

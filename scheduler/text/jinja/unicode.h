@@ -1,4 +1,4 @@
-// Python's view of characters, over valid UTF-8.
+// Classifies and converts characters as Python does. All text here is valid UTF-8.
 #pragma once
 
 #include <cstddef>
@@ -19,7 +19,7 @@ bool IsLineBreak(char32_t character);
 
 enum class Case : uint8_t { kLower, kUpper, kTitle };
 
-// May be more than one character: "ß" in upper case is "SS".
+// Converts a character to a case. The result may be longer: "ß" in upper case is "SS".
 std::string InCase(char32_t character, Case wanted);
 
 std::string_view WithoutLeadingSpace(std::string_view text);

@@ -16,7 +16,7 @@ Value::Value(std::string text) : kind_(Kind::kString) {
 }
 
 Value::Value(List items) : kind_(Kind::kList), depth_(1) {
-  for (const Value& item : items) ValueAccess::Adopt(*this, item);
+  for (const Value& item : items) ValueAccess::TrackItem(*this, item);
   auto object = std::make_shared<ListObject>();
   if (!too_deep()) object->items = std::move(items);
   object_ = std::move(object);
@@ -24,8 +24,8 @@ Value::Value(List items) : kind_(Kind::kList), depth_(1) {
 
 Value::Value(Dict entries) : kind_(Kind::kDict), depth_(1) {
   for (const auto& [key, item] : entries) {
-    ValueAccess::Adopt(*this, key);
-    ValueAccess::Adopt(*this, item);
+    ValueAccess::TrackItem(*this, key);
+    ValueAccess::TrackItem(*this, item);
   }
   auto object = std::make_shared<DictObject>();
   if (!too_deep()) object->entries = std::move(entries);

@@ -23,8 +23,8 @@ using Dict = std::vector<std::pair<Value, Value>>;
 // value can be walked and destroyed by recursion.
 inline constexpr int kMaxValueDepth = 64;
 
-// What a template computes with: one of Python's values. A copy shares the contents. Those built by
-// the constructors here never change, so any number of threads can read them.
+// A Python value, as a template sees it. Copies share their contents. A value built by the
+// constructors here never changes, so any number of threads can read it.
 class Value {
  public:
   enum class Kind : uint8_t {
@@ -63,12 +63,12 @@ class Value {
   bool is(Kind kind) const { return kind_ == kind; }
   bool too_deep() const { return depth_ > kMaxValueDepth; }
 
-  // Each needs a value of its kind. A bool is also an int, and an int also a float.
+  // Each accessor needs a value of its kind. A bool is also an int, and an int also a float.
   bool as_bool() const { return bits_ != 0; }
   int64_t as_int() const { return bits_; }
   double as_float() const;
   std::string_view as_string() const;
-  const List& as_list() const;  // Also of a tuple or an iterator.
+  const List& as_list() const;  // Also for a tuple or an iterator.
   const Dict& as_dict() const;
 
  private:
@@ -78,7 +78,7 @@ class Value {
   uint8_t depth_ = 0;
   bool holds_mutable_ = false;  // Is or contains a namespace or a loop.
   bool markup_ = false;         // A string that was marked `safe`.
-  int64_t bits_ = 0;            // A number, or which part of its object a string is.
+  int64_t bits_ = 0;            // A number, or a string's range in its TextObject.
   std::shared_ptr<Object> object_;
 };
 

@@ -16,17 +16,18 @@ bool TouchesWord(std::string_view text, ByteRange range) {
          (!after.empty() && IsWordCharacter(PopFirstCharacter(after)));
 }
 
-// Passes on a text's parts, but for tokens that must be between spaces and are not. transformers
-// joins such a token to the text on the side where the space is missing, and still cuts the other.
-class SpaceRule {
+// Applies AddedToken::between_spaces. Passes the parts of a text on to the visitors, except that a
+// token that lacks its spaces becomes plain text. As in transformers, it is joined to the text on
+// the side where the space is missing, and the text is still split on its other side.
+class BetweenSpacesFilter {
  public:
-  SpaceRule(absl::FunctionRef<absl::Status(std::string_view)> visit_text,
-            absl::FunctionRef<absl::Status(TokenId)> visit_token)
+  BetweenSpacesFilter(absl::FunctionRef<absl::Status(std::string_view)> visit_text,
+                      absl::FunctionRef<absl::Status(TokenId)> visit_token)
       : visit_text_(visit_text), visit_token_(visit_token) {}
 
   absl::Status Text(std::string_view text) {
     if (!std::exchange(joins_next_, false)) RETURN_IF_ERROR(Flush());
-    Hold(text);
+    ExtendPending(text);
     return absl::OkStatus();
   }
 
@@ -34,13 +35,13 @@ class SpaceRule {
   absl::Status Token(const AddedToken& token, std::string_view match, std::string_view after) {
     if (token.between_spaces && joins_next_) return Text(match);
     joins_next_ = false;
-    if (token.between_spaces && (held_.empty() ? after_token_ : !held_.ends_with(' '))) {
-      Hold(match);
+    if (token.between_spaces && (pending_.empty() ? after_token_ : !pending_.ends_with(' '))) {
+      ExtendPending(match);
       return Flush();
     }
     RETURN_IF_ERROR(Flush());
     if (token.between_spaces && !after.empty() && !after.starts_with(' ')) {
-      Hold(match);
+      ExtendPending(match);
       joins_next_ = true;
       return absl::OkStatus();
     }
@@ -50,17 +51,17 @@ class SpaceRule {
 
   absl::Status Flush() {
     after_token_ = false;
-    return held_.empty() ? absl::OkStatus() : visit_text_(std::exchange(held_, {}));
+    return pending_.empty() ? absl::OkStatus() : visit_text_(std::exchange(pending_, {}));
   }
 
  private:
-  void Hold(std::string_view text) {
-    held_ = held_.empty() ? text : std::string_view(held_.begin(), text.end());
+  void ExtendPending(std::string_view text) {
+    pending_ = pending_.empty() ? text : std::string_view(pending_.begin(), text.end());
   }
 
   absl::FunctionRef<absl::Status(std::string_view)> visit_text_;
   absl::FunctionRef<absl::Status(TokenId)> visit_token_;
-  std::string_view held_;
+  std::string_view pending_;
   bool joins_next_ = false;
   bool after_token_ = false;
 };
@@ -120,7 +121,7 @@ std::optional<TokenFinder::Match> TokenFinder::Find(std::string_view text, size_
 absl::Status TokenFinder::Partition(std::string_view text, std::span<const ByteRange> literal,
                                     absl::FunctionRef<absl::Status(std::string_view)> visit_text,
                                     absl::FunctionRef<absl::Status(TokenId)> visit_token) const {
-  SpaceRule parts(visit_text, visit_token);
+  BetweenSpacesFilter parts(visit_text, visit_token);
   size_t visited = 0;
   size_t end_of_space = 0;  // Kept, so that a run of white space is scanned only once.
   for (auto match = Find(text, 0); match; match = Find(text, match->range.end)) {

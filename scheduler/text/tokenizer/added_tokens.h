@@ -22,9 +22,9 @@
 
 namespace cistern::tokenizer {
 
-// A token that is picked out of a text whole, before the text is cut into words.
+// A token that is matched in a text as a whole, before the text is split into words.
 struct AddedToken {
-  // Only its content and its flags.
+  // Reads only the content and the flags. AddedTokens::Add fills in the rest.
   static absl::StatusOr<AddedToken> Read(const Setting& setting);
 
   TokenId id = 0;
@@ -33,26 +33,27 @@ struct AddedToken {
   std::string bytes;               // What it decodes to.
 
   bool special = false;
-  bool normalized = false;   // Is looked for after normalizing, not before.
+  bool normalized = false;   // Is matched after normalizing, not before.
   bool single_word = false;  // Does not match next to a word character.
   bool lstrip = false;       // Swallows the white space before it.
   bool rstrip = false;       // Swallows the white space after it.
 
-  // What transformers' Python tokenizers mean by `single_word`: does not match next to anything but
-  // a space.
+  // The token matches only with a space, or the start or end of the text, on each side. This is
+  // what `single_word` means in transformers' Python tokenizers.
   bool between_spaces = false;
 };
 
 // Whether `range` shares a byte with one of `ranges`, which are sorted and disjoint.
 bool Overlaps(std::span<const ByteRange> ranges, ByteRange range);
 
-// Searches for some added tokens, which must outlive it: the leftmost first, then the longest.
+// Searches text for a set of added tokens, which must outlive it. The leftmost match wins, and
+// among those the longest.
 class TokenFinder {
  public:
   struct Entry {
     std::string_view text;
     const AddedToken* token;
-    bool guarded = false;  // Is plain text in a literal range.
+    bool guarded = false;  // Does not match within EncodeOptions::literal.
   };
   struct Match {
     ByteRange range;
@@ -89,8 +90,9 @@ class AddedTokens {
   AddedTokens() = default;
   explicit AddedTokens(std::vector<AddedToken> tokens);
 
-  // As in the `tokenizers` library, a token's stated id is not used: one that is new here and that
-  // the vocabulary lacks takes the next id. One that is here already takes the new flags.
+  // As in the `tokenizers` library, the id that a file states for a token is ignored. A token that
+  // is in neither this list nor the vocabulary gets the next unused id. Adding a token a second
+  // time replaces its flags.
   TokenId IdFor(const std::string& content, const Vocabulary& vocabulary) const;
   absl::Status Add(AddedToken token, const Vocabulary& vocabulary, const Normalizer& normalizer,
                    const Decoder& decoder);
@@ -98,8 +100,8 @@ class AddedTokens {
   const AddedToken* FindId(TokenId id) const;
   const AddedToken* FindContent(std::string_view content) const;
 
-  // Finds the tokens that pass the test, by one of their two forms. The special tokens are guarded,
-  // and so are those in `also_guarded`.
+  // Makes a finder for the tokens that pass `test`. `form` is the text to search for: `content` or
+  // `normalized_content`. The special tokens are guarded, and so are those in `also_guarded`.
   TokenFinder FinderFor(std::string AddedToken::* form,
                         absl::FunctionRef<bool(const AddedToken&)> test,
                         const std::set<TokenId>& also_guarded = {}) const;
@@ -111,7 +113,7 @@ class AddedTokens {
   std::vector<AddedToken> tokens_;
   absl::flat_hash_map<TokenId, int> index_of_id_;
   absl::flat_hash_map<std::string, int> index_of_content_;
-  int num_new_ids_ = 0;  // Given out by Add, after the vocabulary's.
+  int num_new_ids_ = 0;  // How many ids Add has assigned beyond the vocabulary's.
 };
 
 }  // namespace cistern::tokenizer

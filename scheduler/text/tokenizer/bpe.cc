@@ -13,14 +13,14 @@ namespace {
 
 constexpr uint32_t kNoMerge = std::numeric_limits<uint32_t>::max();
 
-// A rank for each position in a word, and a tournament among them. Unlike a heap it holds no stale
-// entries, so its size is fixed.
-class RankTree {
+// A tournament tree that finds the position in a word with the lowest merge rank. Unlike a heap it
+// holds no stale entries, so its size is fixed.
+class TournamentTree {
  public:
   template <typename RankAt>
-  RankTree(int size, RankAt rank_at) : size_(size), ranks_(size), winners_(size) {
+  TournamentTree(int size, RankAt rank_at) : size_(size), ranks_(size), winners_(size) {
     for (int position = 0; position < size; ++position) ranks_[position] = rank_at(position);
-    for (int node = size - 1; node > 0; --node) Play(node);
+    for (int node = size - 1; node > 0; --node) UpdateWinner(node);
   }
 
   // The position with the lowest rank, the leftmost among equals.
@@ -29,7 +29,7 @@ class RankTree {
 
   void Set(int position, uint32_t rank) {
     if (std::exchange(ranks_[position], rank) == rank) return;
-    for (int node = (size_ + position) / 2; node > 0; node /= 2) Play(node);
+    for (int node = (size_ + position) / 2; node > 0; node /= 2) UpdateWinner(node);
   }
 
  private:
@@ -38,7 +38,7 @@ class RankTree {
 
   uint64_t KeyOf(int position) const { return uint64_t{ranks_[position]} << 32 | position; }
 
-  void Play(int node) {
+  void UpdateWinner(int node) {
     const uint64_t key = std::min(KeyOf(WinnerOf(2 * node)), KeyOf(WinnerOf(2 * node + 1)));
     winners_[node] = static_cast<int32_t>(key);
   }
@@ -63,15 +63,16 @@ absl::Status RefuseOtherModels(const Setting& model) {
 
 }  // namespace
 
-// Merges a word in place. A token sits in the first of the cells that it covers. The others are
-// negative, and the second and the last of them hold minus the token's width.
+// Merges a word in place. The word starts with one token in each cell. A merged token covers
+// several cells, and its id is in the first of them. Its other cells are negative, and the second
+// and the last hold minus its width, so that both of its neighbours can be found in one step.
 class Bpe::Merger {
  public:
   Merger(const Merges& merges, Word& cells)
       : merges_(merges), cells_(cells), size_(static_cast<int>(cells.size())) {}
 
   void Run() {
-    RankTree tree(size_, [this](int position) { return RankAt(position); });
+    TournamentTree tree(size_, [this](int position) { return RankAt(position); });
     for (int left = tree.best(); tree.rank(left) != kNoMerge; left = tree.best()) {
       const int right = Next(left);
       const int end = Next(right);
@@ -90,7 +91,7 @@ class Bpe::Merger {
   int Next(int position) const { return position + WidthFrom(position + 1); }
   int Previous(int position) const { return position - WidthFrom(position - 1); }
 
-  // Of merging the token at `position` with the next.
+  // The rank of merging the token at `position` with the next one.
   uint32_t RankAt(int position) const {
     const int next = Next(position);
     if (next == size_) return kNoMerge;
@@ -192,17 +193,17 @@ size_t Bpe::FirstPartSize(std::string_view word) const {
   return word.size();
 }
 
-// The tokens that merging starts from.
-Bpe::Word Bpe::Spell(std::string_view word) const {
+Bpe::Word Bpe::TokensBeforeMerging(std::string_view word) const {
   const bool is_byte_level = vocabulary_.alphabet() == Alphabet::kBytes;
   const auto has_token = [this](uint8_t byte) { return byte_tokens_[byte].has_value(); };
   Word tokens;
   tokens.reserve(word.size());
-  // As in the `tokenizers` library, an unknown token waits behind any that fall back to bytes.
-  std::optional<TokenId> waiting;
+  // As in the `tokenizers` library, an unknown token is emitted only after any byte fallback tokens
+  // that directly follow it.
+  std::optional<TokenId> pending_unknown;
   const auto flush = [&] {
-    if (waiting) tokens.push_back(*waiting);
-    waiting.reset();
+    if (pending_unknown) tokens.push_back(*pending_unknown);
+    pending_unknown.reset();
   };
   while (!word.empty()) {
     std::optional<TokenId> token;
@@ -221,7 +222,7 @@ Bpe::Word Bpe::Spell(std::string_view word) const {
       for (const uint8_t byte : letter) tokens.push_back(byte_tokens_[byte].value_or(0));
     } else {
       if (!fuse_unknown_) flush();
-      waiting = unknown_token_;
+      pending_unknown = unknown_token_;
     }
   }
   flush();
@@ -229,7 +230,7 @@ Bpe::Word Bpe::Spell(std::string_view word) const {
 }
 
 Bpe::Word Bpe::Merge(std::string_view word) const {
-  Word tokens = Spell(word);
+  Word tokens = TokensBeforeMerging(word);
   if (tokens.size() > 1) Merger(merges_, tokens).Run();
   return tokens;
 }

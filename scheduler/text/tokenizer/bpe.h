@@ -38,11 +38,12 @@ class Bpe {
                                         std::span<const std::optional<float>> scores,
                                         TokenId unknown_token, bool byte_fallback);
 
-  // Visits the word's tokens, some at a time, and stops at the visitor's first error.
+  // Visits the word's tokens, several at a time, and stops at the visitor's first error.
   //
-  // A SentencePiece-style tokenizer takes a whole text for one word, so a word of characters is cut
-  // wherever no merge could reach across, which changes no token. A part of n bytes takes time
-  // n log n and 12 n bytes of memory, and one of more than kMaxWordBytes is OUT_OF_RANGE.
+  // A SentencePiece-style tokenizer treats a whole text as one word. To bound memory, a word of
+  // characters is split into parts wherever no merge could span the split, which changes no token.
+  // A part of n bytes takes time n log n and 12 n bytes of memory. A part of more than
+  // kMaxWordBytes is OUT_OF_RANGE.
   absl::Status Encode(std::string_view word, Visitor visit) const;
 
   const Vocabulary& vocabulary() const { return vocabulary_; }
@@ -56,23 +57,24 @@ class Bpe {
   explicit Bpe(Vocabulary vocabulary)
       : vocabulary_(std::move(vocabulary)), is_whole_word_(vocabulary_.size()) {}
 
-  // Returns whether every byte has one.
+  // Fills in `byte_tokens_`. Returns whether every byte has a token.
   bool FindByteTokens();
   absl::Status ReadUnknownToken(const Setting& model);
 
   size_t FirstPartSize(std::string_view word) const;
   Word EncodePart(std::string_view part) const;
-  Word Spell(std::string_view word) const;
+  Word TokensBeforeMerging(std::string_view word) const;
   Word Merge(std::string_view word) const;
 
   Vocabulary vocabulary_;
   Merges merges_;
-  bool ignore_merges_ = false;  // A word that is a token is taken as it is.
+  bool ignore_merges_ = false;  // A word that is itself a token skips merging.
 
-  // The alphabet itself, or the fallback for a character that has no token.
+  // The token for each byte. A byte-level model starts every word from these. Other models use them
+  // only for a character that has no token (byte fallback).
   std::array<std::optional<TokenId>, 256> byte_tokens_;
-  std::optional<TokenId> unknown_token_;  // For what has neither. Without it, that is lost.
-  bool fuse_unknown_ = false;
+  std::optional<TokenId> unknown_token_;  // Replaces text with no token. If unset, it is dropped.
+  bool fuse_unknown_ = false;             // A run of unknown characters becomes one token.
 
   // By id: whether the token's bytes, as a word, have been seen to encode as that token. Most words
   // of real text are such tokens, so this does the work of a cache without its memory or its lock.

@@ -43,7 +43,7 @@ absl::StatusOr<Decoder> Decoder::Read(const Setting& decoder, Alphabet alphabet)
   } else if (is_next("Metaspace")) {
     ASSIGN_OR_RETURN(const Metaspace metaspace, Metaspace::Read(*step++));
     result.space_mark_ = metaspace.mark;
-    result.strips_leading_space_ = metaspace.prefix != Prefix::kNever;
+    result.strips_leading_space_ = metaspace.prefix != PrependScheme::kNever;
   }
   result.byte_fallback_ = is_next("ByteFallback");
   if (result.byte_fallback_) ++step;

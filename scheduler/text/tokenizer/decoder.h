@@ -10,7 +10,7 @@
 namespace cistern::tokenizer {
 
 // Turns a token's spelling into the bytes that it stands for. Only decoders that treat each token
-// alone are supported, so that a stream never has to take text back.
+// alone are supported, so that a later token never changes text that was already streamed.
 class Decoder {
  public:
   static absl::StatusOr<Decoder> Read(const Setting& decoder, Alphabet alphabet);
@@ -18,7 +18,7 @@ class Decoder {
 
   std::string BytesOf(std::string_view spelling) const;
 
-  // Whether a whole text loses a space at its start, where encoding puts one.
+  // Whether decoding a whole text removes a leading space, because encoding adds one.
   bool strips_leading_space() const { return strips_leading_space_; }
 
  private:

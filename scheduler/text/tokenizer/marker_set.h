@@ -10,8 +10,9 @@
 
 namespace cistern::tokenizer {
 
-// Added tokens that are not flagged as special, but that must stay text in a literal range as the
-// special ones do. Immutable and thread-safe. The tokens must outlive it.
+// A chat template's markers: added tokens that are not flagged as special, but that must stay plain
+// text within EncodeOptions::literal as the special ones do. Immutable and thread-safe. The tokens
+// must outlive it.
 class MarkerSet {
  public:
   MarkerSet(const AddedTokens& added, const std::set<TokenId>& markers);
@@ -20,11 +21,11 @@ class MarkerSet {
   bool IsQuotedIn(std::string_view text, std::span<const ByteRange> literal,
                   const Normalizer& normalizer) const;
 
-  // Finds the markers alone.
+  // Finds only the markers, in text that has not been normalized.
   const TokenFinder& as_written() const { return as_written_; }
 
-  // To encode a text that quotes a marker. Literal ranges lose their meaning once a text is
-  // normalized, so the first finder takes all markers and special tokens as they are written.
+  // The finders for encoding a text of which IsQuotedIn is true. Literal ranges do not apply to a
+  // normalized text, so the first finder matches all markers and special tokens before normalizing.
   const TokenFinder& before_normalizing() const { return before_normalizing_; }
   const TokenFinder& after_normalizing() const { return after_normalizing_; }
 

@@ -54,14 +54,14 @@ void Merges::Add(TokenId left, TokenId right, Merge merge, const Vocabulary& voc
   std::string_view before = vocabulary.BytesOf(left);
   std::string_view after = vocabulary.BytesOf(right);
   if (vocabulary.alphabet() == Alphabet::kCharacters && !before.empty() && !after.empty()) {
-    seams_.emplace(PopLastCharacter(before), PopFirstCharacter(after));
+    joined_characters_.emplace(PopLastCharacter(before), PopFirstCharacter(after));
   }
 }
 
 int64_t Merges::memory_bytes() const {
   // A hash table has a control byte for each slot.
   return merges_.capacity() * (sizeof(decltype(merges_)::value_type) + 1) +
-         seams_.capacity() * (sizeof(decltype(seams_)::value_type) + 1);
+         joined_characters_.capacity() * (sizeof(decltype(joined_characters_)::value_type) + 1);
 }
 
 }  // namespace cistern::tokenizer

@@ -17,7 +17,7 @@
 
 namespace cistern::tokenizer {
 
-// Which pairs of tokens BPE joins, and how eagerly. Immutable and thread-safe.
+// Which pairs of tokens BPE merges, and in what order. Immutable and thread-safe.
 class Merges {
  public:
   struct Merge {
@@ -25,11 +25,12 @@ class Merges {
     TokenId token = 0;
   };
 
-  // From a tokenizer.json, which lists them: two spellings for each, best first.
+  // Takes the merges of a tokenizer.json: two spellings for each, in order of rank.
   static absl::StatusOr<Merges> FromList(const StringList& list, const Vocabulary& vocabulary);
 
-  // As in SentencePiece: any two tokens that spell a third merge, and the highest score of the
-  // third goes first. `scores` is by id, and a token that has none takes no part.
+  // Derives the merges as SentencePiece does: any two tokens whose text together is a third token
+  // merge into it, and merges are ranked by the third token's score, highest first. `scores` is
+  // indexed by id. A token with no score is never merged.
   static absl::StatusOr<Merges> FromScores(std::span<const std::optional<float>> scores,
                                            const Vocabulary& vocabulary);
 
@@ -42,7 +43,7 @@ class Merges {
   // Whether any merge joins a token that ends as `left` does to one that starts as `right` does.
   // Only for an alphabet of characters.
   bool MayJoin(std::string_view left, std::string_view right) const {
-    return seams_.contains({PopLastCharacter(left), PopFirstCharacter(right)});
+    return joined_characters_.contains({PopLastCharacter(left), PopFirstCharacter(right)});
   }
 
   int64_t memory_bytes() const;
@@ -51,7 +52,9 @@ class Merges {
   void Add(TokenId left, TokenId right, Merge merge, const Vocabulary& vocabulary);
 
   absl::flat_hash_map<std::pair<TokenId, TokenId>, Merge> merges_;
-  absl::flat_hash_set<std::pair<char32_t, char32_t>> seams_;
+
+  // For each merge, the last character of its left token and the first of its right one.
+  absl::flat_hash_set<std::pair<char32_t, char32_t>> joined_characters_;
 };
 
 }  // namespace cistern::tokenizer

@@ -7,16 +7,16 @@
 namespace cistern::tokenizer {
 namespace {
 
-absl::StatusOr<Prefix> ReadPrefix(const Setting& step) {
+absl::StatusOr<PrependScheme> ReadPrependScheme(const Setting& step) {
   // Older files have only this switch.
   ASSIGN_OR_RETURN(const bool add_prefix_space, step["add_prefix_space"].AsBool(true));
-  if (!add_prefix_space) return Prefix::kNever;
+  if (!add_prefix_space) return PrependScheme::kNever;
   const Setting scheme = step["prepend_scheme"];
-  if (scheme.is_null()) return Prefix::kAlways;
+  if (scheme.is_null()) return PrependScheme::kAlways;
   ASSIGN_OR_RETURN(const std::string_view name, scheme.AsString());
-  if (name == "always") return Prefix::kAlways;
-  if (name == "first") return Prefix::kFirst;
-  if (name == "never") return Prefix::kNever;
+  if (name == "always") return PrependScheme::kAlways;
+  if (name == "first") return PrependScheme::kFirst;
+  if (name == "never") return PrependScheme::kNever;
   return scheme.Unsupported();
 }
 
@@ -27,7 +27,7 @@ absl::StatusOr<Metaspace> Metaspace::Read(const Setting& step) {
   if (CountCharacters(mark) != 1) {
     return Invalid("{}.replacement must be one character", step.path());
   }
-  ASSIGN_OR_RETURN(const Prefix prefix, ReadPrefix(step));
+  ASSIGN_OR_RETURN(const PrependScheme prefix, ReadPrependScheme(step));
   return Metaspace{std::string(mark), prefix};
 }
 

@@ -1,5 +1,5 @@
-// SentencePiece-style tokenizers write a mark for each space, and often put one before the text, so
-// that its first word is spelled as any other.
+// SentencePiece-style tokenizers replace each space by a mark, "▁". Many also put a mark before the
+// text, so that its first word gets the same tokens as it would after a space.
 #pragma once
 
 #include <cstdint>
@@ -13,24 +13,24 @@ namespace cistern::tokenizer {
 
 inline constexpr std::string_view kSpaceMark = "\u2581";
 
-// Which of the parts that added tokens cut a text into get a prefix.
-enum class Prefix : uint8_t { kNever, kFirst, kAlways };
+// Added tokens split a text into segments. This says which segments get a mark before them.
+enum class PrependScheme : uint8_t { kNever, kFirst, kAlways };
 
-constexpr bool GetsPrefix(Prefix prefix, bool starts_text) {
-  return prefix == Prefix::kAlways || (prefix == Prefix::kFirst && starts_text);
+constexpr bool GetsPrefix(PrependScheme prefix, bool starts_text) {
+  return prefix == PrependScheme::kAlways || (prefix == PrependScheme::kFirst && starts_text);
 }
 
 // A step of a pre-tokenizer, or the step of a decoder that undoes it.
 struct Metaspace {
   static absl::StatusOr<Metaspace> Read(const Setting& step);
 
-  // Adds no prefix to a piece that starts with a space or a mark. Passing `max_bytes` is
-  // OUT_OF_RANGE.
+  // Replaces each space by the mark. Adds no prefix to a piece that starts with a space or a mark.
+  // A result of over `max_bytes` is OUT_OF_RANGE.
   absl::StatusOr<std::string> Apply(std::string_view piece, bool starts_text,
                                     size_t max_bytes) const;
 
   std::string mark;
-  Prefix prefix = Prefix::kAlways;
+  PrependScheme prefix = PrependScheme::kAlways;
 };
 
 }  // namespace cistern::tokenizer

@@ -15,29 +15,29 @@
 namespace cistern::tokenizer {
 namespace {
 
-constexpr int kLongestDecomposition = 18;        // That of U+FDFA.
-constexpr size_t kMaxMarks = kMaxWordBytes / 2;  // Each has at least two bytes.
+constexpr int kLongestDecomposition = 18;        // U+FDFA has this many parts.
+constexpr size_t kMaxMarks = kMaxWordBytes / 2;  // A mark has at least two bytes.
 
 int CombiningClassOf(int32_t character) {
   return utf8proc_get_property(character)->combining_class;
 }
 
-// Whether a character is left alone, and keeps its neighbours apart. Older versions of utf8proc
-// would swallow U+11A7 into a Hangul syllable.
+// Whether a character passes through unchanged, and stops its neighbours from composing or being
+// reordered. Older versions of utf8proc would wrongly compose U+11A7 into a Hangul syllable.
 bool IsInert(char32_t character) { return character == 0x11A7 || IsAfterUnicode9(character); }
 
 // A stable counting sort by combining class.
 void SortMarks(std::span<int32_t> marks) {
   if (std::ranges::is_sorted(marks, {}, CombiningClassOf)) return;
-  std::array<int, 256> next_place{};
-  for (const int32_t mark : marks) ++next_place[CombiningClassOf(mark)];
-  std::exclusive_scan(next_place.begin(), next_place.end(), next_place.begin(), 0);
+  std::array<int, 256> next_index{};
+  for (const int32_t mark : marks) ++next_index[CombiningClassOf(mark)];
+  std::exclusive_scan(next_index.begin(), next_index.end(), next_index.begin(), 0);
   const std::vector<int32_t> unsorted(marks.begin(), marks.end());
-  for (const int32_t mark : unsorted) marks[next_place[CombiningClassOf(mark)]++] = mark;
+  for (const int32_t mark : unsorted) marks[next_index[CombiningClassOf(mark)]++] = mark;
 }
 
-// utf8proc's own driver needs four bytes for each character of the whole text, and sorts marks in
-// quadratic time.
+// Normalizes one character at a time. utf8proc's function for a whole text is not used, because it
+// needs four bytes for each character and sorts marks in quadratic time.
 class Converter {
  public:
   Converter(NormalForm form, absl::FunctionRef<absl::Status(char32_t)> emit)
@@ -59,8 +59,8 @@ class Converter {
         character, parts.data(), parts.size(), static_cast<utf8proc_option_t>(options), nullptr);
     for (const int32_t part : std::span(parts.data(), num_parts)) {
       if (CombiningClassOf(part) == 0) {
-        // Two letters may compose too, as in Hangul, so the last one stays.
-        Settle();
+        // Two base characters may compose too, as in Hangul, so the last one stays pending.
+        SortAndCompose();
         RETURN_IF_ERROR(EmitAllBut(pending_.empty() ? 0 : 1));
       }
       if (pending_.size() >= kMaxMarks) {
@@ -72,13 +72,13 @@ class Converter {
   }
 
   absl::Status Flush() {
-    Settle();
+    SortAndCompose();
     return EmitAllBut(0);
   }
 
  private:
-  // Sorts the marks at the end, and composes.
-  void Settle() {
+  // Sorts the combining marks at the end of `pending_`, and composes if the form asks for it.
+  void SortAndCompose() {
     if (pending_.size() < 2) return;
     auto marks = pending_.end();
     while (marks != pending_.begin() && CombiningClassOf(marks[-1]) != 0) --marks;

@@ -14,8 +14,9 @@ struct NormalForm {
   bool compatibility = false;
 };
 
-// Hands `emit` the characters of `text` in that form, and stops at its first error. Holds only one
-// character and its marks at a time; more of those than a word may have is OUT_OF_RANGE.
+// Calls `emit` with each character of `text` in that form, and stops at its first error. Holds only
+// one character and its combining marks at a time. A run of marks too long for a word is
+// OUT_OF_RANGE.
 absl::Status ToNormalForm(std::string_view text, NormalForm form,
                           absl::FunctionRef<absl::Status(char32_t)> emit);
 

@@ -115,7 +115,7 @@ absl::StatusOr<Normalizer> Normalizer::Read(const Setting& normalizer) {
   return result;
 }
 
-Normalizer Normalizer::ForSentencePiece(Prefix prefix) {
+Normalizer Normalizer::ForSentencePiece(PrependScheme prefix) {
   const std::string mark(kSpaceMark);
   const Pattern::CharacterTest is_space = [](char32_t character) { return character == ' '; };
   Normalizer result;

@@ -13,7 +13,7 @@
 
 namespace cistern::tokenizer {
 
-// Rewrites a text before it is cut into words. Immutable and thread-safe.
+// Rewrites a text before it is split into words. Immutable and thread-safe.
 class Normalizer {
  public:
   struct Lowercase {};
@@ -24,7 +24,7 @@ class Normalizer {
   };
   struct Prepend {
     std::string text;
-    Prefix prefix = Prefix::kAlways;
+    PrependScheme prefix = PrependScheme::kAlways;
   };
   struct Replace {
     Pattern pattern;
@@ -33,7 +33,7 @@ class Normalizer {
   using Step = std::variant<NormalForm, Lowercase, StripAccents, Strip, Prepend, Replace>;
 
   static absl::StatusOr<Normalizer> Read(const Setting& normalizer);
-  static Normalizer ForSentencePiece(Prefix prefix);
+  static Normalizer ForSentencePiece(PrependScheme prefix);
 
   // Returns a view of `text` or of `storage`. Growing past MaxNormalizedBytes is OUT_OF_RANGE.
   absl::StatusOr<std::string_view> Apply(std::string_view text, std::string& storage,

@@ -100,7 +100,7 @@ absl::Status Pattern::PartitionByRegex(std::string_view text, Visitor visit) con
     }
     const size_t begin = bounds[0];
     const size_t end = bounds[1];
-    if (has_matched && end == visited) {  // An empty match that touches the last does not count.
+    if (has_matched && end == visited) {  // Skips an empty match right after another match.
       from = NextCharacter(text, from);
       continue;
     }

@@ -12,7 +12,8 @@ struct pcre2_real_code_8;
 
 namespace cistern::tokenizer {
 
-// Something to search valid UTF-8 for. Immutable and thread-safe.
+// A regular expression, a fixed string or a class of characters, to search valid UTF-8 for.
+// Immutable and thread-safe.
 class Pattern {
  public:
   using CharacterTest = bool (*)(char32_t);
@@ -21,7 +22,7 @@ class Pattern {
   // Each character that passes the test is a match of its own.
   explicit Pattern(CharacterTest test) : test_(test) {}
 
-  // In Oniguruma's dialect.
+  // `regex` is in the syntax of Oniguruma, the engine that the `tokenizers` library uses.
   static absl::StatusOr<Pattern> FromRegex(std::string_view regex);
 
   static absl::StatusOr<Pattern> FromString(std::string_view text);
@@ -30,7 +31,8 @@ class Pattern {
   static absl::StatusOr<Pattern> Read(const Setting& setting);
 
   // Visits all of `text` in order: the matches, which may be empty, and what lies between them.
-  // Stops at the visitor's first error. A search that takes too long is OUT_OF_RANGE.
+  // Stops at the visitor's first error. A search that takes too much time or memory is
+  // OUT_OF_RANGE.
   absl::Status Partition(std::string_view text, Visitor visit) const;
 
  private:

@@ -8,7 +8,7 @@
 
 namespace cistern::tokenizer {
 
-// All that a post-processor does to the ids of a single text: it puts tokens around them.
+// The tokens, such as BOS and EOS, that a post-processor puts around the ids of a single text.
 struct PostProcessor {
   static absl::StatusOr<PostProcessor> Read(const Setting& post_processor, int vocab_size);
 

@@ -11,7 +11,7 @@
 namespace cistern::tokenizer {
 namespace {
 
-// The patterns that the format fixes for ByteLevel and for Whitespace.
+// The patterns that the `tokenizers` library has built in for ByteLevel and for Whitespace.
 constexpr std::string_view kByteLevelWords =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 constexpr std::string_view kWordsAndSymbols = R"([\w\u200C\u200D]+|[^\w\u200C\u200D\s]+)";
@@ -21,7 +21,7 @@ constexpr std::string_view kWordsAndSymbols = R"([\w\u200C\u200D]+|[^\w\u200C\u2
 absl::StatusOr<PreTokenizer> PreTokenizer::Read(const Setting& pre_tokenizer) {
   ASSIGN_OR_RETURN(const std::vector<Setting> steps, pre_tokenizer.AsSteps("pretokenizers"));
   PreTokenizer result;
-  int num_rewrites = 0;  // Each copies the text, and there is room for one copy.
+  int num_rewrites = 0;  // Each copies the text, and EncodeWorkingBytes allows one such copy.
   for (const Setting& step : steps) {
     const std::string_view type = step["type"].AsString().value_or("");
     if (type == "ByteLevel" || type == "Metaspace") {
@@ -35,10 +35,10 @@ absl::StatusOr<PreTokenizer> PreTokenizer::Read(const Setting& pre_tokenizer) {
   }
   if (num_rewrites > 1) return Invalid("pre_tokenizer may have one ByteLevel or Metaspace step");
   if (result.alphabet_ == Alphabet::kCharacters) return result;
-  if (std::holds_alternative<Spell>(result.steps_.back())) {
+  if (std::holds_alternative<ToByteAlphabet>(result.steps_.back())) {
     result.steps_.pop_back();
   } else {
-    result.steps_.emplace_back(Unspell{});
+    result.steps_.emplace_back(FromByteAlphabet{});
   }
   return result;
 }
@@ -51,7 +51,7 @@ absl::Status PreTokenizer::ReadByteLevel(const Setting& step) {
     ASSIGN_OR_RETURN(Pattern pattern, Pattern::FromRegex(kByteLevelWords));
     steps_.emplace_back(Split{std::move(pattern), Behavior::kIsolated});
   }
-  steps_.emplace_back(Spell{});
+  steps_.emplace_back(ToByteAlphabet{});
   alphabet_ = Alphabet::kBytes;
   return absl::OkStatus();
 }
@@ -148,7 +148,7 @@ absl::Status PreTokenizer::Run(std::span<const Step> steps, std::string_view pie
     piece.copy(&spaced[1], piece.size());
     return next(spaced);
   }
-  if (std::holds_alternative<Spell>(step)) {
+  if (std::holds_alternative<ToByteAlphabet>(step)) {
     RETURN_IF_ERROR(CheckWordSize(piece));
     return next(SpellBytes(piece));
   }

@@ -16,21 +16,21 @@
 
 namespace cistern::tokenizer {
 
-// Cuts a text into words, which no token spans. Immutable and thread-safe.
+// Splits a text into words. No token spans two words. Immutable and thread-safe.
 class PreTokenizer {
  public:
   using Visitor = absl::FunctionRef<absl::Status(std::string_view word)>;
 
   static absl::StatusOr<PreTokenizer> Read(const Setting& pre_tokenizer);
 
-  // Where a text stands in the whole that is being encoded.
+  // What a Metaspace step needs to know about the whole text that is being encoded.
   struct Context {
-    const char* start;  // Of the whole, or null if that came earlier.
-    size_t max_bytes;   // The most that marking spaces may make of a piece.
+    const char* start;  // The first byte of the whole text, or null if this is a later segment.
+    size_t max_bytes;   // The largest size of a piece once its spaces are replaced.
   };
 
   // Visits the bytes of each word in turn, and stops at the visitor's first error. Each piece goes
-  // through all the steps before the next is cut, so there is never a list of them.
+  // through all the steps before the next is split off, so no list of pieces is ever held.
   absl::Status ForEachWord(std::string_view text, Context context, Visitor visit) const {
     return Run(steps_, text, context, visit);
   }
@@ -39,7 +39,7 @@ class PreTokenizer {
   Alphabet alphabet() const { return alphabet_; }
 
  private:
-  // What becomes of a match.
+  // What a Split step does with each match of its pattern.
   enum class Behavior : uint8_t {
     kIsolated,
     kRemoved,
@@ -59,11 +59,12 @@ class PreTokenizer {
   };
   struct AddPrefixSpace {};
 
-  // Steps after ByteLevel see its spelling of the bytes, so these two go around them.
-  struct Spell {};
-  struct Unspell {};
+  // The steps that follow ByteLevel must see the text in the alphabet of byte_alphabet.h. These two
+  // convert it before those steps and back after them.
+  struct ToByteAlphabet {};
+  struct FromByteAlphabet {};
 
-  using Step = std::variant<Split, AddPrefixSpace, Spell, Unspell, Metaspace>;
+  using Step = std::variant<Split, AddPrefixSpace, ToByteAlphabet, FromByteAlphabet, Metaspace>;
 
   static absl::StatusOr<Behavior> ReadBehavior(const Setting& behavior);
   static absl::StatusOr<Split> ReadSplit(const Setting& step);

@@ -10,8 +10,8 @@
 namespace cistern::tokenizer {
 namespace {
 
-// Each of these is the inside of a class. PCRE2's own \s has U+180E as well, and its \w lacks the
-// marks.
+// Each of these goes between the brackets of a character class. They are needed because PCRE2's own
+// \s also matches U+180E, and its \w does not match combining marks.
 constexpr std::string_view kSpace =
     R"(\t-\r \x85\xA0\x{1680}\x{2000}-\x{200A}\x{2028}\x{2029}\x{202F}\x{205F}\x{3000})";
 constexpr std::string_view kNotSpace = R"(\S\x{180E})";
@@ -24,7 +24,8 @@ constexpr std::string_view kLatin1Numbers = R"(\xB2\xB3\xB9\xBC-\xBE)";
 
 bool IsCategory(std::string_view name) { return name.size() <= 2 && name != "Yi"; }
 
-// For Oniguruma a script's name means the script alone; for PCRE2, also what it shares with others.
+// In Oniguruma, \p{Han} matches that script alone. In PCRE2 it also matches the characters that the
+// script shares with others, unless the name has the prefix "sc:".
 std::string Property(char p_or_capital_p, std::string_view name) {
   const bool is_script = !IsCategory(name);
   return fmt::format("\\{}{{{}{}}}", p_or_capital_p, is_script ? "sc:" : "", name);
@@ -123,8 +124,8 @@ class Translator {
       if (!bounds.empty() && (rest_.starts_with("}+") || (is_exact && rest_.starts_with("}?")))) {
         return Unsupported(fmt::format("{{{}{}", bounds, Take(2)));
       }
-      const bool lacks_least = bounds.size() > 1 && bounds[0] == ',' && rest_.starts_with('}');
-      out_ += fmt::format("{{{}{}", lacks_least ? "0" : "", bounds);
+      const bool lacks_minimum = bounds.size() > 1 && bounds[0] == ',' && rest_.starts_with('}');
+      out_ += fmt::format("{{{}{}", lacks_minimum ? "0" : "", bounds);
     } else {
       out_ += Take(1);
     }
@@ -183,10 +184,11 @@ class Translator {
     return absl::OkStatus();
   }
 
-  // PCRE2 cannot negate part of a class, so there it takes `others`.
-  void AppendSet(std::string_view members, std::string_view others, bool negated) {
+  // Appends a set of characters, or its complement. PCRE2 cannot negate part of a class, so within
+  // a class the complement must be given explicitly, as `complement`.
+  void AppendSet(std::string_view members, std::string_view complement, bool negated) {
     if (in_class()) {
-      out_ += negated ? others : members;
+      out_ += negated ? complement : members;
     } else {
       out_ += fmt::format("[{}{}]", negated ? "^" : "", members);
     }

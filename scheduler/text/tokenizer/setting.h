@@ -11,7 +11,8 @@
 
 namespace cistern::tokenizer {
 
-// Bounds the tables that a file can ask for. The largest vocabularies in use have an eighth of it.
+// Limits the size of the tables that a file can make us allocate. The largest vocabularies in use
+// have an eighth of this.
 inline constexpr TokenId kMaxVocabSize = 1 << 21;
 
 // A view of one value in a tokenizer's files. Every error names the value's path.
@@ -30,13 +31,13 @@ class Setting {
   absl::StatusOr<TokenId> AsTokenId() const;
   absl::StatusOr<std::string_view> AsString() const;
   absl::StatusOr<std::vector<Setting>> AsList() const;
-  absl::StatusOr<std::vector<std::string>> Keys() const;  // Of an object. Null has none.
+  absl::StatusOr<std::vector<std::string>> Keys() const;  // An object's keys. Null has none.
 
-  // The steps of a stage: none if it is null, and otherwise itself, or the steps in the list
-  // `list_key` if its type is "Sequence".
+  // Reads this value as the steps of a stage. Null has none. A value of type "Sequence" has the
+  // steps in its member `list_key`. Any other value is a single step.
   absl::StatusOr<std::vector<Setting>> AsSteps(std::string_view list_key) const;
 
-  // The error for a value that is well formed, but not one that we can follow.
+  // The error for a value that is well formed, but that Cistern does not implement.
   absl::Status Unsupported() const;
 
  private:

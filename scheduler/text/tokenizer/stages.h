@@ -37,11 +37,12 @@ struct Stages {
   AddedTokens added;
   PostProcessor post_processor;
 
-  // The bytes of each of the model's tokens. Empty if it is byte-level: its vocabulary has them.
+  // What each token of the vocabulary decodes to. Empty for a byte-level model, whose vocabulary
+  // already holds those bytes.
   StringList decoded;
   bool strips_leading_space = false;
 
-  std::vector<std::string> notices;  // Where the files disagree, and which of them counts.
+  std::vector<std::string> notices;  // Where the files disagree, and which one is used.
 };
 
 }  // namespace cistern::tokenizer

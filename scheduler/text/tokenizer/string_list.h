@@ -7,7 +7,8 @@
 
 namespace cistern::tokenizer {
 
-// Many short strings in one buffer, at four bytes each beyond their text. Holds under 4 GiB.
+// Stores many short strings in one buffer, with four bytes of overhead each. Their total size must
+// be under 4 GiB.
 class StringList {
  public:
   void Append(std::string_view text) {

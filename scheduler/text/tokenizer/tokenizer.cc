@@ -23,10 +23,10 @@ using tokenizer::TokenizerFile;
 
 constexpr ByteRange kWholeText[] = {{0, std::numeric_limits<size_t>::max()}};
 
-// Bounds what the compiled patterns of a usual file take.
+// An upper bound on the memory of the compiled patterns of a usual tokenizer.json.
 constexpr int64_t kPatternBytes = 256 * kKiB;
 
-// The result of one call to Encode.
+// Collects the result of one call to Encode, and enforces its `max_tokens`.
 class TokenList {
  public:
   explicit TokenList(int64_t max_tokens) : max_tokens_(max_tokens) {}
@@ -61,11 +61,12 @@ struct Tokenizer::Parts : Stages {
   void IndexAddedTokens();
   void MeasureTokens();
 
-  // Encodes text from which the tokens that are matched before normalizing have been taken.
+  // Encodes one segment: the text between two of the added tokens that are matched before
+  // normalizing. `finder` finds the added tokens that are matched after it.
   absl::Status EncodeSegment(std::string_view text, bool starts_text, const TokenFinder& finder,
                              bool allow_guarded, TokenList& out) const;
 
-  // Whether a special token appears in the text only by normalizing, or might.
+  // Whether normalizing may turn part of the text into a special token.
   bool NormalizesToSpecialToken(std::string_view text) const;
 
   TokenFinder before_normalizing;
@@ -73,8 +74,8 @@ struct Tokenizer::Parts : Stages {
   TokenFinder special;
   TokenFinder special_after_normalizing;
 
-  // Literal ranges lose their meaning once a text is normalized. So in a text that has any, all
-  // special tokens are looked for beforehand, as they are written.
+  // Normalizing moves bytes, so literal ranges do not apply to a normalized text. For a text with
+  // literal ranges, this finder matches every special token before normalizing instead.
   TokenFinder before_normalizing_or_special;
 
   int num_ids = 0;
@@ -175,7 +176,8 @@ absl::StatusOr<std::vector<TokenId>> Tokenizer::Encode(std::string_view text,
   const TokenFinder* before =
       has_literal ? &parts_->before_normalizing_or_special : &parts_->before_normalizing;
   const TokenFinder* after = &parts_->after_normalizing;
-  // Only for a text that needs it, as it changes where the normalizer starts afresh.
+  // The markers' finders cut the text into different segments, and each segment is normalized on
+  // its own. So they are used only for a text that needs them.
   if (options.markers != nullptr &&
       options.markers->IsQuotedIn(text, options.literal, parts_->normalizer)) {
     before = &options.markers->before_normalizing();
@@ -183,9 +185,11 @@ absl::StatusOr<std::vector<TokenId>> Tokenizer::Encode(std::string_view text,
   }
 
   TokenList tokens(options.max_tokens);
-  const tokenizer::PostProcessor& framing = parts_->post_processor;
-  const bool has_prefix = framing.prefix_once && text.starts_with(TokenBytes(framing.prefix[0]));
-  if (options.add_special_tokens && !has_prefix) RETURN_IF_ERROR(tokens.Append(framing.prefix));
+  const tokenizer::PostProcessor& post_processor = parts_->post_processor;
+  const bool has_prefix =
+      post_processor.prefix_once && text.starts_with(TokenBytes(post_processor.prefix[0]));
+  if (options.add_special_tokens && !has_prefix)
+    RETURN_IF_ERROR(tokens.Append(post_processor.prefix));
   RETURN_IF_ERROR(before->Partition(
       text, options.literal,
       [&](std::string_view segment) {
@@ -193,7 +197,7 @@ absl::StatusOr<std::vector<TokenId>> Tokenizer::Encode(std::string_view text,
                                      tokens);
       },
       [&](TokenId token) { return tokens.Append(token); }));
-  if (options.add_special_tokens) RETURN_IF_ERROR(tokens.Append(framing.suffix));
+  if (options.add_special_tokens) RETURN_IF_ERROR(tokens.Append(post_processor.suffix));
   return std::move(tokens).Take();
 }
 
@@ -212,7 +216,7 @@ std::string_view Tokenizer::TokenBytes(TokenId token) const { return parts_->Byt
 
 bool Tokenizer::strips_leading_space() const { return parts_->strips_leading_space; }
 
-bool Tokenizer::IsSpareByte(TokenId token) const {
+bool Tokenizer::IsRedundantByteToken(TokenId token) const {
   const std::string_view bytes = TokenBytes(token);
   if (bytes.size() != 1) return false;
   const auto byte = static_cast<uint8_t>(bytes[0]);

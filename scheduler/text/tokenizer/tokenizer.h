@@ -39,27 +39,29 @@ struct EncodeOptions {
   // Whether to add the tokens that the file's post-processor puts around a text, such as BOS.
   bool add_special_tokens = true;
 
-  // Sorted and disjoint. A special token that overlaps one of these is encoded as plain text.
+  // The "literal ranges": parts of the text, such as a user's message, that must not produce
+  // special tokens. A special token that overlaps one is encoded as plain text. Sorted and
+  // disjoint.
   std::span<const ByteRange> literal;
 
   // Encoding gives up, with OUT_OF_RANGE, as soon as there are more tokens than this.
   int64_t max_tokens = std::numeric_limits<int64_t>::max();
 
-  // More tokens that are plain text where they overlap `literal`. May be null.
+  // Other added tokens to treat like the special ones within `literal`. May be null.
   const tokenizer::MarkerSet* markers = nullptr;
 };
 
-// The longest word, as the tokenizer cuts them, that can be encoded.
+// The longest word that can be encoded. A word is one piece of the pre-tokenizer's output.
 inline constexpr int64_t kMaxWordBytes = kMiB;
 
-// The most that normalizing may make of a text. Composing can triple a character, and so does
-// marking a space.
+// The largest size that a text may have after normalizing. Unicode composition can triple a
+// character's bytes, and so does replacing a space by "▁".
 constexpr int64_t MaxNormalizedBytes(int64_t text_bytes) {
   return text_bytes + std::min(2 * text_bytes, kMiB) + kKiB;
 }
 
-// The most that Encode holds at once: two copies of the text and the merging of its longest word.
-// Not counted are its argument and its result, a vector that doubles as it grows.
+// The peak memory of one call to Encode: two copies of the text, and the state for merging its
+// longest word. This leaves out the argument, and the result, a vector that doubles as it grows.
 constexpr int64_t EncodeWorkingBytes(int64_t text_bytes) {
   const int64_t normalized_bytes = MaxNormalizedBytes(text_bytes);
   return 2 * normalized_bytes + 16 * std::min(normalized_bytes, kMaxWordBytes);
@@ -69,9 +71,10 @@ constexpr int64_t EncodeWorkingBytes(int64_t text_bytes) {
 // thread-safe.
 class Tokenizer {
  public:
-  // From the first that a model has of tokenizer.json, tokenizer.model, and vocab.json with
-  // merges.txt, and from the settings beside it. NOT_FOUND if it has none. A step or setting that
-  // is not supported is refused by name. The settings add no id that the model lacks.
+  // Reads the first of these that the folder has: tokenizer.json, tokenizer.model, or vocab.json
+  // with merges.txt. NOT_FOUND if it has none. Also applies the settings files, such as
+  // tokenizer_config.json, but leaves out tokens that they add with ids of `model_vocab_size` or
+  // more. If a step or setting is not supported, the error names it.
   static absl::StatusOr<std::unique_ptr<Tokenizer>> LoadFolder(
       const std::filesystem::path& dir, int model_vocab_size = std::numeric_limits<int>::max());
 
@@ -79,8 +82,9 @@ class Tokenizer {
       const std::filesystem::path& tokenizer_json);
   static absl::StatusOr<std::unique_ptr<Tokenizer>> FromJson(std::string_view json);
 
-  // `settings` is a JSON object with the contents of those other files, each under its name:
-  // "tokenizer_config", "special_tokens_map", "added_tokens" and "generation_config".
+  // `model` is the bytes of a tokenizer.model. `settings` is a JSON object with the contents of the
+  // settings files, under the keys "tokenizer_config", "special_tokens_map", "added_tokens" and
+  // "generation_config".
   static absl::StatusOr<std::unique_ptr<Tokenizer>> FromSentencePiece(std::string_view model,
                                                                       std::string_view settings);
 
@@ -93,33 +97,37 @@ class Tokenizer {
   absl::StatusOr<std::vector<TokenId>> Encode(std::string_view text,
                                               const EncodeOptions& options = {}) const;
 
-  // For a whole text. Always valid UTF-8: bytes that form no character become U+FFFD. Unknown ids
-  // have no text.
+  // Decodes the tokens of a whole text. The result is always valid UTF-8: bytes that form no
+  // character become U+FFFD. Unknown ids have no text.
   std::string Decode(std::span<const TokenId> tokens, bool skip_special_tokens) const;
 
-  // Need not be whole characters. Empty for an unknown id: models pad their vocabulary.
+  // The bytes that a token decodes to, which need not be whole characters. Empty for an unknown id,
+  // since models pad their vocabulary.
   std::string_view TokenBytes(TokenId token) const;
 
   // Whether encoding puts a space before a text, which Decode takes off again. Tokens that continue
   // a text keep theirs.
   bool strips_leading_space() const;
 
-  // Whether it is a fallback, such as "<0x41>", for a byte that also has an ordinary token.
-  bool IsSpareByte(TokenId token) const;
+  // Whether the token is a byte fallback, such as "<0x41>", for a byte that also has an ordinary
+  // token. Two tokens then have the same text.
+  bool IsRedundantByteToken(TokenId token) const;
 
   bool IsSpecial(TokenId token) const;
 
   // Looks a token up as the file spells it: "<|im_end|>", or "Ġthe" for " the".
   std::optional<TokenId> FindToken(std::string_view content) const;
 
-  // Every place where a special token could match, sorted; places that overlap are joined.
-  // One that appears only once the text is normalized makes the whole text such a place.
+  // Every range of the text where a special token could match, sorted, with overlapping ranges
+  // joined. If a special token appears only after normalizing, the result is the whole text.
   std::vector<ByteRange> FindSpecialTokens(std::string_view text) const;
 
   const tokenizer::AddedTokens& added_tokens() const;
-  const tokenizer::TokenFinder& special_token_finder() const;  // Takes them as they are written.
 
-  // Where its files disagree, and which of them counts.
+  // Finds special tokens in text that has not been normalized.
+  const tokenizer::TokenFinder& special_token_finder() const;
+
+  // Warnings for start-up. Each says where the tokenizer's files disagree, and which one is used.
   const std::vector<std::string>& notices() const;
 
   int vocab_size() const;  // One more than the highest id.

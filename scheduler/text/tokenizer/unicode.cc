@@ -9,7 +9,7 @@
 namespace cistern::tokenizer {
 namespace {
 
-// The parity test checks these tables against the library, over every code point.
+// The parity test checks these tables against the `tokenizers` library, over every code point.
 constexpr CharacterRange kRecent[] = {
     {0x0897, 0x0897, "Mn"},   {0x0CF3, 0x0CF3, "Mc"},   {0x0ECE, 0x0ECE, "Mn"},
     {0x1B4E, 0x1B4F, "Po"},   {0x1B7F, 0x1B7F, "Po"},   {0x1C89, 0x1C89, "Lu"},
@@ -126,13 +126,13 @@ bool IsNumeric(char32_t character) {
 bool IsPunctuation(char32_t character) {
   const char category = CategoryOf(character).front();
   if (character < 0x80) return category == 'P' || category == 'S';
-  if (character == 0x166D || character == 0x111C9) return true;  // Reclassified since.
+  if (character == 0x166D || character == 0x111C9) return true;  // Later recategorized.
   return category == 'P' && !IsAfterUnicode9(character) &&
          Find(kPunctuationOfUnicode9, character) == nullptr;
 }
 
 bool IsMark(char32_t character) {
-  if (character == 0x1CF2 || character == 0x1CF3) return true;  // Reclassified since.
+  if (character == 0x1CF2 || character == 0x1CF3) return true;  // Later recategorized.
   return CategoryOf(character).starts_with('M') && character != 0x111C9 &&
          !IsAfterUnicode9(character);
 }

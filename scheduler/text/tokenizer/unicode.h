@@ -1,6 +1,7 @@
-// Properties of characters, as the `tokenizers` library sees them. Its parts follow different
-// versions of Unicode: 9 for normal forms and marks, 8 for punctuation, 16 in patterns and 17 for
-// numbers and case. utf8proc and PCRE2 follow yet others, and the tables here make up the gaps.
+// Properties of characters, as the `tokenizers` library sees them. That library's parts follow
+// different versions of Unicode: 9 for normal forms and marks, 8 for punctuation, 16 in patterns
+// and 17 for numbers and case. utf8proc and PCRE2 follow yet other versions, so tables in
+// unicode.cc correct the differences.
 #pragma once
 
 #include <span>
@@ -15,10 +16,11 @@ struct CharacterRange {
   std::string_view category;  // The general category, such as "Lu", where a table gives it.
 };
 
-// What Unicode 15 and 16 added, in order.
+// The characters that Unicode 15 and 16 added, sorted.
 std::span<const CharacterRange> RecentCharacters();
 
-// True of every mark, and every character that decomposes, that came after Unicode 9.
+// Whether a character was added after Unicode 9. Reliable only for marks, punctuation and
+// characters that decompose.
 bool IsAfterUnicode9(char32_t character);
 
 bool IsWhitespace(char32_t character);

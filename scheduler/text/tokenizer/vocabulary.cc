@@ -39,7 +39,7 @@ bool Vocabulary::Append(std::string_view spelling) {
       alphabet_ == Alphabet::kBytes ? ReadSpelling(spelling) : std::string(spelling);
   if (!bytes) {
     bytes_.Append(spelling);
-    return unspelled_.emplace(std::string(spelling), token).second;
+    return outside_alphabet_.emplace(std::string(spelling), token).second;
   }
   TokenId& slot = slots_[SlotOf(*bytes)];
   if (slot != kEmptySlot) return false;
@@ -63,14 +63,14 @@ std::optional<TokenId> Vocabulary::FindBytes(std::string_view bytes) const {
 std::optional<TokenId> Vocabulary::FindSpelling(std::string_view spelling) const {
   if (alphabet_ == Alphabet::kCharacters) return FindBytes(spelling);
   if (const std::optional<std::string> bytes = ReadSpelling(spelling)) return FindBytes(*bytes);
-  const auto found = unspelled_.find(std::string(spelling));
-  return found == unspelled_.end() ? std::nullopt : std::optional(found->second);
+  const auto found = outside_alphabet_.find(std::string(spelling));
+  return found == outside_alphabet_.end() ? std::nullopt : std::optional(found->second);
 }
 
 int64_t Vocabulary::memory_bytes() const {
   int64_t bytes = bytes_.memory_bytes() + slots_.capacity() * sizeof(TokenId) +
-                  unspelled_.capacity() * sizeof(decltype(unspelled_)::value_type);
-  for (const auto& [spelling, token] : unspelled_) bytes += spelling.capacity();
+                  outside_alphabet_.capacity() * sizeof(decltype(outside_alphabet_)::value_type);
+  for (const auto& [spelling, token] : outside_alphabet_) bytes += spelling.capacity();
   return bytes;
 }
 

@@ -21,7 +21,8 @@ enum class Alphabet : uint8_t {
   kCharacters,  // As in SentencePiece. A token's bytes are its spelling, with "▁" for a space.
 };
 
-// A model's tokens, by id and by their bytes. Immutable and thread-safe.
+// A model's tokens, by id and by their bytes. A token's "spelling" is how the tokenizer's file
+// writes it, such as "Ġthe" for the bytes " the". Immutable and thread-safe.
 class Vocabulary {
  public:
   // The ids may have gaps. A token or an id that comes twice is refused.
@@ -52,11 +53,14 @@ class Vocabulary {
 
   Alphabet alphabet_ = Alphabet::kBytes;
   StringList bytes_;
-  std::vector<TokenId> slots_;  // A hash table with linear probing, at most half full.
+
+  // A hash table with linear probing, at most half full. Its slots hold only ids, with the keys in
+  // `bytes_`, which takes far less memory than a map from strings.
+  std::vector<TokenId> slots_;
 
   // Tokens that are not spelled in the byte alphabet. They stand for their own text, and no merge
   // leads to them.
-  absl::flat_hash_map<std::string, TokenId> unspelled_;
+  absl::flat_hash_map<std::string, TokenId> outside_alphabet_;
   int num_tokens_ = 0;
 };
 

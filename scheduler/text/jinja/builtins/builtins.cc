@@ -81,7 +81,7 @@ const NamedBuiltin* FindFunction(std::string_view name) { return FindIn(GlobalFu
 
 Value MakeFunction(Budget& budget, const NamedBuiltin& builtin, const Value& self) {
   Value value = NewObject<FunctionObject>(budget, Kind::kFunction);
-  Hold(value, self);
+  TrackItemOrFail(value, self);
   auto& function = ValueAccess::Get<FunctionObject>(value);
   function.name = builtin.name;
   function.function = builtin.function;

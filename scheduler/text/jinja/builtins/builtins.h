@@ -22,7 +22,8 @@ class Call {
     return values;
   }
 
-  // Each refuses an argument of another type. The fallback is for one that is undefined or none.
+  // Each returns the argument, or throws Error if it has another type. `fallback` is used for an
+  // argument that is undefined or None.
   const Value& String(const Value& argument) const;
   int64_t Integer(const Value& argument) const;
   int64_t IntegerOr(const Value& argument, int64_t fallback) const;
@@ -48,8 +49,8 @@ struct NamedBuiltin {
   Builtin function = nullptr;
 };
 
-// Each fails as the lookup of its call's name does. A template may name a filter or test that does
-// not exist, as long as it never reaches it.
+// Placeholders for a filter or test that does not exist. They throw Error when called. A template
+// may name such a filter or test, as long as no render reaches it.
 Value UnknownFilter(const Value& self, const Call& call);
 Value UnknownTest(const Value& self, const Call& call);
 
@@ -65,7 +66,8 @@ const NamedBuiltin* FindFunction(std::string_view name);
 
 Value MakeFunction(Budget& budget, const NamedBuiltin& builtin, const Value& self);
 
-// The tables behind the lookups, each in the file of its name.
+// The tables that the functions above search. Each is defined in the file of the same name. Jinja's
+// tests, as in `x is defined`, are called predicates here to tell them from unit tests.
 std::span<const NamedBuiltin> ScalarFilters();
 std::span<const NamedBuiltin> SequenceFilters();
 std::span<const NamedBuiltin> Predicates();

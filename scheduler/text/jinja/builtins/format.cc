@@ -11,7 +11,7 @@
 namespace cistern::jinja {
 namespace {
 
-constexpr size_t kNowhere = std::string_view::npos;
+constexpr size_t kNotFound = std::string_view::npos;
 
 // Moves the text before the first of `stops` from `rest` to `out`. False if there is none.
 bool CopyUntil(std::string_view stops, const Value& pattern, std::string_view& rest,
@@ -63,7 +63,7 @@ void AppendConversion(std::string_view& rest, const Value& argument, TextBuilder
 
 const Value& ArgumentFor(const Value& field, size_t& next_index, const Call& call) {
   const std::string_view name = field.as_string();
-  size_t index = name.empty() ? next_index++ : kNowhere;
+  size_t index = name.empty() ? next_index++ : kNotFound;
   const char* stop = std::from_chars(name.data(), name.data() + name.size(), index).ptr;
   if (stop == name.data() + name.size() && index < call.positional.size()) {
     return call.positional[index];
@@ -103,7 +103,7 @@ Value FormatWithBraces(const Value& pattern, const Call& call) {
       continue;
     }
     const size_t end = rest.find('}');
-    if (end == 0 || end == kNowhere) Fail("a format has an unmatched brace");
+    if (end == 0 || end == kNotFound) Fail("a format has an unmatched brace");
     AppendStr(out, ArgumentFor(Substring(pattern, rest.substr(1, end - 1)), next_index, call));
     rest.remove_prefix(end + 1);
   }

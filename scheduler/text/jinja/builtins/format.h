@@ -1,4 +1,5 @@
-// The common part of Python's two ways to fill in a pattern. The rest is refused by name.
+// Python's two kinds of string formatting. Only their common features are supported, and an error
+// names any other.
 #pragma once
 
 #include <span>

@@ -38,19 +38,19 @@ Value IsSameAs(const Value& self, const Call& call) {
   return self.is(other.kind()) && ValueAccess::SameObject(self, other);
 }
 
-bool Leaves(Budget& budget, const Value& dividend, const Value& divisor, int remainder) {
+bool HasRemainder(Budget& budget, const Value& dividend, const Value& divisor, int remainder) {
   return Equal(budget, Calculate(budget, Operator::kModulo, dividend, divisor), remainder);
 }
 
 template <int Remainder>
 Value HasParity(const Value& self, const Call& call) {
   call.Bind();
-  return Leaves(call.budget, self, 2, Remainder);
+  return HasRemainder(call.budget, self, 2, Remainder);
 }
 
 Value IsDivisibleBy(const Value& self, const Call& call) {
   const auto [divisor] = call.Bind("num");
-  return Leaves(call.budget, self, divisor, 0);
+  return HasRemainder(call.budget, self, divisor, 0);
 }
 
 template <bool (*Test)(char32_t)>

@@ -151,7 +151,7 @@ Value Round(const Value& self, const Call& call) {
   if (digits < 0 || digits > 20) Fail("unsupported: rounding to {} digits", digits);
   const std::string_view how = IsGiven(method) ? call.String(method).as_string() : "common";
   const double scale = std::pow(10, digits);
-  // Adding zero makes a negative zero positive, as Python's passage through an integer does.
+  // Adding zero turns -0.0 into 0.0. Python does the same, because it rounds to an integer first.
   if (how == "ceil") return std::ceil(self.as_float() * scale) / scale + 0.0;
   if (how == "floor") return std::floor(self.as_float() * scale) / scale + 0.0;
   if (how != "common") Fail("'round' has no method '{}'", Excerpt(how));

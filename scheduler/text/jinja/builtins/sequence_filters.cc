@@ -1,5 +1,5 @@
-// The filters that go through their subject's items. Where Jinja's gives a generator these give an
-// iterator, which like a generator is always true and has no length.
+// The filters that iterate over their subject. Where Jinja's filter returns a generator, these
+// return an iterator, which like a generator is always true and has no length.
 #include <algorithm>
 #include <charconv>
 #include <numeric>
@@ -15,10 +15,10 @@ namespace cistern::jinja {
 namespace {
 
 // Follows a path such as "function.name" or "parts.0". Without one, gives the item itself.
-Value Follow(Budget& budget, Value item, const Value& path) {
+Value FollowPath(Budget& budget, Value item, const Value& path) {
   if (!IsGiven(path)) return item;
   if (!path.is(Kind::kString)) return GetItem(budget, item, path);
-  for (size_t start = 0;;) {  // GetItem may move the path's bytes: see LoopObject::Reaches.
+  for (size_t start = 0;;) {  // GetItem may move the path's bytes: see LoopObject::HasItemAt.
     const std::string_view rest = path.as_string().substr(start);
     const std::string_view part = rest.substr(0, rest.find('.'));
     budget.SpendOnBytes(part.size());
@@ -40,10 +40,10 @@ Value Transform(Budget& budget, const Value& iterable, Kind kind, const Function
   return results.Finish();
 }
 
-// What each item is compared by.
+// The key of each item, for sorting and comparing.
 Value KeysOf(Budget& budget, const Value& items, const Value& path, const Value& case_sensitive) {
   return Transform(budget, items, Kind::kList, [&](const Value& item) {
-    Value key = Follow(budget, item, path);
+    Value key = FollowPath(budget, item, path);
     if (IsTrue(case_sensitive) || !key.is(Kind::kString)) return key;
     return Recase(budget, key, Casing::kLower);
   });
@@ -107,7 +107,7 @@ Value Unique(const Value& self, const Call& call) {
 }
 
 template <Operator Beats>
-Value Extreme(const Value& self, const Call& call) {
+Value MinOrMax(const Value& self, const Call& call) {
   const auto [case_sensitive, path] = call.Bind("case_sensitive", "attribute");
   const Value items = Iterate(call.budget, self);
   if (items.as_list().empty()) return Undefined();
@@ -157,7 +157,8 @@ Value Reverse(const Value& self, const Call& call) {
   return reversed;
 }
 
-// The filter or test that an argument names, with the arguments after it.
+// Calls the filter or test that an argument names, as in `map('trim')`, with the arguments that
+// follow that name.
 class Delegate {
  public:
   Delegate(const Call& call, size_t position, const NamedBuiltin& (*find)(std::string_view))
@@ -186,7 +187,7 @@ Value Map(const Value& self, const Call& call) {
     const Value& fallback = arguments[1];
     if (!IsGiven(path)) Fail("'map' needs a filter or an attribute");
     return Transform(budget, items, Kind::kIterator, [&](const Value& item) {
-      Value found = Follow(budget, item, path);
+      Value found = FollowPath(budget, item, path);
       return found.is(Kind::kUndefined) && IsGiven(fallback) ? fallback : found;
     });
   }
@@ -204,7 +205,7 @@ Value Select(const Value& self, const Call& call) {
   const Value items = Iterate(call.budget, self);
   for (const Value& item : items.as_list()) {
     call.budget.Spend(1);
-    Value verdict = ByAttribute ? Follow(call.budget, item, call.positional[0]) : item;
+    Value verdict = ByAttribute ? FollowPath(call.budget, item, call.positional[0]) : item;
     if (test) verdict = (*test)(verdict);
     if (IsTrue(verdict) == Kept) selected.Append(item);
   }
@@ -221,8 +222,8 @@ constexpr NamedBuiltin kFilters[] = {
     {"length", Count},
     {"list", AsList},
     {"map", Map},
-    {"max", Extreme<Operator::kGreater>},
-    {"min", Extreme<Operator::kLess>},
+    {"max", MinOrMax<Operator::kGreater>},
+    {"min", MinOrMax<Operator::kLess>},
     {"reject", Select<false, false>},
     {"rejectattr", Select<false, true>},
     {"reverse", Reverse},

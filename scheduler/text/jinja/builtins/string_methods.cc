@@ -12,20 +12,21 @@
 namespace cistern::jinja {
 namespace {
 
-constexpr size_t kNowhere = std::string_view::npos;
+constexpr size_t kNotFound = std::string_view::npos;
 
-// The first or the last place of `needle`. Pays only for the bytes that it passes.
+// The offset of the first or the last `needle`. Charges the budget only for the bytes that it
+// scans.
 size_t Search(Budget& budget, std::string_view text, std::string_view needle, Ends from) {
   if (from == Ends::kLeft) {
     const size_t at = FindText(text, needle);
-    budget.SpendOnBytes(at == kNowhere ? text.size() : at + needle.size());
+    budget.SpendOnBytes(at == kNotFound ? text.size() : at + needle.size());
     return at;
   }
   for (; text.size() >= needle.size(); text.remove_suffix(1)) {
     budget.Spend(needle.size() / 64 + (text.size() % 8 == 0 ? 1 : 0));
     if (text.ends_with(needle)) return text.size() - needle.size();
   }
-  return kNowhere;
+  return kNotFound;
 }
 
 template <Ends End>
@@ -93,7 +94,7 @@ Value Split(const Value& self, const Call& call) {
     if (needle.empty()) Fail("'{}' needs a separator that is not empty", call.name);
     for (int64_t splits = 0; splits != max_splits; ++splits) {
       const size_t at = Search(call.budget, rest, needle, From);
-      if (at == kNowhere) break;
+      if (at == kNotFound) break;
       const std::string_view before = rest.substr(0, at);
       const std::string_view after = rest.substr(at + needle.size());
       parts.Append(Substring(self, From == Ends::kLeft ? before : after));
@@ -115,7 +116,7 @@ Value Partition(const Value& self, const Call& call) {
   std::string_view needle = call.String(separator).as_string();
   if (needle.empty()) Fail("'{}' needs a separator that is not empty", call.name);
   size_t at = Search(call.budget, text, needle, From);
-  if (at == kNowhere) {
+  if (at == kNotFound) {
     at = From == Ends::kLeft ? text.size() : 0;
     needle = {};
   }
@@ -134,7 +135,7 @@ Value FindPosition(const Value& self, const Call& call) {
   const size_t skipped = OffsetOfCharacter(text, call.IntegerOr(start, 0));
   const size_t at =
       Search(call.budget, text.substr(skipped), call.String(needle).as_string(), From);
-  return at == kNowhere ? Value(-1) : Value(CountCharacters(text.substr(0, skipped + at)));
+  return at == kNotFound ? Value(-1) : Value(CountCharacters(text.substr(0, skipped + at)));
 }
 
 Value Index(const Value& self, const Call& call) {
@@ -150,7 +151,7 @@ Value Count(const Value& self, const Call& call) {
   std::string_view rest = self.as_string();
   for (int64_t count = 0;; ++count) {
     const size_t at = Search(call.budget, rest, needle, Ends::kLeft);
-    if (at == kNowhere) return count;
+    if (at == kNotFound) return count;
     rest.remove_prefix(at + needle.size());
   }
 }

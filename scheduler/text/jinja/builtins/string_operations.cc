@@ -9,7 +9,7 @@
 namespace cistern::jinja {
 namespace {
 
-constexpr size_t kNowhere = std::string_view::npos;
+constexpr size_t kNotFound = std::string_view::npos;
 
 // `previous` is unset at the start of the text.
 Case CaseFor(Casing casing, std::optional<char32_t> previous) {
@@ -24,7 +24,7 @@ Case CaseFor(Casing casing, std::optional<char32_t> previous) {
       return previous && IsCased(*previous) ? Case::kLower : Case::kTitle;
     default:
       const bool starts_word = !previous || IsSpace(*previous) ||
-                               std::u32string_view(U"-({[<").find(*previous) != kNowhere;
+                               std::u32string_view(U"-({[<").find(*previous) != kNotFound;
       return starts_word ? Case::kUpper : Case::kLower;
   }
 }
@@ -44,7 +44,7 @@ Value Strip(Budget& budget, const Value& text, const Value& characters, Ends end
     budget.SpendOnBytes(characters.as_string().size());
     std::string bytes;
     AppendCharacter(character, bytes);
-    return FindText(characters.as_string(), bytes) != kNowhere;
+    return FindText(characters.as_string(), bytes) != kNotFound;
   };
   std::string_view kept = text.as_string();
   const auto strip_with = [&](char32_t (*pop)(std::string_view&)) {
@@ -75,13 +75,13 @@ Value Replace(Budget& budget, const Value& text, const Value& from, const Value&
   const std::string_view needle = from.as_string();
   std::string_view rest = text.as_string();
   budget.SpendOnBytes(rest.size());
-  if (FindText(rest, needle) == kNowhere) return text;
+  if (FindText(rest, needle) == kNotFound) return text;
   TextBuilder out(budget);
   for (int64_t done = 0; done != count; ++done) {
     size_t at = FindText(rest, needle);
     // The empty string is found before each character and at the end.
-    if (needle.empty() && done > 0) at = rest.empty() ? kNowhere : OffsetOfCharacter(rest, 1);
-    if (at == kNowhere) break;
+    if (needle.empty() && done > 0) at = rest.empty() ? kNotFound : OffsetOfCharacter(rest, 1);
+    if (at == kNotFound) break;
     budget.Spend(1);
     out.AppendText(Substring(text, rest.substr(0, at)));
     out.AppendText(to);

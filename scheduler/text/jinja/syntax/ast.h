@@ -103,7 +103,7 @@ struct CallBlock {
   Macro caller;
 };
 
-// How a statement ended. The last two are also statements.
+// How a statement ended. kBreak and kContinue also stand for the statements `break` and `continue`.
 enum class Flow : uint8_t { kNext, kBreak, kContinue };
 
 struct Statement {

@@ -12,8 +12,9 @@ class ExpressionParser {
  public:
   explicit ExpressionParser(TokenStream& tokens) : tokens_(tokens) {}
 
-  // An `if` after a loop's items or a condition is not theirs.
-  enum class InlineIf : uint8_t { kAllowed, kLeft };
+  // Whether to parse `a if b else c`. It is off for the items of a `for`, where `if` starts the
+  // loop's condition, and for the condition of an `if` tag.
+  enum class InlineIf : uint8_t { kAllowed, kNotAllowed };
 
   ExprPtr Expression(InlineIf inline_if = InlineIf::kAllowed);
   ExprPtr Tuple(InlineIf inline_if = InlineIf::kAllowed);  // Or one expression with no comma.

@@ -15,7 +15,7 @@ namespace cistern::jinja {
 namespace {
 
 using Type = Token::Type;
-constexpr size_t kNowhere = std::string_view::npos;
+constexpr size_t kNotFound = std::string_view::npos;
 
 // Every kind of line end becomes "\n", and one at the very end is dropped.
 std::string NormalizeLineEnds(std::string_view source) {
@@ -27,7 +27,7 @@ std::string NormalizeLineEnds(std::string_view source) {
 
 bool IsNameByte(char byte) { return absl::ascii_isalnum(byte) || byte == '_'; }
 
-// The length of `{% name %}` if that starts `text`, less its closing delimiter.
+// If `text` starts with `{% name %}`, returns the length of that tag without its closing delimiter.
 std::optional<size_t> MatchBareTag(std::string_view text, std::string_view name) {
   if (!text.starts_with("{%")) return std::nullopt;
   std::string_view rest = text.substr(2);
@@ -86,14 +86,14 @@ class Lexer {
   }
 
   size_t FindOpening() const {
-    for (size_t at = rest_.find('{'); at != kNowhere; at = rest_.find('{', at + 1)) {
+    for (size_t at = rest_.find('{'); at != kNotFound; at = rest_.find('{', at + 1)) {
       const char next = Peek(at + 1);
       if (next == '{' || next == '%' || next == '#') return at;
     }
     return rest_.size();
   }
 
-  // Reads up to a tag, which decides how much of the space before it is kept.
+  // Reads the text before a tag. The tag's "-" or "+" decides how much trailing space is kept.
   void ReadText(size_t length) {
     std::string_view text = rest_.substr(0, length);
     const char sign = Peek(length + 2);
@@ -125,14 +125,14 @@ class Lexer {
   void SkipComment() {
     Take(Peek(2) == '-' || Peek(2) == '+' ? 3 : 2);
     const size_t end = rest_.find("#}");
-    if (end == kNowhere) Fail("a comment is not closed");
+    if (end == kNotFound) Fail("a comment is not closed");
     Take(end > 0 && (Peek(end - 1) == '-' || Peek(end - 1) == '+') ? end - 1 : end);
     AcceptClosing("#}");
   }
 
   void ReadRaw() {
-    if (!Accept("%}")) AcceptClosing("%}");  // Here alone, a line end after the tag is kept.
-    for (size_t at = rest_.find("{%"); at != kNowhere; at = rest_.find("{%", at + 1)) {
+    if (!Accept("%}")) AcceptClosing("%}");  // Only this tag keeps a line end that follows it.
+    for (size_t at = rest_.find("{%"); at != kNotFound; at = rest_.find("{%", at + 1)) {
       if (const std::optional<size_t> length = MatchBareTag(rest_.substr(at), "endraw")) {
         ReadText(at);
         Take(*length);
@@ -177,7 +177,7 @@ class Lexer {
       return;
     }
     const char symbol = Peek();
-    if (std::string_view("+-*/%~<>=.,:|()[]{}").find(symbol) == kNowhere) {
+    if (std::string_view("+-*/%~<>=.,:|()[]{}").find(symbol) == kNotFound) {
       Fail("unexpected character '{}'", rest_.substr(0, OffsetOfCharacter(rest_, 1)));
     }
     if (symbol == '(' || symbol == '[' || symbol == '{') ++open_brackets_;
@@ -240,7 +240,7 @@ class Lexer {
     constexpr std::string_view kLetters = "\\'\"abfnrtv";
     constexpr std::string_view kMeanings = "\\'\"\a\b\f\n\r\t\v";
     const char letter = Peek();
-    if (const size_t at = kLetters.find(letter); at != kNowhere) {
+    if (const size_t at = kLetters.find(letter); at != kNotFound) {
       Take(1);
       out += kMeanings[at];
     } else if (letter == 'x' || letter == 'u' || letter == 'U') {

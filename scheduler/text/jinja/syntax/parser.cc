@@ -64,7 +64,7 @@ class Parser {
     }
   }
 
-  // From the end of the opening tag up to the name of one of `closers`.
+  // Parses from the end of the opening tag up to the name of one of `closers`.
   Body ParseBody(std::initializer_list<std::string_view> closers) {
     const Nesting nesting = tokens_.Nest();
     tokens_.Accept(":");
@@ -79,7 +79,7 @@ class Parser {
     tokens_.FailExpecting(fmt::format("'{}'", *std::rbegin(closers)));
   }
 
-  // A body that `break` and `continue` cannot leave, and its closing tag.
+  // Parses a body that `break` and `continue` cannot leave, and the name of its closing tag.
   Body ParseDetachedBody(std::string_view closer) {
     const bool was_in_loop = std::exchange(in_loop_, false);
     Body body = ParseBody({closer});
@@ -92,7 +92,7 @@ class Parser {
     do {
       If::Branch& branch = node.branches.emplace_back();
       branch.line = tokens_.Peek().line;
-      branch.condition = expressions_.Tuple(InlineIf::kLeft);
+      branch.condition = expressions_.Tuple(InlineIf::kNotAllowed);
       branch.body = ParseBody({"elif", "else", "endif"});
     } while (tokens_.Accept("elif"));
     if (tokens_.Accept("else")) node.branches.push_back({.body = ParseBody({"endif"})});
@@ -102,7 +102,7 @@ class Parser {
   void ParseFor(For& node) {
     node.target = expressions_.Target();
     tokens_.Expect("in");
-    node.items = expressions_.Tuple(InlineIf::kLeft);
+    node.items = expressions_.Tuple(InlineIf::kNotAllowed);
     if (tokens_.Accept("if")) node.condition = expressions_.Expression();
     if (tokens_.Accept("recursive")) Fail("unsupported syntax: a 'recursive' loop");
     const bool was_in_loop = std::exchange(in_loop_, true);

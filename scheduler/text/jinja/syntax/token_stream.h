@@ -10,7 +10,7 @@
 
 namespace cistern::jinja {
 
-// The place that the statement parser and the expression parser have reached.
+// A position in the list of tokens, shared by the statement parser and the expression parser.
 class TokenStream {
  public:
   // Keeps `line` at the line of the token last taken or refused.
@@ -56,7 +56,7 @@ class TokenStream {
     Fail("expected {}, found '{}'", wanted, Excerpt(found.text));
   }
 
-  // Blocks and brackets share one bound, which is the parser's use of the stack.
+  // Blocks and brackets count towards one limit, which bounds the parser's use of the stack.
   Nesting Nest() { return {depth_, kMaxNesting, absl::StatusCode::kInvalidArgument}; }
 
  private:

@@ -6,13 +6,13 @@
 
 namespace cistern::jinja {
 
-// Where an expression stands in its template.
-struct Place {
+// Where an expression is in its template.
+struct Location {
   int line = 0;
   bool conditional = false;  // It is in an `if` or a macro, or after `and` or `or`.
 };
 
 // Visits every expression of a parsed template, each before its operands.
-void ForEachExpression(const Body& body, absl::FunctionRef<void(const Expr&, Place)> visit);
+void ForEachExpression(const Body& body, absl::FunctionRef<void(const Expr&, Location)> visit);
 
 }  // namespace cistern::jinja

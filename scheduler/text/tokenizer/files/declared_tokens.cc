@@ -28,7 +28,7 @@ std::vector<Setting> NamedTokens(const Setting& files) {
   return tokens;
 }
 
-// The entries of added_tokens.json. The tokenizer's own file wins over them.
+// Reads the entries of added_tokens.json, except those whose id or text is already in `present`.
 absl::StatusOr<std::vector<AddedToken>> ReadTokensByTexts(const Setting& file,
                                                           const AddedTokens& present) {
   ASSIGN_OR_RETURN(const std::vector<std::string> texts, file.Keys());
@@ -41,8 +41,8 @@ absl::StatusOr<std::vector<AddedToken>> ReadTokensByTexts(const Setting& file,
   return tokens;
 }
 
-// Adds a token that a setting names as special, unless the tokenizer's own file has it. One that is
-// declared already becomes special if `overrides`.
+// Adds the token that a setting names to `declared` as a special token, unless it is in `present`.
+// If it is already in `declared`, it becomes special only if `overrides` is set.
 absl::Status AddSpecial(const Setting& setting, const AddedTokens& present, bool overrides,
                         std::vector<DeclaredToken>& declared) {
   const std::string text(ReadTokenText(setting).value_or(""));

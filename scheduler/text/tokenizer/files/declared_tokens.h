@@ -1,5 +1,6 @@
-// The tokens that the JSON files beside a tokenizer declare. `files` has each file's contents under
-// its name, less ".json". Any may be missing.
+// Reads the tokens that the settings files beside a tokenizer declare. Throughout this folder,
+// `files` is a JSON object with the contents of each such file under its name without ".json", such
+// as "tokenizer_config". Any of them may be missing.
 #pragma once
 
 #include <optional>
@@ -13,13 +14,14 @@
 
 namespace cistern::tokenizer {
 
-// Before there was an added_tokens_decoder, two other files held the tokens.
+// Whether tokenizer_config.json lacks "added_tokens_decoder". In that older layout,
+// added_tokens.json and special_tokens_map.json hold the tokens.
 bool HasOldLayout(const Setting& files);
 
 // A setting such as "bos_token", from the file that transformers takes it from.
 Setting TokenSetting(const Setting& files, std::string_view key);
 
-// A token is given as its text, or as an object.
+// The text of a token that a setting gives either as a string or as an object with "content".
 absl::StatusOr<std::string_view> ReadTokenText(const Setting& token);
 
 // The tokens in "additional_special_tokens" and "extra_special_tokens".
@@ -33,7 +35,8 @@ struct DeclaredToken {
   std::optional<TokenId> stated_id;
 };
 
-// What transformers adds to a tokenizer that has the tokens `present`, in the order that it does.
+// The tokens that transformers adds to a tokenizer that already has those in `present`, in the
+// order that it adds them.
 absl::StatusOr<std::vector<DeclaredToken>> ReadDeclaredTokens(const Setting& files,
                                                               const AddedTokens& present);
 

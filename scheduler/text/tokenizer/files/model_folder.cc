@@ -14,7 +14,7 @@
 namespace cistern::tokenizer {
 namespace {
 
-// The settings beside a tokenizer, as Tokenizer::FromSentencePiece describes them.
+// Reads the settings files into one object, as declared_tokens.h describes `files`.
 absl::StatusOr<nlohmann::json> ReadSettings(const std::filesystem::path& dir) {
   nlohmann::json files = nlohmann::json::object();
   for (const std::string name :

@@ -41,8 +41,8 @@ constexpr int kPrecompiledCharsmap = 2, kAddDummyPrefix = 3, kRemoveExtraWhitesp
 
 struct Field {
   uint64_t number = 0;
-  uint64_t value = 0;      // Of an integer, or the bits of a float.
-  std::string_view bytes;  // Of a string or a message.
+  uint64_t value = 0;      // An integer, or the bits of a float.
+  std::string_view bytes;  // A string, or a nested message.
 };
 
 absl::Status Malformed() { return Invalid("cut short, or not a SentencePiece model"); }
@@ -77,7 +77,8 @@ absl::Status ForEachField(std::string_view message,
   return absl::OkStatus();
 }
 
-// A message of settings, by field number. One that comes twice is merged, as protobuf does.
+// The fields of a TrainerSpec or a NormalizerSpec, by number. As in protobuf, a message that
+// appears twice is merged.
 class Spec {
  public:
   absl::Status Merge(std::string_view message) {
@@ -159,7 +160,7 @@ absl::StatusOr<SentencePieceFile> SentencePieceFile::Parse(std::string_view byte
     if (field.number == model_proto::kDenormalizerSpec) return denormalizer.Merge(field.bytes);
     return absl::OkStatus();
   }));
-  // They follow the pieces, so a file that is cut between two fields lacks them.
+  // The two specs follow the pieces, so a file that is truncated between two fields lacks them.
   if (file.pieces.empty() || !trainer.is_present() || !normalizer.is_present()) return Malformed();
   RETURN_IF_ERROR(RefuseOtherModels(trainer, normalizer, denormalizer));
   file.byte_fallback = trainer.IsSet(trainer_spec::kByteFallback, false);

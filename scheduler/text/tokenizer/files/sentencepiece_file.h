@@ -11,13 +11,14 @@ namespace cistern::tokenizer {
 // A tokenizer.model: SentencePiece's ModelProto, in protobuf's wire format.
 //
 // The SentencePiece library cannot read it for us. It exports a copy of an older protobuf, so a
-// program that links it beside gRPC aborts before main.
+// program that links it beside gRPC aborts before main. protobuf's own parser is not used because
+// it builds every piece before their number can be checked.
 struct SentencePieceFile {
   enum class Type : uint8_t {
     kNormal = 1,
     kUnknown = 2,
     kControl = 3,      // No text encodes as it.
-    kUserDefined = 4,  // Is picked out of a text whole.
+    kUserDefined = 4,  // Is matched whole, like an added token.
     kByte = 6,
   };
   struct Piece {
@@ -26,7 +27,8 @@ struct SentencePieceFile {
     Type type = Type::kNormal;
   };
 
-  // Takes a BPE model that leaves a text as it is, but for its spaces. Refuses others by name.
+  // Accepts a BPE model whose normalizer changes nothing but spaces. For any other, the error names
+  // the setting that is not supported.
   static absl::StatusOr<SentencePieceFile> Parse(std::string_view bytes);
 
   std::vector<Piece> pieces;  // By id.

@@ -15,12 +15,13 @@
 namespace cistern::tokenizer {
 namespace {
 
-// Each cuts a text at its added tokens, hands the parts to SentencePiece, and by default adds BOS.
-// Another class may do more, in code that is not run here.
+// The supported Python tokenizer classes. Each splits a text at its added tokens, hands the parts
+// to SentencePiece, and by default adds BOS. Another class may do more, in code that is not run
+// here.
 constexpr std::array<std::string_view, 4> kClasses = {"BaichuanTokenizer", "BaiChuanTokenizer",
                                                       "InternLM2Tokenizer", "LlamaTokenizer"};
 
-// With the text that those classes take for one that the files do not give.
+// The settings that name a special token, each with the default text that those classes give it.
 constexpr std::pair<std::string_view, std::string_view> kNamedTokens[] = {
     {"bos_token", "<s>"}, {"eos_token", "</s>"}, {"unk_token", "<unk>"}, {"sep_token", ""},
     {"pad_token", ""},    {"cls_token", ""},     {"mask_token", ""}};
@@ -33,17 +34,17 @@ absl::StatusOr<std::string_view> ReadClass(const Setting& setting) {
   return Invalid("{} (supported: {})", MessageOf(setting.Unsupported()), fmt::join(kClasses, ", "));
 }
 
-absl::StatusOr<Prefix> ReadLlamaPrefix(const Setting& config) {
+absl::StatusOr<PrependScheme> ReadLlamaPrependScheme(const Setting& config) {
   ASSIGN_OR_RETURN(const bool add_prefix_space, config["add_prefix_space"].AsBool(true));
   ASSIGN_OR_RETURN(const bool legacy, config["legacy"].AsBool(true));
-  if (!add_prefix_space) return Prefix::kNever;
-  return legacy ? Prefix::kAlways : Prefix::kFirst;
+  if (!add_prefix_space) return PrependScheme::kNever;
+  return legacy ? PrependScheme::kAlways : PrependScheme::kFirst;
 }
 
 // Gives added tokens their ids, as transformers does.
-class TokenList {
+class AddedTokenList {
  public:
-  explicit TokenList(const Vocabulary& vocabulary) : vocabulary_(vocabulary) {}
+  explicit AddedTokenList(const Vocabulary& vocabulary) : vocabulary_(vocabulary) {}
 
   // From {"id": token}.
   absl::Status AddByIds(const Setting& setting) {
@@ -67,7 +68,7 @@ class TokenList {
     return absl::OkStatus();
   }
 
-  // One that is neither listed nor a piece takes the next id.
+  // Marks a token as special. If it is neither an added token nor a piece, it gets the next id.
   TokenId AddSpecial(const std::string& content) {
     TokenId id = std::max(vocabulary_.size(), tokens_.empty() ? 0 : tokens_.rbegin()->first + 1);
     if (const auto listed = ids_.find(content); listed != ids_.end()) {
@@ -80,18 +81,21 @@ class TokenList {
     return id;
   }
 
-  // Returns nothing if the files do not give it, and its usual text is not a piece. As in
-  // transformers 5, flags such as `single_word` count only in added_tokens_decoder.
-  absl::StatusOr<std::optional<TokenId>> AddNamed(const Setting& setting, std::string_view usual) {
+  // Adds the special token that a setting such as bos_token names. Returns nothing if the setting
+  // is empty and `default_text` is not a piece. As in transformers 5, flags such as `single_word`
+  // have an effect only in added_tokens_decoder.
+  absl::StatusOr<std::optional<TokenId>> AddNamed(const Setting& setting,
+                                                  std::string_view default_text) {
     if (setting.is_empty()) {
-      if (!vocabulary_.FindSpelling(usual)) return std::nullopt;
-      return AddSpecial(std::string(usual));
+      if (!vocabulary_.FindSpelling(default_text)) return std::nullopt;
+      return AddSpecial(std::string(default_text));
     }
     ASSIGN_OR_RETURN(const std::string_view content, ReadTokenText(setting));
     return AddSpecial(std::string(content));
   }
 
-  // Baichuan's turns open with ordinary pieces. As special tokens, a message cannot forge them.
+  // Baichuan starts each turn of a chat with an ordinary piece. Making those pieces special keeps a
+  // message's text from forging a turn.
   absl::Status AddTurnMarker(const Setting& setting) {
     if (setting.is_null()) return absl::OkStatus();
     ASSIGN_OR_RETURN(const TokenId id, setting.AsTokenId());
@@ -120,19 +124,19 @@ absl::StatusOr<SentencePieceSettings> SentencePieceSettings::Read(const Setting&
   SentencePieceSettings settings;
   ASSIGN_OR_RETURN(const std::string_view class_name, ReadClass(config["tokenizer_class"]));
   if (class_name == "LlamaTokenizer") {
-    ASSIGN_OR_RETURN(settings.prefix, ReadLlamaPrefix(config));
+    ASSIGN_OR_RETURN(settings.prefix, ReadLlamaPrependScheme(config));
   }
 
   // Before there was an added_tokens_decoder, two other files held the tokens.
-  TokenList tokens(vocabulary);
+  AddedTokenList tokens(vocabulary);
   RETURN_IF_ERROR(HasOldLayout(files) ? tokens.AddByTexts(files["added_tokens"])
                                       : tokens.AddByIds(config["added_tokens_decoder"]));
 
   ASSIGN_OR_RETURN(const bool add_bos, config["add_bos_token"].AsBool(true));
   ASSIGN_OR_RETURN(const bool add_eos, config["add_eos_token"].AsBool(false));
-  for (const auto& [name, usual] : kNamedTokens) {
+  for (const auto& [name, default_text] : kNamedTokens) {
     ASSIGN_OR_RETURN(const std::optional<TokenId> id,
-                     tokens.AddNamed(TokenSetting(files, name), usual));
+                     tokens.AddNamed(TokenSetting(files, name), default_text));
     if (id && add_bos && name == "bos_token") settings.post_processor.prefix = {*id};
     if (id && add_eos && name == "eos_token") settings.post_processor.suffix = {*id};
   }

@@ -14,14 +14,14 @@ namespace cistern::tokenizer {
 
 // What a model's Python tokenizer class adds to its tokenizer.model, from the JSON files beside it.
 struct SentencePieceSettings {
-  // `files` has each file's contents under its name, less ".json". Any may be missing.
+  // declared_tokens.h describes `files`.
   static absl::StatusOr<SentencePieceSettings> Read(const Setting& files,
                                                     const Vocabulary& vocabulary);
 
-  // One that has a piece's id takes the piece's place.
+  // By id. An added token that has the id of a piece replaces that piece.
   std::map<TokenId, AddedToken> added_tokens;
   PostProcessor post_processor;
-  Prefix prefix = Prefix::kAlways;  // If the model has a dummy prefix at all.
+  PrependScheme prefix = PrependScheme::kAlways;  // Used only if add_dummy_prefix is set.
 };
 
 }  // namespace cistern::tokenizer

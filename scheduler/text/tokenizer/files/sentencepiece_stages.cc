@@ -24,7 +24,8 @@ absl::StatusOr<Vocabulary> VocabularyOf(const std::vector<Piece>& pieces) {
   return Vocabulary::Create(spellings, ids, Alphabet::kCharacters);
 }
 
-// No text may encode as a special token that it does not spell out, so none takes part in merging.
+// Special tokens get no score and so are never merged. Otherwise merging could produce one from
+// text that must stay plain.
 absl::StatusOr<Bpe> ModelOf(const SentencePieceFile& file, Vocabulary vocabulary,
                             const std::map<TokenId, AddedToken>& added) {
   if (std::ranges::count(file.pieces, Type::kUnknown, &Piece::type) != 1) {
@@ -41,8 +42,8 @@ absl::StatusOr<Bpe> ModelOf(const SentencePieceFile& file, Vocabulary vocabulary
   return Bpe::FromScores(std::move(vocabulary), scores, unknown, file.byte_fallback);
 }
 
-// Python picks the listed tokens out of the text as it is, and SentencePiece then picks the
-// user-defined pieces out of what it has normalized.
+// The Python class matches its added tokens in the text before normalizing. SentencePiece then
+// matches the user-defined pieces after normalizing.
 AddedTokens AddedTokensOf(const std::vector<Piece>& pieces, std::map<TokenId, AddedToken> listed,
                           const Decoder& decoder) {
   for (TokenId id = 0; id < std::ssize(pieces); ++id) {
@@ -68,8 +69,8 @@ absl::StatusOr<Stages> StagesFromSentencePiece(std::string_view model, const Set
   ASSIGN_OR_RETURN(SentencePieceSettings settings, SentencePieceSettings::Read(files, vocabulary));
   ASSIGN_OR_RETURN(Bpe bpe, ModelOf(file, std::move(vocabulary), settings.added_tokens));
 
-  const Prefix prefix = file.add_dummy_prefix ? settings.prefix : Prefix::kNever;
-  const Decoder decoder = Decoder::ForSentencePiece(prefix != Prefix::kNever);
+  const PrependScheme prefix = file.add_dummy_prefix ? settings.prefix : PrependScheme::kNever;
+  const Decoder decoder = Decoder::ForSentencePiece(prefix != PrependScheme::kNever);
   Stages stages{.model = std::move(bpe),
                 .normalizer = Normalizer::ForSentencePiece(prefix),
                 .added = AddedTokensOf(file.pieces, std::move(settings.added_tokens), decoder),

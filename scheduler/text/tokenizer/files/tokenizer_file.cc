@@ -17,7 +17,7 @@ using Json = nlohmann::json;
 constexpr size_t kMaxDepth = 64;
 constexpr size_t kMaxFileBytes = kGiB;
 
-// Takes the events within model.vocab or model.merges.
+// Handles the JSON parser's events within model.vocab or model.merges.
 class TableReader {
  public:
   TableReader(bool is_vocab, ModelTables& tables) : is_vocab_(is_vocab), tables_(&tables) {}
@@ -67,7 +67,8 @@ class TableReader {
   int num_parts_ = 0;
 };
 
-// Builds a tree of the settings, and diverts the two tables.
+// Builds a JSON tree of the file, except for model.vocab and model.merges, which go to a
+// TableReader.
 class FileReader final : public Json::json_sax_t {
  public:
   FileReader(Json& settings, ModelTables& tables) : settings_(&settings), tables_(&tables) {}

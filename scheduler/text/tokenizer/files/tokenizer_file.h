@@ -10,7 +10,8 @@
 
 namespace cistern::tokenizer {
 
-// A parsed tokenizer.json. The tables never become a JSON tree, which is ten times their size.
+// A parsed tokenizer.json. The vocabulary and the merges are never held as a JSON tree, which would
+// take ten times their size.
 struct TokenizerFile {
   static absl::StatusOr<TokenizerFile> Parse(std::string_view json);
 

@@ -17,7 +17,8 @@ namespace {
 
 using Json = nlohmann::json;
 
-// The two files do not say how a text is cut into words. That is in the code of their class.
+// vocab.json and merges.txt do not say how a text is split into words. That depends on their
+// tokenizer class in transformers.
 enum class TokenizerClass : uint8_t { kGpt2, kQwen2 };
 
 constexpr const char* kQwen2Words =

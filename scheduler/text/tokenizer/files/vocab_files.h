@@ -8,9 +8,9 @@
 
 namespace cistern::tokenizer {
 
-// Makes of a folder's vocab.json and merges.txt the tokenizer.json that their class in transformers
-// makes. `files` has the settings beside them, each under its name less ".json", and gains the
-// named tokens that the class has by default.
+// Converts a folder's vocab.json and merges.txt to the tokenizer.json that transformers would make
+// of them. Adds the default special tokens of their tokenizer class to `files`, which
+// declared_tokens.h describes.
 absl::StatusOr<TokenizerFile> ReadVocabFiles(const std::filesystem::path& dir,
                                              nlohmann::json& files);
 

@@ -45,13 +45,13 @@ TEST(SentencePiece, AStreamKeepsEverySpaceAndWaitsForWholeCharacters) {
   EXPECT_THAT(parts, ElementsAre(" a", "", " a", " ", "", "é", " a"));
 }
 
-TEST(SentencePiece, AByteIsSpareOnlyBesideAnOrdinaryToken) {
+TEST(SentencePiece, AByteTokenIsRedundantOnlyBesideAnOrdinaryToken) {
   const auto tokenizer = Build();
-  EXPECT_TRUE(tokenizer->IsSpareByte('a'));
-  EXPECT_TRUE(tokenizer->IsSpareByte(' '));
-  EXPECT_FALSE(tokenizer->IsSpareByte('\n'));
-  EXPECT_FALSE(tokenizer->IsSpareByte(kA));
-  EXPECT_FALSE(tokenizer->IsSpareByte(kSpace));
+  EXPECT_TRUE(tokenizer->IsRedundantByteToken('a'));
+  EXPECT_TRUE(tokenizer->IsRedundantByteToken(' '));
+  EXPECT_FALSE(tokenizer->IsRedundantByteToken('\n'));
+  EXPECT_FALSE(tokenizer->IsRedundantByteToken(kA));
+  EXPECT_FALSE(tokenizer->IsRedundantByteToken(kSpace));
 }
 
 TEST(SentencePiece, OnlyARunThatMergesCouldSpanIsTooLong) {
