@@ -5,8 +5,8 @@ import subprocess
 from pathlib import Path
 
 from tests.deploy.chart import NAMESPACE
-from tests.e2e.partition import ip
 from tests.e2e.server import wait_for
+from tests.e2e.workers.partition import ip
 
 NODE_ADDRESS = "192.0.2.1"
 

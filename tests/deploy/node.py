@@ -24,8 +24,8 @@ from tests.deploy.cgroup import memory_cgroup, why_no_cgroups
 from tests.deploy.chart import Object, Release
 from tests.deploy.network import ClusterDns
 from tests.e2e.choices import DEADLINE_SECONDS
-from tests.e2e.partition import host
 from tests.e2e.server import HttpReply, Metrics, _exchange, wait_for
+from tests.e2e.workers.partition import host
 
 _host_numbers = itertools.count()
 

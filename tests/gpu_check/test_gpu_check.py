@@ -25,6 +25,8 @@ from tests.gpu_check.results import Check, Outcome, StageResult, Unavailable
 from tests.gpu_check.stage_process import StageProcess
 from tests.gpu_check.stages import STAGES, Stage
 
+pytestmark = pytest.mark.long
+
 
 def script(path, text):
     path.parent.mkdir(exist_ok=True)

@@ -12,6 +12,8 @@ from tests.e2e.client import GREEDY
 from tests.e2e.models import random_tokens, write_json
 from tests.e2e.reference import Reference, table
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(scope="module")
 def real_reference(real_model_dir):

@@ -25,6 +25,8 @@ from tests.e2e.models import random_tokens
 from tests.e2e.reference import AlibiReference, Reference
 from tests.e2e.server import MIB
 
+pytestmark = pytest.mark.long
+
 VOCAB_SIZE = 509
 WINDOW = 21
 UNSCALED = 32  # The context before RoPE's scaling.

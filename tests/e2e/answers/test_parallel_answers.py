@@ -15,6 +15,8 @@ from tests.e2e.models import random_tokens
 from tests.e2e.reference import table
 from tests.e2e.server import Server
 
+pytestmark = pytest.mark.long
+
 REAL_FLAGS = ("--kv-cache-dtype", "f32", "--kv-cache-tokens", 2048, "--threads", 1)
 # SmolLM2-135M has 9 query heads over 3 KV heads, so two ranks split them 6 to 3.
 KV_HEAD_SHARES = {2: [2 / 3, 1 / 3], 3: [1 / 3] * 3}

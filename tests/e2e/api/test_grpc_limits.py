@@ -24,6 +24,8 @@ from tests.e2e.models import random_tokens
 from tests.e2e.raw_grpc import RawConnection, framed
 from tests.e2e.server import KIB, MIB, wait_for
 
+pytestmark = pytest.mark.long
+
 GENERATE = "/cistern.v1.InferenceService/Generate"
 SCORE = "/cistern.v1.InferenceService/Score"
 HEALTH = "/grpc.health.v1.Health/Check"

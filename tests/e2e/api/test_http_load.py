@@ -13,6 +13,8 @@ from tests.e2e.models import TinyModel, random_tokens
 from tests.e2e.raw_http import CHAT, COMPLETIONS, RawConnection, chunked, head, post
 from tests.e2e.server import KIB, MIB
 
+pytestmark = pytest.mark.long
+
 LIMIT = 4 * MIB
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import signal
-import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -15,6 +14,7 @@ import pytest
 from tests.e2e.batch.jobs import as_lines, prompts
 from tests.e2e.choices import DEADLINE_SECONDS
 from tests.e2e.models import TinyModel
+from tests.e2e.ports import reserve_port
 from tests.e2e.remote_worker import RemoteWorker, write_token
 from tests.e2e.server import wait_for
 
@@ -116,7 +116,8 @@ def test_a_server_that_comes_back_different_stops_it(
         "context has shrunk": (*name, "--max-model-len", 16),
         "key": (*name, "--api-key-file", keys),
     }[cause]
-    server = serve(*name)
+    port = reserve_port()
+    server = serve(*name, "--grpc-port", port)
     job = dataclasses.replace(make_job(server=server), input="-")
     rows = prompts(4, model="tiny", max_tokens=20)
     with job.started(stdin=subprocess.PIPE) as process:
@@ -125,7 +126,7 @@ def test_a_server_that_comes_back_different_stops_it(
         job.wait_for_rows(2)
         server.stop()
         model = retouched_model if cause == "another model" else tiny_model_dir
-        serve(*flags, "--grpc-port", server.grpc_address.rpartition(":")[2], model=model)
+        serve(*flags, "--grpc-port", port, model=model)
         log = process.communicate(as_lines(rows[2:]).encode(), DEADLINE_SECONDS)[1].decode()
     assert process.returncode == 1
     assert cause in log
@@ -133,8 +134,7 @@ def test_a_server_that_comes_back_different_stops_it(
 
 
 def test_it_waits_for_a_server_that_is_loading_its_model(make_job, serve, build_dir, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = reserve_port()
     job = make_job(server=SimpleNamespace(grpc_address=f"127.0.0.1:{port}"))
     job.write(prompts(2))
     token = write_token(tmp_path)

@@ -14,8 +14,11 @@ import pytest
 from tests.e2e.batch.jobs import answers, as_lines, peak_bytes_until_exit, prompts
 from tests.e2e.choices import DEADLINE_SECONDS
 from tests.e2e.models import TinyModel
+from tests.e2e.ports import reserve_port
 from tests.e2e.remote_worker import RemoteWorker, write_token
 from tests.e2e.server import MIB, wait_for
+
+pytestmark = pytest.mark.long
 
 FLAGS = ("--seed", 1, "--max-tokens", 12)
 
@@ -129,7 +132,8 @@ def test_it_waits_for_a_sleeping_server(make_job, serve, expected):
 
 @pytest.mark.parametrize("same_model", [True, False])
 def test_a_server_that_is_killed_and_replaced(make_job, serve, expected, same_model):
-    server = serve("--max-num-seqs", 1)
+    port = reserve_port()
+    server = serve("--max-num-seqs", 1, "--grpc-port", port)
     job = make_job(server=server)
     job.write(prompts(300))
     with job.started(*FLAGS) as process:
@@ -137,7 +141,6 @@ def test_a_server_that_is_killed_and_replaced(make_job, serve, expected, same_mo
         server.expected_exit = -9
         server.process.kill()
         server.process.wait()
-        port = server.grpc_address.rsplit(":", 1)[1]
         serve("--grpc-port", port, model=TinyModel(seed=0 if same_model else 1))
         assert process.wait(DEADLINE_SECONDS) == (0 if same_model else 1)
         assert same_model or b"another model" in process.stderr.read()
@@ -157,7 +160,7 @@ def test_it_gives_up_on_a_frozen_server(make_job, serve):
 
 
 def test_no_server_is_an_error_at_once(make_job, serve):
-    server = serve()
+    server = serve("--grpc-port", reserve_port())
     server.stop()
     job = make_job(server=server)
     job.write(prompts(1))

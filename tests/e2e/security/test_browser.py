@@ -2,9 +2,9 @@
 
 import json
 
-from tests.e2e.browser import Site, chromium
 from tests.e2e.credentials import KEY_A, Credentials
 from tests.e2e.raw_http import CHAT
+from tests.e2e.security.browser import Site, chromium
 
 REQUEST = {
     "messages": [{"role": "user", "content": "Name three rivers."}],

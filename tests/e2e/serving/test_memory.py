@@ -22,6 +22,8 @@ from tests.e2e.reference import Reference
 from tests.e2e.reports import LOGPROB_TOLERANCE, REPORTS, WIDE_VOCABULARY
 from tests.e2e.server import GIB, MIB, proc_number, wait_for
 
+pytestmark = pytest.mark.long
+
 
 @pytest.mark.parametrize("report", REPORTS, ids=lambda report: report.name)
 def test_report_at_a_tenth_stays_flat_and_under_the_plan(

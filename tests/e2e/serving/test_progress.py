@@ -10,6 +10,8 @@ from tests.e2e.client import BULKY, GREEDY, SMALL_WINDOW, Client, collect, error
 from tests.e2e.models import random_tokens
 from tests.e2e.server import wait_for
 
+pytestmark = pytest.mark.long
+
 
 @pytest.mark.parametrize("n", [1, 2])
 def test_prompt_near_the_size_of_the_pool_completes_or_is_refused(serve, n):

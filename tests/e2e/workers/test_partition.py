@@ -21,5 +21,6 @@ def test_streams_finish_after_a_cut_link_and_old_messages_change_nothing(build_d
     if trial.returncode != 0:
         pytest.skip(f"network namespaces cannot be made here: {trial.stderr.strip()}")
 
-    command = [*UNSHARE, sys.executable, "-m", "tests.e2e.partition", build_dir, tiny_model_dir]
+    module = "tests.e2e.workers.partition"
+    command = [*UNSHARE, sys.executable, "-m", module, build_dir, tiny_model_dir]
     subprocess.run(command, cwd=REPOSITORY, check=True, timeout=DEADLINE_SECONDS)

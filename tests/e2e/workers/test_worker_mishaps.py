@@ -13,6 +13,8 @@ from tests.e2e.models import TinyModel
 from tests.e2e.server import wait_for
 from tests.e2e.workers.answer import answer
 
+pytestmark = pytest.mark.long
+
 
 def point(link, target):
     link.unlink(missing_ok=True)
