@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "common/dtype.h"
+#include "common/kv_format.h"
 #include "common/units.h"
 
 namespace cistern {
@@ -22,13 +23,13 @@ enum class CpuArithmetic : uint8_t {
   kBf16IfFaster,  // For a bf16 checkpoint. Only the worker knows what its CPU has.
 };
 
-// What only a worker on a GPU reads.
+// Settings that only a worker on a GPU uses.
 struct CudaOptions {
   bool use_graphs = true;
   bool batch_invariant = false;
-  int64_t library_bytes = 0;       // The most that cuBLAS, kernels' code and graphs may take on it.
-  int64_t host_library_bytes = 0;  // The most that they may take on the host as they warm up.
-  bool host_is_bounded = false;    // Otherwise taking more there is only worth a warning.
+  int64_t library_bytes = 0;       // The GPU memory that cuBLAS, kernel code and graphs may take.
+  int64_t host_library_bytes = 0;  // The host memory that they may take as they warm up.
+  bool host_is_bounded = false;    // If not, exceeding host_library_bytes is only a warning.
 
   friend bool operator==(const CudaOptions&, const CudaOptions&) = default;
 };
@@ -40,21 +41,19 @@ struct Capacity {
   int max_num_seqs = 0;            // Sequences in one step.
   int max_num_batched_tokens = 0;  // Tokens in one step.
   int num_threads = 1;
-  DType kv_dtype = DType::kF16;
+  DType activation_dtype = DType::kF32;  // Of what matmuls read and write. Always f32 on the CPU.
+  KvFormat kv_format = KvFormat::kF16;
   int num_ranks = 1;
   DeviceKind device = DeviceKind::kCpu;
   CpuArithmetic cpu_arithmetic = CpuArithmetic::kF32;
   CudaOptions cuda;
 
-  // Of what matmuls read and write. A GPU has one 16-bit type for those, weights and the pool.
-  DType operand_dtype() const { return device == DeviceKind::kCuda ? kv_dtype : DType::kF32; }
-
   // A sequence that has ended keeps its slot on the worker until its release is acknowledged. The
   // second half lets a full batch be replaced without waiting for that.
   int num_slots() const { return 2 * max_num_seqs; }
 
-  // A sequence travels in full with its first chunk, however much of it is cached. This bounds the
-  // tokens that one step carries in that way, and with them the size of its message.
+  // All of a sequence's tokens are sent to the worker with its first chunk, even the cached ones.
+  // This bounds how many tokens one step sends in that way, and so the size of its message.
   int max_start_tokens() const { return std::max(max_model_len, 32768); }
 
   // The one test of whether a sequence can be run to its end.

@@ -14,7 +14,7 @@ namespace cistern {
 struct MemoryPart {
   std::string_view name;
   int64_t bytes = 0;
-  std::string_view holds;  // For people.
+  std::string_view holds;  // A description, for the printed plan.
 };
 
 // What is planned in one memory: the host's, or a GPU's.
@@ -35,8 +35,8 @@ struct MemoryPlan {
   ServingLimits limits;
   MemoryAccount host;
   std::vector<MemoryAccount> devices;       // By rank. Empty on the CPU.
-  std::vector<MemoryAccount> remote_hosts;  // By rank, if the workers are not the scheduler's.
-  std::vector<std::string> notices;         // Defaults that had to give way.
+  std::vector<MemoryAccount> remote_hosts;  // By rank, if the workers run on other hosts.
+  std::vector<std::string> notices;         // Each names a default that had to be lowered.
 
   int64_t num_kv_cache_tokens() const { return int64_t{capacity.num_blocks} * kBlockSize; }
 };

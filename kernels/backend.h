@@ -16,8 +16,8 @@ namespace cistern {
 // Ops take views of the worker's arena, which the host may be unable to read, and the lists that
 // Run hands over. They never allocate and never wait, and the caller has checked every index.
 //
-// The residual stream and the angles are f32; every other tensor has Capacity::operand_dtype(), and
-// starts at a multiple of kRegionAlignment.
+// The residual stream and the angles are f32; every other tensor has Capacity::activation_dtype,
+// and starts at a multiple of kRegionAlignment.
 //
 // A batch-invariant back end, as the CPU's always is, gives a row the same bits whatever other rows
 // come with it, however a sequence is cut into chunks, and on any number of threads.
@@ -35,9 +35,9 @@ class Backend {
 
   virtual BackendReport Describe() const = 0;
 
-  // The type to keep keys and values in. It has the size of the plan's, which is made without
-  // knowing the worker's CPU.
-  virtual DType KvDTypeFor(DType planned, int /*head_size*/) const { return planned; }
+  // The format to keep keys and values in. The plan is made without knowing the worker's CPU, so a
+  // back end may choose a faster format of the same size.
+  virtual KvFormat KvFormatFor(KvFormat planned, int /*head_size*/) const { return planned; }
 
   // Null if there is one rank. It must be connected before WarmUp, which follows every Connect.
   virtual Communicator* communicator() = 0;
@@ -51,7 +51,7 @@ class Backend {
   }
 
   // These copy from the host to the arena. PackRows takes whole rows, in row-major order and in the
-  // matrix's type, and stores them from `first_row` on.
+  // matrix's format, and stores them from `first_row` on.
   virtual absl::Status Store(std::span<const std::byte> bytes, std::byte* to) = 0;
   virtual absl::Status PackRows(std::span<const std::byte> rows, int first_row,
                                 const Matrix& matrix) = 0;

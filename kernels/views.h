@@ -7,8 +7,11 @@
 
 #include "common/dtype.h"
 #include "common/ids.h"
+#include "common/kv_format.h"
 #include "common/model/layer_kinds.h"
 #include "common/sampling_params.h"
+#include "common/step_rows.h"
+#include "common/storage_format.h"
 
 namespace cistern {
 
@@ -28,7 +31,7 @@ struct Tensor {
 // It takes PackedMatrixBytes(), from common/model/buffer_sizes.h, and starts as zeros.
 struct Matrix {
   std::byte* data = nullptr;
-  DType dtype = DType::kBf16;
+  StorageFormat format = StorageFormat::kBf16;
   int rows = 0;
   int cols = 0;
 
@@ -62,56 +65,16 @@ struct AttentionRules {
   std::span<const float> slopes;  // ALiBi's, one for each query head. Empty if there are none.
 };
 
-// One layer's keys and values. Block b takes the 2 * num_kv_heads * head_size * kBlockSize numbers
-// that start at b times that many, in an order that only the back end knows.
+// One layer's keys and values. Blocks follow one another, each of 2 * num_kv_heads * kBlockSize
+// times HeadBytes(). The order inside a block is the back end's own.
 struct KvLayer {
   std::byte* data = nullptr;
-  DType dtype = DType::kF16;
+  KvFormat format = KvFormat::kF16;
   int num_kv_heads = 0;
   int head_size = 0;  // On the CPU, any even number up to kMaxHeadSize.
 };
 
 inline constexpr int kMaxHeadSize = 512;
-
-// One sequence's rows in a step.
-struct BatchSequence {
-  int first_row = 0;
-  int num_rows = 0;
-  int position = 0;                      // Of its first row. The others follow on.
-  const BlockId* block_table = nullptr;  // Covers position + num_rows tokens.
-};
-
-// The sequences of a step, in row order and without gaps.
-using Batch = std::span<const BatchSequence>;
-
-// A row of logits to score.
-struct ScoreRow {
-  TokenId target = 0;
-  int num_top = 0;
-};
-
-// A row of logits to draw a token from.
-struct SampleRow {
-  SamplingRules rules;
-  std::span<const LogitBias> logit_bias;  // No token twice.
-  std::span<const TokenId> banned_tokens;
-  int choice = 0;
-  int num_top = 0;
-
-  // For the penalties: the token at position p is at index
-  // block_table[p / kBlockSize] * kBlockSize + p % kBlockSize of the pool's tokens.
-  const BlockId* block_table = nullptr;
-  int num_prompt_tokens = 0;
-  int position = 0;  // Of the token to draw: the number of tokens before it.
-};
-
-// What Score or Sample found for one row.
-struct RowLogprobs {
-  bool finite = true;  // Whether every logit was. If not, `chosen.token` is still a valid id.
-  TokenLogprob chosen;
-  TokenLogprob
-      top[kMaxTopLogprobs];  // The first `num_top` are set; that is at most the vocabulary.
-};
 
 // All that differs from one step to the next.
 struct StepViews {

@@ -1,10 +1,10 @@
-// The room that the memory plan promises a back end, whose layouts are otherwise its own.
+// Buffer sizes that the memory plan guarantees a back end. How it lays them out is up to it.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
 
-#include "common/dtype.h"
+#include "common/storage_format.h"
 #include "common/units.h"
 
 namespace cistern {
@@ -12,8 +12,8 @@ namespace cistern {
 // A back end may pad a matrix to a multiple of this many rows.
 inline constexpr int kMatrixRowAlignment = 32;
 
-constexpr int64_t PackedMatrixBytes(int64_t rows, int64_t cols, DType dtype) {
-  return RoundUp<int64_t>(rows, kMatrixRowAlignment) * cols * BytesOf(dtype);
+constexpr int64_t PackedMatrixBytes(int64_t rows, int64_t cols, StorageFormat format) {
+  return RoundUp<int64_t>(rows, kMatrixRowAlignment) * BytesOf(format, cols);
 }
 
 // Sampling needs whole rows of logits, and the CPU takes them this many at a time.
@@ -23,16 +23,16 @@ constexpr int64_t LogitsTileFloats(int64_t vocab_size, int rows = kLogitsTileRow
   return rows * RoundUp<int64_t>(vocab_size, kMatrixRowAlignment);
 }
 
-// For what one rank tells the others of a row that it scores.
+// The most that one rank sends the others about a row that it scores.
 inline constexpr int kMaxPartialScoreBytes = 256;
 
-// Each of the CPU back end's threads adds this much to a buffer for results that they combine.
+// The CPU back end's threads combine results in a shared buffer, of this size for each thread.
 inline constexpr int64_t kSharedScratchBytes = 64 * kKiB;
 
-// The least that a thread has to itself: enough for the tiles of attention and of scoring.
+// The smallest private scratch of a thread: enough for the tiles of attention and of scoring.
 inline constexpr int64_t kMinPrivateScratchBytes = 240 * kKiB;
 
-// Working room for each of the CPU back end's threads. To sample a row takes two floats for each
+// Scratch memory for each of the CPU back end's threads. To sample a row takes two floats for each
 // token and one for each run of tokens.
 constexpr int64_t ThreadScratchBytes(int64_t vocab_size) {
   const int64_t tokens = RoundUp<int64_t>(vocab_size, 2048);

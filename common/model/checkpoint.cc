@@ -44,7 +44,7 @@ class Matcher {
       return Invalid("{}: tensor {} is missing", catalog_.source.string(), part.name);
     }
     const StoredTensor& tensor = entry->second.tensor;
-    if (!tensor.dtype) {
+    if (!tensor.format) {
       return Invalid("{} has type {}, which is not supported (supported: BF16, F16, F32)",
                      Describe(*entry), Printable(tensor.dtype_name));
     }
@@ -55,7 +55,7 @@ class Matcher {
       return Invalid("{} has shape [{}], but config.json implies [{}]", Describe(*entry),
                      fmt::join(tensor.shape, ", "), fmt::join(shape, ", "));
     }
-    part.dtype = *tensor.dtype;
+    part.format = *tensor.format;
     part.file = entry->second.file;
     part.offset_bytes = tensor.offset_bytes + part.OffsetOf(part.first_tensor_row, 0);
     return absl::OkStatus();
@@ -124,18 +124,19 @@ class Matcher {
   std::set<std::string, std::less<>> modules_;  // The top modules of all that was asked for.
 };
 
-DType TypeInMemory(const Weight& weight) {
-  const DType first = weight.parts.front().dtype;
+// Parts of a matrix that differ in format are all widened to f32, as vectors always are.
+StorageFormat CommonFormatOf(const Weight& weight) {
+  const StorageFormat first = weight.parts.front().format;
   const bool uniform = std::ranges::all_of(
-      weight.parts, [first](const WeightPart& part) { return part.dtype == first; });
-  return weight.kind == WeightKind::kMatrix && uniform ? first : DType::kF32;
+      weight.parts, [first](const WeightPart& part) { return part.format == first; });
+  return weight.kind == WeightKind::kMatrix && uniform ? first : StorageFormat::kF32;
 }
 
-DType ReadDeclaredType(const ConfigReader& config) {
+StorageFormat ReadDeclaredFormat(const ConfigReader& config) {
   const std::string name = config.OneOf(config.Has("dtype") ? "dtype" : "torch_dtype",
                                         {"float32", "bfloat16", "float16"});
-  if (name == "float32") return DType::kF32;
-  return name == "bfloat16" ? DType::kBf16 : DType::kF16;
+  if (name == "float32") return StorageFormat::kF32;
+  return name == "bfloat16" ? StorageFormat::kBf16 : StorageFormat::kF16;
 }
 
 void RefuseWhatNoFamilyRuns(const ConfigReader& config) {
@@ -197,23 +198,23 @@ absl::StatusOr<Description> ReadConfig(const fs::path& dir) {
   NoteSettingsNotApplied(config, family, notices);
   ModelLayout layout{.spec = family.read_spec(config), .notices = std::move(notices)};
   std::string weights_file = config.Text("transformers_weights");
-  const DType declared_type = ReadDeclaredType(config);
+  const StorageFormat declared_format = ReadDeclaredFormat(config);
   RETURN_IF_ERROR(WithContext(error, path.string()));
 
   layout.spec.family = family.model_type;
   layout.weights = ListWeights(layout.spec, family.tensors);
   for (Weight& weight : layout.weights) {
-    for (WeightPart& part : weight.parts) part.dtype = declared_type;
-    weight.dtype = TypeInMemory(weight);
+    for (WeightPart& part : weight.parts) part.format = declared_format;
+    weight.format = CommonFormatOf(weight);
   }
   return Description{&family, std::move(layout), std::move(weights_file)};
 }
 
 }  // namespace
 
-bool AllMatricesAre(DType dtype, const ModelLayout& model) {
-  return std::ranges::all_of(model.weights, [dtype](const Weight& weight) {
-    return weight.kind != WeightKind::kMatrix || weight.dtype == dtype;
+bool AllMatricesAre(StorageFormat format, const ModelLayout& model) {
+  return std::ranges::all_of(model.weights, [format](const Weight& weight) {
+    return weight.kind != WeightKind::kMatrix || weight.format == format;
   });
 }
 
@@ -243,7 +244,7 @@ absl::StatusOr<ModelLayout> InspectModel(const fs::path& dir) {
   for (Weight& weight : layout.weights) {
     const bool is_tied = weight.role == WeightRole::kEmbedding && layout.spec.tied_head;
     for (WeightPart& part : weight.parts) RETURN_IF_ERROR(matcher.Claim(weight, is_tied, part));
-    weight.dtype = TypeInMemory(weight);
+    weight.format = CommonFormatOf(weight);
   }
   RETURN_IF_ERROR(matcher.CheckWhatIsLeft(layout.notices));
   layout.files = std::move(catalog.files);

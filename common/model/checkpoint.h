@@ -20,7 +20,7 @@ struct ModelLayout {
   friend bool operator==(const ModelLayout&, const ModelLayout&) = default;
 };
 
-bool AllMatricesAre(DType dtype, const ModelLayout& model);
+bool AllMatricesAre(StorageFormat format, const ModelLayout& model);
 
 // Reads config.json and the safetensors headers in a Hugging Face folder, but no weights. Succeeds
 // only if every weight is there in full, with the right shape, and no tensor that could change an

@@ -58,7 +58,7 @@ absl::Status CheckCudaRuns(const ModelSpec& spec) {
 
 DType CudaDType(const ModelLayout& model) {
   if (model.spec.overflows_f16) return DType::kBf16;
-  return AllMatricesAre(DType::kF16, model) ? DType::kF16 : DType::kBf16;
+  return AllMatricesAre(StorageFormat::kF16, model) ? DType::kF16 : DType::kBf16;
 }
 
 int CudaLogitsTileRows(const Capacity& capacity) {

@@ -10,8 +10,8 @@
 namespace cistern {
 namespace {
 
-// Reads columns, each of which the file has in one run, and deals them out to the rows. It takes
-// enough of them at once to fill a cache line of each row.
+// For a transposed tensor, in which each column is contiguous. Reads enough columns at once to fill
+// a cache line of each output row.
 template <typename Number>
 absl::Status ReadByColumns(const InputFile& file, const WeightPart& part, int first_row, int cols,
                            std::span<std::byte> out) {
@@ -45,11 +45,16 @@ absl::Status ReadByColumns(const InputFile& file, const WeightPart& part, int fi
 absl::Status ReadRows(const InputFile& file, const WeightPart& part, int first_row, int cols,
                       std::span<std::byte> out) {
   if (part.col_stride != 1) {
-    return part.dtype == DType::kF32 ? ReadByColumns<uint32_t>(file, part, first_row, cols, out)
-                                     : ReadByColumns<uint16_t>(file, part, first_row, cols, out);
+    switch (part.format) {
+      case StorageFormat::kBf16:
+      case StorageFormat::kF16:
+        return ReadByColumns<uint16_t>(file, part, first_row, cols, out);
+      case StorageFormat::kF32:
+        return ReadByColumns<uint32_t>(file, part, first_row, cols, out);
+    }
   }
   if (part.row_stride == cols) return file.Read(part.OffsetOf(first_row, 0), out);
-  const int64_t row_bytes = int64_t{cols} * BytesOf(part.dtype);
+  const int64_t row_bytes = BytesOf(part.format, cols);
   for (int64_t row = 0; row < std::ssize(out) / row_bytes; ++row) {
     RETURN_IF_ERROR(
         file.Read(part.OffsetOf(first_row + row, 0), out.subspan(row * row_bytes, row_bytes)));

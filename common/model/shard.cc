@@ -84,13 +84,18 @@ void SliceRows(const Slices& slices, Weight& weight) {
   std::erase_if(weight.parts, [](const WeightPart& part) { return part.rows == 0; });
 }
 
-void SliceColumns(const Slices& slices, Weight& weight) {
+absl::Status SliceColumns(const Slices& slices, Weight& weight) {
   for (WeightPart& part : weight.parts) {
     const Range own = slices.Of(part.shard_unit);
+    if (!IsWholeBlocks(part.format, own.first) || !IsWholeBlocks(part.format, own.count)) {
+      return Invalid("tensor {} cannot be divided among these ranks in whole blocks of {}",
+                     part.name, NameOf(part.format));
+    }
     part.offset_bytes = part.OffsetOf(0, own.first);
     part.first_tensor_col = own.first;
     weight.cols = own.count;
   }
+  return absl::OkStatus();
 }
 
 absl::Status CheckDivides(const ModelSpec& spec, int num_ranks) {
@@ -125,7 +130,7 @@ absl::StatusOr<ModelLayout> ShardOf(const ModelLayout& model, int rank, int num_
     if (weight.shard_axis == ShardAxis::kRows) {
       SliceRows(slices, weight);
     } else if (weight.shard_axis == ShardAxis::kCols) {
-      SliceColumns(slices, weight);
+      RETURN_IF_ERROR(SliceColumns(slices, weight));
     } else if (rank != 0) {
       if (weight.kind == WeightKind::kBias) continue;
       for (WeightPart& part : weight.parts) part.is_copy = true;

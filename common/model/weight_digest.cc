@@ -8,6 +8,7 @@
 #endif
 
 #include <algorithm>
+#include <numeric>
 #include <vector>
 
 #include "common/model/part_reader.h"
@@ -27,9 +28,10 @@ uint64_t HashBytes(std::string_view bytes, uint64_t seed) {
 
 void WeightDigest::AddRows(const Weight& weight, const WeightPart& part, int first_row,
                            std::span<const std::byte> rows) {
-  const uint64_t tensor_seed = HashBytes(part.name, HashBytes(NameOf(part.dtype)));
-  const int piece_cols = weight.col_run == 0 ? weight.cols : weight.col_run;
-  const size_t piece_bytes = static_cast<size_t>(piece_cols) * BytesOf(part.dtype);
+  const uint64_t tensor_seed = HashBytes(part.name, HashBytes(NameOf(part.format)));
+  const int piece_cols =
+      weight.col_run == 0 ? weight.cols : std::lcm(weight.col_run, BlockOf(part.format).elements);
+  const size_t piece_bytes = BytesOf(part.format, piece_cols);
   uint64_t sum = 0;
   for (uint64_t row = part.first_tensor_row + first_row; !rows.empty(); ++row) {
     for (int col = 0; col < weight.cols; col += piece_cols) {
@@ -49,7 +51,7 @@ absl::StatusOr<WeightDigest> ReadDigest(const ModelLayout& model,
   std::vector<std::byte> buffer;
   for (const Weight& weight : model.weights) {
     for (const WeightPart& part : weight.parts) {
-      const int64_t row_bytes = int64_t{weight.cols} * BytesOf(part.dtype);
+      const int64_t row_bytes = BytesOf(part.format, weight.cols);
       const auto batch_rows = static_cast<int>(CeilDiv(kMiB, row_bytes));
       for (int row = 0; row < part.rows; row += batch_rows) {
         RETURN_IF_ERROR(check_stop());

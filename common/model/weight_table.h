@@ -6,8 +6,8 @@
 #include <string_view>
 #include <vector>
 
-#include "common/dtype.h"
 #include "common/model/model_spec.h"
+#include "common/storage_format.h"
 
 namespace cistern {
 
@@ -28,8 +28,8 @@ enum class WeightRole : uint8_t {
   kHead,
 };
 
-// A matrix keeps its type and is packed by the back end. The others are vectors of f32: a matrix's
-// bias, and a norm's scale and shift.
+// A matrix keeps its format and is packed by the back end. The others are vectors of f32: a
+// matrix's bias, and a norm's scale and shift.
 enum class WeightKind : uint8_t { kMatrix, kBias, kScale, kShift };
 
 // The dimension of each part that tensor parallelism divides among ranks.
@@ -47,24 +47,24 @@ struct WeightPart {
   int tensor_rows = 0;
   int first_tensor_row = 0;
   ShardUnit shard_unit = ShardUnit::kNone;
-  int first_in_unit = 0;  // Where it starts among all the queries' rows, say, if it has only some.
+  int first_in_unit = 0;  // Its offset in the sharded dimension: among all query rows, say.
 
-  // In a rank's slice of the model: the tensor's column that is its first, and whether an earlier
-  // rank has the same numbers.
-  int first_tensor_col = 0;
-  bool is_copy = false;
+  // These two are set in a rank's shard of the model.
+  int first_tensor_col = 0;  // The column of the tensor at which the shard starts.
+  bool is_copy = false;      // An earlier rank holds the same numbers.
 
-  // Numbers from one row, or one column, to the next in the tensor.
+  // The distance, in elements, from one row or one column of the tensor to the next.
   int row_stride = 1;
   int col_stride = 1;
 
-  // Where its first number is stored, once the checkpoint has been inspected.
-  DType dtype = DType::kF32;
+  // How it is stored and where it starts, once the checkpoint has been inspected.
+  StorageFormat format = StorageFormat::kF32;
   int file = 0;  // An index into ModelLayout::files.
   int64_t offset_bytes = 0;
 
+  // The place in the file of an element that starts a block.
   int64_t OffsetOf(int64_t row, int64_t col) const {
-    return offset_bytes + (((row * row_stride) + (col * col_stride)) * BytesOf(dtype));
+    return offset_bytes + BytesOf(format, (row * row_stride) + (col * col_stride));
   }
 
   friend bool operator==(const WeightPart&, const WeightPart&) = default;
@@ -79,9 +79,9 @@ struct Weight {
   int cols = 1;
   ShardAxis shard_axis = ShardAxis::kNone;
   int col_run = 0;  // If ranks divide its columns, any number of them do so at multiples of this.
-  bool transposed = false;        // In the checkpoint.
-  bool stored_minus_one = false;  // The checkpoint has each number less one.
-  DType dtype = DType::kF32;      // In the worker's memory.
+  bool transposed = false;                     // In the checkpoint.
+  bool stored_minus_one = false;               // The loader must add one to each stored number.
+  StorageFormat format = StorageFormat::kF32;  // One that holds all of its parts exactly.
   std::vector<WeightPart> parts;
 
   friend bool operator==(const Weight&, const Weight&) = default;

@@ -17,7 +17,7 @@ void PlaceWeights(const ModelLayout& model, const Capacity& capacity, RegionCurs
   for (const Weight& weight : model.weights) {
     arena.weights.push_back(weight.kind == WeightKind::kMatrix
                                 ? cursor.Take(PackedMatrixBytes(weight.rows, weight.cols,
-                                                                StoredDType(weight, capacity)))
+                                                                FormatInMemory(weight, capacity)))
                                 : cursor.Take(weight.rows, sizeof(float)));
   }
   const ModelSpec& spec = model.spec;
@@ -35,7 +35,7 @@ void PlaceWeights(const ModelLayout& model, const Capacity& capacity, RegionCurs
 void PlaceActivations(const ModelSpec& spec, const Capacity& capacity, RegionCursor& cursor,
                       ArenaLayout& arena) {
   const int64_t tokens = capacity.max_num_batched_tokens;
-  const int operand_bytes = BytesOf(capacity.operand_dtype());
+  const int operand_bytes = BytesOf(capacity.activation_dtype);
   const int widest_input = std::max({spec.hidden_size, spec.query_size(), spec.intermediate_size});
   const int widest_output = std::max({spec.hidden_size, spec.qkv_size(), spec.gate_up_size()});
   arena.hidden = cursor.Take(tokens * spec.hidden_size, sizeof(float));
@@ -58,14 +58,21 @@ int64_t CollectivePartBytes(const ModelSpec& spec, const Capacity& capacity, int
 
 }  // namespace
 
-int64_t KvBlockBytes(const ModelSpec& spec, DType kv_dtype) {
-  return int64_t{2} * spec.num_layers * spec.kv_size() * kBlockSize * BytesOf(kv_dtype);
+int64_t KvBlockBytes(const ModelSpec& spec, KvFormat format) {
+  return int64_t{2} * spec.num_layers * spec.num_kv_heads * kBlockSize *
+         HeadBytes(format, spec.head_size);
 }
 
-DType StoredDType(const Weight& weight, const Capacity& capacity) {
-  if (weight.kind != WeightKind::kMatrix) return weight.dtype;
-  if (capacity.device == DeviceKind::kCuda) return capacity.operand_dtype();
-  return capacity.cpu_arithmetic == CpuArithmetic::kBf16 ? DType::kBf16 : weight.dtype;
+StorageFormat FormatInMemory(const Weight& weight, const Capacity& capacity) {
+  if (weight.kind != WeightKind::kMatrix) return weight.format;
+  switch (weight.format) {
+    case StorageFormat::kBf16:
+    case StorageFormat::kF16:
+    case StorageFormat::kF32:
+      if (capacity.device == DeviceKind::kCuda) return StorageFormatOf(capacity.activation_dtype);
+      return capacity.cpu_arithmetic == CpuArithmetic::kBf16 ? StorageFormat::kBf16 : weight.format;
+  }
+  std::abort();
 }
 
 // A row is scored or sampled, never both.
@@ -91,7 +98,7 @@ ArenaLayout LayOutArena(const ModelLayout& model, const Capacity& capacity) {
   arena.collectives =
       cursor.Take(capacity.num_ranks, CollectivePartBytes(spec, capacity, tile_rows));
   arena.pool_tokens = cursor.Take(capacity.num_blocks, kBlockSize * sizeof(TokenId));
-  arena.kv_pool = cursor.Take(capacity.num_blocks, KvBlockBytes(spec, capacity.kv_dtype));
+  arena.kv_pool = cursor.Take(capacity.num_blocks, KvBlockBytes(spec, capacity.kv_format));
   cursor.AlignTo(page_bytes);
   arena.releasable = cursor.Since(arena.activations.offset);
   return arena;

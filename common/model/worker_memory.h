@@ -35,10 +35,10 @@ struct WorkerMemory {
 WorkerMemory WorkerMemoryFor(const ModelLayout& model, const Capacity& capacity);
 
 // One block's keys and values, in all layers.
-int64_t KvBlockBytes(const ModelSpec& spec, DType kv_dtype);
+int64_t KvBlockBytes(const ModelSpec& spec, KvFormat format);
 
-// The type that a worker keeps a weight in.
-DType StoredDType(const Weight& weight, const Capacity& capacity);
+// The format that a worker keeps a weight in.
+StorageFormat FormatInMemory(const Weight& weight, const Capacity& capacity);
 
 // Where each buffer that ops touch lies in the arena.
 struct ArenaLayout {

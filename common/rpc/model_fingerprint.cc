@@ -17,8 +17,8 @@ constexpr int kNumSamples = 4;
 constexpr int64_t kSampleBytes = 512;
 
 absl::Status AddPart(const WeightPart& part, int cols, const InputFile& file, StableHash& hash) {
-  hash.Add(fmt::format("{} {} {} {}", part.name, part.rows, cols, static_cast<int>(part.dtype)));
-  const int64_t size_bytes = int64_t{part.rows} * cols * BytesOf(part.dtype);
+  hash.Add(fmt::format("{} {} {} {}", part.name, part.rows, cols, static_cast<int>(part.format)));
+  const int64_t size_bytes = part.rows * BytesOf(part.format, cols);
   std::string sample(std::min(size_bytes, kSampleBytes), '\0');
   for (int i = 0; i < kNumSamples; ++i) {
     const int64_t offset_bytes = (size_bytes - std::ssize(sample)) * i / (kNumSamples - 1);

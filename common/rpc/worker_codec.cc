@@ -1,26 +1,60 @@
 #include "common/rpc/worker_codec.h"
 
+#include <cstdlib>
+
 namespace cistern {
 namespace {
 
 namespace pb = worker::v1;
 
-pb::KvCacheType Encode(DType dtype) {
-  if (dtype == DType::kBf16) return pb::KV_CACHE_TYPE_BF16;
-  return dtype == DType::kF16 ? pb::KV_CACHE_TYPE_F16 : pb::KV_CACHE_TYPE_F32;
+pb::DType Encode(DType dtype) {
+  switch (dtype) {
+    case DType::kBf16:
+      return pb::D_TYPE_BF16;
+    case DType::kF16:
+      return pb::D_TYPE_F16;
+    case DType::kF32:
+      return pb::D_TYPE_F32;
+  }
+  std::abort();
 }
 
-absl::StatusOr<DType> Decode(pb::KvCacheType type) {
+absl::StatusOr<DType> Decode(pb::DType encoded) {
   for (const DType dtype : {DType::kBf16, DType::kF16, DType::kF32}) {
-    if (Encode(dtype) == type) return dtype;
+    if (Encode(dtype) == encoded) return dtype;
   }
-  return Invalid("unknown kv_cache_type {}", static_cast<int>(type));
+  return Invalid("unknown activation_dtype {}", static_cast<int>(encoded));
+}
+
+pb::KvFormat Encode(KvFormat format) {
+  switch (format) {
+    case KvFormat::kBf16:
+      return pb::KV_FORMAT_BF16;
+    case KvFormat::kF16:
+      return pb::KV_FORMAT_F16;
+    case KvFormat::kF32:
+      return pb::KV_FORMAT_F32;
+  }
+  std::abort();
+}
+
+absl::StatusOr<KvFormat> Decode(pb::KvFormat encoded) {
+  for (const KvFormat format : {KvFormat::kBf16, KvFormat::kF16, KvFormat::kF32}) {
+    if (Encode(format) == encoded) return format;
+  }
+  return Invalid("unknown kv_format {}", static_cast<int>(encoded));
 }
 
 pb::CpuArithmetic Encode(CpuArithmetic arithmetic) {
-  if (arithmetic == CpuArithmetic::kF32) return pb::CPU_ARITHMETIC_F32;
-  return arithmetic == CpuArithmetic::kBf16 ? pb::CPU_ARITHMETIC_BF16
-                                            : pb::CPU_ARITHMETIC_BF16_IF_FASTER;
+  switch (arithmetic) {
+    case CpuArithmetic::kF32:
+      return pb::CPU_ARITHMETIC_F32;
+    case CpuArithmetic::kBf16:
+      return pb::CPU_ARITHMETIC_BF16;
+    case CpuArithmetic::kBf16IfFaster:
+      return pb::CPU_ARITHMETIC_BF16_IF_FASTER;
+  }
+  std::abort();
 }
 
 absl::StatusOr<CpuArithmetic> Decode(pb::CpuArithmetic encoded) {
@@ -125,7 +159,8 @@ void ToProto(const Capacity& capacity, pb::Capacity& message) {
   message.set_max_num_batched_tokens(capacity.max_num_batched_tokens);
   message.set_num_threads(capacity.num_threads);
   message.set_num_ranks(capacity.num_ranks);
-  message.set_kv_cache_type(Encode(capacity.kv_dtype));
+  message.set_activation_dtype(Encode(capacity.activation_dtype));
+  message.set_kv_format(Encode(capacity.kv_format));
   message.set_cpu_arithmetic(Encode(capacity.cpu_arithmetic));
   if (capacity.device == DeviceKind::kCuda) {
     pb::CudaOptions& cuda = *message.mutable_cuda();
@@ -138,14 +173,16 @@ void ToProto(const Capacity& capacity, pb::Capacity& message) {
 }
 
 absl::Status FromProto(const pb::Capacity& message, Capacity& capacity) {
-  ASSIGN_OR_RETURN(const DType kv_dtype, Decode(message.kv_cache_type()));
+  ASSIGN_OR_RETURN(const DType activation_dtype, Decode(message.activation_dtype()));
+  ASSIGN_OR_RETURN(const KvFormat kv_format, Decode(message.kv_format()));
   ASSIGN_OR_RETURN(const CpuArithmetic cpu_arithmetic, Decode(message.cpu_arithmetic()));
   capacity = {.num_blocks = message.num_blocks(),
               .max_model_len = message.max_model_len(),
               .max_num_seqs = message.max_num_seqs(),
               .max_num_batched_tokens = message.max_num_batched_tokens(),
               .num_threads = message.num_threads(),
-              .kv_dtype = kv_dtype,
+              .activation_dtype = activation_dtype,
+              .kv_format = kv_format,
               .num_ranks = message.num_ranks(),
               .cpu_arithmetic = cpu_arithmetic};
   if (message.has_cuda()) {

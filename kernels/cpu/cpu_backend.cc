@@ -45,15 +45,14 @@ class CpuBackend final : public Backend {
     const KernelChoice& kernels = workspace_.kernels();
     std::set<std::string_view> names = kernel_names_;
     if (names.empty()) names.insert(kernels.For({.cols = kAmxStepInputs}).Name());
-    return {
-        .description = fmt::format("CPU, {}, {}, {} thread{}", fmt::join(names, " and "),
-                                   kernels.activations() == DType::kBf16 ? "bfloat16" : "float32",
-                                   num_threads, num_threads == 1 ? "" : "s"),
-        .warning = kernels.RoundsInVain() ? kNoBf16Unit : ""};
+    return {.description = fmt::format("CPU, {}, {}, {} thread{}", fmt::join(names, " and "),
+                                       kernels.rounds_to_bf16() ? "bfloat16" : "float32",
+                                       num_threads, num_threads == 1 ? "" : "s"),
+            .warning = kernels.RoundsWithoutGain() ? kNoBf16Unit : ""};
   }
 
-  DType KvDTypeFor(DType planned, int head_size) const override {
-    return planned == DType::kF16 ? workspace_.kernels().BestKvDType(head_size) : planned;
+  KvFormat KvFormatFor(KvFormat planned, int head_size) const override {
+    return planned == KvFormat::kF16 ? workspace_.kernels().BestKvFormat(head_size) : planned;
   }
 
   Communicator* communicator() override { return exchange_.communicator(); }

@@ -158,12 +158,16 @@ void RopeAndWriteKvRow(std::span<const float> angles, std::span<float> qkv, cons
   const int kv_size = kv.num_kv_heads * kv.head_size;
   const float* values = qkv.last(kv_size).data();
   for (float* head = qkv.data(); head != values; head += kv.head_size) Rotate(angles, head);
-  if (kv.dtype == DType::kF32) {
-    WriteKv<float>(values - kv_size, values, kv, block, slot);
-  } else if (kv.dtype == DType::kBf16) {
-    WriteKv<Bf16>(values - kv_size, values, kv, block, slot);
-  } else {
-    WriteKv<F16>(values - kv_size, values, kv, block, slot);
+  switch (kv.format) {
+    case KvFormat::kBf16:
+      WriteKv<Bf16>(values - kv_size, values, kv, block, slot);
+      break;
+    case KvFormat::kF16:
+      WriteKv<F16>(values - kv_size, values, kv, block, slot);
+      break;
+    case KvFormat::kF32:
+      WriteKv<float>(values - kv_size, values, kv, block, slot);
+      break;
   }
 }
 

@@ -5,26 +5,32 @@
 namespace cistern::cpu {
 
 KernelChoice::KernelChoice(CpuArithmetic arithmetic)
-    : avx512_bf16_(Avx512Bf16Kernel()), amx_(AmxKernel(DType::kF32)) {
-  if (arithmetic == CpuArithmetic::kBf16 ||
-      (arithmetic == CpuArithmetic::kBf16IfFaster && has_bf16_unit())) {
-    activations_ = DType::kBf16;
-    amx_ = AmxKernel(DType::kBf16);
+    : avx512_bf16_(Avx512Bf16Kernel()), amx_(AmxKernel(/*round_to_bf16=*/false)) {
+  switch (arithmetic) {
+    case CpuArithmetic::kF32:
+      break;
+    case CpuArithmetic::kBf16:
+      rounds_to_bf16_ = true;
+      break;
+    case CpuArithmetic::kBf16IfFaster:
+      rounds_to_bf16_ = has_bf16_unit();
+      break;
   }
+  if (rounds_to_bf16_) amx_ = AmxKernel(/*round_to_bf16=*/true);
 }
 
 const MatrixKernel& KernelChoice::For(const Matrix& matrix) const {
-  if (matrix.dtype != DType::kBf16) return VectorKernel(matrix.dtype);
+  if (matrix.format != StorageFormat::kBf16) return VectorKernel(matrix.format);
   if (amx_ != nullptr && matrix.cols % kAmxStepInputs == 0) return *amx_;
-  if (activations_ == DType::kF32 || matrix.cols % 2 != 0) return VectorKernel(matrix.dtype);
+  if (!rounds_to_bf16_ || matrix.cols % 2 != 0) return VectorKernel(matrix.format);
   return avx512_bf16_ != nullptr ? *avx512_bf16_ : PortablePairKernel();
 }
 
 // On a Xeon, AVX-512 BF16 is no faster than f32, so a head that AMX cannot take gains nothing.
-DType KernelChoice::BestKvDType(int head_size) const {
-  if (activations_ != DType::kBf16 || avx512_bf16_ == nullptr) return DType::kF16;
+KvFormat KernelChoice::BestKvFormat(int head_size) const {
+  if (!rounds_to_bf16_ || avx512_bf16_ == nullptr) return KvFormat::kF16;
   const bool gains = amx_ == nullptr ? head_size >= kMinBf16HeadSize : AttendsOnAmx(head_size);
-  return gains ? DType::kBf16 : DType::kF16;
+  return gains ? KvFormat::kBf16 : KvFormat::kF16;
 }
 
 bool KernelChoice::AttendsOnAmx(int head_size) const {

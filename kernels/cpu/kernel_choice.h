@@ -10,17 +10,18 @@ class KernelChoice {
  public:
   explicit KernelChoice(CpuArithmetic arithmetic);
 
-  // kBf16 or kF32. A matrix that no bf16 kernel takes gets its activations unrounded.
-  DType activations() const { return activations_; }
+  // Whether matmuls round their activations. Even then, a matrix that no bf16 kernel takes is
+  // multiplied in f32.
+  bool rounds_to_bf16() const { return rounds_to_bf16_; }
 
   // Whether activations are rounded although no instruction of this CPU gains from it.
-  bool RoundsInVain() const { return activations_ == DType::kBf16 && !has_bf16_unit(); }
+  bool RoundsWithoutGain() const { return rounds_to_bf16_ && !has_bf16_unit(); }
 
   // The same kernel must pack a matrix and read it.
   const MatrixKernel& For(const Matrix& matrix) const;
 
-  // The 16-bit type of keys and values with which attention is fastest.
-  DType BestKvDType(int head_size) const;
+  // The 16-bit format of keys and values with which attention is fastest.
+  KvFormat BestKvFormat(int head_size) const;
 
   // Whether attention over a bf16 pool uses AMX, beside AVX-512 BF16.
   bool AttendsOnAmx(int head_size) const;
@@ -30,7 +31,7 @@ class KernelChoice {
 
   const MatrixKernel* avx512_bf16_;  // These two are null if the CPU lacks them.
   const MatrixKernel* amx_;
-  DType activations_ = DType::kF32;
+  bool rounds_to_bf16_ = false;
 };
 
 }  // namespace cistern::cpu

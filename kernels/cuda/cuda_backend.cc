@@ -86,11 +86,11 @@ class CudaBackend final : public Backend {
       warnings.emplace_back(
           "Hopper's matmul kernel gave wrong results on this GPU, so slower ones run in its place");
     }
-    return {.description =
-                fmt::format("CUDA, {}, {}, {} attention, {}{}", parts_.gpu.name,
-                            NameOf(capacity.kv_dtype), NameOf(parts_.attention, parts_.head_size),
-                            capacity.cuda.use_graphs ? "graphs" : "no graphs",
-                            capacity.cuda.batch_invariant ? ", batch-invariant" : ""),
+    return {.description = fmt::format("CUDA, {}, {}, {} attention, {}{}", parts_.gpu.name,
+                                       NameOf(capacity.activation_dtype),
+                                       NameOf(parts_.attention, parts_.head_size),
+                                       capacity.cuda.use_graphs ? "graphs" : "no graphs",
+                                       capacity.cuda.batch_invariant ? ", batch-invariant" : ""),
             .warning = fmt::format("{}", fmt::join(warnings, "; ")),
             .memory = fmt::format("CUDA's libraries took {} MiB on the GPU and {} MiB on the host",
                                   CeilDiv(libraries_.gpu_bytes, kMiB),
@@ -120,7 +120,7 @@ class CudaBackend final : public Backend {
 
   absl::Status PackRows(std::span<const std::byte> rows, int first_row,
                         const Matrix& matrix) override {
-    return Store(rows, matrix.data + (ptrdiff_t{first_row} * matrix.cols * BytesOf(matrix.dtype)));
+    return Store(rows, matrix.data + (first_row * BytesOf(matrix.format, matrix.cols)));
   }
 
   // A kernel's first launch may wait for the stream. Behind a collective whose peer is lost, that
@@ -379,12 +379,12 @@ absl::StatusOr<std::unique_ptr<Backend>> Open(int ordinal, const ModelSpec& spec
   ASSIGN_OR_RETURN(parts.queue, StepQueue::Open(capacity, layout, scratch));
   ASSIGN_OR_RETURN(
       parts.attention,
-      ChooseAttention(parts.queue.stream(), BestAttentionFor(parts.gpu), capacity.kv_dtype, spec,
+      ChooseAttention(parts.queue.stream(), BestAttentionFor(parts.gpu), capacity.kv_format, spec,
                       {parts.queue.pinned(), workspace.data()}));
   if (parts.attention != AttentionKernels::kPlain && !capacity.cuda.batch_invariant) {
-    ASSIGN_OR_RETURN(parts.best_matmul_works,
-                     parts.multiplier.UseOwnKernels(parts.queue.stream(), parts.gpu,
-                                                    capacity.kv_dtype, parts.queue.pinned()));
+    ASSIGN_OR_RETURN(parts.best_matmul_works, parts.multiplier.UseOwnKernels(
+                                                  parts.queue.stream(), parts.gpu,
+                                                  capacity.activation_dtype, parts.queue.pinned()));
   }
   // Where a cut falls changes the bits.
   const int64_t partials_bytes = capacity.cuda.batch_invariant ? 0 : layout.workspace.bytes;

@@ -22,8 +22,7 @@ void Activate(cudaStream_t stream, Activation activation, Tensor x, Tensor out);
 
 // few_rows.cu. `bias` may be null. `out` is as MatMuls takes it.
 inline constexpr int kMaxFewRows = 16;
-void MatMulOfFewRows(cudaStream_t stream, Tensor x, const Matrix& weight, const float* bias,
-                     Tensor out);
+void MatMulOfFewRows(cudaStream_t stream, Tensor x, Tensor weight, const float* bias, Tensor out);
 
 // norms.cu
 void AddAndNorm(cudaStream_t stream, const ResidualDelta& update, Tensor residual, const Norm& norm,

@@ -121,8 +121,8 @@ void StoreTokens(cudaStream_t stream, const RowPlace* places, std::span<const To
 }
 
 void AddPositions(cudaStream_t stream, const RowPlace* places, const Matrix& table, Tensor out) {
-  const Tensor rows{table.data, table.dtype, table.rows, table.cols};
-  With16BitType(table.dtype, [&]<typename T>(T) {
+  const Tensor rows = AsTensor(table);
+  With16BitType(rows.dtype, [&]<typename T>(T) {
     AddPositionRows<T><<<SlicesOf(out), SliceThreads(out), 0, stream>>>(places, rows, out);
   });
 }
@@ -137,7 +137,7 @@ void RopeAndWriteKv(cudaStream_t stream, const RowPlace* places, Tensor angles, 
                     const KvLayer& kv) {
   const int num_tasks = (qkv.cols - (kv.num_kv_heads * kv.head_size)) / (2 * kVectorSize);
   const int threads = std::min(kMaxRopeThreads, ThreadsFor(num_tasks));
-  With16BitType(kv.dtype, [&]<typename T>(T) {
+  With16BitType(DTypeOf(kv.format), [&]<typename T>(T) {
     LaunchEarly(stream, {qkv.rows, threads}, RotateAndWriteRows<T>, places, angles, qkv, kv);
   });
 }

@@ -75,8 +75,8 @@ __global__ void ActivateRows(Activation activation, Tensor x, Tensor out) {
 
 void Embed(cudaStream_t stream, const Matrix& table, TokenRange own, const TokenId* tokens,
            float scale, Tensor out) {
-  const Tensor rows{table.data, table.dtype, table.rows, table.cols};
-  With16BitType(table.dtype, [&]<typename T>(T) {
+  const Tensor rows = AsTensor(table);
+  With16BitType(rows.dtype, [&]<typename T>(T) {
     EmbedRows<T><<<SlicesOf(out), SliceThreads(out), 0, stream>>>(rows, own, tokens, scale, out);
   });
 }

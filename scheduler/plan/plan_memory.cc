@@ -37,7 +37,7 @@ int64_t LimitMiBFor(int64_t budget_bytes) {
 }
 
 int ModestBlocks(const ModelSpec& spec, const SizingFlags& flags) {
-  const int64_t affordable = kModestPoolBytes / KvBlockBytes(spec, flags.kv_dtype);
+  const int64_t affordable = kModestPoolBytes / KvBlockBytes(spec, flags.kv_format);
   return static_cast<int>(std::min<int64_t>(BlocksFor(kModestPoolTokens), affordable));
 }
 
@@ -218,12 +218,12 @@ void NoteChangesToModel(const ModelLayout& model, const Planner& planner, Memory
                                        model.spec.max_position_embeddings));
   }
   const auto is_narrowed = [&](const Weight& weight) {
-    return StoredDType(weight, plan.capacity) != weight.dtype;
+    return FormatInMemory(weight, plan.capacity) != weight.format;
   };
   const auto narrowed = std::ranges::find_if(model.weights, is_narrowed);
   if (narrowed != model.weights.end()) {
     plan.notices.push_back(fmt::format("the checkpoint's weights are narrowed to {} on the {}",
-                                       NameOf(StoredDType(*narrowed, plan.capacity)),
+                                       NameOf(FormatInMemory(*narrowed, plan.capacity)),
                                        plan.capacity.device == DeviceKind::kCuda ? "GPU" : "CPU"));
   }
 }

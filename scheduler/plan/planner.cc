@@ -36,7 +36,8 @@ Capacity Planner::CapacityWith(int num_blocks) const {
                     .num_ranks = flags_.num_ranks};
   if (machine_.gpu) {
     capacity.max_num_batched_tokens = flags_.max_num_batched_tokens.value_or(kGpuStepTokens);
-    capacity.kv_dtype = flags_.dtype.value_or(CudaDType(model_));
+    capacity.activation_dtype = flags_.dtype.value_or(CudaDType(model_));
+    capacity.kv_format = KvFormatOf(capacity.activation_dtype);
     capacity.device = DeviceKind::kCuda;
     capacity.cuda = {.use_graphs = !flags_.enforce_eager,
                      .batch_invariant = flags_.batch_invariant,
@@ -52,7 +53,7 @@ Capacity Planner::CapacityWith(int num_blocks) const {
     const int num_sharing = flags_.ranks_are_remote ? 1 : flags_.num_ranks;
     capacity.num_threads =
         flags_.num_threads.value_or(std::max(1, machine_.num_cpus / num_sharing));
-    capacity.kv_dtype = flags_.kv_dtype;
+    capacity.kv_format = flags_.kv_format;
     capacity.cpu_arithmetic = CpuArithmeticFor(model_, flags_);
   }
   return capacity;

@@ -15,8 +15,8 @@ struct SizingFlags {
   std::optional<int64_t> memory_bytes;
   std::optional<int64_t> gpu_memory_bytes;
   std::optional<int> kv_cache_tokens;
-  DType kv_dtype = DType::kF16;  // On a GPU, that means the model's 16-bit type.
-  std::optional<DType> dtype;    // Of the activations in matrix products.
+  KvFormat kv_format = KvFormat::kF16;  // On a GPU, that means the model's 16-bit type.
+  std::optional<DType> dtype;           // Of the activations in matrix products.
   std::optional<int> max_model_len;
   int max_num_seqs = 256;
   std::optional<int> max_num_batched_tokens;

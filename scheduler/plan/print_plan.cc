@@ -1,5 +1,6 @@
 #include "scheduler/plan/print_plan.h"
 
+#include <cstdlib>
 #include <nlohmann/json.hpp>
 
 #include "scheduler/plan/byte_size.h"
@@ -62,15 +63,22 @@ std::string TablesOf(const MemoryPlan& plan) {
 }
 
 std::string_view InWords(CpuArithmetic arithmetic) {
-  if (arithmetic == CpuArithmetic::kF32) return "f32";
-  return arithmetic == CpuArithmetic::kBf16 ? "bf16" : "bf16 if the CPU has it";
+  switch (arithmetic) {
+    case CpuArithmetic::kF32:
+      return "f32";
+    case CpuArithmetic::kBf16:
+      return "bf16";
+    case CpuArithmetic::kBf16IfFaster:
+      return "bf16 if the CPU has it";
+  }
+  std::abort();
 }
 
 std::string ComputesOn(const Capacity& capacity) {
   const int num_ranks = capacity.num_ranks;
   if (capacity.device == DeviceKind::kCuda) {
     return fmt::format("{} in {}", num_ranks == 1 ? "the GPU" : fmt::format("{} GPUs", num_ranks),
-                       NameOf(capacity.kv_dtype));
+                       NameOf(capacity.activation_dtype));
   }
   return fmt::format(
       "{}{} thread{} in {}", num_ranks == 1 ? "" : fmt::format("{} ranks of ", num_ranks),

@@ -37,13 +37,13 @@ void NarrowToFit(int64_t checkpoint_bytes, ModelLayout& layout) {
   int64_t declared_bytes = 0;
   for (const Weight& weight : layout.weights) {
     if (weight.kind != WeightKind::kMatrix) continue;
-    declared_bytes += int64_t{weight.rows} * weight.cols * BytesOf(weight.dtype);
+    declared_bytes += weight.rows * BytesOf(weight.format, weight.cols);
   }
   if (declared_bytes <= checkpoint_bytes) return;
   for (Weight& weight : layout.weights) {
-    if (weight.kind != WeightKind::kMatrix || weight.dtype != DType::kF32) continue;
-    weight.dtype = DType::kBf16;
-    for (WeightPart& part : weight.parts) part.dtype = DType::kBf16;
+    if (weight.kind != WeightKind::kMatrix || weight.format != StorageFormat::kF32) continue;
+    weight.format = StorageFormat::kBf16;
+    for (WeightPart& part : weight.parts) part.format = StorageFormat::kBf16;
   }
 }
 
@@ -86,7 +86,7 @@ absl::Status FindLayoutToShow(PlannedModel& model) {
   const auto matrix = std::ranges::find(model.layout.weights, WeightKind::kMatrix, &Weight::kind);
   model.assumptions.push_back(fmt::format(
       "assumed from config.json that the weights are {}, as their files are not all there",
-      NameOf(matrix->dtype)));
+      NameOf(matrix->format)));
   return absl::OkStatus();
 }
 

@@ -213,7 +213,7 @@ class Bench {
 
   KvLayer FreshPool(const Load& load) {
     return {Fresh(load.num_blocks(), 2 * kBlockSize * sizes_.kv_heads * sizes_.head).data,
-            DType::kBf16, sizes_.kv_heads, sizes_.head};
+            KvFormat::kBf16, sizes_.kv_heads, sizes_.head};
   }
 
   Tensor Input(int rows, int cols) const { return {input_.data(), DType::kBf16, rows, cols}; }
@@ -223,7 +223,7 @@ class Bench {
 
   void Multiply(int rows, int outputs, int inputs, DType out_dtype = DType::kBf16) {
     const Tensor x = Input(rows, inputs);
-    const Matrix weight = {Fresh(outputs, inputs).data, DType::kBf16, outputs, inputs};
+    const Matrix weight = {Fresh(outputs, inputs).data, StorageFormat::kBf16, outputs, inputs};
     const Tensor out = Output(rows, outputs, out_dtype);
     Must(multiplier_.Run(stream(), x, weight, /*bias=*/nullptr, out));
   }

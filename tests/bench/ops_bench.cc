@@ -70,7 +70,7 @@ class Bench {
   }
 
   Matrix RandomMatrix(int rows, int cols) {
-    return {.data = RandomHalves(PackedMatrixBytes(rows, cols, DType::kBf16), 0x3E00),
+    return {.data = RandomHalves(PackedMatrixBytes(rows, cols, StorageFormat::kBf16), 0x3E00),
             .rows = rows,
             .cols = cols};
   }
@@ -78,7 +78,7 @@ class Bench {
   KvLayer RandomKv(int num_blocks, int head_size) {
     const int64_t num_bytes = int64_t{num_blocks} * 2 * kKvHeads * head_size * kBlockSize * 2;
     return {.data = RandomHalves(num_bytes, 0x3800),
-            .dtype = backend_->KvDTypeFor(DType::kF16, head_size),
+            .format = backend_->KvFormatFor(KvFormat::kF16, head_size),
             .num_kv_heads = kKvHeads,
             .head_size = head_size};
   }

@@ -17,8 +17,9 @@ inline void CheckStoredTensors(const absl::StatusOr<StoredTensors>& tensors, int
   for (const auto& [name, tensor] : *tensors) {
     CISTERN_CHECK(tensor.offset_bytes >= 8 && tensor.size_bytes >= 0);
     CISTERN_CHECK(tensor.offset_bytes + tensor.size_bytes <= file_bytes);
-    if (!tensor.dtype) continue;
-    double bytes = BytesOf(*tensor.dtype);  // An empty tensor's other extents may be huge.
+    if (!tensor.format) continue;
+    // An empty tensor's other extents may be huge.
+    auto bytes = static_cast<double>(BytesOf(*tensor.format, 1));
     for (const int64_t extent : tensor.shape) bytes *= static_cast<double>(extent);
     CISTERN_CHECK(bytes == static_cast<double>(tensor.size_bytes));
   }

@@ -43,7 +43,8 @@ BackendTest::BackendTest()
                 .max_num_seqs = 320,
                 .max_num_batched_tokens = 4096,
                 .num_threads = 2,
-                .kv_dtype = GetParam().kv_dtypes.front(),
+                .activation_dtype = operand_dtype(),
+                .kv_format = KvFormatOf(GetParam().kv_dtypes.front()),
                 .device = GetParam().device,
                 .cpu_arithmetic = GetParam().cpu_arithmetic,
                 .cuda = {.library_bytes = 4 * kGiB, .host_library_bytes = 4 * kGiB}} {}
@@ -111,7 +112,7 @@ Tensor BackendTest::NewTensor(int rows, int cols, DType dtype) {
 
 KvLayer BackendTest::NewPool(int num_blocks, int num_kv_heads, int head_size, DType dtype) {
   return {.data = NewTensor(num_blocks * kBlockSize, 2 * num_kv_heads * head_size, dtype).data,
-          .dtype = dtype,
+          .format = KvFormatOf(dtype),
           .num_kv_heads = num_kv_heads,
           .head_size = head_size};
 }
@@ -141,11 +142,12 @@ Tensor BackendTest::Upload(const HostTensor& tensor) {
 // As the loader does it: a few rows at a time, through the back end's own buffer. Some
 // batches have both whole panels and parts of them.
 Matrix BackendTest::Pack(const HostTensor& weights) {
+  const StorageFormat format = StorageFormatOf(weights.dtype);
   const std::span<std::byte> memory =
-      Allocate(PackedMatrixBytes(weights.rows, weights.cols, weights.dtype));
+      Allocate(PackedMatrixBytes(weights.rows, weights.cols, format));
   test_device::Fill(memory, std::byte{0});
   const Matrix matrix = {
-      .data = memory.data(), .dtype = weights.dtype, .rows = weights.rows, .cols = weights.cols};
+      .data = memory.data(), .format = format, .rows = weights.rows, .cols = weights.cols};
   const std::vector<std::byte> stored = Encode(weights.values, weights.dtype);
   const std::span<std::byte> buffer = backend().LoadBuffer();
   const size_t row_bytes = stored.size() / weights.rows;

@@ -92,7 +92,8 @@ class StepTest : public BackendTest {
       Step(counts, forward, outcome.logprobs);
     }
     outcome.pool_tokens = DownloadList(model.pool_tokens);
-    outcome.pool = Download({model.kv.data, model.kv.dtype, kNumBlocks, 2 * kHidden * kBlockSize});
+    outcome.pool = Download(
+        {model.kv.data, GetParam().kv_dtypes.front(), kNumBlocks, 2 * kHidden * kBlockSize});
     return outcome;
   }
 
@@ -109,7 +110,7 @@ class StepTest : public BackendTest {
             .gathered = NewTensor(rows, kHidden),
             .tile = NewTile(kVocabSize),
             .pool_tokens = UploadList(std::vector<TokenId>(kNumBlocks * kBlockSize, -1)),
-            .kv = NewPool(kNumBlocks, 1, kHidden, capacity().kv_dtype)};
+            .kv = NewPool(kNumBlocks, 1, kHidden, GetParam().kv_dtypes.front())};
   }
 
   // Adds so many tokens to each sequence. A chunk's last row is sampled, and the others are scored.

@@ -117,7 +117,7 @@ TEST(ConvertTest, NarrowingToBf16RoundsToNearestEvenAndKeepsNaN) {
   std::vector<uint32_t> floats = {0x3F808000, 0x3F818000, 0x3F808001, 0xBF807FFF,
                                   0x7F7FFFFF, 0x7F800001, 0xFFFFFFFF, 0x00018000};
   const std::span<std::byte> room = std::as_writable_bytes(std::span(floats));
-  ConvertInPlace(DType::kF32, DType::kBf16, room);
+  ConvertInPlace(StorageFormat::kF32, StorageFormat::kBf16, room);
   std::vector<uint16_t> narrow(floats.size());
   std::memcpy(narrow.data(), room.data(), room.size() / 2);
   EXPECT_THAT(narrow,
@@ -129,7 +129,7 @@ TEST(ConvertTest, NarrowingToF16RoundsToNearestEvenAndOverflowsToInfinity) {
   std::vector<float> floats = {1 + 0x1p-11F, 1 + 0x3p-11F, 0x1p-12F - 2, 0x1p-25F, 0x3p-25F,
                                0x1.ffep-15F, 65519,        65520,        -3e38F,   NAN};
   const std::span<std::byte> room = std::as_writable_bytes(std::span(floats));
-  ConvertInPlace(DType::kF32, DType::kF16, room);
+  ConvertInPlace(StorageFormat::kF32, StorageFormat::kF16, room);
   std::vector<uint16_t> narrow(floats.size());
   std::memcpy(narrow.data(), room.data(), room.size() / 2);
   EXPECT_THAT(narrow, testing::ElementsAre(0x3C00, 0x3C02, 0xC000, 0x0000, 0x0002, 0x0400, 0x7BFF,

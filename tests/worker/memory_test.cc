@@ -86,12 +86,12 @@ Chunk WithEveryFeature(Chunk chunk) {
 }
 
 TEST(AllocationTest, NoStepAllocates) {
-  for (const auto& [kv_dtype, arithmetic] : {std::pair(DType::kF16, CpuArithmetic::kF32),
-                                             {DType::kF32, CpuArithmetic::kF32},
-                                             {DType::kF16, CpuArithmetic::kBf16}}) {
+  for (const auto& [kv_format, arithmetic] : {std::pair(KvFormat::kF16, CpuArithmetic::kF32),
+                                              {KvFormat::kF32, CpuArithmetic::kF32},
+                                              {KvFormat::kF16, CpuArithmetic::kBf16}}) {
     Capacity capacity = kTestCapacity;
     capacity.cpu_arithmetic = arithmetic;
-    capacity.kv_dtype = kv_dtype;
+    capacity.kv_format = kv_format;
     // Wide enough that the back end shares its ops among threads.
     TestWorker worker(MakeCheckpoint({.vocab_size = 5000, .hidden_size = 128, .biases = true}),
                       capacity);

@@ -81,7 +81,7 @@ class Ranks {
                         .max_model_len = 64,
                         .max_num_seqs = 4,
                         .max_num_batched_tokens = 64,
-                        .kv_dtype = DType::kF32};
+                        .kv_format = KvFormat::kF32};
   std::deque<Worker> workers_;
   Epoch epoch_;
   StepId step_;

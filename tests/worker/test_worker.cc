@@ -23,8 +23,8 @@ class HookedBackend final : public Backend {
   }
 
   BackendReport Describe() const override { return cpu_->Describe(); }
-  DType KvDTypeFor(DType planned, int head_size) const override {
-    return cpu_->KvDTypeFor(planned, head_size);
+  KvFormat KvFormatFor(KvFormat planned, int head_size) const override {
+    return cpu_->KvFormatFor(planned, head_size);
   }
   std::span<std::byte> LoadBuffer() override { return cpu_->LoadBuffer(); }
   absl::Status Store(std::span<const std::byte> bytes, std::byte* to) override {

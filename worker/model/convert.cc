@@ -4,78 +4,109 @@
 #include <bit>
 #include <cmath>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 
 namespace cistern {
 namespace {
 
-float Bf16ToFloat(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
-
-float F16ToFloat(uint16_t bits) {
-  const uint32_t sign = (bits & 0x8000U) << 16U;
-  const uint32_t rest = (bits & 0x7FFFU) << 13U;
-  if ((bits & 0x7C00U) == 0x7C00U) return std::bit_cast<float>(sign | 0x7F800000U | rest);
-  // The two types' exponents are biased 112 apart.
-  return std::bit_cast<float>(sign | rest) * 0x1p112F;
-}
-
-float NumberAt(DType dtype, std::span<const std::byte> numbers, size_t index) {
-  if (dtype == DType::kF32) {
-    uint32_t bits = 0;
-    std::memcpy(&bits, &numbers[index * sizeof(bits)], sizeof(bits));
-    return std::bit_cast<float>(bits);
+// Each of these is one stored number, which converts to and from a float.
+struct Bf16 {
+  static Bf16 From(float value) {
+    if (std::isnan(value)) return {0x7FC0U};
+    const auto wide = std::bit_cast<uint32_t>(value);
+    return {static_cast<uint16_t>((wide + 0x7FFFU + ((wide >> 16U) & 1U)) >> 16U)};
   }
-  uint16_t half = 0;
-  std::memcpy(&half, &numbers[index * sizeof(half)], sizeof(half));
-  return dtype == DType::kBf16 ? Bf16ToFloat(half) : F16ToFloat(half);
-}
 
-// The first half of `numbers` holds 16-bit values. Going backwards overwrites none that is unread.
-void WidenInPlace(DType stored, std::span<std::byte> numbers) {
-  for (size_t i = numbers.size() / sizeof(float); i-- > 0;) {
-    const float value = NumberAt(stored, numbers, i);
-    std::memcpy(&numbers[i * sizeof(value)], &value, sizeof(value));
+  float ToFloat() const { return std::bit_cast<float>(uint32_t{bits} << 16U); }
+
+  uint16_t bits;
+};
+
+struct F16 {
+  static F16 From(float value) {
+    if (std::isnan(value)) return {0x7E00U};
+    const uint32_t sign = std::signbit(value) ? 0x8000U : 0;
+    const float magnitude = std::abs(value);
+    if (magnitude >= 0x1p16F) return {static_cast<uint16_t>(sign | 0x7C00U)};
+    // Adding 2^13 times a number's leading power of two rounds it to 11 bits, ties to even.
+    const auto leading = std::bit_cast<float>(std::bit_cast<uint32_t>(magnitude) & 0x7F800000U);
+    const float power = std::max(leading, 0x1p-14F) * 0x1p13F;
+    const auto rounded = std::bit_cast<uint32_t>(((magnitude + power) - power) * 0x1p-112F);
+    return {static_cast<uint16_t>(sign | (rounded >> 13U))};
   }
-}
 
-uint16_t FloatToBf16(float value) {
-  const auto bits = std::bit_cast<uint32_t>(value);
-  return std::isnan(value) ? 0x7FC0U : (bits + 0x7FFFU + ((bits >> 16U) & 1U)) >> 16U;
-}
-
-uint16_t FloatToF16(float value) {
-  if (std::isnan(value)) return 0x7E00U;
-  const uint32_t sign = std::signbit(value) ? 0x8000U : 0;
-  const float magnitude = std::abs(value);
-  if (magnitude >= 0x1p16F) return sign | 0x7C00U;
-  // Adding 2^13 times a number's leading power of two rounds it to 11 bits, ties to even.
-  const auto leading = std::bit_cast<float>(std::bit_cast<uint32_t>(magnitude) & 0x7F800000U);
-  const float power = std::max(leading, 0x1p-14F) * 0x1p13F;
-  return sign | (std::bit_cast<uint32_t>(((magnitude + power) - power) * 0x1p-112F) >> 13U);
-}
-
-void NarrowInPlace(DType to, std::span<std::byte> numbers) {
-  for (size_t i = 0; i < numbers.size() / sizeof(float); ++i) {
-    const float value = NumberAt(DType::kF32, numbers, i);
-    const uint16_t narrow = to == DType::kBf16 ? FloatToBf16(value) : FloatToF16(value);
-    std::memcpy(&numbers[i * sizeof(narrow)], &narrow, sizeof(narrow));
+  float ToFloat() const {
+    const uint32_t sign = (bits & 0x8000U) << 16U;
+    const uint32_t rest = (bits & 0x7FFFU) << 13U;
+    if ((bits & 0x7C00U) == 0x7C00U) return std::bit_cast<float>(sign | 0x7F800000U | rest);
+    // The two types' exponents are biased 112 apart.
+    return std::bit_cast<float>(sign | rest) * 0x1p112F;
   }
+
+  uint16_t bits;
+};
+
+struct F32 {
+  static F32 From(float number) { return {number}; }
+  float ToFloat() const { return value; }
+
+  float value;
+};
+
+// Calls `body` with a value of the type that the format stores, and returns its result.
+template <typename Body>
+auto WithStoredType(StorageFormat format, const Body& body) {
+  switch (format) {
+    case StorageFormat::kBf16:
+      return body(Bf16());
+    case StorageFormat::kF16:
+      return body(F16());
+    case StorageFormat::kF32:
+      return body(F32());
+  }
+  std::abort();
+}
+
+template <typename Stored>
+float Load(std::span<const std::byte> numbers, size_t index) {
+  Stored number;
+  std::memcpy(&number, &numbers[index * sizeof(number)], sizeof(number));
+  return number.ToFloat();
+}
+
+template <typename Stored>
+void Store(float value, std::span<std::byte> numbers, size_t index) {
+  const Stored number = Stored::From(value);
+  std::memcpy(&numbers[index * sizeof(number)], &number, sizeof(number));
 }
 
 }  // namespace
 
-void ConvertInPlace(DType from, DType to, std::span<std::byte> room) {
-  if (from != DType::kF32) WidenInPlace(from, room);
-  if (to != DType::kF32) NarrowInPlace(to, room);
+// Widening goes backwards and narrowing forwards, so neither overwrites a number before reading it.
+void ConvertInPlace(StorageFormat from, StorageFormat to, std::span<std::byte> buffer) {
+  const size_t count = buffer.size() / sizeof(float);
+  if (from != StorageFormat::kF32) {
+    WithStoredType(from, [&]<typename Stored>(Stored) {
+      for (size_t i = count; i-- > 0;) Store<F32>(Load<Stored>(buffer, i), buffer, i);
+    });
+  }
+  if (to != StorageFormat::kF32) {
+    WithStoredType(to, [&]<typename Stored>(Stored) {
+      for (size_t i = 0; i < count; ++i) Store<Stored>(Load<F32>(buffer, i), buffer, i);
+    });
+  }
 }
 
-double SumOfSquares(DType dtype, std::span<const std::byte> numbers) {
-  double sum = 0;
-  for (size_t i = 0; i < numbers.size() / BytesOf(dtype); ++i) {
-    const double value = NumberAt(dtype, numbers, i);
-    sum += value * value;
-  }
-  return sum;
+double SumOfSquares(StorageFormat format, std::span<const std::byte> numbers) {
+  return WithStoredType(format, [&]<typename Stored>(Stored) {
+    double sum = 0;
+    for (size_t i = 0; i < numbers.size() / sizeof(Stored); ++i) {
+      const double value = Load<Stored>(numbers, i);
+      sum += value * value;
+    }
+    return sum;
+  });
 }
 
 }  // namespace cistern

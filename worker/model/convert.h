@@ -3,15 +3,14 @@
 #include <cstddef>
 #include <span>
 
-#include "common/dtype.h"
+#include "common/storage_format.h"
 
 namespace cistern {
 
-// `room` has four bytes for each number, and starts with them in type `from`. Leaves them at its
-// start in another type: f32, which is exact, or one of 16 bits, to the nearest and ties to even.
-void ConvertInPlace(DType from, DType to, std::span<std::byte> room);
+// Converts the numbers at the start of `buffer`, which has four bytes for each of them. Widening to
+// f32 is exact. Narrowing rounds to the nearest, ties to even.
+void ConvertInPlace(StorageFormat from, StorageFormat to, std::span<std::byte> buffer);
 
-// Of numbers in the given type.
-double SumOfSquares(DType dtype, std::span<const std::byte> numbers);
+double SumOfSquares(StorageFormat format, std::span<const std::byte> numbers);
 
 }  // namespace cistern

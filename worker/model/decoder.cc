@@ -134,7 +134,7 @@ Tensor Decoder::Gather(Tensor x, std::span<const int> rows, std::span<std::byte>
 KvLayer Decoder::KvOfLayer(int layer) const {
   const size_t layer_bytes = buffers_.kv_pool.size() / spec_.num_layers;
   return {.data = &buffers_.kv_pool[layer * layer_bytes],
-          .dtype = buffers_.kv_dtype,
+          .format = buffers_.kv_format,
           .num_kv_heads = spec_.num_kv_heads,
           .head_size = spec_.head_size};
 }

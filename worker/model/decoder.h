@@ -19,7 +19,7 @@ struct DecoderBuffers {
   std::span<TokenId> pool_tokens;
   std::span<std::byte> kv_pool;  // An equal share for each layer.
   DType operand_dtype = DType::kF32;
-  DType kv_dtype = DType::kF16;
+  KvFormat kv_format = KvFormat::kF16;
 };
 
 // The forward pass, for every family and device. It never allocates, and trusts its arguments.

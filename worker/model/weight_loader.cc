@@ -16,7 +16,7 @@ namespace cistern {
 namespace {
 
 Matrix MatrixAt(std::span<std::byte> place, const Weight& weight) {
-  return {.data = place.data(), .dtype = weight.dtype, .rows = weight.rows, .cols = weight.cols};
+  return {.data = place.data(), .format = weight.format, .rows = weight.rows, .cols = weight.cols};
 }
 
 std::span<float> FloatsAt(std::span<std::byte> place) {
@@ -68,16 +68,16 @@ struct Route {
 // The reciprocal of each row's length.
 std::vector<float> RowFactors(const Weight& weight, std::span<const std::byte> rows) {
   constexpr double kShortest = 1e-12;  // As in PyTorch's `normalize`.
-  const size_t row_bytes = static_cast<size_t>(weight.cols) * BytesOf(weight.dtype);
+  const size_t row_bytes = BytesOf(weight.format, weight.cols);
   std::vector<float> factors(rows.size() / row_bytes);
   for (size_t row = 0; row < factors.size(); ++row) {
-    const double squares = SumOfSquares(weight.dtype, rows.subspan(row * row_bytes, row_bytes));
+    const double squares = SumOfSquares(weight.format, rows.subspan(row * row_bytes, row_bytes));
     factors[row] = static_cast<float>(1 / std::max(std::sqrt(squares), kShortest));
   }
   return factors;
 }
 
-// Takes rows in the weight's own type, and may overwrite them.
+// Takes rows in the weight's own format, and may overwrite them.
 absl::Status StoreRows(const Weight& weight, int first_row, std::span<std::byte> rows,
                        const Route& route, Backend& backend) {
   if (weight.kind != WeightKind::kMatrix) {
@@ -93,13 +93,13 @@ absl::Status StoreRows(const Weight& weight, int first_row, std::span<std::byte>
                        std::as_writable_bytes(route.row_factors.subspan(first_row)).data());
 }
 
-// Fills `out` with rows in their stored type. Each task hashes what it has just read, while that is
-// in its core's cache.
+// Fills `out` with rows in their stored format. Each task hashes what it has just read, while that
+// is in its core's cache.
 absl::Status ReadAndHash(const InputFile& file, const Weight& weight, const WeightPart& part,
                          int first_row, std::span<std::byte> out, Backend& backend,
                          WeightDigest& digest) {
   constexpr int64_t kTaskBytes = 128 * kKiB;
-  const int64_t row_bytes = int64_t{weight.cols} * BytesOf(part.dtype);
+  const int64_t row_bytes = BytesOf(part.format, weight.cols);
   const auto num_rows = static_cast<int>(std::ssize(out) / row_bytes);
   // Transposed rows take a read for each column, however few they are.
   const int task_rows =
@@ -122,19 +122,23 @@ absl::Status ReadAndHash(const InputFile& file, const Weight& weight, const Weig
 // Moves a part to its place, as many rows at a time as the buffer holds.
 absl::Status LoadPart(const InputFile& file, const Weight& weight, const WeightPart& part,
                       const Route& route, Backend& backend, WeightDigest& digest) {
-  const bool converted = part.dtype != weight.dtype;
-  const auto row_bytes = [&](DType dtype) { return int64_t{weight.cols} * BytesOf(dtype); };
+  const bool converted = part.format != weight.format;
+  const auto row_bytes = [&](StorageFormat format) { return BytesOf(format, weight.cols); };
   int batch_rows = static_cast<int>(std::min<int64_t>(
-      part.rows, std::ssize(route.buffer) / row_bytes(converted ? DType::kF32 : weight.dtype)));
+      part.rows,
+      std::ssize(route.buffer) / row_bytes(converted ? StorageFormat::kF32 : weight.format)));
   if (batch_rows == 0) return Invalid("{}: rows of {} are too long", part.name, weight.cols);
   if (batch_rows > kMatrixRowAlignment) batch_rows -= batch_rows % kMatrixRowAlignment;
 
   for (int row = 0; row < part.rows; row += batch_rows) {
     const int count = std::min(batch_rows, part.rows - row);
-    const auto rows_as = [&](DType dtype) { return route.buffer.first(count * row_bytes(dtype)); };
-    RETURN_IF_ERROR(ReadAndHash(file, weight, part, row, rows_as(part.dtype), backend, digest));
-    if (converted) ConvertInPlace(part.dtype, weight.dtype, rows_as(DType::kF32));
-    RETURN_IF_ERROR(StoreRows(weight, part.first_row + row, rows_as(weight.dtype), route, backend));
+    const auto rows_as = [&](StorageFormat format) {
+      return route.buffer.first(count * row_bytes(format));
+    };
+    RETURN_IF_ERROR(ReadAndHash(file, weight, part, row, rows_as(part.format), backend, digest));
+    if (converted) ConvertInPlace(part.format, weight.format, rows_as(StorageFormat::kF32));
+    RETURN_IF_ERROR(
+        StoreRows(weight, part.first_row + row, rows_as(weight.format), route, backend));
   }
   return absl::OkStatus();
 }
@@ -168,7 +172,7 @@ absl::StatusOr<ModelWeights> LoadWeights(const ModelLayout& model, const Capacit
   ModelWeights weights{.layers = std::vector<LayerWeights>(spec.num_layers)};
   for (size_t i = 0; i < model.weights.size(); ++i) {
     Weight weight = model.weights[i];
-    weight.dtype = StoredDType(weight, capacity);
+    weight.format = FormatInMemory(weight, capacity);
     Route route = {.buffer = BufferFor(weight, capacity, layout.logits_tile.In(arena), backend),
                    .place = layout.weights[i].In(arena)};
     if (weight.role == WeightRole::kHead) route.row_factors = head_factors;

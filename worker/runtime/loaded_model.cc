@@ -18,15 +18,20 @@ absl::Status CheckDeviceRuns(const Device& device, const ModelLayout& model,
     return Invalid("the plan is not for this worker's device, {}", device.name);
   }
   const bool cuda = device.kind == DeviceKind::kCuda;
-  const bool overflows = cuda && capacity.kv_dtype == DType::kF16 && model.spec.overflows_f16;
-  if (overflows || capacity.kv_dtype == (cuda ? DType::kF32 : DType::kBf16)) {
+  const DType dtype = capacity.activation_dtype;
+  const KvFormat kv_format = capacity.kv_format;
+  const bool runs_types =
+      cuda ? (dtype == DType::kBf16 || (dtype == DType::kF16 && !model.spec.overflows_f16)) &&
+                 kv_format == KvFormatOf(dtype)
+           : dtype == DType::kF32 && (kv_format == KvFormat::kF16 || kv_format == KvFormat::kF32);
+  if (!runs_types) {
     return Invalid("the plan's KV type is not one that {} keeps for this model", device.name);
   }
   return cuda ? CheckCudaRuns(model.spec) : absl::OkStatus();
 }
 
 DecoderBuffers BuffersIn(std::span<std::byte> arena, const ArenaLayout& layout,
-                         const Capacity& capacity, DType kv_dtype) {
+                         const Capacity& capacity, KvFormat kv_format) {
   return {.hidden = layout.hidden.In(arena),
           .operand = layout.operand.In(arena),
           .projected = layout.projected.In(arena),
@@ -34,8 +39,8 @@ DecoderBuffers BuffersIn(std::span<std::byte> arena, const ArenaLayout& layout,
           .logits_tile = layout.logits_tile.In<float>(arena),
           .pool_tokens = layout.pool_tokens.In<TokenId>(arena),
           .kv_pool = layout.kv_pool.In(arena),
-          .operand_dtype = capacity.operand_dtype(),
-          .kv_dtype = kv_dtype};
+          .operand_dtype = capacity.activation_dtype,
+          .kv_format = kv_format};
 }
 
 }  // namespace
@@ -64,9 +69,9 @@ absl::StatusOr<std::unique_ptr<LoadedModel>> LoadModel(const std::filesystem::pa
   ASSIGN_OR_RETURN(ModelWeights weights, LoadWeights(model, capacity, arena->bytes(), *backend));
   const WeightDigest digest = weights.digest;
 
-  const DType kv_dtype = backend->KvDTypeFor(capacity.kv_dtype, model.spec.head_size);
+  const KvFormat kv_format = backend->KvFormatFor(capacity.kv_format, model.spec.head_size);
   Decoder decoder(model.spec, std::move(weights),
-                  BuffersIn(arena->bytes(), layout, capacity, kv_dtype), *backend);
+                  BuffersIn(arena->bytes(), layout, capacity, kv_format), *backend);
   RETURN_IF_ERROR(decoder.Prepare());
   const SequenceAccounting books(books_memory->bytes(), books_layout, capacity,
                                  model.spec.vocab_size);

@@ -49,15 +49,15 @@ absl::StatusOr<std::vector<int64_t>> ReadSizes(const Json& entry, std::string_vi
   return list->get<std::vector<int64_t>>();
 }
 
-std::optional<DType> DTypeNamed(std::string_view name) {
-  if (name == "BF16") return DType::kBf16;
-  if (name == "F16") return DType::kF16;
-  if (name == "F32") return DType::kF32;
+std::optional<StorageFormat> FormatNamed(std::string_view name) {
+  if (name == "BF16") return StorageFormat::kBf16;
+  if (name == "F16") return StorageFormat::kF16;
+  if (name == "F32") return StorageFormat::kF32;
   return std::nullopt;
 }
 
-bool ShapeFills(std::span<const int64_t> shape, DType dtype, int64_t size_bytes) {
-  int64_t bytes = BytesOf(dtype);
+bool ShapeFills(std::span<const int64_t> shape, StorageFormat format, int64_t size_bytes) {
+  int64_t bytes = BytesOf(format, 1);
   for (const int64_t extent : shape) {
     if (__builtin_mul_overflow(bytes, extent, &bytes)) return false;
   }
@@ -68,14 +68,14 @@ absl::StatusOr<StoredTensor> ParseTensor(const Json& entry, int64_t data_offset)
   const auto dtype = entry.find("dtype");
   if (dtype == entry.end() || !dtype->is_string()) return Invalid("dtype is not a string");
   StoredTensor tensor{.dtype_name = dtype->get<std::string>()};
-  tensor.dtype = DTypeNamed(tensor.dtype_name);
+  tensor.format = FormatNamed(tensor.dtype_name);
   ASSIGN_OR_RETURN(tensor.shape, ReadSizes(entry, "shape"));
 
   ASSIGN_OR_RETURN(const std::vector<int64_t> range, ReadSizes(entry, "data_offsets"));
   if (range.size() != 2 || range[0] > range[1]) return Invalid("data_offsets is not a range");
   tensor.offset_bytes = data_offset + range[0];
   tensor.size_bytes = range[1] - range[0];
-  if (tensor.dtype && !ShapeFills(tensor.shape, *tensor.dtype, tensor.size_bytes)) {
+  if (tensor.format && !ShapeFills(tensor.shape, *tensor.format, tensor.size_bytes)) {
     return Invalid("{} bytes do not match its shape and type", tensor.size_bytes);
   }
   return tensor;

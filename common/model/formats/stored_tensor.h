@@ -8,16 +8,16 @@
 #include <string_view>
 #include <vector>
 
-#include "common/dtype.h"
 #include "common/status.h"
+#include "common/storage_format.h"
 
 namespace cistern {
 
-// Row-major, little-endian and wholly inside its file. If `dtype` is set, `size_bytes` is what the
+// Row-major, little-endian and wholly inside its file. If `format` is set, `size_bytes` is what the
 // shape needs. Two tensors may share bytes.
 struct StoredTensor {
-  std::string dtype_name;      // In the format's own words.
-  std::optional<DType> dtype;  // Unset for a type that Cistern does not compute with.
+  std::string dtype_name;               // As the file spells it.
+  std::optional<StorageFormat> format;  // Unset for a type that Cistern does not compute with.
   std::vector<int64_t> shape;
   int64_t offset_bytes = 0;  // From the start of the file.
   int64_t size_bytes = 0;

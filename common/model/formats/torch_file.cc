@@ -97,10 +97,10 @@ absl::StatusOr<TensorRecord> ReadRecord(const PickleValue* value) {
   return record;
 }
 
-std::optional<DType> DTypeNamed(std::string_view type) {
-  if (type == "torch.BFloat16Storage") return DType::kBf16;
-  if (type == "torch.HalfStorage") return DType::kF16;
-  if (type == "torch.FloatStorage") return DType::kF32;
+std::optional<StorageFormat> FormatNamed(std::string_view type) {
+  if (type == "torch.BFloat16Storage") return StorageFormat::kBf16;
+  if (type == "torch.HalfStorage") return StorageFormat::kF16;
+  if (type == "torch.FloatStorage") return StorageFormat::kF32;
   return std::nullopt;
 }
 
@@ -126,12 +126,12 @@ absl::StatusOr<StoredTensor> Locate(const PickleValue* value, const ZipArchive& 
   ASSIGN_OR_RETURN(const ZipArchive::Extent storage,
                    archive.Find(archive.folder() + "data/" + record.storage_key));
   StoredTensor tensor{.dtype_name = record.type,
-                      .dtype = DTypeNamed(record.type),
+                      .format = FormatNamed(record.type),
                       .offset_bytes = storage.offset_bytes};
   for (const PickleValue* extent : record.shape) tensor.shape.push_back(extent->number);
-  if (!tensor.dtype) return tensor;  // It can only be skipped or refused.
+  if (!tensor.format) return tensor;  // It can only be skipped or refused.
 
-  const int element_bytes = BytesOf(*tensor.dtype);
+  const int64_t element_bytes = BytesOf(*tensor.format, 1);
   ASSIGN_OR_RETURN(const int64_t count, CountElements(record, storage.size_bytes / element_bytes));
   tensor.offset_bytes += record.offset * element_bytes;
   tensor.size_bytes = count * element_bytes;

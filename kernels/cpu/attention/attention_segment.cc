@@ -104,21 +104,25 @@ void Attend(const KvLayer& kv, const QueryRun& run, const Segment& segment, cons
 
 void AttendSegment(const KvLayer& kv, const QueryRun& run, const Segment& segment,
                    const Segment& next, float* scratch, Partials totals) {
+  switch (kv.format) {
+    case KvFormat::kBf16:
 #if HWY_TARGET == HWY_AVX3
-  if (kv.dtype == DType::kBf16) {
-    if (run.on_amx) {
-      Attend<NativePair, amx::kTileRows, AttendTileOnAmx>(kv, run, segment, next, scratch, totals);
-    } else {
-      Attend<NativePair>(kv, run, segment, next, scratch, totals);
-    }
-    return;
-  }
+      if (run.on_amx) {
+        Attend<NativePair, amx::kTileRows, AttendTileOnAmx>(kv, run, segment, next, scratch,
+                                                            totals);
+      } else {
+        Attend<NativePair>(kv, run, segment, next, scratch, totals);
+      }
+      break;
+#else
+      FailCheck("a bf16 pool is used only with AVX-512 BF16", __FILE__, __LINE__);
 #endif
-  if (kv.dtype == DType::kF32) {
-    Attend<float>(kv, run, segment, next, scratch, totals);
-  } else {
-    CISTERN_CHECK(kv.dtype == DType::kF16);
-    Attend<F16>(kv, run, segment, next, scratch, totals);
+    case KvFormat::kF16:
+      Attend<F16>(kv, run, segment, next, scratch, totals);
+      break;
+    case KvFormat::kF32:
+      Attend<float>(kv, run, segment, next, scratch, totals);
+      break;
   }
 }
 

@@ -266,19 +266,21 @@ class Amx final : public MatrixKernel {
 
 }  // namespace
 
-const MatrixKernel* AmxKernel(DType activations) {
+const MatrixKernel* AmxKernel(bool round_to_bf16) {
   static constexpr Amx<kExactTerms> exact;
   static constexpr Amx<1> rounding;
   const bool has_avx512 = VectorLanes() == amx::kTileCols;
   if (!has_avx512 || !amx::AskForTiles()) return nullptr;
-  if (activations == DType::kF32) return &exact;
-  return &rounding;
+  if (round_to_bf16) return &rounding;
+  return &exact;
 }
 
 }  // namespace cistern::cpu
 
 #else
 
-const cistern::cpu::MatrixKernel* cistern::cpu::AmxKernel(DType /*activations*/) { return nullptr; }
+const cistern::cpu::MatrixKernel* cistern::cpu::AmxKernel(bool /*round_to_bf16*/) {
+  return nullptr;
+}
 
 #endif

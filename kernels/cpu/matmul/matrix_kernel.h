@@ -53,7 +53,7 @@ class MatrixKernel {
 inline constexpr int kMinProductScratchBytes = 32 * 1024;
 
 // For f32 activations, on the widest vectors that this CPU has, which hold VectorLanes() floats.
-const MatrixKernel& VectorKernel(DType dtype);
+const MatrixKernel& VectorKernel(StorageFormat format);
 int VectorLanes();
 
 // These two round activations to bf16, and take bf16 matrices with an even number of columns. The
@@ -63,7 +63,7 @@ const MatrixKernel* Avx512Bf16Kernel();
 
 // For bf16 matrices whose columns are a multiple of kAmxStepInputs, and activations in f32 or
 // rounded to bf16. Null unless the CPU has Intel's matrix unit and Linux lets this process use it.
-const MatrixKernel* AmxKernel(DType activations);
+const MatrixKernel* AmxKernel(bool round_to_bf16);
 inline constexpr int kAmxStepInputs = 32;
 
 }  // namespace cistern::cpu

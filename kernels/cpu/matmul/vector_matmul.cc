@@ -1,5 +1,6 @@
-// Products of f32 activations and weights of any type, which are widened as they are read.
+// Products of f32 activations and weights in any plain format, which are widened as they are read.
 #include <algorithm>
+#include <cstdlib>
 
 #include "kernels/cpu/matmul/matrix_kernel.h"
 
@@ -47,13 +48,19 @@ class Vectors final : public MatrixKernel {
   }
 };
 
-const MatrixKernel* VectorKernel(DType dtype) {
+const MatrixKernel* VectorKernel(StorageFormat format) {
   static constexpr Vectors<Bf16> for_bf16;
   static constexpr Vectors<F16> for_f16;
   static constexpr Vectors<float> for_f32;
-  if (dtype == DType::kBf16) return &for_bf16;
-  if (dtype == DType::kF16) return &for_f16;
-  return &for_f32;
+  switch (format) {
+    case StorageFormat::kBf16:
+      return &for_bf16;
+    case StorageFormat::kF16:
+      return &for_f16;
+    case StorageFormat::kF32:
+      return &for_f32;
+  }
+  std::abort();
 }
 
 int VectorLanes() { return kLanes; }
@@ -68,7 +75,9 @@ namespace cistern::cpu {
 HWY_EXPORT(VectorKernel);
 HWY_EXPORT(VectorLanes);
 
-const MatrixKernel& VectorKernel(DType dtype) { return *HWY_DYNAMIC_DISPATCH(VectorKernel)(dtype); }
+const MatrixKernel& VectorKernel(StorageFormat format) {
+  return *HWY_DYNAMIC_DISPATCH(VectorKernel)(format);
+}
 
 int VectorLanes() { return HWY_DYNAMIC_DISPATCH(VectorLanes)(); }
 

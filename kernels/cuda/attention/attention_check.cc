@@ -1,8 +1,5 @@
 #include "kernels/cuda/attention/attention_check.h"
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -12,6 +9,7 @@
 
 #include "common/model/region.h"
 #include "kernels/cuda/calls.h"
+#include "kernels/cuda/number_types.h"
 
 namespace cistern::cuda {
 namespace {
@@ -37,8 +35,9 @@ CutRules RulesToHalve(int length) {
 constexpr float kTolerance = 0x1p-7F;
 
 template <typename T>
-absl::StatusOr<bool> Agree(cudaStream_t stream, AttentionKernels kernels, DType dtype,
+absl::StatusOr<bool> Agree(cudaStream_t stream, AttentionKernels kernels, KvFormat kv_format,
                            int head_size, bool by_distance, const Mirror& room) {
+  const DType dtype = DTypeOf(kv_format);
   const int position = LongPosition(kernels);
   const int num_blocks = BlocksFor(position + 2);
   std::minstd_rand random(1);
@@ -76,7 +75,7 @@ absl::StatusOr<bool> Agree(cudaStream_t stream, AttentionKernels kernels, DType 
   // At this scale a few tokens get most of the weight, so a wrong score shows.
   AttentionArgs args = {.plan = staged.plan,
                         .qkv = {room.device + qkv.offset, dtype, kRows, qkv_cols},
-                        .kv = {room.device + pool.offset, dtype, 1, head_size},
+                        .kv = {room.device + pool.offset, kv_format, 1, head_size},
                         .rules = {.scale = 6 / std::sqrt(static_cast<float>(head_size))},
                         .partials = reinterpret_cast<float*>(room.device + partials.offset),
                         .out = {room.device + fast.offset, dtype, kRows, out_cols}};
@@ -103,13 +102,14 @@ AttentionKernels BestAttentionFor(const Gpu& gpu) {
 }
 
 absl::StatusOr<AttentionKernels> ChooseAttention(cudaStream_t stream, AttentionKernels best,
-                                                 DType dtype, const ModelSpec& spec,
+                                                 KvFormat kv_format, const ModelSpec& spec,
                                                  const Mirror& room) {
-  const auto agree = dtype == DType::kF16 ? Agree<__half> : Agree<__nv_bfloat16>;
+  const DType dtype = DTypeOf(kv_format);
+  const auto agree = With16BitType(dtype, []<typename T>(T) { return &Agree<T>; });
   for (const AttentionKernels kernels : {AttentionKernels::kHopper, AttentionKernels::kPortable}) {
     if (kernels < best) continue;
     RETURN_IF_ERROR(Check(PrepareAttention(kernels, dtype), "preparing the attention kernels"));
-    const auto check = std::bind_front(agree, stream, kernels, dtype, spec.head_size);
+    const auto check = std::bind_front(agree, stream, kernels, kv_format, spec.head_size);
     absl::StatusOr<bool> agreed = check(/*by_distance=*/false, room);
     if (agreed.value_or(false) && !(spec.windows.empty() && spec.alibi_slopes.empty())) {
       agreed = check(/*by_distance=*/true, room);

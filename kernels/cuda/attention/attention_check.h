@@ -17,7 +17,7 @@ AttentionKernels BestAttentionFor(const Gpu& gpu);
 // takes each of their paths. They are then ready to launch. Overwrites a few MiB at the start of
 // both sides of `room`.
 absl::StatusOr<AttentionKernels> ChooseAttention(cudaStream_t stream, AttentionKernels best,
-                                                 DType dtype, const ModelSpec& spec,
+                                                 KvFormat kv_format, const ModelSpec& spec,
                                                  const Mirror& room);
 
 }  // namespace cistern::cuda

@@ -50,7 +50,7 @@ __global__ void AttendPlainly(const AttentionArgs args) {
 
 void PlainAttention(cudaStream_t stream, const AttentionArgs& args) {
   const dim3 grid(args.out.rows, args.num_heads());
-  With16BitType(args.kv.dtype,
+  With16BitType(DTypeOf(args.kv.format),
                 [&]<typename T>(T) { AttendPlainly<T><<<grid, kWarpSize, 0, stream>>>(args); });
 }
 

@@ -235,11 +235,11 @@ cudaError_t PreparePortableAttention(DType dtype) {
 }
 
 void PortableDecode(cudaStream_t stream, const AttentionArgs& args, const ItemList& list) {
-  KernelsFor(args.kv.dtype, args.kv.head_size).decode.Launch(stream, args, list);
+  KernelsFor(DTypeOf(args.kv.format), args.kv.head_size).decode.Launch(stream, args, list);
 }
 
 void PortablePrefill(cudaStream_t stream, const AttentionArgs& args, const ItemList& list) {
-  KernelsFor(args.kv.dtype, args.kv.head_size).prefill.Launch(stream, args, list);
+  KernelsFor(DTypeOf(args.kv.format), args.kv.head_size).prefill.Launch(stream, args, list);
 }
 
 }  // namespace cistern::cuda

@@ -59,7 +59,7 @@ enum class Inner : uint8_t { kAlongRows = 0, kDownColumns = 1 };
       : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right), "r"(add ? 1 : 0),   \
         "n"(static_cast<int>(kInner)))
 #define CISTERN_SHARED_WGMMA(shape, operands, ...)                                                 \
-  if constexpr (std::is_same_v<T, F16>) {                                                          \
+  if constexpr (kIsF16<T>) {                                                                       \
     asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 " operands ", 1, 1, 1, 0, 0;" \
                  : __VA_ARGS__                                                                     \
                  : "l"(left), "l"(right));                                                         \
@@ -74,7 +74,7 @@ enum class Inner : uint8_t { kAlongRows = 0, kDownColumns = 1 };
 // Starts sums = left * right, or sums += that, for the eight tiles from `sums`.
 template <typename T, Inner kInner>
 __device__ void StartProduct(const FourTiles& left, uint64_t right, bool add, Sums* sums) {
-  if constexpr (std::is_same_v<T, F16>) {  // NOLINT(bugprone-branch-clone): the types differ.
+  if constexpr (kIsF16<T>) {  // NOLINT(bugprone-branch-clone): the types differ.
     CISTERN_WGMMA("f16.f16");
   } else {
     CISTERN_WGMMA("bf16.bf16");

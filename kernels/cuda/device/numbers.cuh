@@ -1,8 +1,5 @@
-// The two 16-bit types, and moving them 16 bytes at a time. Arithmetic is always in f32.
+// Loads and stores of numbers, 16 bytes at a time. Arithmetic is always in f32.
 #pragma once
-
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
 
 #include <array>
 #include <cstddef>
@@ -11,25 +8,12 @@
 #include <limits>
 #include <type_traits>
 
-#include "kernels/views.h"
+#include "kernels/cuda/number_types.h"
 
 namespace cistern::cuda {
 
-using Bf16 = __nv_bfloat16;
-using F16 = __half;
-
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 inline constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
-
-// Calls `body` with a value of the 16-bit type that `dtype` names.
-template <typename Body>
-void With16BitType(DType dtype, const Body& body) {
-  if (dtype == DType::kF16) {
-    body(F16());
-  } else {
-    body(Bf16());
-  }
-}
 
 template <typename T>
 __device__ T* RowOf(const Tensor& tensor, ptrdiff_t row) {
@@ -52,7 +36,7 @@ __device__ void StoreOutput(float sum, const float* bias, int row, int col, cons
 template <typename T>
 __device__ uint32_t Pack(float first, float second) {
   uint32_t bits = 0;
-  if constexpr (std::is_same_v<T, F16>) {
+  if constexpr (kIsF16<T>) {
     const __half2_raw pair = __floats2half2_rn(first, second);
     memcpy(&bits, &pair, sizeof(bits));
   } else {
@@ -64,7 +48,7 @@ __device__ uint32_t Pack(float first, float second) {
 
 template <typename T>
 __device__ float2 Unpack(uint32_t bits) {
-  if constexpr (std::is_same_v<T, F16>) {
+  if constexpr (kIsF16<T>) {
     return {__half2float(__ushort_as_half(bits & 0xFFFFU)),
             __half2float(__ushort_as_half(bits >> 16U))};
   } else {

@@ -26,7 +26,7 @@ __device__ inline int ColOfSum(int index) { return (2 * (Lane() % 4)) + (index %
 // sums += a * transpose(b), where b is 8 x 16, in a left and a right tile.
 template <typename T>
 __device__ void MultiplyAdd(const FourTiles& a, uint32_t b_left, uint32_t b_right, Sums& sums) {
-  if constexpr (std::is_same_v<T, F16>) {  // NOLINT(bugprone-branch-clone): the types differ.
+  if constexpr (kIsF16<T>) {  // NOLINT(bugprone-branch-clone): the types differ.
     asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])

@@ -100,13 +100,11 @@ __global__ __launch_bounds__(kWarps* kWarpSize, 2) void MultiplyFewRows(Tensor x
 
 }  // namespace
 
-void MatMulOfFewRows(cudaStream_t stream, Tensor x, const Matrix& weight, const float* bias,
-                     Tensor out) {
-  const Tensor matrix{weight.data, weight.dtype, weight.rows, weight.cols};
+void MatMulOfFewRows(cudaStream_t stream, Tensor x, Tensor weight, const float* bias, Tensor out) {
   With16BitType(x.dtype, [&]<typename T>(T) {
     const auto kernel = x.rows <= kRowsPerTile ? MultiplyFewRows<T, 1>
                                                : MultiplyFewRows<T, kMaxFewRows / kRowsPerTile>;
-    LaunchEarly(stream, {CeilDiv(out.cols, kOutputs), kWarps * kWarpSize}, kernel, x, matrix, bias,
+    LaunchEarly(stream, {CeilDiv(out.cols, kOutputs), kWarps * kWarpSize}, kernel, x, weight, bias,
                 out);
   });
 }

@@ -222,10 +222,10 @@ cudaError_t HopperMatMul::Prepare(DType dtype) {
   return cudaSuccess;
 }
 
-cudaError_t HopperMatMul::Launch(cudaStream_t stream, Tensor x, const Matrix& weight,
-                                 const float* bias, Tensor out) const {
+cudaError_t HopperMatMul::Launch(cudaStream_t stream, Tensor x, Tensor weight, const float* bias,
+                                 Tensor out) const {
   // What lies outside a matrix is copied as zeros.
-  const auto describe = [this](const auto& matrix, unsigned panel_rows, CUtensorMap& map) {
+  const auto describe = [this](const Tensor& matrix, unsigned panel_rows, CUtensorMap& map) {
     const std::array<cuuint64_t, 2> size = {static_cast<cuuint64_t>(matrix.cols),
                                             static_cast<cuuint64_t>(matrix.rows)};
     const cuuint64_t row_bytes = size[0] * sizeof(uint16_t);

@@ -19,7 +19,7 @@ struct HopperMatMul {
   static cudaError_t Prepare(DType dtype);
 
   // As MatMulOfFewRows. A process may have only one stream that runs these at a time.
-  cudaError_t Launch(cudaStream_t stream, Tensor x, const Matrix& weight, const float* bias,
+  cudaError_t Launch(cudaStream_t stream, Tensor x, Tensor weight, const float* bias,
                      Tensor out) const;
 
   decltype(&cuTensorMapEncodeTiled) encode_tensor_map = nullptr;

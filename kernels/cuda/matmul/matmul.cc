@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <cstdlib>
 #include <limits>
 #include <random>
 #include <tuple>
@@ -21,8 +22,15 @@ constexpr int kNumCandidates = 8;
 constexpr int kNumProbeRows = 16;
 
 cudaDataType TypeOf(DType dtype) {
-  if (dtype == DType::kF32) return CUDA_R_32F;
-  return dtype == DType::kF16 ? CUDA_R_16F : CUDA_R_16BF;
+  switch (dtype) {
+    case DType::kBf16:
+      return CUDA_R_16BF;
+    case DType::kF16:
+      return CUDA_R_16F;
+    case DType::kF32:
+      return CUDA_R_32F;
+  }
+  std::abort();
 }
 
 absl::StatusOr<bool> SplitsSums(const cublasLtMatmulAlgo_t& algorithm) {
@@ -61,7 +69,7 @@ absl::StatusOr<MatMuls> MatMuls::Open(std::span<std::byte> workspace, bool batch
   return matmuls;
 }
 
-absl::Status MatMuls::Run(cudaStream_t stream, Tensor x, const Matrix& weight, Tensor out) {
+absl::Status MatMuls::Run(cudaStream_t stream, Tensor x, Tensor weight, Tensor out) {
   const Shape shape{weight.dtype, out.dtype, x.cols, out.cols, x.rows};
   auto found = plans_.find(shape);
   if (found == plans_.end()) {

@@ -20,7 +20,7 @@ class MatMuls {
 
   // Queues out = x * transpose(weight). `out` may be as wide as the weight's padded rows, and has
   // the type of the other two, or f32.
-  absl::Status Run(cudaStream_t stream, Tensor x, const Matrix& weight, Tensor out);
+  absl::Status Run(cudaStream_t stream, Tensor x, Tensor weight, Tensor out);
 
   // From here on, a new shape is an error: cuBLAS might take memory for it.
   //
@@ -55,7 +55,7 @@ class MatMuls {
     Layouts layouts;
     cublasLtMatmulAlgo_t algorithm;
     Tensor first_x;
-    Matrix first_weight;
+    Tensor first_weight;
     Tensor first_out;
   };
 

@@ -1,8 +1,5 @@
 #include "kernels/cuda/matmul/multiplier.h"
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include <algorithm>
 #include <numeric>
 #include <random>
@@ -10,6 +7,7 @@
 
 #include "common/model/region.h"
 #include "kernels/cuda/launch.h"
+#include "kernels/cuda/number_types.h"
 
 namespace cistern::cuda {
 namespace {
@@ -56,7 +54,7 @@ absl::StatusOr<bool> MultipliesExactly(cudaStream_t stream, HopperMatMul kernel,
 }
 
 // With many rows and small weights, merging the blocks' sums costs more than the kernel gains.
-bool SuitsHopper(int rows, const Matrix& weight) {
+bool SuitsHopper(int rows, Tensor weight) {
   constexpr int64_t kManyWeights = 12'000'000;
   const bool is_large = int64_t{weight.rows} * weight.cols >= kManyWeights;
   return rows <= (is_large ? kMaxHopperRows : kMaxHopperRows / 2);
@@ -80,8 +78,7 @@ absl::StatusOr<bool> Multiplier::UseOwnKernels(cudaStream_t stream, const Gpu& g
                          .partials = reinterpret_cast<float*>(workspace_.data())};
   RETURN_IF_ERROR(FindInDriver("cuTensorMapEncodeTiled", kernel.encode_tensor_map));
   RETURN_IF_ERROR(Check(HopperMatMul::Prepare(dtype), "preparing the matmul kernels"));
-  const auto check =
-      dtype == DType::kF16 ? MultipliesExactly<__half> : MultipliesExactly<__nv_bfloat16>;
+  const auto check = With16BitType(dtype, []<typename T>(T) { return &MultipliesExactly<T>; });
   for (const int rows : kHopperRowCounts) {
     ASSIGN_OR_RETURN(const bool exact,
                      check(stream, kernel, dtype, rows - 3, {pinned, workspace_.data()}));
@@ -91,9 +88,11 @@ absl::StatusOr<bool> Multiplier::UseOwnKernels(cudaStream_t stream, const Gpu& g
   return true;
 }
 
-absl::Status Multiplier::Run(cudaStream_t stream, Tensor x, const Matrix& weight, const float* bias,
+absl::Status Multiplier::Run(cudaStream_t stream, Tensor x, const Matrix& matrix, const float* bias,
                              Tensor out) {
   constexpr std::string_view kWhat = "launching MatMul";
+  const Tensor weight = AsTensor(matrix);
+  CISTERN_CHECK(weight.dtype == x.dtype && (out.dtype == x.dtype || out.dtype == DType::kF32));
   if (hopper_ && SuitsHopper(x.rows, weight)) {
     return Check(hopper_->Launch(stream, x, weight, bias, out), kWhat);
   }

@@ -23,7 +23,7 @@ class Multiplier {
                                      std::span<std::byte> pinned);
 
   // As MatMuls::Run, and adds `bias` unless that is null.
-  absl::Status Run(cudaStream_t stream, Tensor x, const Matrix& weight, const float* bias,
+  absl::Status Run(cudaStream_t stream, Tensor x, const Matrix& matrix, const float* bias,
                    Tensor out);
 
   absl::Status Freeze(cudaStream_t stream) { return cublas_.Freeze(stream); }

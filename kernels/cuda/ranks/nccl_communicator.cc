@@ -59,8 +59,15 @@ struct Nccl {
 };
 
 ncclDataType_t TypeOf(DType dtype) {
-  if (dtype == DType::kF32) return ncclFloat32;
-  return dtype == DType::kF16 ? ncclFloat16 : ncclBfloat16;
+  switch (dtype) {
+    case DType::kBf16:
+      return ncclBfloat16;
+    case DType::kF16:
+      return ncclFloat16;
+    case DType::kF32:
+      return ncclFloat32;
+  }
+  std::abort();
 }
 
 class NcclCommunicator final : public StreamCommunicator {

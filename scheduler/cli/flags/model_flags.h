@@ -57,7 +57,7 @@ inline void SettleModelFlags(const CLI::App& command, ModelFlags& flags) {
   if (flags.device == Device::kCpu && flags.sizing.gpu_memory_bytes) {
     throw CLI::ValidationError("--gpu-memory", "cannot go with --device cpu");
   }
-  if (flags.sizing.kv_dtype == DType::kF32 &&
+  if (flags.sizing.kv_format == KvFormat::kF32 &&
       flags.sizing.dtype.value_or(DType::kF32) != DType::kF32) {
     throw CLI::ValidationError("--kv-cache-dtype", "f32 goes only with --dtype auto or float32");
   }
@@ -85,8 +85,8 @@ inline void AddModelFlags(CLI::App& command, ModelFlags& flags) {
           "For the scheduler and its workers together, such as 1GiB [the cgroup's limit]");
   AddCount(command, "--kv-cache-tokens", sizing.kv_cache_tokens, kMaxTokens,
            "Fix the pool's size [what the budget leaves]");
-  AddChoice(command, "--kv-cache-dtype", sizing.kv_dtype,
-            {{"auto", DType::kF16}, {"f32", DType::kF32}}, "auto is 16 bits");
+  AddChoice(command, "--kv-cache-dtype", sizing.kv_format,
+            {{"auto", KvFormat::kF16}, {"f32", KvFormat::kF32}}, "auto is 16 bits");
   AddCount(command, "--max-model-len", sizing.max_model_len, kMaxTokens,
            "Tokens in a prompt and its answer [the model's, or what the pool holds]");
   AddCount(command, "--max-num-seqs", sizing.max_num_seqs, 1 << 14, "Sequences in one step [256]");

@@ -27,6 +27,18 @@ constexpr std::array kStates = {ServerState::kStarting, ServerState::kServing,
                                 ServerState::kRecovering, ServerState::kAsleep,
                                 ServerState::kDraining};
 
+// The value of --kv-cache-dtype that gives this format.
+const char* FlagValueOf(KvFormat format) {
+  switch (format) {
+    case KvFormat::kBf16:
+    case KvFormat::kF16:
+      return "auto";
+    case KvFormat::kF32:
+      return "f32";
+  }
+  std::abort();
+}
+
 // Registers metrics under the prefix, each labelled with the model as vLLM's are.
 class Catalogue {
  public:
@@ -175,7 +187,7 @@ Metrics::Metrics(const MetricsOptions& options, const MemoryPlan& plan, Log& log
   series_->Gauges("cache_config_info", "The KV pool's settings, as labels.")
       .Add({{"block_size", std::to_string(kBlockSize)},
             {"num_gpu_blocks", std::to_string(plan.capacity.num_blocks)},
-            {"cache_dtype", plan.capacity.kv_dtype == DType::kF32 ? "f32" : "auto"},
+            {"cache_dtype", FlagValueOf(plan.capacity.kv_format)},
             {"enable_prefix_caching", options.prefix_caching ? "True" : "False"}})
       .Set(1);
 }

@@ -44,12 +44,12 @@ TEST_F(CheckpointTest, MatricesKeepTheirTypeUnlessTheirPartsDiffer) {
     return std::ranges::find_if(
                layout.weights,
                [&](const Weight& weight) { return weight.role == role && weight.layer == layer; })
-        ->dtype;
+        ->format;
   };
-  EXPECT_EQ(type_of(WeightRole::kQkv, 0), DType::kBf16);
-  EXPECT_EQ(type_of(WeightRole::kQkv, 1), DType::kF32);
-  EXPECT_EQ(type_of(WeightRole::kHead, 0), DType::kF16);
-  EXPECT_EQ(type_of(WeightRole::kMlpNorm, 1), DType::kF32);
+  EXPECT_EQ(type_of(WeightRole::kQkv, 0), StorageFormat::kBf16);
+  EXPECT_EQ(type_of(WeightRole::kQkv, 1), StorageFormat::kF32);
+  EXPECT_EQ(type_of(WeightRole::kHead, 0), StorageFormat::kF16);
+  EXPECT_EQ(type_of(WeightRole::kMlpNorm, 1), StorageFormat::kF32);
 }
 
 TEST_F(CheckpointTest, MissingTensorIsNamed) {

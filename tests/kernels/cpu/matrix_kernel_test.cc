@@ -70,7 +70,7 @@ class MatrixKernelTest : public testing::TestWithParam<BackendKind> {
 
   Guarded x_{size_t{kRows} * kInputs};
   std::vector<std::byte> packed_{
-      static_cast<size_t>(PackedMatrixBytes(kOutputs, kInputs, DType::kBf16))};
+      static_cast<size_t>(PackedMatrixBytes(kOutputs, kInputs, StorageFormat::kBf16))};
   Matrix weight_ = {.data = packed_.data(), .rows = kOutputs, .cols = kInputs};
   const MatrixKernel* kernel_ = nullptr;
 };
@@ -101,15 +101,15 @@ TEST(KernelChoiceTest, RoundsByDefaultExactlyWhereTheCpuHasAUnitForIt) {
     SCOPED_TRACE(cpu.name);
     BecomeCpu(cpu.id);
     const KernelChoice choice(CpuArithmetic::kBf16IfFaster);
-    EXPECT_EQ(choice.activations() == DType::kBf16, cpu.has_amx || cpu.has_avx512_bf16);
-    EXPECT_EQ(choice.BestKvDType(64) == DType::kBf16, cpu.has_avx512_bf16);
-    EXPECT_EQ(choice.BestKvDType(80) == DType::kBf16, cpu.has_avx512_bf16 && !cpu.has_amx);
-    EXPECT_EQ(choice.BestKvDType(2), DType::kF16);
+    EXPECT_EQ(choice.rounds_to_bf16(), cpu.has_amx || cpu.has_avx512_bf16);
+    EXPECT_EQ(choice.BestKvFormat(64) == KvFormat::kBf16, cpu.has_avx512_bf16);
+    EXPECT_EQ(choice.BestKvFormat(80) == KvFormat::kBf16, cpu.has_avx512_bf16 && !cpu.has_amx);
+    EXPECT_EQ(choice.BestKvFormat(2), KvFormat::kF16);
     EXPECT_EQ(choice.AttendsOnAmx(64), cpu.has_amx);
     EXPECT_EQ(choice.For({.cols = 34}).Name(), cpu.has_avx512_bf16 ? "AVX-512 BF16" : cpu.vectors);
     EXPECT_EQ(choice.For({.cols = 33}).Name(), cpu.vectors);
-    EXPECT_EQ(choice.For({.dtype = DType::kF16, .cols = 32}).Name(), cpu.vectors);
-    EXPECT_EQ(KernelChoice(CpuArithmetic::kF32).BestKvDType(64), DType::kF16);
+    EXPECT_EQ(choice.For({.format = StorageFormat::kF16, .cols = 32}).Name(), cpu.vectors);
+    EXPECT_EQ(KernelChoice(CpuArithmetic::kF32).BestKvFormat(64), KvFormat::kF16);
   }
 }
 

@@ -27,7 +27,7 @@ std::vector<TestCpu> TestCpus() {
     cpus.push_back({.name = hwy::TargetName(target),
                     .vectors = avx512 ? "AVX-512" : hwy::TargetName(target),
                     .has_avx512_bf16 = avx512 && HasAvx512Bf16(),
-                    .has_amx = avx512 && cpu::AmxKernel(DType::kF32) != nullptr,
+                    .has_amx = avx512 && cpu::AmxKernel(/*round_to_bf16=*/false) != nullptr,
                     .id = target});
   }
   return cpus;

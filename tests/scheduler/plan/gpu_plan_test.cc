@@ -249,20 +249,22 @@ TEST_F(GpuPlanTest, TheHostsBudgetBoundsThePoolThroughItsBooks) {
 }
 
 TEST_F(GpuPlanTest, OnlyAnF16CheckpointRunsInF16) {
-  EXPECT_EQ(Plan({})->capacity.kv_dtype, DType::kBf16);
+  EXPECT_EQ(Plan({})->capacity.activation_dtype, DType::kBf16);
   model_ = Llama8B("float16");
-  EXPECT_EQ(Plan({})->capacity.kv_dtype, DType::kF16);
+  EXPECT_EQ(Plan({})->capacity.activation_dtype, DType::kF16);
+  EXPECT_EQ(Plan({})->capacity.kv_format, KvFormat::kF16);
   EXPECT_THAT(Plan({})->notices, IsEmpty());
   model_ = Llama8B("float32");
-  EXPECT_EQ(Plan({})->capacity.kv_dtype, DType::kBf16);
+  EXPECT_EQ(Plan({})->capacity.activation_dtype, DType::kBf16);
+  EXPECT_EQ(Plan({})->capacity.kv_format, KvFormat::kBf16);
   EXPECT_THAT(Plan({})->notices, ElementsAre(HasSubstr("narrowed to bf16")));
 }
 
 TEST_F(GpuPlanTest, DTypeChoosesThe16BitTypeUnlessTheModelOverflowsIt) {
-  EXPECT_EQ(Plan({.dtype = DType::kF16})->capacity.kv_dtype, DType::kF16);
+  EXPECT_EQ(Plan({.dtype = DType::kF16})->capacity.activation_dtype, DType::kF16);
   EXPECT_THAT(Plan({.dtype = DType::kF16})->notices, ElementsAre(HasSubstr("narrowed to f16")));
   model_ = Llama8B("float16");
-  EXPECT_EQ(Plan({.dtype = DType::kBf16})->capacity.kv_dtype, DType::kBf16);
+  EXPECT_EQ(Plan({.dtype = DType::kBf16})->capacity.activation_dtype, DType::kBf16);
   model_.spec.overflows_f16 = true;
   EXPECT_THAT(Plan({.dtype = DType::kF16}), FailsWith("overflow --dtype float16"));
 }
@@ -271,8 +273,8 @@ TEST_F(GpuPlanTest, FlagsThatNeedTheCpuSpareTheProbe) {
   EXPECT_THAT(WhyCpu({.dtype = DType::kF32}), HasSubstr("--dtype float32"));
   EXPECT_THAT(Plan({.dtype = DType::kF32}), FailsWith("--dtype float32"));
   EXPECT_THAT(Plan({}, Device::kCpu)->devices, IsEmpty());
-  EXPECT_THAT(WhyCpu({.kv_dtype = DType::kF32}), HasSubstr("--kv-cache-dtype f32"));
-  EXPECT_THAT(Plan({.kv_dtype = DType::kF32}), FailsWith("--kv-cache-dtype f32"));
+  EXPECT_THAT(WhyCpu({.kv_format = KvFormat::kF32}), HasSubstr("--kv-cache-dtype f32"));
+  EXPECT_THAT(Plan({.kv_format = KvFormat::kF32}), FailsWith("--kv-cache-dtype f32"));
   EXPECT_THAT(Plan({.memory_bytes = 512 * kMiB}, Device::kAuto), FailsWith("is too small"));
   EXPECT_THAT(choice_.summary, HasSubstr("CUDA needs more than 512.0 MiB"));
   EXPECT_EQ(num_probes_, 0);
