@@ -7,9 +7,9 @@
 
 namespace cistern {
 
-// One range of a device's memory, all taken from the start, so that no step can be the one that
-// runs out. It has a kept part, which starts as zeros, and then a releasable part, which may hold
-// anything. Its addresses never change. Not thread-safe.
+// One range of a device's memory, allocated whole at start-up so that no step can run out. Its
+// first part is permanent and starts as zeros. The rest is releasable and starts uninitialised. Its
+// addresses never change. Not thread-safe.
 class Arena {
  public:
   Arena() = default;
@@ -19,10 +19,10 @@ class Arena {
 
   virtual std::span<std::byte> bytes() const = 0;
 
-  // Gives the releasable part to the system. Touching it is then a fault.
+  // Returns the releasable part to the system. Touching it is then a fault.
   virtual absl::Status Release() = 0;
 
-  // Takes it back. On failure it all stays released.
+  // Allocates the releasable part again. On failure, all of it stays released.
   virtual absl::Status Reclaim() = 0;
 };
 

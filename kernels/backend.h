@@ -14,7 +14,8 @@
 namespace cistern {
 
 // Ops take views of the worker's arena, which the host may be unable to read, and the lists that
-// Run hands over. They never allocate and never wait, and the caller has checked every index.
+// Run passes to its callback. They never allocate and never wait, and the caller has checked every
+// index.
 //
 // The residual stream and the angles are f32; every other tensor has Capacity::activation_dtype,
 // and starts at a multiple of kRegionAlignment.
@@ -28,7 +29,7 @@ namespace cistern {
 // One thread at a time may call a back end.
 class Backend {
  public:
-  // Calls ops, and does nothing else: a back end may record them once and replay that.
+  // A callback that only calls ops. A back end may record the calls once and replay them.
   using Ops = absl::FunctionRef<void(const StepViews&)>;
 
   virtual ~Backend() = default;
@@ -42,10 +43,10 @@ class Backend {
   // Null if there is one rank. It must be connected before WarmUp, which follows every Connect.
   virtual Communicator* communicator() = 0;
 
-  // Host memory to read weights into, free for that until WarmUp.
+  // Host memory that the loader may read weights into, until WarmUp.
   virtual std::span<std::byte> LoadBuffer() = 0;
 
-  // Runs each task once, for reading weights, on as many host threads as it has for that.
+  // Runs each of the loader's tasks once, on as many host threads as the back end can spare.
   virtual void RunLoadTasks(int num_tasks, absl::FunctionRef<void(int task)> run) {
     for (int task = 0; task < num_tasks; ++task) run(task);
   }
@@ -56,18 +57,18 @@ class Backend {
   virtual absl::Status PackRows(std::span<const std::byte> rows, int first_row,
                                 const Matrix& matrix) = 0;
 
-  // Does the part of WarmUp that needs no other rank, once the weights are loaded. It is for before
+  // Does the part of WarmUp that needs no other rank. Call it after loading the weights and before
   // the first Connect.
   virtual absl::Status Prepare(Ops /*ops*/) { return absl::OkStatus(); }
 
-  // Does all that the first step of any size would otherwise do, and writes no KV. Every later Run
-  // must be given the same ops.
+  // Does the one-time work that the first step of each size would otherwise do, and writes no KV.
+  // Every later Run must be given the same ops.
   virtual absl::Status WarmUp(Ops ops) = 0;
 
-  // Hands `ops` the step as the device sees it, and returns with the results in `step`. The lists
-  // may have been lengthened with rows that affect no other, up to the capacity's tokens in a step.
-  // UNAVAILABLE means that a peer is lost. After any other error the device is, and every Run
-  // fails.
+  // Calls `ops` with the step as the device sees it, and returns with the results in `step`. The
+  // lists may be padded, up to max_num_batched_tokens, with rows that affect no other row.
+  // UNAVAILABLE means that a peer is lost. Any other error means that the device is lost, and every
+  // later Run fails.
   virtual absl::Status Run(const StepViews& step, Ops ops) = 0;
 
   // out[i] = scale * row tokens[i] of the table, in the residual stream. A tied head is the same
@@ -78,7 +79,7 @@ class Backend {
   // Adds to each row of the residual stream the table's row for its position.
   virtual void AddPositions(Batch batch, const Matrix& table, Tensor residual) = 0;
 
-  // Puts each row's token where SampleRow says that it is.
+  // Writes each row's token to `pool_tokens`, at the index that SampleRow describes.
   virtual void StoreTokens(Batch batch, std::span<const TokenId> tokens,
                            std::span<TokenId> pool_tokens) = 0;
 
@@ -90,13 +91,14 @@ class Backend {
   virtual void AddAndNorm(const ResidualDelta& update, Tensor residual, const Norm& norm,
                           Tensor out) = 0;
 
-  // out = x * transpose(weight) + bias. An empty bias is none.
+  // out = x * transpose(weight) + bias. `bias` may be empty.
   virtual void MatMul(Tensor x, const Matrix& weight, std::span<const float> bias, Tensor out) = 0;
 
   // Replaces each rank's `x` by the sum of all of them.
   virtual void SumOverRanks(Tensor x) = 0;
 
-  // out = activation(x). If `x` is twice as wide, that is of its left half, times its right half.
+  // out = activation(x). If `x` is twice as wide as `out`, it is gated: out = activation(left half)
+  // * right half.
   virtual void Activate(Activation activation, Tensor x, Tensor out) = 0;
 
   // For each row, the cosines and then the sines of float(position) * frequencies[i], each times
@@ -105,7 +107,8 @@ class Backend {
                             Tensor out) = 0;
 
   // A row of `qkv` is its query heads, then its key heads, then its value heads. Puts each query
-  // and each key through an RMS norm, in place. `scales` has a query's, and then a key's.
+  // and each key through an RMS norm, in place. `scales` has the query norm's scale, and then the
+  // key norm's.
   virtual void NormHeads(Tensor qkv, const KvLayer& kv, std::span<const float> scales,
                          float epsilon) = 0;
 
@@ -120,7 +123,7 @@ class Backend {
                          Tensor out) = 0;
 
   // The logprob of each row's target under the logits x * transpose(head), which pass through
-  // `tile` a part at a time. It has the size that ArenaLayout gives it.
+  // `tile` a part at a time. ArenaLayout gives the tile's size.
   virtual void Score(Tensor x, const Matrix& head, std::span<const ScoreRow> rows,
                      std::span<float> tile, std::span<RowLogprobs> out) = 0;
 

@@ -14,7 +14,8 @@ inline absl::Status PeerLost(std::string_view reason) {
   return absl::UnavailableError(fmt::format("another rank is out of reach: {}", reason));
 }
 
-// One rank's connections to the others. The scheduler carries the offers between them.
+// One rank's connections to the others. To connect, each rank makes an offer, such as its
+// addresses, and the scheduler passes the offers to every rank.
 //
 // Trouble with a peer is UNAVAILABLE. Every collective then fails, until the next Offer and
 // Connect. Only Interrupt is thread-safe.
@@ -34,8 +35,8 @@ class Communicator {
   // Makes any wait for a peer fail soon, now and until the next Offer.
   virtual void Interrupt() = 0;
 
-  // `parts` is an equal part for each rank, in the back end's memory. Sends this rank's and
-  // receives the others, in turn with the back end's ops.
+  // `parts` is in the back end's memory, and has an equal part for each rank. Sends this rank's
+  // part and receives the others, in order with the back end's ops.
   virtual absl::Status AllGather(std::span<std::byte> parts) = 0;
 };
 

@@ -9,7 +9,7 @@
 
 namespace cistern {
 
-// The tokens that one rank's rows of a matrix stand for.
+// The token ids that one rank's rows of a vocabulary matrix cover.
 struct TokenRange {
   constexpr bool Contains(TokenId token) const { return token >= first && token < first + count; }
 
@@ -26,15 +26,15 @@ constexpr TokenRange TokensOfRank(const Matrix& matrix, int rank) {
   return {first, std::min(matrix.rows, VocabSizeOf(matrix) - first)};
 }
 
-// A back end's place among the ranks, and its room for what they exchange.
+// A back end's rank, the number of ranks, and the buffer through which they exchange data.
 struct Peers {
   bool alone() const { return num_ranks == 1; }
 
-  // The start of the room, as `count` items from each rank in turn.
+  // The start of the buffer, as `count` items from each rank in turn.
   template <typename T>
   std::span<T> Parts(size_t count) const {
-    CISTERN_CHECK(num_ranks * count * sizeof(T) <= room.size());
-    return {reinterpret_cast<T*>(room.data()), num_ranks * count};
+    CISTERN_CHECK(num_ranks * count * sizeof(T) <= buffer.size());
+    return {reinterpret_cast<T*>(buffer.data()), num_ranks * count};
   }
 
   template <typename T>
@@ -44,7 +44,7 @@ struct Peers {
 
   int rank = 0;
   int num_ranks = 1;
-  std::span<std::byte> room;  // In the arena. Nothing is kept in it between ops.
+  std::span<std::byte> buffer;  // In the arena. Nothing is kept in it between ops.
 };
 
 }  // namespace cistern

@@ -35,7 +35,8 @@ struct Matrix {
   int rows = 0;
   int cols = 0;
 
-  // If this is one rank's share of a matrix over the vocabulary: the rows of the whole.
+  // If this is one rank's shard of a vocabulary matrix, the number of rows in all shards. Otherwise
+  // zero.
   int whole_rows = 0;
 
   // A head may have a factor for each row, padding included, which multiplies that token's logit.
@@ -49,13 +50,13 @@ struct Norm {
   std::span<const float> shift;  // For kLayer alone.
 };
 
-// What attention or an MLP adds to the residual stream. Without data it is nothing.
+// What attention or an MLP adds to the residual stream. If `values.data` is null, nothing is added.
 struct ResidualDelta {
   Tensor values;
   std::span<const float> norm_scale;  // If there is one, the values pass through an RMS norm first.
 };
 
-// A query's score for a key is their product times `scale`, less its head's slope times the
+// A query's score for a key is their product times `scale`, minus its head's slope times the
 // distance between them.
 struct AttentionRules {
   constexpr int FirstVisible(int position) const { return std::max(0, position + 1 - window); }
@@ -81,7 +82,7 @@ struct StepViews {
   Batch batch;
   std::span<const TokenId> tokens;  // One for each row.
 
-  // Which rows go through the head, what is asked of each, and where the answer goes.
+  // Which rows go through the head, the request for each, and where its result goes.
   std::span<const int> scored_rows;
   std::span<const ScoreRow> score_requests;
   std::span<RowLogprobs> scored;

@@ -19,7 +19,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Gives each part of a model's weights its place in a checkpoint, and keeps track of what is left.
+// Finds each weight part's tensor in a checkpoint, and tracks which tensors no part has claimed.
 class Matcher {
  public:
   Matcher(const Family& family, const Catalog& catalog) : family_(family), catalog_(catalog) {}
@@ -151,7 +151,7 @@ void RefuseWhatNoFamilyRuns(const ConfigReader& config) {
   config.RequireFlag("is_causal", true);
 }
 
-// Settings of other families and of other programs. Transformers passes over them without a word.
+// Settings of other families and of other programs. Transformers ignores them silently.
 void NoteSettingsNotApplied(const ConfigReader& config, const Family& family,
                             std::vector<std::string>& notices) {
   std::vector<std::string_view> fields = {"alibi",

@@ -15,7 +15,7 @@ struct Range {
   int count = 0;
 };
 
-// The earlier parts get what is left over.
+// Divides `total` evenly. The first parts get one more each, to use up the remainder.
 Range PartOf(int total, int part, int num_parts) {
   const int least = total / num_parts;
   const int spare = total % num_parts;

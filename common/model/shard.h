@@ -10,7 +10,8 @@ namespace cistern {
 // whole vocabulary, and its weights are slices of the same files. Fails, for every rank alike, if
 // some rank would have nothing to do. Fails for this rank if its columns would split a block.
 //
-// - KV heads are dealt out with their query groups, so some ranks may have one more. With more
+// - KV heads are divided together with their query groups, so some ranks may have one more. With
+// more
 //   ranks than KV heads, each is copied to several ranks, which divide its group.
 // - A matrix over the vocabulary has VocabularyShare() rows on every rank, the last one's ending in
 //   zeros.

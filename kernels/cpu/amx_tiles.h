@@ -12,8 +12,8 @@
 #include <cstddef>
 #include <cstdint>
 
-// Defined only where the unit may exist. For a function that prepares operands. A CPU with the unit
-// has these instructions too.
+// The target attribute for functions that prepare AMX operands: every CPU with AMX has these
+// instructions too. Defined only on platforms that may have AMX.
 #define CISTERN_AMX_TARGET [[gnu::target("avx512f")]]
 
 namespace cistern::cpu::amx {
@@ -75,7 +75,7 @@ void Load(const void* from, ptrdiff_t stride_bytes = kTileRowBytes) {
                : "memory");
 }
 
-// For what will not be read again soon.
+// A load for data that will not be read again soon.
 template <int kTile>
 void Stream(const void* from) {
   asm volatile("tileloaddt1 (%0,%1), %%tmm%c2"

@@ -1,5 +1,5 @@
 // The two instructions of AVX-512 BF16, which Highway 1.0 lacks. As assembly they fit into code
-// that is compiled for plain AVX-512. Both take subnormal numbers for zero.
+// that is compiled for plain AVX-512. Both treat subnormal numbers as zero.
 #pragma once
 
 #include <cpuid.h>

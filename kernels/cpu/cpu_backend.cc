@@ -19,7 +19,7 @@ namespace cistern {
 namespace cpu {
 namespace {
 
-// Room for a whole panel of long rows, but small enough that they are packed from cache.
+// Large enough for a whole panel of long rows, and small enough that they are packed from cache.
 constexpr size_t kMaxLoadBufferBytes = 2 * kMiB;
 
 constexpr const char* kNoBf16Unit =
@@ -187,7 +187,7 @@ class CpuBackend final : public Backend {
   Workspace workspace_;
   Exchange exchange_;
   std::span<std::byte> load_buffer_;         // Part of the scratch, so PackRows must use none.
-  std::set<std::string_view> kernel_names_;  // Of those that have packed a matrix.
+  std::set<std::string_view> kernel_names_;  // The kernels that have packed a matrix.
 };
 
 }  // namespace

@@ -112,7 +112,7 @@ void SumRows(const float* rows, int num_rows, size_t stride, std::span<float> ou
   }
 }
 
-// In terms of e^-|x| it cannot overflow.
+// Computed from e^-|x|, which cannot overflow.
 HWY_INLINE Vec Sigmoid(Vec x) {
   const Vec decay = Exp(hn::Neg(hn::Abs(x)));
   return hn::IfThenElse(x < Splat(0), decay, Splat(1)) / (Splat(1) + decay);

@@ -20,7 +20,7 @@ void ActivateRow(Activation activation, std::span<const float> x, std::span<floa
 
 void RotaryAnglesRow(int position, std::span<const float> frequencies, float magnitude, float* out);
 
-// The row's key and value go to place `slot` of `block`.
+// The row's key and value go to token `slot` of `block`.
 void RopeAndWriteKvRow(std::span<const float> angles, std::span<float> qkv, const KvLayer& kv,
                        BlockId block, int slot);
 

@@ -9,8 +9,8 @@
 
 namespace cistern::cpu {
 
-// How ops share their parts with the other ranks. They go on after a failure, with whatever the
-// room holds, so what they gather must never be used as an index unless `ok()`.
+// Lets ops gather data from the other ranks. After a failure, ops continue with whatever the buffer
+// holds, so gathered data must never be used as an index unless `ok()`.
 class Exchange {
  public:
   explicit Exchange(const Peers& peers)

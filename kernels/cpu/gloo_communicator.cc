@@ -1,5 +1,6 @@
-// Uses Gloo's transport and none of its algorithms: sending a part straight to each peer takes one
-// hop where its ring takes one for each rank, and only a wait that we begin can we interrupt.
+// Uses Gloo's transport but none of its algorithms, for two reasons. Sending a part straight to
+// each peer takes one hop, where Gloo's ring takes one for each rank. And we can interrupt a wait
+// only if we started it.
 #include "kernels/cpu/gloo_communicator.h"
 
 #include <gloo/transport/context.h>
@@ -16,7 +17,7 @@ namespace {
 
 namespace transport = gloo::transport;
 
-// Gloo reports by throwing.
+// Gloo reports errors by throwing.
 template <typename Body>
 absl::Status Catching(const Body& body) {
   try {
@@ -108,7 +109,7 @@ class GlooCommunicator final : public Communicator {
     return absl::OkStatus();
   }
 
-  // Hanging up at a failure passes it on to the ranks that wait for this one.
+  // Closing the connections after a failure tells the ranks that are waiting for this one.
   template <typename Body>
   absl::Status OrDisconnect(const Body& body) {
     absl::Status status = Catching(body);
@@ -136,7 +137,7 @@ class GlooCommunicator final : public Communicator {
   size_t offer_bytes_ = 0;
   uint64_t num_collectives_ = 0;
 
-  // For Interrupt's sake, held to change what follows.
+  // Held while changing the members below, because Interrupt reads them from another thread.
   std::mutex mutex_;
   bool interrupted_ = false;
   bool connected_ = false;

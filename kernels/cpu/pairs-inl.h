@@ -59,7 +59,7 @@ struct NativePair {
 template <typename Stored>
 concept IsPair = requires(Stored stored) { stored.bits; };
 
-// The numbers in one Stored, and what multiplies them.
+// How many numbers one Stored holds, and the unit that multiplies them.
 template <typename Stored>
 inline constexpr int kNumbersIn = IsPair<Stored> ? 2 : 1;
 template <typename Stored>

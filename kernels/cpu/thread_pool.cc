@@ -14,7 +14,8 @@ namespace {
 
 constexpr uint32_t kGateOpen = 1U << 31U;
 
-// With more threads than cores, a thread that spins keeps out the one that it is waiting for.
+// With more threads than cores, a thread that spins takes the core from the one that it is waiting
+// for.
 std::chrono::nanoseconds SpinTime(int num_threads) {
   cpu_set_t cores;
   const bool crowded =
@@ -95,7 +96,7 @@ void ThreadPool::Serve(int thread) {
 void ThreadPool::RunTasks(int thread) {
   for (int i = 0; i < num_threads(); ++i) {
     Share& share = shares_[(thread + i) % num_threads()];
-    // Looking before taking leaves a finished share's cache line shared.
+    // Reading before incrementing avoids writing to the cache line of a share that is finished.
     while (share.next.load(std::memory_order_relaxed) < share.end) {
       const int task = share.next.fetch_add(1, std::memory_order_relaxed);
       if (task < share.end) (*body_)(task, thread);

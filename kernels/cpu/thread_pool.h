@@ -12,8 +12,8 @@ namespace cistern::cpu {
 
 // Runs loops of a few microseconds or more on a fixed set of threads, without allocating. A loop
 // never waits for a thread that has not joined it, so one that is asleep or has no core costs
-// nothing. Idle threads spin across the gap between two ops, and sleep through that between steps.
-// One thread at a time may call it.
+// nothing. Idle threads spin across the gap between two ops, and sleep through the longer gap
+// between steps. One thread at a time may call it.
 class ThreadPool {
  public:
   using Body = absl::FunctionRef<void(int task, int thread)>;

@@ -29,7 +29,7 @@ class Workspace {
   const KernelChoice& kernels() const { return kernels_; }
   int num_threads() const { return pool_.num_threads(); }
 
-  // Room for one thread alone, and room for results that pass between threads.
+  // One thread's own scratch, and the scratch for results that pass between threads.
   std::span<float> PrivateScratch(int thread) const {
     return floats_.subspan(thread * private_floats_, private_floats_);
   }
@@ -39,7 +39,7 @@ class Workspace {
 
   void ParallelFor(int num_tasks, ThreadPool::Body body) { pool_.ParallelFor(num_tasks, body); }
 
-  // Runs body(row) for each row, on more threads than one only if that is worth handing over.
+  // Runs body(row) for each row, using several threads only if the work repays waking them.
   template <typename Body>
   void ForEachRow(int num_rows, int floats_per_row, const Body& body) {
     constexpr int kFloatsPerTask = 4096;

@@ -14,7 +14,7 @@ absl::Status Failure(bool out_of_memory, std::string_view what, std::string_view
 
 absl::Status Check(cudaError_t error, std::string_view what) {
   if (error == cudaSuccess) return absl::OkStatus();
-  cudaGetLastError();  // Or the next launch would be blamed for it.
+  cudaGetLastError();  // Clears the error, so that the next launch does not report it.
   return Failure(error == cudaErrorMemoryAllocation, what, cudaGetErrorString(error));
 }
 

@@ -17,7 +17,7 @@ namespace cistern::cuda {
 absl::Status Check(cudaError_t error, std::string_view what);
 absl::Status Check(cublasStatus_t error, std::string_view what);
 
-// For a destructor, which has nobody to return it to. Writes a failure to stderr.
+// Writes a failure to stderr. For destructors, which cannot return it.
 void Report(const absl::Status& status);
 
 template <auto kDestroy>
@@ -31,7 +31,7 @@ struct Destroyer {
 template <typename Handle, auto kDestroy>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroyer<kDestroy>>;
 
-// Calls create(&handle, args...), and takes what that makes.
+// Calls create(&handle, args...), and takes ownership of the handle.
 template <typename Owner, typename Function, typename... Args>
 absl::StatusOr<Owner> Create(std::string_view what, Function create, Args... args) {
   typename Owner::pointer handle = nullptr;

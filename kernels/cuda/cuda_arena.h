@@ -8,7 +8,7 @@
 namespace cistern {
 
 // An arena on GPU `ordinal` that ends with `releasable`, which is whole pages of kCudaPageBytes.
-// RESOURCE_EXHAUSTED if the GPU has no room.
+// RESOURCE_EXHAUSTED if the GPU has too little free memory.
 absl::StatusOr<std::unique_ptr<Arena>> MakeCudaArena(int ordinal, Region releasable);
 
 }  // namespace cistern

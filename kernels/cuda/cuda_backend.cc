@@ -45,7 +45,7 @@ Tensor LogitsIn(std::span<float> tile, int rows, int num_tokens) {
           RoundUp(num_tokens, kMatrixRowAlignment)};
 }
 
-// Calls use(those rows of x, the first of them) for each run of up to `run_rows`.
+// Calls use(rows, first_row) for each run of up to `run_rows` rows of `x`.
 template <typename Use>
 void ForEachRun(Tensor x, int run_rows, const Use& use) {
   for (int first = 0; first < x.rows; first += run_rows) {
@@ -101,8 +101,8 @@ class CudaBackend final : public Backend {
 
   std::span<std::byte> LoadBuffer() override { return parts_.queue.pinned(); }
 
-  // Filling the pinned buffer takes far longer than starting a thread, and a second one more than
-  // repays hashing the weights.
+  // Filling the pinned buffer takes far longer than starting a thread. A second thread saves more
+  // time than hashing the weights costs.
   void RunLoadTasks(int num_tasks, absl::FunctionRef<void(int task)> run) override {
     std::atomic<int> next = 0;
     const auto take_tasks = [&] {
@@ -123,8 +123,8 @@ class CudaBackend final : public Backend {
     return Store(rows, matrix.data + (first_row * BytesOf(matrix.format, matrix.cols)));
   }
 
-  // A kernel's first launch may wait for the stream. Behind a collective whose peer is lost, that
-  // would be for ever, so every kernel is first run without the peers.
+  // A kernel's first launch may wait for the stream. Behind a collective whose peer is lost it
+  // would wait for ever, so every kernel is first run without the peers.
   absl::Status Prepare(Ops ops) override {
     if (std::exchange(is_prepared_, true)) return status_;
     RehearsalCollectives stand_in(stream(), peers().rank, peers().num_ranks);
@@ -145,7 +145,7 @@ class CudaBackend final : public Backend {
       if (!peers().alone()) RETURN_IF_ERROR(parts_.queue.Rehearse(launch));
       RETURN_IF_ERROR(parts_.queue.RecordGraphs(launch));
       if (communicator_ != nullptr) communicator_->Freeze();
-      // Later, the process's growth has other causes too.
+      // Measure only the first time: later, the process grows for other reasons too.
       return std::exchange(is_warm_, true) ? absl::OkStatus() : MeasureLibraries();
     });
   }
@@ -159,7 +159,7 @@ class CudaBackend final : public Backend {
              Tensor out) override {
     cuda::Embed(stream(), table, TokensOfRank(table, peers().rank), tokens.data(), scale, out);
     CheckLaunch("launching Embed");
-    // All terms but one are zero, so their order is no matter.
+    // All terms but one are zero, so their order does not matter.
     if (!peers().alone() && status_.ok()) status_ = collectives_->AllReduce(out);
   }
 
@@ -192,7 +192,7 @@ class CudaBackend final : public Backend {
 
   void SumOverRanks(Tensor x) override {
     if (peers().alone() || !status_.ok()) return;
-    // Two terms have only one sum.
+    // The sum of two terms is the same in either order.
     if (!parts_.capacity.cuda.batch_invariant || peers().num_ranks == 2) {
       status_ = collectives_->AllReduce(x);
       return;
@@ -275,10 +275,11 @@ class CudaBackend final : public Backend {
   const Peers& peers() const { return parts_.peers; }
   cudaStream_t stream() const { return parts_.queue.stream(); }
 
-  // The current device belongs to the thread, and calls come on any.
+  // CUDA's current device is set for each thread, and calls may come on any thread.
   absl::Status UseDevice() const { return Check(cudaSetDevice(parts_.ordinal), "opening the GPU"); }
 
-  // A lost peer ends with its epoch. Any other failure is for good.
+  // The failure from a lost peer is cleared, since the next epoch reconnects. Any other is
+  // permanent.
   template <typename Body>
   absl::Status OnDevice(const Body& body) {
     if (absl::IsUnavailable(status_)) status_ = absl::OkStatus();
@@ -313,7 +314,7 @@ class CudaBackend final : public Backend {
     ForEachRun(x, CudaLogitsTileRows(parts_.capacity), use);
   }
 
-  // Those of this rank's tokens.
+  // Computes the logits of this rank's tokens only.
   void ComputeLogits(Tensor x, const Matrix& head, Tensor out) {
     MatMul(x, head, /*bias=*/{}, out);
     if (head.row_factors == nullptr) return;
@@ -326,7 +327,7 @@ class CudaBackend final : public Backend {
       ComputeLogits(x, head, out);
       return;
     }
-    // cuBLAS wants an alignment that a rank's part of the room may lack.
+    // cuBLAS wants an alignment that a rank's part of the exchange buffer may lack.
     const Tensor own = {out.data, DType::kF32, x.rows, head.rows};
     const size_t count = static_cast<size_t>(x.rows) * head.rows;
     ComputeLogits(x, head, own);
@@ -374,7 +375,7 @@ absl::StatusOr<std::unique_ptr<Backend>> Open(int ordinal, const ModelSpec& spec
   ASSIGN_OR_RETURN(parts.gpu, OpenGpu(ordinal));
   ASSIGN_OR_RETURN(parts.use_before, MeasureMemoryUse(parts.gpu));
   ASSIGN_OR_RETURN(parts.multiplier, Multiplier::Open(workspace, capacity.cuda.batch_invariant));
-  // The probe's figure for the host has cuBLAS in it.
+  // The probe measured host memory after starting cuBLAS, so do the same.
   parts.use_before.host_bytes = ResidentBytes(getpid());
   ASSIGN_OR_RETURN(parts.queue, StepQueue::Open(capacity, layout, scratch));
   ASSIGN_OR_RETURN(
@@ -386,7 +387,7 @@ absl::StatusOr<std::unique_ptr<Backend>> Open(int ordinal, const ModelSpec& spec
                                                   parts.queue.stream(), parts.gpu,
                                                   capacity.activation_dtype, parts.queue.pinned()));
   }
-  // Where a cut falls changes the bits.
+  // Cutting a context changes the bits, so a batch-invariant back end never does.
   const int64_t partials_bytes = capacity.cuda.batch_invariant ? 0 : layout.workspace.bytes;
   parts.queue.CutContextsBy(
       CutRulesFor(parts.attention, spec, parts.gpu.num_multiprocessors, partials_bytes));

@@ -20,7 +20,7 @@ void AddBias(cudaStream_t stream, const float* bias, Tensor out);
 void ScaleColumns(cudaStream_t stream, const float* factors, Tensor logits);
 void Activate(cudaStream_t stream, Activation activation, Tensor x, Tensor out);
 
-// few_rows.cu. `bias` may be null. `out` is as MatMuls takes it.
+// few_rows.cu. `bias` may be null. `weight` and `out` are as in MatMuls::Run.
 inline constexpr int kMaxFewRows = 16;
 void MatMulOfFewRows(cudaStream_t stream, Tensor x, Tensor weight, const float* bias, Tensor out);
 
@@ -51,7 +51,7 @@ void Score(cudaStream_t stream, const Logits& logits, const ScoreRow* rows, RowL
 void Sample(cudaStream_t stream, const Logits& logits, const SampleRow* rows,
             const TokenId* pool_tokens, float* scratch, RowLogprobs* out);
 
-// What one rank's tokens tell of a row's logprobs.
+// One rank's contribution to a row's logprobs.
 struct PartialScore {
   bool finite;
   float max_logit;

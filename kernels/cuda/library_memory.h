@@ -1,4 +1,5 @@
-// What cuBLAS, NCCL, the kernels' code and graphs take for themselves, which no layout can tell.
+// Measures the memory that cuBLAS, NCCL, kernel code and graphs allocate for themselves, which the
+// plan cannot compute.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +13,7 @@
 
 namespace cistern::cuda {
 
-// Of this process, at one moment.
+// This process's memory use at one moment.
 struct MemoryUse {
   // Unset where the driver does not say, as under MIG or where it has another id for the process.
   std::optional<int64_t> own_gpu_bytes;
@@ -26,7 +27,8 @@ absl::StatusOr<MemoryUse> MeasureMemoryUse(const Gpu& gpu);
 struct LibraryMemory {
   int64_t gpu_bytes = 0;
   int64_t host_bytes = 0;
-  // Of more than was planned, where another process may have taken it or no budget forbids it.
+  // About growth beyond the plan that is not an error, because another process may have caused it
+  // or no budget forbids it.
   std::vector<std::string> warnings;
 };
 

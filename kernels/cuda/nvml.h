@@ -1,4 +1,5 @@
-// The little that is used of the driver's management library. Its header is not in every toolkit.
+// The few declarations that Cistern needs from NVML, the driver's management library. Its header is
+// not in every toolkit.
 #pragma once
 
 #include <cstdint>
@@ -20,7 +21,7 @@ struct Process {
 using Init = int();
 using Shutdown = int();
 using FindDevice = int(const char* pci_bus_id, Device* device);
-// `count` is the room that there is, and becomes the number of processes.
+// `count` goes in as the array's length, and comes out as the number of processes.
 using ListProcesses = int(Device device, unsigned* count, Process* processes);
 
 }  // namespace cistern::cuda::nvml

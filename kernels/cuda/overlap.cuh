@@ -21,7 +21,7 @@ struct LaunchShape {
   int shared_bytes = 0;
 };
 
-// A kernel gets only 48 KiB of shared memory unasked.
+// A kernel gets only 48 KiB of shared memory by default.
 template <typename Kernel>
 cudaError_t AllowSharedBytes(Kernel* kernel, int shared_bytes) {
   return cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
@@ -51,7 +51,7 @@ void LaunchEarly(cudaStream_t stream, const LaunchShape& shape, void (*kernel)(P
 }
 
 // Then lets the next kernel start, once every block of this one has passed here or ended. Any
-// sooner, its blocks would crowd onto the few multiprocessors that had room.
+// sooner, its blocks would crowd onto the few multiprocessors that were free.
 __device__ inline void AwaitEarlierKernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");

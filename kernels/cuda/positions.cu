@@ -1,4 +1,4 @@
-// The ops that depend on where a row stands in its sequence.
+// The ops that depend on a row's position in its sequence.
 #include <numbers>
 
 #include "kernels/cuda/device/kv_pool.cuh"
@@ -28,7 +28,8 @@ __global__ void AddPositionRows(const RowPlace* places, Tensor table, Tensor out
   Store(Map(Plus(), Load(place), Load(RowOf<T>(table, places[BlockX()].position) + col)), place);
 }
 
-// In half turns, even a large angle is reduced exactly, with no table and no branch.
+// With the angle in units of pi, even a large angle is reduced exactly, with no table and no
+// branch.
 __global__ void ComputeAngles(const RowPlace* places, const float* frequencies, float magnitude,
                               Tensor out) {
   const int half = out.cols / 2;
@@ -42,8 +43,8 @@ __global__ void ComputeAngles(const RowPlace* places, const float* frequencies, 
   row[half + Thread()] = static_cast<float>(sine) * magnitude;
 }
 
-// Elements [i, i + kVectorSize) of each half of a head, or of the part of it that turns or does
-// not.
+// Elements [i, i + kVectorSize) of each half of a head, or of its rotated part or its unrotated
+// part.
 struct Halves {
   Vector low;
   Vector high;

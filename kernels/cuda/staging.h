@@ -10,7 +10,7 @@
 
 namespace cistern::cuda {
 
-// The least of a few fixed lengths that has room for `rows`. Lists are padded to these, so that
+// The smallest of a few fixed lengths that is at least `rows`. Lists are padded to these, so that
 // every matmul's shape can be prepared at start-up and every decode step has a graph.
 int PaddedRows(int rows, const Capacity& capacity);
 
@@ -27,14 +27,14 @@ struct StepShape {
 
 StepShape ShapeOf(const StepViews& step, const Capacity& capacity);
 
-// Device memory, and as much pinned memory that stands for it.
+// A range of device memory, and a pinned host copy of the same size.
 struct Mirror {
   std::span<std::byte> host;
   std::byte* device = nullptr;
 };
 
 struct StagedStep {
-  StepViews views;  // In device memory, but for the batch.
+  StepViews views;  // In device memory, except for the batch.
   BatchPlan plan;
   size_t input_bytes = 0;
   size_t output_bytes = 0;

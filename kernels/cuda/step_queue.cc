@@ -22,7 +22,7 @@ absl::StatusOr<StepQueue> StepQueue::Open(const Capacity& capacity, const CudaSc
   return queue;
 }
 
-// Between them, these have every matmul and collective that any step can.
+// Together, these shapes include every matmul and collective that any step can need.
 std::vector<StepShape> StepQueue::AllShapes() const {
   const int max_sequences = PaddedRows(capacity_.max_num_seqs, capacity_);
   std::vector<StepShape> shapes;

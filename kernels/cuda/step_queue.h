@@ -32,7 +32,7 @@ class StepQueue {
   // With other ranks, only the collectives can wait safely. They must outlive the queue's use.
   void WaitThrough(Collectives* collectives) { collectives_ = collectives; }
 
-  // Before the first step.
+  // Call it before the first step.
   void CutContextsBy(const CutRules& rules) { cut_rules_ = rules; }
 
   void DestroyGraphs() { decode_graphs_.clear(); }
@@ -40,7 +40,7 @@ class StepQueue {
   // Runs a step of nothing but padding in every shape.
   absl::Status Rehearse(Launch launch);
 
-  // Of the steps that decode, if the plan has graphs. They must have been rehearsed.
+  // Records a graph for each shape of decode step, if the plan uses graphs. Call Rehearse first.
   absl::Status RecordGraphs(Launch launch);
 
   absl::Status Run(const StepViews& step, Launch launch);

@@ -138,14 +138,14 @@ class Pickle::Machine {
     return Invalid("pickle opcode {:#04x} has no place among tensors", static_cast<int>(opcode));
   }
 
-  absl::Status CheckRoom() const {
+  absl::Status CheckValueCount() const {
     if (std::max({values_.size(), memo_.size(), marks_.size()}) < kMaxValues) return {};
     return Invalid("the pickle has more than {} values", kMaxValues);
   }
 
   absl::Status Push(PickleValue value) {
     stack_.push_back(&values_.emplace_back(std::move(value)));
-    return CheckRoom();
+    return CheckValueCount();
   }
 
   absl::Status PushInteger(int64_t number) {
@@ -158,7 +158,7 @@ class Pickle::Machine {
 
   absl::Status Mark() {
     marks_.push_back(stack_.size());
-    return CheckRoom();
+    return CheckValueCount();
   }
 
   // How many values can be popped: those above the last mark.
@@ -195,7 +195,7 @@ class Pickle::Machine {
   absl::Status Remember(size_t key) {
     if (Depth() == 0) return Malformed();
     memo_[key] = stack_.back();
-    return CheckRoom();
+    return CheckValueCount();
   }
 
   absl::Status Recall(size_t key) {

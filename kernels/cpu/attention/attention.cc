@@ -12,7 +12,7 @@
 namespace cistern::cpu {
 namespace {
 
-// So many queries share each pass over a segment.
+// How many queries share each pass over a segment.
 constexpr int kMaxRunQueries = 48;
 
 // A thread's scratch holds what AttendSegment needs, then a run's queries, then their totals.
@@ -78,8 +78,8 @@ class AttentionJob {
     return int64_t{sequence.num_rows} * std::min(LengthOf(sequence), rules_.window);
   }
 
-  // Whether threads share a sequence's segments: it has few rows, and is too much of the step for
-  // its KV heads alone to spread evenly.
+  // Whether to divide a sequence among threads by segment. That pays when it has few rows and is so
+  // much of the step's work that one task for each KV head would leave threads idle.
   bool IsSplit(const BatchSequence& sequence) const {
     return workspace_.num_threads() > 1 &&
            sequence.position >= FirstStart(sequence.position) + kSegmentTokens &&
@@ -95,7 +95,7 @@ class AttentionJob {
     return (static_cast<int>(workspace_.SharedScratch().size()) / floats) - 1;
   }
 
-  // If a task's worth of rows starts at `row`, takes it through all of its segments.
+  // If a task's rows start at `row`, computes their attention over all of their segments.
   void AttendWhole(int row, int kv_head, int thread) const {
     const BatchSequence& sequence = SequenceOf(batch_, row);
     const int rows_per_task = std::max(1, kMaxRunQueries / group_size_);
@@ -165,7 +165,7 @@ class AttentionJob {
                      /*kv_head=*/0);
   }
 
-  // The head in `tensor` of the query that is numbered as QueryRun::first is.
+  // A query's head in `tensor`. Queries are numbered as in QueryRun::first.
   float* HeadOf(FloatTensor tensor, const BatchSequence& sequence, int kv_head, int query) const {
     const int row = sequence.first_row + (query / group_size_) - sequence.position;
     return RowOf(RowOf(tensor, row), (kv_head * group_size_) + (query % group_size_),

@@ -43,7 +43,7 @@ struct QueryRun {
   float Slope(int query) const { return rules.slopes[(first + query) % group_size]; }
 
   const float* queries = nullptr;  // [count, head_size], already scaled.
-  int first = 0;                   // Position * group_size + place in the group.
+  int first = 0;                   // Position * group_size + index in the group.
   int count = 0;
   int group_size = 0;
   AttentionRules rules;  // With the slopes of this group alone.
@@ -57,14 +57,14 @@ struct Segment {
   int kv_head = 0;
 };
 
-// A pool in bf16 needs AVX-512 BF16. Queries and weights are then rounded to bf16 too. In a smaller
-// head than this, a load that overhangs the values would leave the block.
+// A pool in bf16 needs AVX-512 BF16. Queries and weights are then rounded to bf16 too. With a head
+// smaller than this, a vector load at the end of the values would read past the block.
 inline constexpr int kMinBf16HeadSize = 4;
 
 // AMX takes heads that are a multiple of kAmxStepInputs, up to this.
 inline constexpr int kMaxAmxHeadSize = 256;
 
-// Room that AttendSegment needs: scores and partials for the tallest tile.
+// Scratch that AttendSegment needs: scores and partials for the tallest tile.
 inline constexpr int kSegmentScratchFloats =
     16 * (kSegmentTokens + Partials::FloatsEach(kMaxAmxHeadSize));
 

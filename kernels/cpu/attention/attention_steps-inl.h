@@ -19,8 +19,8 @@
 HWY_BEFORE_NAMESPACE();
 namespace cistern::cpu::HWY_NAMESPACE {
 
-// Finds a segment's keys and values, and fetches the next segment's as fast as they are read.
-// Blocks are scattered, so the hardware would not see them coming.
+// Finds a segment's keys and values, and prefetches the next segment's at the rate that these are
+// read. Blocks are scattered, so the hardware prefetcher cannot predict them.
 template <typename Stored>
 class SegmentReader {
  public:
@@ -41,11 +41,11 @@ class SegmentReader {
 
   int head_size() const { return head_size_; }
 
-  // Blocks past the segment's last repeat it.
+  // An index past the segment's end gives its last block.
   const Stored* Values(int block) const { return blocks_[block]; }
   const Stored* Keys(int block) const { return RowOf(blocks_[block], kValueRows, head_size_); }
 
-  // To be called at each step of a loop that reads kVectors in each.
+  // Call it in each iteration of a loop that reads kVectors vectors an iteration.
   template <int kVectors>
   HWY_INLINE void FetchAhead(size_t step) {
     constexpr size_t kStepsPerFetch = kStreams * kLine / (kVectors * kLanes);
@@ -91,8 +91,8 @@ inline Tokens SeenBy(const QueryRun& run, int query, int start) {
           std::min(kSegmentTokens, position + 1 - start)};
 }
 
-// Some of the run's queries, as a pool of `Stored` multiplies them. Pairs are put in `idle`, which
-// has no other use until the scores are made.
+// Some of the run's queries, in the form that keys of type `Stored` are multiplied by. If that is
+// bf16 pairs, they are written to `idle`, which is unused until the scores are computed.
 template <typename Stored>
 HWY_INLINE const float* RoundQueries(const QueryRun& run, int query, int count, Partials idle) {
   const float* queries = RowOf(run.queries, query, idle.head_size());
@@ -175,7 +175,7 @@ HWY_INLINE void MakeWeights(const QueryRun& run, int query, int start, Tokens se
   Softmax<Stored>(scores, seen, out.max(0), out.sum(0));
 }
 
-// Sums one tile of columns of the values of `tokens`, going on from `out` if `resume`.
+// Sums one tile of columns of the values of `tokens`, adding to the sums in `out` if `resume`.
 template <int kRows, int kVectors, typename Stored>
 HWY_INLINE void WeighColumns(SegmentReader<Stored>& segment, const float* weights, Tokens tokens,
                              bool resume, int column, Partials out) {

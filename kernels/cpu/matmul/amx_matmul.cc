@@ -176,7 +176,7 @@ void MultiplyPanel(Product product) {
   if (has_bottom) StoreSums<kBottomSums>(RowOf(out, amx::kTileRows), out.cols);
 }
 
-// The same for a matrix's last panel, of which `out` has room for only `width` outputs.
+// The same for a matrix's last panel, where `out` has only `width` outputs left.
 template <int kTerms>
 void MultiplyNarrowPanel(int width, const Product& product) {
   std::array<float, size_t{kMaxGroupRows} * kPanelWidth> sums{};
@@ -246,7 +246,7 @@ class Amx final : public MatrixKernel {
             .panel_width = kPanelWidth};
   }
 
-  // Sums rest in `out` between passes and lose nothing, so a pass may be of any depth.
+  // Sums are kept in `out` between passes with no rounding, so a pass's depth changes no bits.
   void Multiply(const ProductSlice& slice, const Matrix& weight,
                 std::span<float> scratch) const override {
     const size_t step_bytes = sizeof(Words) * kTerms * std::min(slice.x.rows, kMaxGroupRows);

@@ -54,7 +54,8 @@ void MatMul(Workspace& workspace, FloatTensor x, const Matrix& weight, std::span
             FloatTensor out) {
   if (x.rows == 0) return;
   const TaskShape best = workspace.kernels().For(weight).BestTask(weight, x.rows);
-  // Rows are cut into equal blocks. If every thread gets a block, every thread gets as many.
+  // Rows are cut into equal blocks. With more blocks than threads, every thread gets the same
+  // number.
   const int num_threads = workspace.num_threads();
   const int64_t num_groups = CeilDiv(x.rows, best.row_multiple);
   int num_blocks = CeilDiv(x.rows, best.max_rows);
@@ -63,7 +64,7 @@ void MatMul(Workspace& workspace, FloatTensor x, const Matrix& weight, std::span
   const auto first_row_of = [&](int block) {
     return std::min<int>(x.rows, block * num_groups / num_blocks * best.row_multiple);
   };
-  // A small product has few tasks, so slices are cut to give every thread as many.
+  // A small product has few tasks, so slices are cut to give every thread the same number.
   const int64_t num_panels = CeilDiv(weight.rows, best.panel_width);
   const int multiple = num_threads / std::gcd(num_threads, num_blocks);
   const int num_slices =
@@ -71,7 +72,7 @@ void MatMul(Workspace& workspace, FloatTensor x, const Matrix& weight, std::span
   const auto start_of = [&](int slice) {
     return std::min<int>(weight.rows, slice * num_panels / num_slices * best.panel_width);
   };
-  std::array<int, kMaxThreads> last_block;  // Of each thread.
+  std::array<int, kMaxThreads> last_block;  // The block of rows that each thread last took.
   std::fill_n(last_block.begin(), num_threads, -1);
   workspace.ParallelFor(num_blocks * num_slices, [&](int task, int thread) {
     const int block = task / num_slices;

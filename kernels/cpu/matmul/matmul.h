@@ -15,7 +15,7 @@ namespace cistern::cpu {
 void PackRows(Workspace& workspace, std::span<const std::byte> rows, int first_row,
               const Matrix& matrix);
 
-// The rank's term of Backend's Embed: zeros for a token that is not its own.
+// This rank's contribution to Backend::Embed. A token outside `own` gets zeros.
 void Embed(Workspace& workspace, const Matrix& table, TokenRange own,
            std::span<const TokenId> tokens, float scale, FloatTensor out);
 

@@ -13,10 +13,11 @@ struct ProductSlice {
   FloatTensor x;
   int first_output = 0;  // At the start of a panel.
   int num_outputs = 0;
-  FloatTensor out;   // They go to the start of each of its rows.
-  bool add = false;  // To what is there, rather than in its place.
+  FloatTensor out;   // The outputs go to the start of each of its rows.
+  bool add = false;  // Whether to add to `out` rather than overwrite it.
 
-  // The last call had the same `x`, matrix and scratch, so what it made of the rows is still there.
+  // The last call had the same `x`, matrix and scratch, so the rows that it converted are still in
+  // the scratch.
   bool repeats_rows = false;
 };
 

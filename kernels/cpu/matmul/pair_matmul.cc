@@ -16,14 +16,16 @@ HWY_BEFORE_NAMESPACE();
 namespace cistern::cpu::HWY_NAMESPACE {
 namespace {
 
-// For a row of pairs. Rows that were a power of two apart would compete for the same cache sets.
+// The stride between rows of pairs. Rows that were a power of two apart would compete for the same
+// cache sets.
 constexpr int StrideFor(int num_inputs) {
   constexpr int kLineFloats = 16;
   return RoundUp(std::min(num_inputs, kMaxDepth) / 2, kLineFloats) | kLineFloats;
 }
 static_assert(StrideFor(kMaxDepth) * sizeof(float) <= kMinProductScratchBytes);
 
-// Room for all inputs of some rows at once, so that the next task need not round them again.
+// The scratch that holds all inputs of some rows at once, so that the next task need not round them
+// again.
 constexpr int64_t FloatsToKeep(int64_t num_rows, int num_inputs) {
   return num_rows * StrideFor(num_inputs) * CeilDiv(num_inputs, kMaxDepth);
 }
@@ -49,8 +51,9 @@ class Pairs final : public MatrixKernel {
     }
   }
 
-  // Short tasks keep the threads level, but one that another thread takes over starts with cold
-  // weights. Rows that do not stay rounded need more panels, to repay rounding them each time.
+  // Short tasks balance the threads' load, but one that another thread takes over starts with cold
+  // weights. If the rounded rows do not fit in the scratch, a task needs more panels to repay
+  // rounding them again.
   TaskShape BestTask(const Matrix& weight, int num_rows) const override {
     const int max_rows =
         kRowBlockFloats / std::max(StrideFor(weight.cols), 256) / kMaxTileRows * kMaxTileRows;

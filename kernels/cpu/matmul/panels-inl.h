@@ -36,7 +36,7 @@ inline constexpr int kRowBlockFloats = 56 * 1024;
 // How far ahead of itself a tile of pairs fetches, when it is the only one of its panel.
 inline constexpr int kLookaheadBytes = 2048;
 
-// In Stored, which holds one weight or two.
+// A row's length in units of Stored, which holds one weight or two.
 template <typename Stored>
 int RowLength(const Matrix& matrix) {
   return matrix.cols / kNumbersIn<Stored>;
@@ -70,7 +70,7 @@ HWY_INLINE hn::Vec<Tag> LoadBlocks(Tag tag, const hn::TFromD<Tag>* const* rows, 
 }
 
 // Transposes a whole panel's rows into it, by squares of 128 bits a side, one in each block of the
-// vectors. Returns how many columns that covers. The stores pass the cache by, so that the panel's
+// vectors. Returns how many columns that covers. The stores bypass the cache, so that the panel's
 // old contents are never read.
 template <typename Stored>
 int PackSquares(const Stored* rows, int cols, Stored* panel) {
@@ -91,7 +91,7 @@ int PackSquares(const Stored* rows, int cols, Stored* panel) {
       CISTERN_UNROLL for (int i = 0; i < kSide; ++i) {
         squares[i] = LoadBlocks<kSide>(tag, &row_at[place + i], col);
       }
-      // Each riffle of the two halves moves one bit of the row's index into the column's.
+      // Each interleaving of the two halves moves one bit of the row's index into the column's.
       CISTERN_UNROLL for (int bit = 1; bit < kSide; bit *= 2) {
         Squares old;
         CISTERN_UNROLL for (int i = 0; i < kSide; ++i) old[i] = squares[i];
@@ -186,7 +186,7 @@ HWY_INLINE void MultiplyRows(int num_rows, const Product<Stored>& product, Looka
   }
 }
 
-// The same for a matrix's last panel, of which `out` has room for only `width` outputs.
+// The same for a matrix's last panel, where `out` has only `width` outputs left.
 template <typename Stored>
 void MultiplyRowsNarrow(int num_rows, int width, const Product<Stored>& product, Lookahead ahead) {
   std::array<float, size_t{kMaxTileRows} * kPanelWidth> sums{};
@@ -202,7 +202,7 @@ void MultiplyRowsNarrow(int num_rows, int width, const Product<Stored>& product,
   }
 }
 
-// Full tiles are the fastest, but the last must have sums enough to hide their latency.
+// Full tiles are the fastest, but the last needs enough sums to hide their latency.
 inline int NextTileHeight(int rows_left) {
   constexpr int kMinRows = 4;
   if (rows_left <= kMaxTileRows) return rows_left;

@@ -112,7 +112,7 @@ class Candidates {
   }
 
   TokenId Pick(double uniform) const {
-    // Should rounding leave some of `rest` over, the last token with any weight is taken.
+    // If rounding leaves `rest` above zero, the last token with any weight is taken.
     double rest = uniform * Mass();
     int chosen_run = 0;
     for (int run = 0; run < num_runs_; ++run) {
@@ -162,7 +162,7 @@ class Candidates {
   float* run_maxima_;
   int num_runs_;
   float max_ = -kInfinity;
-  float floor_ = -kInfinity;  // Tokens that score less are out, whatever their weight.
+  float floor_ = -kInfinity;  // Tokens that score less are excluded, whatever their weight.
 };
 
 TokenId Draw(const DrawBuffers& buffers, const SamplingRules& rules, double uniform) {

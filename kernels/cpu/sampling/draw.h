@@ -12,8 +12,8 @@ inline constexpr int kRunTokens = 128;
 
 struct DrawBuffers {
   std::span<float> scores;      // Whole runs. Minus infinity for padding and bans; no NaN.
-  std::span<float> weights;     // Room for as many.
-  std::span<float> run_maxima;  // Room for one a run.
+  std::span<float> weights;     // Scratch, one for each score.
+  std::span<float> run_maxima;  // Scratch, one for each run.
 };
 
 // Applies the temperature, min_p, top_k and top_p, and returns the token at which the cumulative

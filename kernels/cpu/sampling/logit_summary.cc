@@ -47,14 +47,15 @@ float SumOfExps(std::span<const float> logits, float max) {
   return Sum(sum);
 }
 
-// The index of the first logit from `i` on that is over `bar`, or else their number.
-int FindOver(std::span<const float> logits, int i, float bar) {
+// The index of the first logit from `i` on that is over `threshold`, or the number of logits if
+// none is.
+int FindOver(std::span<const float> logits, int i, float threshold) {
   const int count = static_cast<int>(logits.size());
   for (; i + kLanes <= count; i += kLanes) {
-    const intptr_t lane = hn::FindFirstTrue(Floats(), Load(&logits[i]) > Splat(bar));
+    const intptr_t lane = hn::FindFirstTrue(Floats(), Load(&logits[i]) > Splat(threshold));
     if (lane >= 0) return i + static_cast<int>(lane);
   }
-  while (i < count && logits[i] <= bar) ++i;
+  while (i < count && logits[i] <= threshold) ++i;
   return i;
 }
 
@@ -124,7 +125,7 @@ float LogitSummary::BarToEnterTop() const {
   return num_top_ < max_top_ ? lowest_bar_ : top_[num_top_ - 1].logit;
 }
 
-// Equal logits arrive in order of id, so a newcomer goes behind its equals.
+// Equal logits arrive in order of id, so a new entry goes after the equal ones.
 void LogitSummary::EnterTop(Entry entry) {
   num_top_ = std::min(num_top_ + 1, max_top_);
   int place = num_top_ - 1;

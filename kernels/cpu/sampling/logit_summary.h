@@ -16,14 +16,15 @@ class LogitSummary {
  public:
   explicit LogitSummary(int num_top) : max_top_(num_top) {}
 
-  // An empty summary for a later slice, which leaves out of its top what could not enter this
-  // one's.
+  // An empty summary for a later slice, whose top list skips logits too small to enter this
+  // summary's.
   LogitSummary ForLaterSlice() const;
 
-  // Takes in the next slice, whose first token is `first`.
+  // Adds the next slice, whose first token is `first`.
   void Add(TokenId first, std::span<const float> logits);
 
-  // Takes in a summary of the slices that come next. For one, the result is the same as Add's.
+  // Merges a summary of the slices that come next. For a single slice, the result is the same as
+  // Add's.
   void Merge(const LogitSummary& slice);
 
   bool finite() const { return finite_; }

@@ -1,5 +1,6 @@
 // A thread computes a few rows of one slice of the vocabulary, and summarises them while they are
-// still in its cache. Only the summaries go to the tile, and only their merger to other ranks.
+// still in its cache. Only the summaries go to the tile, and only the merged summary goes to other
+// ranks.
 #include "kernels/cpu/sampling/scoring.h"
 
 #include <algorithm>
@@ -63,7 +64,8 @@ void ScoreSlice(const Scoring& scoring, int first_row, int slice, std::span<floa
   }
 }
 
-// Of `count` results that are `stride` apart. All but the target's have zero for its logit.
+// Merges `count` results that are `stride` apart. Only the one that holds the target has a nonzero
+// target_logit.
 SliceResult Merge(const SliceResult* results, int count, int stride, int num_top) {
   SliceResult merged = {.summary = LogitSummary(num_top)};
   for (int i = 0; i < count; ++i) {

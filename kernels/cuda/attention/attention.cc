@@ -10,8 +10,8 @@ bool RunsOnHopper(AttentionKernels kernels, int head_size) {
   return kernels == AttentionKernels::kHopper && HopperTakes(head_size);
 }
 
-// Decode waits for memory. Two blocks on a multiprocessor keep that busy, though three may fit, and
-// a last wave that is not full costs nothing.
+// Decode is bound by memory bandwidth. Two blocks on a multiprocessor keep that busy, though three
+// may fit, and a last wave that is not full costs nothing.
 KernelFit DecodeFit(int num_multiprocessors) {
   return {.queries_per_block = kQueriesPerWarp,
           .tile_tokens = kPortableWarps * kBlockSize,
@@ -50,7 +50,7 @@ void Attention(cudaStream_t stream, AttentionKernels kernels, const AttentionArg
   const BatchPlan& plan = args.plan;
   const bool hopper = RunsOnHopper(kernels, args.kv.head_size);
   const auto prefill = hopper ? HopperAttention : PortablePrefill;
-  // Each kernel adds in an order of its own, so only one of them can keep a row's bits.
+  // The two kernels add in different orders, so batch invariance needs the same one for both.
   const auto decode = args.batch_invariant ? prefill : PortableDecode;
   if (!plan.prefill.empty()) prefill(stream, args, {plan.prefill, plan.most_prefill_rows});
   if (!plan.decode.empty()) decode(stream, args, {plan.decode});

@@ -32,17 +32,17 @@ struct AttentionArgs {
   Tensor out;  // Rows that are padding get zeros.
 };
 
-// Of the kernels that do the prefill for heads of this size.
+// The name of the kernels that do the prefill for heads of this size.
 std::string_view NameOf(AttentionKernels kernels, int head_size);
 
-// The kernels need more shared memory than they get unasked, once on each device.
+// Raises the kernels' limit on shared memory. Call it once on each device.
 cudaError_t PrepareAttention(AttentionKernels kernels, DType dtype);
 
 // The caller checks cudaGetLastError.
 void Attention(cudaStream_t stream, AttentionKernels kernels, const AttentionArgs& args);
 
-// How the kernels would have this model's contexts cut, given so much room for partial results.
-// Without any room, nothing is cut.
+// The rules for cutting this model's contexts into pieces, given `partials_bytes` for partial
+// results. If that is zero, nothing is cut.
 CutRules CutRulesFor(AttentionKernels kernels, const ModelSpec& spec, int num_multiprocessors,
                      int64_t partials_bytes);
 

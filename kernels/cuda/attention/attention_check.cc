@@ -36,7 +36,7 @@ constexpr float kTolerance = 0x1p-7F;
 
 template <typename T>
 absl::StatusOr<bool> Agree(cudaStream_t stream, AttentionKernels kernels, KvFormat kv_format,
-                           int head_size, bool by_distance, const Mirror& room) {
+                           int head_size, bool by_distance, const Mirror& scratch) {
   const DType dtype = DTypeOf(kv_format);
   const int position = LongPosition(kernels);
   const int num_blocks = BlocksFor(position + 2);
@@ -64,34 +64,35 @@ absl::StatusOr<bool> Agree(cudaStream_t stream, AttentionKernels kernels, KvForm
   const Region plain = cursor.Take(fast.bytes);
 
   const StagedStep staged = Stage({.batch = batch}, {.rows = kRows}, RulesToHalve(position),
-                                  {step.In(room.host), room.device}, {});
+                                  {step.In(scratch.host), scratch.device}, {});
   std::uniform_real_distribution<float> uniform(-1, 1);
   for (const Region& region : {qkv, pool}) {
-    std::ranges::generate(region.In<T>(room.host), [&] { return T(uniform(random)); });
+    std::ranges::generate(region.In<T>(scratch.host), [&] { return T(uniform(random)); });
   }
-  std::ranges::copy(kSlopes, slopes.In<float>(room.host).begin());
-  RETURN_IF_ERROR(Upload(stream, room.host.data(), room.device, pool.end()));
+  std::ranges::copy(kSlopes, slopes.In<float>(scratch.host).begin());
+  RETURN_IF_ERROR(Upload(stream, scratch.host.data(), scratch.device, pool.end()));
 
   // At this scale a few tokens get most of the weight, so a wrong score shows.
   AttentionArgs args = {.plan = staged.plan,
-                        .qkv = {room.device + qkv.offset, dtype, kRows, qkv_cols},
-                        .kv = {room.device + pool.offset, kv_format, 1, head_size},
+                        .qkv = {scratch.device + qkv.offset, dtype, kRows, qkv_cols},
+                        .kv = {scratch.device + pool.offset, kv_format, 1, head_size},
                         .rules = {.scale = 6 / std::sqrt(static_cast<float>(head_size))},
-                        .partials = reinterpret_cast<float*>(room.device + partials.offset),
-                        .out = {room.device + fast.offset, dtype, kRows, out_cols}};
+                        .partials = reinterpret_cast<float*>(scratch.device + partials.offset),
+                        .out = {scratch.device + fast.offset, dtype, kRows, out_cols}};
   if (by_distance) {
     args.rules.window = kWindow;
-    args.rules.slopes = {reinterpret_cast<float*>(room.device + slopes.offset), kNumHeads};
+    args.rules.slopes = {reinterpret_cast<float*>(scratch.device + slopes.offset), kNumHeads};
   }
   Attention(stream, kernels, args);
-  args.out.data = room.device + plain.offset;
+  args.out.data = scratch.device + plain.offset;
   Attention(stream, AttentionKernels::kPlain, args);
   RETURN_IF_ERROR(Check(cudaGetLastError(), "launching attention"));
   for (const Region& out : {fast, plain}) {
-    RETURN_IF_ERROR(Download(stream, room.device + out.offset, &room.host[out.offset], out.bytes));
+    RETURN_IF_ERROR(
+        Download(stream, scratch.device + out.offset, &scratch.host[out.offset], out.bytes));
   }
   RETURN_IF_ERROR(Wait(stream));
-  return std::ranges::equal(fast.In<T>(room.host), plain.In<T>(room.host),
+  return std::ranges::equal(fast.In<T>(scratch.host), plain.In<T>(scratch.host),
                             [](float a, float b) { return std::abs(a - b) <= kTolerance; });
 }
 
@@ -103,16 +104,16 @@ AttentionKernels BestAttentionFor(const Gpu& gpu) {
 
 absl::StatusOr<AttentionKernels> ChooseAttention(cudaStream_t stream, AttentionKernels best,
                                                  KvFormat kv_format, const ModelSpec& spec,
-                                                 const Mirror& room) {
+                                                 const Mirror& scratch) {
   const DType dtype = DTypeOf(kv_format);
   const auto agree = With16BitType(dtype, []<typename T>(T) { return &Agree<T>; });
   for (const AttentionKernels kernels : {AttentionKernels::kHopper, AttentionKernels::kPortable}) {
     if (kernels < best) continue;
     RETURN_IF_ERROR(Check(PrepareAttention(kernels, dtype), "preparing the attention kernels"));
     const auto check = std::bind_front(agree, stream, kernels, kv_format, spec.head_size);
-    absl::StatusOr<bool> agreed = check(/*by_distance=*/false, room);
+    absl::StatusOr<bool> agreed = check(/*by_distance=*/false, scratch);
     if (agreed.value_or(false) && !(spec.windows.empty() && spec.alibi_slopes.empty())) {
-      agreed = check(/*by_distance=*/true, room);
+      agreed = check(/*by_distance=*/true, scratch);
     }
     RETURN_IF_ERROR(agreed.status());
     if (*agreed) return kernels;

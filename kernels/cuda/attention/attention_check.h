@@ -13,11 +13,11 @@ namespace cistern::cuda {
 // The fastest kernels that the GPU has.
 AttentionKernels BestAttentionFor(const Gpu& gpu);
 
-// From `best` down, the first kernels that give what the plain one does, on a small batch that
-// takes each of their paths. They are then ready to launch. Overwrites a few MiB at the start of
-// both sides of `room`.
+// Returns the fastest kernels, starting from `best`, that agree with the plain kernel on a small
+// batch that exercises each of their paths. They are then ready to launch. Overwrites a few MiB at
+// the start of both sides of `scratch`.
 absl::StatusOr<AttentionKernels> ChooseAttention(cudaStream_t stream, AttentionKernels best,
                                                  KvFormat kv_format, const ModelSpec& spec,
-                                                 const Mirror& room);
+                                                 const Mirror& scratch);
 
 }  // namespace cistern::cuda

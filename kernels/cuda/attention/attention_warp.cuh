@@ -1,5 +1,5 @@
-// One warp's share of attention, but for the two products: which queries it has, their softmax so
-// far, and where their results go.
+// One warp's share of attention, except for the two matrix products: which queries it has, their
+// softmax so far, and where their results go.
 //
 // A query's result depends on no other query and on no tile that it cannot see.
 #pragma once
@@ -15,8 +15,9 @@
 
 namespace cistern::cuda {
 
-// Each lane has a part in two of its warp's queries, Lane() / 4 and the one eight further on: its
-// sides 0 and 1. Of every eight columns, of scores or of output, it holds the two from this one.
+// Each lane works on two of its warp's queries, Lane() / 4 and the one eight further on. These are
+// its sides 0 and 1. Of every eight columns of scores or output, it holds two, starting at the
+// column returned here.
 __device__ inline int FirstColumn() { return 2 * (Lane() % 4); }
 
 __device__ inline float* PartialOf(const AttentionArgs& args, ptrdiff_t partial, int head) {
@@ -204,7 +205,7 @@ class AttentionWarp {
     }
   }
 
-  // Shrinks the sum of the weights to suit, and returns by how much.
+  // Rescales the sum of the weights to the new maximum, and returns the factor.
   __device__ float RaiseMax(int side, float score) {
     const float max_score = fmaxf(max_score_[side], score);
     const float shrink = Exp2(max_score_[side] - max_score);

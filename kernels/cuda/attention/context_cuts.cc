@@ -21,10 +21,10 @@ struct Pieces {
 };
 
 template <typename T>
-void Append(const T& entry, std::span<T>& room) {
-  CISTERN_CHECK(!room.empty());
-  room.front() = entry;
-  room = room.subspan(1);
+void Append(const T& entry, std::span<T>& unfilled) {
+  CISTERN_CHECK(!unfilled.empty());
+  unfilled.front() = entry;
+  unfilled = unfilled.subspan(1);
 }
 
 }  // namespace
@@ -120,7 +120,7 @@ ContextCuts::Sizes ContextCuts::sizes() const {
 int ContextCuts::Write(std::span<const RowPlace> places, Lists lists) const {
   int next_partial = 0;
   int most_rows = 0;
-  const auto write = [&](Kernel kernel, const Choice& choice, std::span<AttentionItem> room) {
+  const auto write = [&](Kernel kernel, const Choice& choice, std::span<AttentionItem> unfilled) {
     ForEachUncutItem(kernel, [&](const AttentionItem& whole) {
       most_rows = std::max(most_rows, whole.num_rows);
       const Pieces pieces(whole.kv_end, choice.piece_tokens, FitOf(kernel));
@@ -137,7 +137,7 @@ int ContextCuts::Write(std::span<const RowPlace> places, Lists lists) const {
           item.first_partial = next_partial;
           next_partial += item.num_rows;
         }
-        Append(item, room);
+        Append(item, unfilled);
       }
     });
   };

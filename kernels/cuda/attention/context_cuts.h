@@ -22,7 +22,7 @@ struct KernelFit {
 struct CutRules {
   int num_kv_heads = 1;
   int group_size = 1;    // Query heads for each KV head.
-  int max_partials = 0;  // How many rows' partial results there is room for.
+  int max_partials = 0;  // How many rows' partial results the buffer holds.
   KernelFit decode;
   KernelFit prefill;
 };
@@ -53,7 +53,7 @@ class ContextCuts {
   int Write(std::span<const RowPlace> places, Lists lists) const;
 
  private:
-  // What comes of cutting one kernel's contexts into pieces of at least `piece_tokens`.
+  // The result of cutting one kernel's contexts into pieces of at least `piece_tokens`.
   struct Choice {
     int piece_tokens = kWholeContext;
     int num_items = 0;

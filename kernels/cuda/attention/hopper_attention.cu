@@ -34,7 +34,7 @@ struct TileRing : Ring<TilePanel[kHeadSize / TilePanel::kCols], 6> {
                              col % TilePanel::kCols);
   }
 
-  BlockShare share;  // Registers are too scarce for it.
+  BlockShare share;  // Kept here to save registers.
 };
 
 // Each warp copies whole blocks of the pool. Positions from the end on may never have been written,

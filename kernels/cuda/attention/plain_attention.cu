@@ -1,5 +1,6 @@
-// Attention with nothing that could go wrong on a new GPU or compiler: the twin that the
-// tensor-core kernels are checked against at start-up, and that runs if they disagree.
+// The reference attention kernel, which uses no feature that could go wrong on a new GPU or
+// compiler. The tensor-core kernels are checked against it at start-up, and it runs in their place
+// if they disagree.
 #include "kernels/cuda/attention/attention_parts.h"
 #include "kernels/cuda/device/kv_pool.cuh"
 #include "kernels/cuda/device/numbers.cuh"

@@ -9,7 +9,7 @@
 namespace cistern::cuda {
 namespace {
 
-// The largest heads' tiles leave room for only two warps.
+// The largest heads' tiles leave enough shared memory for only two warps.
 constexpr int DecodeWarps(int head_size) { return head_size > 128 ? 2 : kPortableWarps; }
 
 // In shared memory. Each row's vectors are permuted, so that those of the eight rows that are read
@@ -33,7 +33,7 @@ struct KvTile {
   SwizzledRows<kHeadSize, kTileTokens> values;
 };
 
-// One tile is fetched while the other is used. Registers are too scarce for the share.
+// One tile is fetched while the other is used. The share is kept here to save registers.
 template <int kHeadSize>
 struct PrefillMemory {
   std::array<KvTile<kHeadSize, kPortableTileTokens>, 2> tiles;

@@ -147,7 +147,8 @@ __device__ void TakeRegisters() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
-// In shared memory. A round ends when so many threads have arrived, and the next then begins.
+// In shared memory. A round ends when a set number of threads have arrived, and the next then
+// begins.
 class Barrier {
  public:
   __device__ void Init(int num_threads) {

@@ -15,7 +15,7 @@ __device__ inline ptrdiff_t SlotOf(const BlockId* block_table, int position) {
          (position % kBlockSize);
 }
 
-// In one block.
+// The numbers that one head has in one block: its keys and its values.
 __device__ inline ptrdiff_t NumbersPerHead(const KvLayer& kv) {
   return ptrdiff_t{2} * kBlockSize * kv.head_size;
 }

@@ -75,7 +75,7 @@ __device__ inline void StartCopy(const void* from, void* to, bool wanted) {
 // The copies that this thread has started since the last call become a group.
 __device__ inline void EndCopyGroup() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-// Waits for all but this thread's last so many groups. Other threads see them after a barrier.
+// Waits for all but this thread's last kUnfinished groups. Other threads see them after a barrier.
 template <int kUnfinished>
 __device__ void AwaitCopyGroups() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kUnfinished) : "memory");

@@ -34,7 +34,7 @@ struct Plus {
   }
 };
 
-// Passes over NaN.
+// Ignores NaN.
 struct Larger {
   __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
   __device__ uint64_t operator()(uint64_t a, uint64_t b) const { return a > b ? a : b; }

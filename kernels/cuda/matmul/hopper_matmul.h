@@ -15,7 +15,7 @@ inline constexpr std::array kHopperRowCounts = {8, 16, 32, 64};
 inline constexpr int kMaxHopperRows = kHopperRowCounts.back();
 
 struct HopperMatMul {
-  // The kernels need more shared memory than they get unasked, once on each device.
+  // Raises the kernels' limit on shared memory. Call it once on each device.
   static cudaError_t Prepare(DType dtype);
 
   // As MatMulOfFewRows. A process may have only one stream that runs these at a time.

@@ -15,7 +15,8 @@
 namespace cistern::cuda {
 namespace {
 
-// A batch-invariant algorithm is the best for this many rows, which suits both ends fairly.
+// A batch-invariant algorithm is the best for this many rows, a fair compromise between decode and
+// prefill.
 constexpr int kTypicalRows = 128;
 
 constexpr int kNumCandidates = 8;
@@ -119,7 +120,7 @@ absl::Status MatMuls::ChooseInvariantAlgorithm(cudaStream_t stream, Plans plans)
 }
 
 absl::StatusOr<bool> MatMuls::GiveSameBits(cudaStream_t stream, Plans plans) {
-  // The probes go in the last rows, so in each shape they have another place.
+  // The probes go in the last rows, so their row numbers differ from shape to shape.
   std::map<int, std::vector<std::byte>> first_results;
   for (const auto& [shape, plan] : plans) {
     const int num_probes = std::min(kNumProbeRows, shape.rows);

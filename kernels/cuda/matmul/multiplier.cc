@@ -16,7 +16,7 @@ namespace {
 // middle one of three tiles is shared, and each block goes round its ring.
 template <typename T>
 absl::StatusOr<bool> MultipliesExactly(cudaStream_t stream, HopperMatMul kernel, DType dtype,
-                                       int rows, const Mirror& room) {
+                                       int rows, const Mirror& scratch) {
   constexpr int kOutputs = 144;
   constexpr int kInputs = 1032;
   RegionCursor cursor;
@@ -24,27 +24,28 @@ absl::StatusOr<bool> MultipliesExactly(cudaStream_t stream, HopperMatMul kernel,
   const Region weight = cursor.Take(int64_t{kOutputs} * kInputs, sizeof(T));
   const Region out = cursor.Take(int64_t{rows} * kOutputs, sizeof(float));
   kernel.num_multiprocessors = 2;
-  kernel.partials = reinterpret_cast<float*>(room.device + cursor.Take(kMiB).offset);
+  kernel.partials = reinterpret_cast<float*>(scratch.device + cursor.Take(kMiB).offset);
 
   std::minstd_rand random(1);
   const auto fill = [&](Region region) {
     std::vector<int> numbers(region.bytes / sizeof(T));
     std::ranges::generate(numbers, [&] { return std::uniform_int_distribution(-8, 8)(random); });
-    std::ranges::copy(numbers, region.In<T>(room.host).begin());
+    std::ranges::copy(numbers, region.In<T>(scratch.host).begin());
     return numbers;
   };
   const std::vector<int> inputs = fill(x);
   const std::vector<int> weights = fill(weight);
-  RETURN_IF_ERROR(Upload(stream, room.host.data(), room.device, weight.end()));
+  RETURN_IF_ERROR(Upload(stream, scratch.host.data(), scratch.device, weight.end()));
+  RETURN_IF_ERROR(Check(
+      kernel.Launch(stream, {scratch.device + x.offset, dtype, rows, kInputs},
+                    {scratch.device + weight.offset, dtype, kOutputs, kInputs}, /*bias=*/nullptr,
+                    {scratch.device + out.offset, DType::kF32, rows, kOutputs}),
+      "launching MatMul"));
   RETURN_IF_ERROR(
-      Check(kernel.Launch(stream, {room.device + x.offset, dtype, rows, kInputs},
-                          {room.device + weight.offset, dtype, kOutputs, kInputs}, /*bias=*/nullptr,
-                          {room.device + out.offset, DType::kF32, rows, kOutputs}),
-            "launching MatMul"));
-  RETURN_IF_ERROR(Download(stream, room.device + out.offset, &room.host[out.offset], out.bytes));
+      Download(stream, scratch.device + out.offset, &scratch.host[out.offset], out.bytes));
   RETURN_IF_ERROR(Wait(stream));
 
-  const std::span<float> results = out.In<float>(room.host);
+  const std::span<float> results = out.In<float>(scratch.host);
   for (size_t i = 0; i < results.size(); ++i) {
     const int* row = &inputs[i / kOutputs * kInputs];
     const int sum = std::inner_product(row, row + kInputs, &weights[i % kOutputs * kInputs], 0);

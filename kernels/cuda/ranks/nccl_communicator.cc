@@ -25,10 +25,10 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 // A launch blocks once about a thousand are queued, and then nothing polls. Behind a collective
-// whose peer is lost, that would be for ever. Each comes with a dozen or so other launches.
+// whose peer is lost, it would block for ever. Each comes with a dozen or so other launches.
 constexpr int kMaxQueuedCollectives = 32;
 
-// Earlier ones have been seen to hang in the non-blocking mode.
+// Earlier versions have been seen to hang in the non-blocking mode.
 constexpr int kOldestVersion = NCCL_VERSION(2, 28, 0);
 
 struct Nccl {
@@ -75,7 +75,7 @@ class NcclCommunicator final : public StreamCommunicator {
   NcclCommunicator(const Nccl& nccl, NcclSetup setup) : nccl_(nccl), setup_(std::move(setup)) {}
   ~NcclCommunicator() override { Report(Disconnect()); }
 
-  // Only rank 0 has something to say: where the others are to find it.
+  // Only rank 0's offer has content: the id that the other ranks connect to.
   absl::StatusOr<std::string> Offer(const Membership& membership) override {
     RETURN_IF_ERROR(Disconnect());
     interrupted_ = false;
@@ -140,7 +140,7 @@ class NcclCommunicator final : public StreamCommunicator {
     return PeerLost(fmt::format("NCCL says: {}", nccl_.get_error_string(result)));
   }
 
-  // Until done(NCCL's state) holds, and NCCL has no error after that.
+  // Polls until done(NCCL's state) holds, and then checks that NCCL has no error.
   template <typename Done>
   absl::Status Poll(Interruptible interruptible, const Done& done) {
     if (communicator_ == nullptr) return PeerLost("the epoch ended");

@@ -22,7 +22,7 @@ class Collectives {
   // As Communicator describes it.
   virtual absl::Status AllGather(std::span<std::byte> parts) = 0;
 
-  // For the stream, which a lost peer would hold up for ever.
+  // Waits for the stream, but fails if a peer is lost, where a plain wait would never return.
   virtual absl::Status Wait() = 0;
 };
 
@@ -46,7 +46,7 @@ struct NcclSetup {
   std::function<void()> destroy_graphs;
 };
 
-// Loads NCCL, which a single GPU therefore does without.
+// NCCL is loaded only here, so a single GPU does not need it.
 absl::StatusOr<std::unique_ptr<StreamCommunicator>> MakeNcclCommunicator(NcclSetup setup);
 
 }  // namespace cistern::cuda

@@ -18,9 +18,8 @@ __global__ __launch_bounds__(kMaxThreads) void ScoreRowParts(const Logits logits
   const ScoreRowView own{RowOf<float>(logits.tile, BlockX()), logits.vocab_size};
   const Summary summary = Summarize(own);
   PartialScore& part = out[BlockX()];
-  ForTop(own, summary, min(row.num_top, own.vocab_size), [&](int i, Standing standing) {
-    part.top[i] = {first_token + TokenOf(standing), ScoreOf(standing)};
-  });
+  ForTop(own, summary, min(row.num_top, own.vocab_size),
+         [&](int i, SortKey key) { part.top[i] = {first_token + TokenOf(key), ScoreOf(key)}; });
   if (Thread() != 0) return;
   for (int i = own.vocab_size; i < row.num_top; ++i) part.top[i] = {0, -kInfinity};
   const bool has_target = TokenRange{first_token, own.vocab_size}.Contains(row.target);
@@ -41,7 +40,7 @@ __global__ void MergeRowScores(const PartialScore* parts, int num_ranks, const S
   float max_logit = -kInfinity;
   for (int rank = 0; rank < num_ranks; ++rank)
     max_logit = fmaxf(max_logit, part_of(rank).max_logit);
-  Summary summary{.finite = true, .best = StandingOf(max_logit, 0)};
+  Summary summary{.finite = true, .best = SortKeyOf(max_logit, 0)};
   float target_logit = 0;
   for (int rank = 0; rank < num_ranks; ++rank) {
     const PartialScore& part = part_of(rank);
@@ -51,12 +50,12 @@ __global__ void MergeRowScores(const PartialScore* parts, int num_ranks, const S
   }
 
   RowLogprobs& result = out[BlockX()];
-  Standing taken = ~Standing{0};
+  SortKey taken = ~SortKey{0};
   for (int i = 0; i < row.num_top; ++i) {
-    Standing best = StandingOf(-kInfinity, 0);
+    SortKey best = SortKeyOf(-kInfinity, 0);
     for (int entry = Lane(); entry < num_ranks * row.num_top; entry += kWarpSize) {
       const auto [token, logit] = part_of(entry / row.num_top).top[entry % row.num_top];
-      if (StandingOf(logit, token) < taken) best = Larger()(best, StandingOf(logit, token));
+      if (SortKeyOf(logit, token) < taken) best = Larger()(best, SortKeyOf(logit, token));
     }
     taken = WarpReduce(best, Larger());
     if (Lane() == 0) result.top[i] = summary.Logprob(TokenOf(taken), ScoreOf(taken));

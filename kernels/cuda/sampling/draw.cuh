@@ -1,8 +1,8 @@
 // Chooses a token from a row of scores: logits after biases, bans and penalties.
 //
-// top_k and top_p each keep the tokens from some standing up. Histograms find it a digit at a time,
-// so nothing is sorted. Weights are integers, so the order in which atomics add them changes
-// nothing.
+// top_k and top_p each keep the tokens whose sort key is over some threshold. Histograms find it a
+// digit at a time, so nothing is sorted. Weights are integers, so the order in which atomics add
+// them changes nothing.
 #pragma once
 
 #include <cstdint>
@@ -103,7 +103,7 @@ class Candidates {
 
   __device__ uint64_t WeightOf(float score, TokenId token) const {
     const float weight = __expf((score - max_score_) * inverse_temperature_);
-    const bool kept = weight >= min_p_ && StandingOf(score, token) >= floor_;
+    const bool kept = weight >= min_p_ && SortKeyOf(score, token) >= floor_;
     return kept ? static_cast<uint64_t>(weight * kFullWeight) : 0;
   }
 
@@ -129,24 +129,24 @@ class Candidates {
     return histogram;
   }
 
-  // The highest standing from which size_of(score, token) adds up to `goal`.
+  // The highest sort key from which size_of(score, token) adds up to `goal`.
   template <typename SizeOf>
-  __device__ Standing FindFloor(uint64_t goal, const SizeOf& size_of) const {
-    static_assert(kStandingBits % Histogram::kDigitBits == 0);
+  __device__ SortKey FindFloor(uint64_t goal, const SizeOf& size_of) const {
+    static_assert(kSortKeyBits % Histogram::kDigitBits == 0);
     constexpr int kLastBin = Histogram::kBins - 1;
     Histogram& histogram = SharedHistogram();
-    Standing known = 0;  // The floor's leading digits.
-    unsigned unknown_bits = kStandingBits;
+    SortKey known = 0;  // The floor's leading digits.
+    unsigned unknown_bits = kSortKeyBits;
     for (bool done = false; !done;) {
       histogram.Clear();
       __syncthreads();
-      // Most scores are then passed over in two comparisons. A bound that is NaN passes over none.
+      // Most scores are then skipped after two comparisons. A bound that is NaN skips none.
       const float lowest = ScoreOf(known << unknown_bits);
       const float highest = ScoreOf(((known + 1) << unknown_bits) - 1);
       unknown_bits -= Histogram::kDigitBits;
       row_.ForOwn([&](float score, TokenId token) {
         if (score < lowest || score > highest) return;
-        const Standing digits = StandingOf(score, token) >> unknown_bits;
+        const SortKey digits = SortKeyOf(score, token) >> unknown_bits;
         if (digits >> Histogram::kDigitBits != known) return;
         histogram.Add(static_cast<int>(digits % Histogram::kBins), size_of(score, token));
       });
@@ -167,11 +167,11 @@ class Candidates {
   float max_score_;
   float inverse_temperature_;
   float min_p_;
-  Standing floor_ = 0;
+  SortKey floor_ = 0;
 };
 
 // Applies the temperature, min_p, top_k and top_p. `best` has a finite score, and none is NaN.
-__device__ inline TokenId Draw(const ScoreRowView& row, Standing best, const SamplingRules& rules,
+__device__ inline TokenId Draw(const ScoreRowView& row, SortKey best, const SamplingRules& rules,
                                double uniform) {
   if (rules.temperature < kMinTemperature || rules.top_k == 1 || rules.top_p <= 0) {
     return TokenOf(best);

@@ -10,13 +10,12 @@ namespace {
 
 constexpr float kBanned = -kInfinity;
 
-// Fills in `out`, but for its chosen token.
+// Fills in `out`, except for its chosen token.
 __device__ Summary SummarizeInto(const ScoreRowView& logits, int num_top, RowLogprobs& out) {
   const Summary summary = Summarize(logits);
   if (Thread() == 0) out.finite = summary.finite;
-  ForTop(logits, summary, num_top, [&](int i, Standing standing) {
-    out.top[i] = summary.Logprob(TokenOf(standing), ScoreOf(standing));
-  });
+  ForTop(logits, summary, num_top,
+         [&](int i, SortKey key) { out.top[i] = summary.Logprob(TokenOf(key), ScoreOf(key)); });
   return summary;
 }
 
@@ -103,7 +102,7 @@ __global__ __launch_bounds__(kMaxThreads) void SampleRows(const Logits logits,
   TokenId token = TokenOf(summary.best);
   if (summary.finite) {
     ScoreRowView scores = own;
-    Standing best = summary.best;
+    SortKey best = summary.best;
     if (row.rules.has_penalties() || !row.logit_bias.empty() || !row.banned_tokens.empty()) {
       float* adjusted = scratch + (ptrdiff_t{BlockX()} * logits.tile.cols);
       Adjust(own, row, pool_tokens, adjusted);

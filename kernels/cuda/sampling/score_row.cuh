@@ -8,26 +8,26 @@
 
 namespace cistern::cuda {
 
-// A score and its token in one integer: the larger is the better, and among equal scores the lower
-// id. No two tokens have the same, and none has zero.
-using Standing = uint64_t;
+// A score and its token in one integer: a higher score gives a larger key, and so does a lower id
+// among equal scores. Keys are distinct and never zero.
+using SortKey = uint64_t;
 inline constexpr unsigned kTokenBits = 23;
-inline constexpr unsigned kStandingBits = 32 + kTokenBits;
+inline constexpr unsigned kSortKeyBits = 32 + kTokenBits;
 inline constexpr uint32_t kTokenMask = (1U << kTokenBits) - 1;
 inline constexpr uint32_t kSignBit = 1U << 31U;
 
-__device__ inline Standing StandingOf(float score, TokenId token) {
+__device__ inline SortKey SortKeyOf(float score, TokenId token) {
   const uint32_t bits = __float_as_uint(score == 0 ? 0 : score);  // Both zeros are one score.
   const uint32_t ordered = (bits & kSignBit) != 0 ? ~bits : bits | kSignBit;
-  return (Standing{ordered} << kTokenBits) | (kTokenMask - token);
+  return (SortKey{ordered} << kTokenBits) | (kTokenMask - token);
 }
 
-__device__ inline TokenId TokenOf(Standing standing) {
-  return static_cast<TokenId>(kTokenMask - (standing & kTokenMask));
+__device__ inline TokenId TokenOf(SortKey key) {
+  return static_cast<TokenId>(kTokenMask - (key & kTokenMask));
 }
 
-__device__ inline float ScoreOf(Standing standing) {
-  const auto ordered = static_cast<uint32_t>(standing >> kTokenBits);
+__device__ inline float ScoreOf(SortKey key) {
+  const auto ordered = static_cast<uint32_t>(key >> kTokenBits);
   return __uint_as_float((ordered & kSignBit) != 0 ? ordered & ~kSignBit : ~ordered);
 }
 
@@ -67,23 +67,24 @@ struct ScoreRowView {
     }
   }
 
-  __device__ Standing BestOwn() const {
-    Standing best = 0;
-    ForOwn([&](float score, TokenId token) { best = Larger()(best, StandingOf(score, token)); });
+  __device__ SortKey BestOwn() const {
+    SortKey best = 0;
+    ForOwn([&](float score, TokenId token) { best = Larger()(best, SortKeyOf(score, token)); });
     return best;
   }
 
   __device__ static int OwnerOf(TokenId token) { return token / kRun % NumThreads(); }
 
-  // The best that the owner of `taken` has after that. The whole block looks, so it is one load.
-  __device__ Standing NextOfOwner(Standing taken) const {
+  // The next best key of the thread that owns `taken`. The whole block searches, so each thread
+  // makes one load.
+  __device__ SortKey NextOfOwner(SortKey taken) const {
     const int owner = OwnerOf(TokenOf(taken));
-    Standing best = 0;
+    SortKey best = 0;
     for (int i = Thread();; i += NumThreads()) {
       const TokenId token = (((i / kRun * NumThreads()) + owner) * kRun) + (i % kRun);
       if (token >= vocab_size) break;
-      const Standing standing = StandingOf(scores[token], token);
-      if (standing < taken) best = Larger()(best, standing);
+      const SortKey key = SortKeyOf(scores[token], token);
+      if (key < taken) best = Larger()(best, key);
     }
     return BlockReduce(best, Larger());
   }

@@ -14,17 +14,17 @@ struct Summary {
   }
 
   bool finite = false;
-  Standing best = 0;
-  Standing best_own = 0;  // Of this thread's tokens.
-  float sum = 0;          // Of e^(logit - the best).
+  SortKey best = 0;
+  SortKey best_own = 0;  // Of this thread's tokens.
+  float sum = 0;         // Of e^(logit - the best).
 };
 
 __device__ inline Summary Summarize(const ScoreRowView& logits) {
   bool finite = true;
-  Standing best_own = 0;
+  SortKey best_own = 0;
   logits.ForOwn([&](float logit, TokenId token) {
     finite = finite && isfinite(logit);
-    best_own = Larger()(best_own, StandingOf(logit, token));
+    best_own = Larger()(best_own, SortKeyOf(logit, token));
   });
   Summary summary{.finite = __syncthreads_and(finite ? 1 : 0) != 0,
                   .best = BlockReduce(best_own, Larger()),
@@ -36,14 +36,14 @@ __device__ inline Summary Summarize(const ScoreRowView& logits) {
   return summary;
 }
 
-// Calls visit(i, standing) on one thread for each of the `count` best, which must exist.
+// Calls visit(i, sort key) on one thread for each of the `count` best, which must exist.
 template <typename Visit>
 __device__ void ForTop(const ScoreRowView& logits, const Summary& summary, int count,
                        const Visit& visit) {
-  Standing best_own = summary.best_own;
+  SortKey best_own = summary.best_own;
   for (int i = 0; i < count; ++i) {
-    const Standing taken = BlockReduce(best_own, Larger());
-    const Standing next = logits.NextOfOwner(taken);
+    const SortKey taken = BlockReduce(best_own, Larger());
+    const SortKey next = logits.NextOfOwner(taken);
     if (Thread() == ScoreRowView::OwnerOf(TokenOf(taken))) {
       visit(i, taken);
       best_own = next;
