@@ -19,8 +19,8 @@ set_target_properties(cistern_hopper_kernels PROPERTIES CUDA_ARCHITECTURES OFF)
 target_compile_options(cistern_hopper_kernels PRIVATE -gencode=arch=compute_90a,code=sm_90a)
 
 cistern_library(cistern_cuda_backend
-  SOURCES calls.cc cuda_arena.cc cuda_backend.cc gpu.cc library_memory.cc probe.cc staging.cc
-          step_queue.cc attention/attention.cc attention/attention_check.cc
+  SOURCES calls.cc cuda_arena.cc cuda_backend.cc gpu.cc gpu_setup.cc library_memory.cc probe.cc
+          staging.cc step_queue.cc attention/attention.cc attention/attention_check.cc
           attention/context_cuts.cc matmul/matmul.cc matmul/multiplier.cc
           $<TARGET_OBJECTS:cistern_cuda_kernels> $<TARGET_OBJECTS:cistern_hopper_kernels>
   DEPS absl::function_ref cistern_model_spec CUDA::cublasLt CUDA::cudart ${CMAKE_DL_LIBS})

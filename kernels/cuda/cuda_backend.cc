@@ -1,44 +1,21 @@
 #include "kernels/cuda/cuda_backend.h"
 
-#include <fmt/ranges.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <atomic>
 #include <functional>
-#include <string>
+#include <string_view>
 #include <thread>
 #include <utility>
-#include <vector>
 
 #include "common/model/buffer_sizes.h"
-#include "common/os/system_limits.h"
-#include "kernels/cuda/attention/attention_check.h"
-#include "kernels/cuda/gpu.h"
+#include "kernels/cuda/gpu_setup.h"
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/library_memory.h"
-#include "kernels/cuda/matmul/multiplier.h"
 #include "kernels/cuda/ranks/rehearsal_collectives.h"
-#include "kernels/cuda/step_queue.h"
 
 namespace cistern {
 namespace cuda {
 namespace {
-
-struct Parts {
-  int ordinal = 0;
-  Gpu gpu;
-  int head_size = 0;
-  MemoryUse use_before;  // As in the probe, whose figures the plan has.
-  Capacity capacity;
-  Peers peers;
-  StepQueue queue;
-  Multiplier multiplier;
-  bool best_matmul_works = true;
-  AttentionKernels attention = AttentionKernels::kPlain;
-  float* attention_partials = nullptr;
-  float* sampling_scratch = nullptr;
-};
 
 Tensor LogitsIn(std::span<float> tile, int rows, int num_tokens) {
   return {std::as_writable_bytes(tile).data(), DType::kF32, rows,
@@ -56,50 +33,25 @@ void ForEachRun(Tensor x, int run_rows, const Use& use) {
 // Kernels read the BatchPlan that Run made of the batch, so ops have no use for the batch itself.
 class CudaBackend final : public Backend {
  public:
-  explicit CudaBackend(Parts parts) : parts_(std::move(parts)) {}
+  explicit CudaBackend(GpuSetup setup) : setup_(std::move(setup)) {}
 
   absl::Status OpenCommunicator() {
     ASSIGN_OR_RETURN(
         communicator_,
-        MakeNcclCommunicator({.ordinal = parts_.ordinal,
+        MakeNcclCommunicator({.ordinal = setup_.ordinal,
                               .rank = peers().rank,
                               .num_ranks = peers().num_ranks,
                               .stream = stream(),
-                              .use_graphs = parts_.capacity.cuda.use_graphs,
-                              .destroy_graphs = [this] { parts_.queue.DestroyGraphs(); }}));
+                              .use_graphs = setup_.capacity.cuda.use_graphs,
+                              .destroy_graphs = [this] { setup_.queue.DestroyGraphs(); }}));
     return absl::OkStatus();
   }
 
-  BackendReport Describe() const override {
-    const Capacity& capacity = parts_.capacity;
-    std::vector<std::string> warnings = libraries_.warnings;
-    if (parts_.attention == AttentionKernels::kPlain) {
-      warnings.emplace_back(
-          "tensor-core attention gave wrong results on this GPU, so a far slower plain kernel runs "
-          "in its place");
-    } else if (parts_.attention != BestAttentionFor(parts_.gpu)) {
-      warnings.emplace_back(
-          "Hopper's attention kernel gave wrong results on this GPU, so the slower portable one "
-          "runs in its place");
-    }
-    if (!parts_.best_matmul_works) {
-      warnings.emplace_back(
-          "Hopper's matmul kernel gave wrong results on this GPU, so slower ones run in its place");
-    }
-    return {.description = fmt::format("CUDA, {}, {}, {} attention, {}{}", parts_.gpu.name,
-                                       NameOf(capacity.activation_dtype),
-                                       NameOf(parts_.attention, parts_.head_size),
-                                       capacity.cuda.use_graphs ? "graphs" : "no graphs",
-                                       capacity.cuda.batch_invariant ? ", batch-invariant" : ""),
-            .warning = fmt::format("{}", fmt::join(warnings, "; ")),
-            .memory = fmt::format("CUDA's libraries took {} MiB on the GPU and {} MiB on the host",
-                                  CeilDiv(libraries_.gpu_bytes, kMiB),
-                                  CeilDiv(libraries_.host_bytes, kMiB))};
-  }
+  BackendReport Describe() const override { return ReportOf(setup_, libraries_); }
 
   Communicator* communicator() override { return communicator_.get(); }
 
-  std::span<std::byte> LoadBuffer() override { return parts_.queue.pinned(); }
+  std::span<std::byte> LoadBuffer() override { return setup_.queue.pinned(); }
 
   // Filling the pinned buffer takes far longer than starting a thread. A second thread saves more
   // time than hashing the weights costs.
@@ -131,8 +83,8 @@ class CudaBackend final : public Backend {
     UseCollectives(&stand_in);
     const auto launch = std::bind_front(&CudaBackend::Launch, this, ops);
     const absl::Status status = OnDevice([&] {
-      RETURN_IF_ERROR(parts_.queue.Rehearse(launch));
-      return parts_.multiplier.Freeze(stream());
+      RETURN_IF_ERROR(setup_.queue.Rehearse(launch));
+      return setup_.multiplier.Freeze(stream());
     });
     UseCollectives(communicator_.get());
     return status;
@@ -142,8 +94,8 @@ class CudaBackend final : public Backend {
     const auto launch = std::bind_front(&CudaBackend::Launch, this, ops);
     return OnDevice([&] {
       RETURN_IF_ERROR(Prepare(ops));
-      if (!peers().alone()) RETURN_IF_ERROR(parts_.queue.Rehearse(launch));
-      RETURN_IF_ERROR(parts_.queue.RecordGraphs(launch));
+      if (!peers().alone()) RETURN_IF_ERROR(setup_.queue.Rehearse(launch));
+      RETURN_IF_ERROR(setup_.queue.RecordGraphs(launch));
       if (communicator_ != nullptr) communicator_->Freeze();
       // Measure only the first time: later, the process grows for other reasons too.
       return std::exchange(is_warm_, true) ? absl::OkStatus() : MeasureLibraries();
@@ -152,7 +104,7 @@ class CudaBackend final : public Backend {
 
   absl::Status Run(const StepViews& step, Ops ops) override {
     const auto launch = std::bind_front(&CudaBackend::Launch, this, ops);
-    return OnDevice([&] { return parts_.queue.Run(step, launch); });
+    return OnDevice([&] { return setup_.queue.Run(step, launch); });
   }
 
   void Embed(const Matrix& table, std::span<const TokenId> tokens, float scale,
@@ -187,13 +139,13 @@ class CudaBackend final : public Backend {
 
   void MatMul(Tensor x, const Matrix& weight, std::span<const float> bias, Tensor out) override {
     status_.Update(
-        parts_.multiplier.Run(stream(), x, weight, bias.empty() ? nullptr : bias.data(), out));
+        setup_.multiplier.Run(stream(), x, weight, bias.empty() ? nullptr : bias.data(), out));
   }
 
   void SumOverRanks(Tensor x) override {
     if (peers().alone() || !status_.ok()) return;
     // The sum of two terms is the same in either order.
-    if (!parts_.capacity.cuda.batch_invariant || peers().num_ranks == 2) {
+    if (!setup_.capacity.cuda.batch_invariant || peers().num_ranks == 2) {
       status_ = collectives_->AllReduce(x);
       return;
     }
@@ -226,9 +178,9 @@ class CudaBackend final : public Backend {
 
   void Attention(Batch /*batch*/, Tensor qkv, const KvLayer& kv, const AttentionRules& rules,
                  Tensor out) override {
-    cuda::Attention(stream(), parts_.attention,
-                    {plan_, qkv, kv, rules, parts_.capacity.cuda.batch_invariant,
-                     parts_.attention_partials, out});
+    cuda::Attention(stream(), setup_.attention,
+                    {plan_, qkv, kv, rules, setup_.capacity.cuda.batch_invariant,
+                     setup_.attention_partials, out});
     CheckLaunch("launching Attention");
   }
 
@@ -236,7 +188,7 @@ class CudaBackend final : public Backend {
              std::span<RowLogprobs> out) override {
     const TokenRange own = TokensOfRank(head, peers().rank);
     // The launches of many tiles could fill the stream behind a collective that never ends.
-    if (!peers().alone() && status_.ok() && x.rows > CudaLogitsTileRows(parts_.capacity)) {
+    if (!peers().alone() && status_.ok() && x.rows > CudaLogitsTileRows(setup_.capacity)) {
       status_ = collectives_->Wait();
     }
     ForEachTile(x, [&](Tensor some, int first) {
@@ -263,20 +215,20 @@ class CudaBackend final : public Backend {
     ForEachTile(x, [&](Tensor some, int first) {
       const Tensor logits = LogitsIn(tile, some.rows, VocabSizeOf(head));
       ComputeWholeLogits(some, head, logits);
-      ForEachRun(logits, CudaDrawRows(parts_.capacity), [&](Tensor drawn, int offset) {
+      ForEachRun(logits, CudaDrawRows(setup_.capacity), [&](Tensor drawn, int offset) {
         cuda::Sample(stream(), {drawn, VocabSizeOf(head)}, &rows[first + offset],
-                     pool_tokens.data(), parts_.sampling_scratch, &out[first + offset]);
+                     pool_tokens.data(), setup_.sampling_scratch, &out[first + offset]);
         CheckLaunch("launching Sample");
       });
     });
   }
 
  private:
-  const Peers& peers() const { return parts_.peers; }
-  cudaStream_t stream() const { return parts_.queue.stream(); }
+  const Peers& peers() const { return setup_.peers; }
+  cudaStream_t stream() const { return setup_.queue.stream(); }
 
   // CUDA's current device is set for each thread, and calls may come on any thread.
-  absl::Status UseDevice() const { return Check(cudaSetDevice(parts_.ordinal), "opening the GPU"); }
+  absl::Status UseDevice() const { return Check(cudaSetDevice(setup_.ordinal), "opening the GPU"); }
 
   // The failure from a lost peer is cleared, since the next epoch reconnects. Any other is
   // permanent.
@@ -296,7 +248,7 @@ class CudaBackend final : public Backend {
 
   void UseCollectives(Collectives* collectives) {
     collectives_ = collectives;
-    parts_.queue.WaitThrough(collectives);
+    setup_.queue.WaitThrough(collectives);
   }
 
   void CheckLaunch(std::string_view what) { status_.Update(Check(cudaGetLastError(), what)); }
@@ -311,7 +263,7 @@ class CudaBackend final : public Backend {
 
   template <typename Use>
   void ForEachTile(Tensor x, const Use& use) {
-    ForEachRun(x, CudaLogitsTileRows(parts_.capacity), use);
+    ForEachRun(x, CudaLogitsTileRows(setup_.capacity), use);
   }
 
   // Computes the logits of this rank's tokens only.
@@ -344,14 +296,14 @@ class CudaBackend final : public Backend {
   }
 
   absl::Status MeasureLibraries() {
-    ASSIGN_OR_RETURN(const MemoryUse use, MeasureMemoryUse(parts_.gpu));
+    ASSIGN_OR_RETURN(const MemoryUse use, MeasureMemoryUse(setup_.gpu));
     ASSIGN_OR_RETURN(libraries_,
-                     CheckGrowth(parts_.use_before, use, std::ssize(parts_.queue.pinned()),
-                                 parts_.capacity.cuda));
+                     CheckGrowth(setup_.use_before, use, std::ssize(setup_.queue.pinned()),
+                                 setup_.capacity.cuda));
     return absl::OkStatus();
   }
 
-  Parts parts_;
+  GpuSetup setup_;
   std::unique_ptr<StreamCommunicator> communicator_;
   Collectives* collectives_ = nullptr;  // The communicator's, except in Prepare.
   bool is_prepared_ = false;
@@ -361,41 +313,6 @@ class CudaBackend final : public Backend {
   absl::Status status_;  // The first failure.
 };
 
-absl::StatusOr<std::unique_ptr<Backend>> Open(int ordinal, const ModelSpec& spec,
-                                              const Capacity& capacity,
-                                              std::span<std::byte> scratch, const Peers& peers) {
-  const CudaScratchLayout layout = LayOutCudaScratch(spec, capacity);
-  const std::span<std::byte> workspace = layout.workspace.In(scratch);
-  Parts parts = {.ordinal = ordinal,
-                 .head_size = spec.head_size,
-                 .capacity = capacity,
-                 .peers = peers,
-                 .attention_partials = layout.workspace.In<float>(scratch).data(),
-                 .sampling_scratch = layout.scores.In<float>(scratch).data()};
-  ASSIGN_OR_RETURN(parts.gpu, OpenGpu(ordinal));
-  ASSIGN_OR_RETURN(parts.use_before, MeasureMemoryUse(parts.gpu));
-  ASSIGN_OR_RETURN(parts.multiplier, Multiplier::Open(workspace, capacity.cuda.batch_invariant));
-  // The probe measured host memory after starting cuBLAS, so do the same.
-  parts.use_before.host_bytes = ResidentBytes(getpid());
-  ASSIGN_OR_RETURN(parts.queue, StepQueue::Open(capacity, layout, scratch));
-  ASSIGN_OR_RETURN(
-      parts.attention,
-      ChooseAttention(parts.queue.stream(), BestAttentionFor(parts.gpu), capacity.kv_format, spec,
-                      {parts.queue.pinned(), workspace.data()}));
-  if (parts.attention != AttentionKernels::kPlain && !capacity.cuda.batch_invariant) {
-    ASSIGN_OR_RETURN(parts.best_matmul_works, parts.multiplier.UseOwnKernels(
-                                                  parts.queue.stream(), parts.gpu,
-                                                  capacity.activation_dtype, parts.queue.pinned()));
-  }
-  // Cutting a context changes the bits, so a batch-invariant back end never does.
-  const int64_t partials_bytes = capacity.cuda.batch_invariant ? 0 : layout.workspace.bytes;
-  parts.queue.CutContextsBy(
-      CutRulesFor(parts.attention, spec, parts.gpu.num_multiprocessors, partials_bytes));
-  auto backend = std::make_unique<CudaBackend>(std::move(parts));
-  if (!peers.alone()) RETURN_IF_ERROR(backend->OpenCommunicator());
-  return backend;
-}
-
 }  // namespace
 }  // namespace cuda
 
@@ -403,7 +320,10 @@ absl::StatusOr<std::unique_ptr<Backend>> MakeCudaBackend(int ordinal, const Mode
                                                          const Capacity& capacity,
                                                          std::span<std::byte> scratch,
                                                          const Peers& peers) {
-  return cuda::Open(ordinal, spec, capacity, scratch, peers);
+  ASSIGN_OR_RETURN(cuda::GpuSetup setup, cuda::SetUpGpu(ordinal, spec, capacity, scratch, peers));
+  auto backend = std::make_unique<cuda::CudaBackend>(std::move(setup));
+  if (!peers.alone()) RETURN_IF_ERROR(backend->OpenCommunicator());
+  return backend;
 }
 
 }  // namespace cistern

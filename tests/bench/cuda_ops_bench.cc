@@ -106,7 +106,8 @@ class Bench {
       : sizes_(sizes), filters_(std::move(filters)) {
     Must(PrepareAttention(attention_, DType::kBf16));
     std::vector<std::byte> host(kMiB);
-    CISTERN_CHECK(Must(multiplier_.UseOwnKernels(stream(), gpu_, DType::kBf16, host)));
+    Must(multiplier_.UseOwnKernels(stream(), gpu_, DType::kBf16, host));
+    CISTERN_CHECK(!multiplier_.rejected_hopper());
   }
 
   void Ceilings() {

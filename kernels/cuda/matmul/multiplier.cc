@@ -12,8 +12,8 @@
 namespace cistern::cuda {
 namespace {
 
-// The numbers are small integers, so the host's sums are the same to the bit. On two blocks, the
-// middle one of three tiles is shared, and each block goes round its ring.
+// The numbers are small integers, so the host's sums are the same to the bit. The product runs on
+// two blocks, so that the middle one of three tiles is shared and each block wraps around its ring.
 template <typename T>
 absl::StatusOr<bool> MultipliesExactly(cudaStream_t stream, HopperMatMul kernel, DType dtype,
                                        int rows, const Mirror& scratch) {
@@ -70,10 +70,10 @@ absl::StatusOr<Multiplier> Multiplier::Open(std::span<std::byte> workspace, bool
   return multiplier;
 }
 
-absl::StatusOr<bool> Multiplier::UseOwnKernels(cudaStream_t stream, const Gpu& gpu, DType dtype,
-                                               std::span<std::byte> pinned) {
+absl::Status Multiplier::UseOwnKernels(cudaStream_t stream, const Gpu& gpu, DType dtype,
+                                       std::span<std::byte> pinned) {
   uses_own_kernels_ = true;
-  if (!gpu.is_hopper()) return true;
+  if (!gpu.is_hopper()) return absl::OkStatus();
 
   HopperMatMul kernel = {.num_multiprocessors = gpu.num_multiprocessors,
                          .partials = reinterpret_cast<float*>(workspace_.data())};
@@ -83,10 +83,11 @@ absl::StatusOr<bool> Multiplier::UseOwnKernels(cudaStream_t stream, const Gpu& g
   for (const int rows : kHopperRowCounts) {
     ASSIGN_OR_RETURN(const bool exact,
                      check(stream, kernel, dtype, rows - 3, {pinned, workspace_.data()}));
-    if (!exact) return false;
+    rejected_hopper_ = !exact;
+    if (rejected_hopper_) return absl::OkStatus();
   }
   hopper_ = kernel;
-  return true;
+  return absl::OkStatus();
 }
 
 absl::Status Multiplier::Run(cudaStream_t stream, Tensor x, const Matrix& matrix, const float* bias,

@@ -18,9 +18,12 @@ class Multiplier {
 
   // Sends products of few rows to Cistern's kernels, which add in another order than cuBLAS's.
   // Hopper's is first tried on a small product, which overwrites the workspace and a MiB of
-  // `pinned`. Returns false if the GPU has that kernel but it was wrong, and so is not used.
-  absl::StatusOr<bool> UseOwnKernels(cudaStream_t stream, const Gpu& gpu, DType dtype,
-                                     std::span<std::byte> pinned);
+  // `pinned`.
+  absl::Status UseOwnKernels(cudaStream_t stream, const Gpu& gpu, DType dtype,
+                             std::span<std::byte> pinned);
+
+  // Whether UseOwnKernels tried Hopper's kernel and got wrong results, so that it is not used.
+  bool rejected_hopper() const { return rejected_hopper_; }
 
   // As MatMuls::Run, and adds `bias` unless that is null.
   absl::Status Run(cudaStream_t stream, Tensor x, const Matrix& matrix, const float* bias,
@@ -32,6 +35,7 @@ class Multiplier {
   MatMuls cublas_;
   std::span<std::byte> workspace_;
   bool uses_own_kernels_ = false;
+  bool rejected_hopper_ = false;
   std::optional<HopperMatMul> hopper_;
 };
 
