@@ -15,19 +15,20 @@ constexpr const char* kOriginalContext = "original_max_position_embeddings";
 void ReadLlama3(const ConfigReader& settings, RopeSpec& rope) {
   rope.scaling = RopeScaling::kLlama3;
   rope.factor = settings.PositiveNumber("factor");
-  rope.few_turns = settings.PositiveNumber("low_freq_factor");
-  rope.many_turns = settings.PositiveNumber("high_freq_factor");
-  if (rope.many_turns <= rope.few_turns) {
+  rope.few_rotations = settings.PositiveNumber("low_freq_factor");
+  rope.many_rotations = settings.PositiveNumber("high_freq_factor");
+  if (rope.many_rotations <= rope.few_rotations) {
     settings.Refuse("high_freq_factor", "must be greater than low_freq_factor");
   }
 }
 
 void ReadYarn(const ConfigReader& settings, RopeSpec& rope) {
   rope.scaling = RopeScaling::kYarn;
-  rope.few_turns = settings.PositiveNumber("beta_slow", 1);
-  rope.many_turns = settings.PositiveNumber("beta_fast", 32);
+  rope.few_rotations = settings.PositiveNumber("beta_slow", 1);
+  rope.many_rotations = settings.PositiveNumber("beta_fast", 32);
   rope.blend_whole_pairs = settings.Flag("truncate", true);
-  if (rope.many_turns < rope.few_turns) settings.Refuse("beta_fast", "must be at least beta_slow");
+  if (rope.many_rotations < rope.few_rotations)
+    settings.Refuse("beta_fast", "must be at least beta_slow");
   if (rope.theta <= 1) settings.Refuse("rope_theta", "must be greater than 1");
 
   const auto growth = [&](double rate) {
@@ -53,14 +54,14 @@ void ReadLongRope(const ConfigReader& settings, RopeSpec& rope) {
       static_cast<float>(settings.PositiveNumber("attention_factor", std::sqrt(1 + stretch)));
 }
 
-int ReadTurningSize(const ConfigReader& config, const ConfigReader& settings, int head_size) {
+int ReadRotatedSize(const ConfigReader& config, const ConfigReader& settings, int head_size) {
   constexpr const char* kField = "partial_rotary_factor";
-  const ConfigReader& place = settings.Has(kField) ? settings : config;
-  const double share = place.PositiveNumber(kField, 1);
+  const ConfigReader& holder = settings.Has(kField) ? settings : config;
+  const double share = holder.PositiveNumber(kField, 1);
   const int size = static_cast<int>(head_size * std::min(share, 1.0));
   if (share > 1 || size == 0 || size % 2 != 0) {
-    place.Refuse(kField,
-                 fmt::format("must leave an even number of a head's {} elements", head_size));
+    holder.Refuse(kField,
+                  fmt::format("must leave an even number of a head's {} elements", head_size));
   }
   return size;
 }
@@ -68,24 +69,25 @@ int ReadTurningSize(const ConfigReader& config, const ConfigReader& settings, in
 float ScaleAsLlama3(const RopeSpec& rope, float frequency) {
   const auto factor = static_cast<float>(rope.factor);
   const float wavelength = (1 / frequency) * static_cast<float>(2 * std::numbers::pi);
-  if (wavelength < static_cast<float>(rope.original_context / rope.many_turns)) return frequency;
-  if (wavelength > static_cast<float>(rope.original_context / rope.few_turns)) {
+  if (wavelength < static_cast<float>(rope.original_context / rope.many_rotations))
+    return frequency;
+  if (wavelength > static_cast<float>(rope.original_context / rope.few_rotations)) {
     return frequency / factor;
   }
-  const float turns = (1 / wavelength) * static_cast<float>(rope.original_context);
-  const float kept = (turns - static_cast<float>(rope.few_turns)) /
-                     static_cast<float>(rope.many_turns - rope.few_turns);
+  const float rotations = (1 / wavelength) * static_cast<float>(rope.original_context);
+  const float kept = (rotations - static_cast<float>(rope.few_rotations)) /
+                     static_cast<float>(rope.many_rotations - rope.few_rotations);
   return ((1 - kept) * frequency / factor) + (kept * frequency);
 }
 
 // How much of its own frequency a pair keeps, from 0 to 1.
 float ShareKeptByYarn(const RopeSpec& rope, int pair) {
-  const auto pair_that_makes = [&](double turns) {
-    return rope.size * std::log(rope.original_context / (turns * 2 * std::numbers::pi)) /
+  const auto pair_that_makes = [&](double rotations) {
+    return rope.size * std::log(rope.original_context / (rotations * 2 * std::numbers::pi)) /
            (2 * std::log(rope.theta));
   };
-  double first = pair_that_makes(rope.many_turns);
-  double last = pair_that_makes(rope.few_turns);
+  double first = pair_that_makes(rope.many_rotations);
+  double last = pair_that_makes(rope.few_rotations);
   first = std::max(rope.blend_whole_pairs ? std::floor(first) : first, 0.0);
   last = std::min(rope.blend_whole_pairs ? std::ceil(last) : last, rope.size - 1.0);
   const auto width = static_cast<float>(first == last ? 0.001 : last - first);
@@ -120,7 +122,7 @@ float FrequencyOf(const RopeSpec& rope, int pair, int max_model_len) {
 
 RopeSpec ReadRopeSpec(const ConfigReader& config, const ConfigReader& settings, int head_size,
                       int max_position_embeddings, double theta) {
-  RopeSpec rope{.size = ReadTurningSize(config, settings, head_size),
+  RopeSpec rope{.size = ReadRotatedSize(config, settings, head_size),
                 .theta = settings.PositiveNumber("rope_theta", theta)};
   const std::string type =
       settings.OneOf(settings.Has("rope_type") ? "rope_type" : "type",

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <vector>
 
 #include "common/model/buffer_sizes.h"
 
@@ -22,7 +23,7 @@ Range PartOf(int total, int part, int num_parts) {
   return {(part * least) + std::min(part, spare), least + (part < spare ? 1 : 0)};
 }
 
-// A rank's range of each dimension.
+// A rank's range of each dimension, in one layer.
 struct Slices {
   Range Of(ShardUnit unit) const {
     if (unit == ShardUnit::kTokens) return tokens;
@@ -38,7 +39,7 @@ struct Slices {
   bool kv_head_is_copy = false;  // An earlier rank has it too.
 };
 
-void SliceHeads(const ModelSpec& spec, int rank, int num_ranks, Slices& slices) {
+void SliceHeads(const AttentionSpec& spec, int rank, int num_ranks, Slices& slices) {
   const int group_size = spec.num_heads / spec.num_kv_heads;
   if (num_ranks <= spec.num_kv_heads) {
     slices.kv_heads = PartOf(spec.num_kv_heads, rank, num_ranks);
@@ -56,14 +57,15 @@ void SliceHeads(const ModelSpec& spec, int rank, int num_ranks, Slices& slices) 
   }
 }
 
-Slices SlicesOf(const ModelSpec& spec, int rank, int num_ranks) {
+Slices SlicesOf(const ModelSpec& spec, const LayerSpec& layer, int rank, int num_ranks) {
   const int share = VocabularyShare(spec.vocab_size, num_ranks);
   Slices slices = {.tokens = {rank * share, std::min(share, spec.vocab_size - (rank * share))},
-                   .head_size = spec.head_size};
-  SliceHeads(spec, rank, num_ranks, slices);
+                   .head_size = layer.mixer.head_size};
+  SliceHeads(layer.mixer, rank, num_ranks, slices);
 
-  const int run = MlpColumnRun(spec, num_ranks);
-  slices.mlp_columns = PartOf(spec.intermediate_size / run, rank, num_ranks).Times(run);
+  const MlpSpec& mlp = layer.feed_forward;
+  const int run = MlpColumnRun(mlp, num_ranks);
+  slices.mlp_columns = PartOf(mlp.intermediate_size / run, rank, num_ranks).Times(run);
   return slices;
 }
 
@@ -102,8 +104,11 @@ absl::Status CheckDivides(const ModelSpec& spec, int num_ranks) {
   const auto too_few = [num_ranks](int count, std::string_view what) {
     return Invalid("the model's {} {} are too few for {} ranks", count, what, num_ranks);
   };
-  if (num_ranks > spec.num_heads) return too_few(spec.num_heads, "attention heads");
-  if (num_ranks > spec.intermediate_size) return too_few(spec.intermediate_size, "MLP columns");
+  for (const LayerSpec& layer : spec.layers) {
+    const int num_columns = layer.feed_forward.intermediate_size;
+    if (num_ranks > layer.mixer.num_heads) return too_few(layer.mixer.num_heads, "attention heads");
+    if (num_ranks > num_columns) return too_few(num_columns, "MLP columns");
+  }
   if ((num_ranks - 1) * VocabularyShare(spec.vocab_size, num_ranks) >= spec.vocab_size) {
     return too_few(spec.vocab_size, "tokens");
   }
@@ -117,20 +122,24 @@ absl::StatusOr<ModelLayout> ShardOf(const ModelLayout& model, int rank, int num_
   if (num_ranks == 1) return model;
   RETURN_IF_ERROR(CheckDivides(model.spec, num_ranks));
 
-  const Slices slices = SlicesOf(model.spec, rank, num_ranks);
   ModelLayout shard = {.spec = model.spec, .files = model.files};
-  shard.spec.num_heads = slices.query_heads.count;
-  shard.spec.num_kv_heads = slices.kv_heads.count;
-  shard.spec.intermediate_size = slices.mlp_columns.count;
+  std::vector<Slices> slices;  // By layer. A weight outside the layers uses the first's tokens.
+  for (LayerSpec& layer : shard.spec.layers) {
+    const Slices& own = slices.emplace_back(SlicesOf(model.spec, layer, rank, num_ranks));
+    layer.mixer.num_heads = own.query_heads.count;
+    layer.mixer.num_kv_heads = own.kv_heads.count;
+    layer.feed_forward.intermediate_size = own.mlp_columns.count;
+  }
   if (!model.spec.alibi_slopes.empty()) {
-    const auto first = model.spec.alibi_slopes.begin() + slices.query_heads.first;
-    shard.spec.alibi_slopes.assign(first, first + slices.query_heads.count);
+    const Range heads = slices.front().query_heads;
+    const auto first = model.spec.alibi_slopes.begin() + heads.first;
+    shard.spec.alibi_slopes.assign(first, first + heads.count);
   }
   for (Weight weight : model.weights) {
     if (weight.shard_axis == ShardAxis::kRows) {
-      SliceRows(slices, weight);
+      SliceRows(slices[weight.layer], weight);
     } else if (weight.shard_axis == ShardAxis::kCols) {
-      RETURN_IF_ERROR(SliceColumns(slices, weight));
+      RETURN_IF_ERROR(SliceColumns(slices[weight.layer], weight));
     } else if (rank != 0) {
       if (weight.kind == WeightKind::kBias) continue;
       for (WeightPart& part : weight.parts) part.is_copy = true;

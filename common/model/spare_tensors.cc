@@ -10,7 +10,7 @@ using Words = std::span<const std::string_view>;
 
 constexpr auto kBuffers = std::to_array<std::string_view>({"rotary_emb.", "._extra_state"});
 
-// These act on the model from wherever they are stored.
+// Adapters and tuned prompts. They change the answers, whichever module they are stored under.
 constexpr auto kTunings = std::to_array<std::string_view>(
     {"lora_", "ia3_", "modules_to_save", "prompt_embeddings", "prompt_encoder", "prefix_encoder"});
 

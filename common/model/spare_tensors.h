@@ -1,4 +1,4 @@
-// Judges the tensors of a checkpoint that no weight of the model is read from.
+// Decides whether a checkpoint's unused tensors can safely be skipped.
 #pragma once
 
 #include <cstdint>

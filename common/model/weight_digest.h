@@ -1,9 +1,10 @@
-// A hash of every byte of a model's weights, for telling apart what was mixed up by accident.
+// A hash of every byte of a model's weights, to detect files that were mixed up by accident.
 //
-// It is the sum of the XXH3 hashes of pieces, each seeded with its tensor's name, type and place. A
-// piece is a row, or a run of a row's columns if ranks may divide them. So each rank hashes what it
-// reads, in any order, and the ranks' shares add up to a number that depends on neither the files
-// nor the ranks. Batch output keeps that number, so it must never change for any model.
+// It is the sum of the XXH3 hashes of pieces, each seeded with its tensor's name, type and
+// position. A piece is a row, or a run of a row's columns if ranks may divide them. So each rank
+// hashes what it reads, in any order, and the ranks' shares add up to a number that depends on
+// neither the files nor the ranks. Batch output keeps that number, so it must never change for any
+// model.
 #pragma once
 
 #include <absl/functional/function_ref.h>
@@ -21,7 +22,7 @@ namespace cistern {
 // XXH3. One hash can be the next one's seed.
 uint64_t HashBytes(std::string_view bytes, uint64_t seed = 0);
 
-// Of one rank's weights.
+// The digest of one rank's weights.
 struct WeightDigest {
   // Takes whole rows in their stored type, from the part's `first_row` on.
   void AddRows(const Weight& weight, const WeightPart& part, int first_row,
@@ -32,8 +33,8 @@ struct WeightDigest {
     share += other.share;
   }
 
-  uint64_t held = 0;   // Of all that the rank holds.
-  uint64_t share = 0;  // Without what an earlier rank holds too.
+  uint64_t held = 0;   // Covers all that the rank holds.
+  uint64_t share = 0;  // Leaves out what an earlier rank also holds.
 
   friend bool operator==(const WeightDigest&, const WeightDigest&) = default;
 };

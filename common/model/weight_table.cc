@@ -53,43 +53,43 @@ class TableBuilder {
     if (!spec_.tied_head)
       AddTable(kHead, Whole(scheme_.head, spec_.vocab_size, ShardUnit::kTokens));
 
-    for (layer_ = 0; layer_ < spec_.num_layers; ++layer_) {
+    for (layer_ = 0; layer_ < spec_.num_layers(); ++layer_) {
       prefix_ = fmt::format("{}.{}.", scheme_.layers, layer_);
-      AddAttention();
-      AddMlp();
+      AddAttention(spec_.layers[layer_].mixer);
+      AddMlp(spec_.layers[layer_].feed_forward);
     }
     return std::move(weights_);
   }
 
  private:
-  void AddAttention() {
+  void AddAttention(const AttentionSpec& attention) {
     AddNorm(kAttentionNorm, scheme_.attention_norm);
-    const Parts qkv = {Whole(scheme_.queries, spec_.query_size(), ShardUnit::kQueryHeads),
-                       Whole(scheme_.keys, spec_.kv_size(), ShardUnit::kKvHeads),
-                       Whole(scheme_.values, spec_.kv_size(), ShardUnit::kKvHeads)};
-    AddLinear(kQkv, StackedIfNamesakes(qkv, scheme_.qkv_by_group ? spec_.num_kv_heads : 1),
-              spec_.hidden_size, ShardAxis::kRows, spec_.qkv_bias);
-    if (spec_.head_norms) {
-      AddScale(kHeadNorms, {Whole(scheme_.query_norm, spec_.head_size),
-                            Whole(scheme_.key_norm, spec_.head_size)});
+    const Parts qkv = {Whole(scheme_.queries, attention.query_size(), ShardUnit::kQueryHeads),
+                       Whole(scheme_.keys, attention.kv_size(), ShardUnit::kKvHeads),
+                       Whole(scheme_.values, attention.kv_size(), ShardUnit::kKvHeads)};
+    AddLinear(kQkv, StackedIfNamesakes(qkv, scheme_.qkv_by_group ? attention.num_kv_heads : 1),
+              spec_.hidden_size, ShardAxis::kRows, attention.qkv_bias);
+    if (attention.head_norms) {
+      AddScale(kHeadNorms, {Whole(scheme_.query_norm, attention.head_size),
+                            Whole(scheme_.key_norm, attention.head_size)});
     }
     AddLinear(kAttentionOut,
               {Whole(scheme_.attention_out, spec_.hidden_size, ShardUnit::kQueryHeads)},
-              spec_.query_size(), ShardAxis::kCols, spec_.attention_out_bias);
-    if (spec_.update_norms) {
+              attention.query_size(), ShardAxis::kCols, attention.out_bias);
+    if (attention.out_norm) {
       AddScale(kAttentionOutNorm, {Whole(scheme_.attention_out_norm, spec_.hidden_size)});
     }
   }
 
-  void AddMlp() {
+  void AddMlp(const MlpSpec& mlp) {
     AddNorm(kMlpNorm, scheme_.mlp_norm);
-    const WeightPart gate = Whole(scheme_.gate, spec_.intermediate_size, ShardUnit::kMlpColumns);
-    const WeightPart up = Whole(scheme_.up, spec_.intermediate_size, ShardUnit::kMlpColumns);
-    AddLinear(kGateUp, spec_.gated_mlp ? StackedIfNamesakes({gate, up}) : Parts{up},
-              spec_.hidden_size, ShardAxis::kRows, spec_.mlp_bias);
+    const WeightPart gate = Whole(scheme_.gate, mlp.intermediate_size, ShardUnit::kMlpColumns);
+    const WeightPart up = Whole(scheme_.up, mlp.intermediate_size, ShardUnit::kMlpColumns);
+    AddLinear(kGateUp, mlp.gated ? StackedIfNamesakes({gate, up}) : Parts{up}, spec_.hidden_size,
+              ShardAxis::kRows, mlp.bias);
     AddLinear(kDown, {Whole(scheme_.down, spec_.hidden_size, ShardUnit::kMlpColumns)},
-              spec_.intermediate_size, ShardAxis::kCols, spec_.mlp_bias);
-    if (spec_.update_norms) AddScale(kDownNorm, {Whole(scheme_.down_norm, spec_.hidden_size)});
+              mlp.intermediate_size, ShardAxis::kCols, mlp.bias);
+    if (mlp.out_norm) AddScale(kDownNorm, {Whole(scheme_.down_norm, spec_.hidden_size)});
   }
 
   void AddTable(WeightRole role, const WeightPart& part) {
@@ -100,8 +100,10 @@ class TableBuilder {
 
   // Every rank has at least one head and one column of the MLP.
   int ShortestRunOf(ShardUnit unit) const {
-    if (unit != ShardUnit::kMlpColumns) return spec_.head_size;
-    return MlpColumnRun(spec_, std::min(spec_.num_heads, spec_.intermediate_size));
+    const LayerSpec& layer = spec_.layers[layer_];
+    if (unit != ShardUnit::kMlpColumns) return layer.mixer.head_size;
+    const MlpSpec& mlp = layer.feed_forward;
+    return MlpColumnRun(mlp, std::min(layer.mixer.num_heads, mlp.intermediate_size));
   }
 
   void AddLinear(WeightRole role, const Parts& parts, int cols, ShardAxis axis, bool has_bias) {
@@ -154,9 +156,9 @@ class TableBuilder {
 }  // namespace
 
 // Matmuls are fastest on round widths, so the columns go in the largest runs that go round.
-int MlpColumnRun(const ModelSpec& spec, int num_ranks) {
-  int run = std::gcd(spec.intermediate_size, kMatrixRowAlignment);
-  while (spec.intermediate_size / run < num_ranks) run /= 2;
+int MlpColumnRun(const MlpSpec& mlp, int num_ranks) {
+  int run = std::gcd(mlp.intermediate_size, kMatrixRowAlignment);
+  while (mlp.intermediate_size / run < num_ranks) run /= 2;
   return run;
 }
 

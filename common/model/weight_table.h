@@ -117,7 +117,7 @@ struct TensorScheme {
 };
 
 // Ranks divide the MLP's columns in runs of this many. More ranks get a run that divides it.
-int MlpColumnRun(const ModelSpec& spec, int num_ranks);
+int MlpColumnRun(const MlpSpec& mlp, int num_ranks);
 
 std::vector<Weight> ListWeights(const ModelSpec& spec, const TensorScheme& scheme);
 

@@ -4,7 +4,7 @@
 
 #include <cuda.h>
 
-#include "common/model/cuda_memory.h"
+#include "common/model/memory/cuda_needs.h"
 #include "kernels/cuda/calls.h"
 #include "kernels/cuda/gpu.h"
 

@@ -12,7 +12,7 @@
 
 namespace cistern {
 
-// A back end on GPU `ordinal`, for a shape that CheckCudaRuns accepts. `scratch` is device memory,
+// A back end on GPU `ordinal`, for a shape that CudaNeeds() accepts. `scratch` is device memory,
 // as LayOutCudaScratch sizes it, and outlives the back end. Nothing is kept in it between steps.
 //
 // The shape and the capacity only bound what ops may be given: fewer heads, smaller heads and a

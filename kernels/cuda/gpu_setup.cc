@@ -15,8 +15,9 @@ absl::StatusOr<GpuSetup> SetUpGpu(int ordinal, const ModelSpec& spec, const Capa
                                   std::span<std::byte> scratch, const Peers& peers) {
   const CudaScratchLayout layout = LayOutCudaScratch(spec, capacity);
   const std::span<std::byte> workspace = layout.workspace.In(scratch);
+  const AttentionSpec& heads = spec.layers.front().mixer;  // Every layer has the same heads.
   GpuSetup setup = {.ordinal = ordinal,
-                    .head_size = spec.head_size,
+                    .head_size = heads.head_size,
                     .capacity = capacity,
                     .peers = peers,
                     .attention_partials = layout.workspace.In<float>(scratch).data(),
@@ -38,7 +39,7 @@ absl::StatusOr<GpuSetup> SetUpGpu(int ordinal, const ModelSpec& spec, const Capa
   // Cutting a context changes the bits, so a batch-invariant back end never does.
   const int64_t partials_bytes = capacity.cuda.batch_invariant ? 0 : layout.workspace.bytes;
   setup.queue.CutContextsBy(
-      CutRulesFor(setup.attention, spec, setup.gpu.num_multiprocessors, partials_bytes));
+      CutRulesFor(setup.attention, heads, setup.gpu.num_multiprocessors, partials_bytes));
   return setup;
 }
 

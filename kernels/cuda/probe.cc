@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "common/model/cuda_memory.h"
+#include "common/model/memory/cuda_needs.h"
 #include "kernels/cuda/cuda_arena.h"
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/matmul/matmul.h"

@@ -6,7 +6,7 @@
 #include <memory>
 
 #include "common/check.h"
-#include "common/model/cuda_memory.h"
+#include "common/model/memory/cuda_needs.h"
 
 namespace cistern::cuda {
 namespace {

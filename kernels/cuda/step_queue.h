@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "common/model/cuda_memory.h"
+#include "common/model/memory/cuda_needs.h"
 #include "kernels/cuda/calls.h"
 #include "kernels/cuda/ranks/nccl_communicator.h"
 #include "kernels/cuda/staging.h"

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "common/model/cuda_memory.h"
+#include "common/model/memory/device_needs.h"
 #include "scheduler/plan/arithmetic.h"
 #include "scheduler/plan/byte_size.h"
 
@@ -27,14 +27,14 @@ DeviceChoice AssumeGpu(int64_t bytes, std::string_view reason) {
 }
 
 // Another host's GPU cannot be probed, so the flags must describe it.
-absl::StatusOr<DeviceChoice> ChooseRemoteDevice(bool is_open, const SizingFlags& flags) {
-  if (is_open) return CpuBecause("--workers came without --gpu-memory");
+absl::StatusOr<DeviceChoice> ChooseRemoteDevice(bool may_choose, const SizingFlags& flags) {
+  if (may_choose) return CpuBecause("--workers came without --gpu-memory");
   if (!flags.gpu_memory_bytes) return Invalid("--device cuda with --workers needs --gpu-memory");
   RETURN_IF_ERROR(CheckGpuTakesTypes(flags));
   return AssumeGpu(*flags.gpu_memory_bytes, "the workers are remote");
 }
 
-// Whether each rank's part fits on a GPU like the machine's or, with none, in `host_bytes`.
+// Whether each rank's shard fits on a GPU like the machine's or, if it has no GPU, in `host_bytes`.
 bool RanksFit(const ModelLayout& model, SizingFlags flags, Machine machine, int64_t host_bytes) {
   // They are planned as remote ranks, so the budget is only for the scheduler, on one more host.
   flags.ranks_are_remote = true;
@@ -83,17 +83,17 @@ absl::StatusOr<DeviceChoice> ChooseDevice(Device asked, const SizingFlags& flags
                                           const Machine& host, Purpose purpose,
                                           const std::function<absl::StatusOr<Gpu>()>& probe) {
   if (asked == Device::kCpu) return DeviceChoice{.summary = "using the CPU"};
-  const bool is_open = asked == Device::kAuto && !flags.gpu_memory_bytes;
-  if (flags.ranks_are_remote) return ChooseRemoteDevice(is_open, flags);
+  const bool may_choose = asked == Device::kAuto && !flags.gpu_memory_bytes;
+  if (flags.ranks_are_remote) return ChooseRemoteDevice(may_choose, flags);
   // Loading CUDA's libraries, as the probe does, could itself break so small a budget.
   const std::optional<int64_t> limit = flags.memory_bytes ? flags.memory_bytes : host.cgroup_bytes;
-  if (is_open && limit && *limit <= kCudaWarmUpBytes) {
+  if (may_choose && limit && *limit <= kCudaWarmUpBytes) {
     return CpuBecause(fmt::format("CUDA needs more than {} on the host", FormatMiB(*limit)));
   }
 
   const absl::Status types = CheckGpuTakesTypes(flags);
   const absl::StatusOr<Gpu> gpu = types.ok() ? probe() : types;
-  if (is_open) {
+  if (may_choose) {
     if (!gpu.ok()) return CpuBecause(MessageOf(gpu.status()));
     return DeviceChoice{
         .gpu = *gpu,
@@ -117,11 +117,10 @@ absl::StatusOr<MemoryPlan> PlanForDevice(const ModelLayout& model, int64_t token
                                          const SizingFlags& flags, const Machine& host,
                                          Purpose purpose, DeviceChoice& choice) {
   const auto plan_for_choice = [&]() -> absl::StatusOr<MemoryPlan> {
-    const absl::Status dtype =
-        CheckDType(model.spec, flags, choice.gpu ? DeviceKind::kCuda : DeviceKind::kCpu);
-    if (!dtype.ok()) return WithContext(dtype, choice.summary);
     Machine machine = host;
     machine.gpu = choice.gpu;
+    const absl::Status dtype = CheckDType(model.spec, flags, machine.device());
+    if (!dtype.ok()) return WithContext(dtype, choice.summary);
     absl::StatusOr<MemoryPlan> plan = PlanMemory(model, tokenizer_bytes, flags, machine);
     absl::Status fits = WithAdvice(plan.ok() ? CheckFitsMachine(*plan, machine) : plan.status(),
                                    model, flags, machine);
@@ -131,7 +130,8 @@ absl::StatusOr<MemoryPlan> PlanForDevice(const ModelLayout& model, int64_t token
     return plan;
   };
 
-  if (const absl::Status runs = CheckCudaRuns(model.spec); choice.may_fall_back && !runs.ok()) {
+  if (const absl::Status runs = NeedsOf(DeviceKind::kCuda).CheckRuns(model.spec);
+      choice.may_fall_back && !runs.ok()) {
     choice = CpuBecause(MessageOf(runs));
   }
   absl::StatusOr<MemoryPlan> first = plan_for_choice();

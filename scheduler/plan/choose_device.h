@@ -1,5 +1,5 @@
-// Chooses between the CPU and the GPU in two parts, so that a GPU that is demanded and missing is
-// reported before any download.
+// Chooses between the CPU and the GPU in two stages. The first needs no model, so a GPU that the
+// flags demand and the machine lacks is reported before any download.
 #pragma once
 
 #include <cstdint>
@@ -22,7 +22,7 @@ struct DeviceChoice {
   std::optional<Gpu> gpu;  // Unset for the CPU.
   bool may_fall_back = false;
   bool is_assumed = false;  // The GPU is as the flags describe it, and was not probed.
-  std::string summary;      // For people: which device and, unless the flags chose it, why.
+  std::string summary;      // For the log: which device and, unless the flags chose it, why.
 };
 
 // The choice as far as it does not depend on the model. Calls `probe` only if a GPU could be used.
@@ -30,9 +30,10 @@ absl::StatusOr<DeviceChoice> ChooseDevice(Device asked, const SizingFlags& flags
                                           const Machine& host, Purpose purpose,
                                           const std::function<absl::StatusOr<Gpu>()>& probe);
 
-// Plans for the choice, which first changes to the CPU if it may and the GPU does not suit the
-// model. A plan that is too large for the machine fails, or gets a notice if it is only shown.
-// Either says how many ranks the model needs, if more would help.
+// Plans for the chosen device. If the GPU does not suit the model and `choice.may_fall_back` is
+// set, changes `choice` to the CPU. A plan that is too large for the machine fails, or gets a
+// notice if it is only shown. The error or notice says how many ranks the model needs, if more
+// would help.
 absl::StatusOr<MemoryPlan> PlanForDevice(const ModelLayout& model, int64_t tokenizer_bytes,
                                          const SizingFlags& flags, const Machine& host,
                                          Purpose purpose, DeviceChoice& choice);

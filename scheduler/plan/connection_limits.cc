@@ -35,18 +35,19 @@ struct Cost {
   }
 };
 
-// Shares `room` between the ports as the default limits would. Each may also have what the other
-// does not want. Returns whether a limit was lowered.
-bool CutToFit(int64_t room, const Cost& cost, ServingLimits& limits) {
-  if (cost.Of(limits) <= room) return false;
+// Divides `available` between the HTTP and gRPC ports in the ratio of their default limits. Each
+// port may also take what the other does not need. Returns whether a limit was lowered.
+bool CutToFit(int64_t available, const Cost& cost, ServingLimits& limits) {
+  if (cost.Of(limits) <= available) return false;
   const auto cut = [](int& limit, int64_t most) {
     limit = static_cast<int>(std::min<int64_t>(limit, std::max(most, kMinConnections)));
   };
   const ServingLimits defaults;
   cut(limits.max_grpc_connections,
-      std::max(room * defaults.max_grpc_connections / cost.Of(defaults),
-               (room - cost.http * limits.max_http_connections) / cost.grpc));
-  cut(limits.max_http_connections, (room - cost.grpc * limits.max_grpc_connections) / cost.http);
+      std::max(available * defaults.max_grpc_connections / cost.Of(defaults),
+               (available - cost.http * limits.max_http_connections) / cost.grpc));
+  cut(limits.max_http_connections,
+      (available - cost.grpc * limits.max_grpc_connections) / cost.http);
   return true;
 }
 
@@ -57,23 +58,24 @@ void NoteCut(const std::string& cause, MemoryPlan& plan) {
 }
 
 void FitDescriptors(int64_t max_open_files, MemoryPlan& plan) {
-  const int64_t room =
+  const int64_t available =
       max_open_files - kReservedDescriptors - kDescriptorsPerRank * plan.capacity.num_ranks;
-  if (!CutToFit(room, {.http = 1, .grpc = kGrpcConnectionDescriptors}, plan.limits)) return;
+  if (!CutToFit(available, {.http = 1, .grpc = kGrpcConnectionDescriptors}, plan.limits)) return;
   NoteCut(fmt::format("the limit on open files (ulimit -Hn) is {}", max_open_files), plan);
 }
 
 void FitSocketBuffers(int64_t cgroup_bytes, MemoryPlan& plan) {
   constexpr Cost kNarrow{.http = kNarrowSocketBytes,
                          .grpc = kNarrowSocketBytes + kRelayKernelBytes};
-  const int64_t room = std::max(
+  const int64_t available = std::max(
       kMinSocketBytes, cgroup_bytes - PageTableBytes(cgroup_bytes) - plan.host.total_bytes());
   // A sixteenth is kept for wide buffers, so that a server with few clients is not slowed.
-  if (CutToFit(room - room / 16, kNarrow, plan.limits)) {
-    NoteCut(fmt::format("the cgroup's limit leaves {} for socket buffers", FormatMiB(room)), plan);
+  if (CutToFit(available - available / 16, kNarrow, plan.limits)) {
+    NoteCut(fmt::format("the cgroup's limit leaves {} for socket buffers", FormatMiB(available)),
+            plan);
   }
   const int64_t num_wide =
-      (room - kNarrow.Of(plan.limits)) / (kWideSocketBytes - kNarrowSocketBytes);
+      (available - kNarrow.Of(plan.limits)) / (kWideSocketBytes - kNarrowSocketBytes);
   const int64_t on_each_port = std::max(num_wide / 2, num_wide - plan.limits.max_grpc_connections);
   plan.limits.max_wide_connections =
       static_cast<int>(std::min<int64_t>(on_each_port, plan.limits.max_wide_connections));

@@ -1,5 +1,6 @@
-// Holds the number of connections to what the kernel lets the server have: memory for their socket
-// buffers, which a cgroup counts though it is in no RSS, and descriptors.
+// Limits the number of connections to what the kernel lets the server have. Each connection takes
+// file descriptors, and socket buffers, which a cgroup counts although they are in no process's
+// RSS.
 #pragma once
 
 #include <cstdint>

@@ -24,7 +24,7 @@ class Capture {
 
   int descriptor() const { return descriptor_; }
 
-  // A library may have had its say before the program did.
+  // The program's own line is the last: a library may have printed others before it.
   std::string LastLine() const {
     constexpr off_t kMaxBytes = 4096;
     std::string text(kMaxBytes, '\0');

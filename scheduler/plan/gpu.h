@@ -10,10 +10,12 @@
 
 namespace cistern {
 
-// The driver says only how much of a GPU is in use. More than this is taken to be others'.
+// The driver says only how much of a GPU is in use. Up to this much is counted as the worker's
+// context, and the rest as other processes' memory.
 inline constexpr int64_t kMaxContextBytes = kGiB;
 
-// On the host, by default, for what CUDA's libraries take in warm-up, which the probe has not seen.
+// The default allowance of host memory for what CUDA's libraries take in warm-up. The probe does
+// not warm up, so it cannot measure that.
 inline constexpr int64_t kCudaWarmUpBytes = 512 * kMiB;
 
 // The part of a rank's allowance for NCCL that may be in /dev/shm. NCCL's manual asks for 1 GiB
@@ -35,7 +37,7 @@ struct Gpu {
 absl::StatusOr<Gpu> ProbeGpu(const std::filesystem::path& program,
                              std::chrono::milliseconds timeout, int ordinal = 0);
 
-// The first `count` GPUs as one, which is in each respect the worst of them.
+// Probes the first `count` GPUs, and returns a Gpu that has the worst value of each field.
 absl::StatusOr<Gpu> ProbeGpus(const std::filesystem::path& program,
                               std::chrono::milliseconds timeout, int count);
 

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "common/capacity.h"
 #include "common/os/system_limits.h"
 #include "scheduler/plan/gpu.h"
 
@@ -16,10 +17,13 @@ struct Machine {
   int num_cpus = 1;                       // The lesser of the affinity mask and the CPU quota.
   std::optional<int64_t> max_open_files;  // The hard limit, which `serve` raises the soft one to.
   bool cgroup_is_throttled = false;       // `cgroup_bytes` is memory.high.
-  std::optional<Gpu> gpu;                 // If set, plans are made for one of these a rank.
+  std::optional<Gpu> gpu;                 // If set, the plan gives each rank a GPU like this.
+
+  DeviceKind device() const { return gpu ? DeviceKind::kCuda : DeviceKind::kCpu; }
+  bool has_discrete_gpu() const { return gpu && !gpu->shares_host_memory; }
 };
 
-// Looks for no GPU.
+// Leaves `gpu` unset: ChooseDevice probes for one.
 Machine InspectMachine();
 
 }  // namespace cistern

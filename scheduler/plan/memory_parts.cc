@@ -5,7 +5,8 @@
 #include <string_view>
 #include <vector>
 
-#include "common/model/worker_memory.h"
+#include "common/model/memory/accounting_layout.h"
+#include "common/model/memory/worker_memory.h"
 #include "common/sampling_params.h"
 #include "scheduler/api/grpc/grpc_memory.h"
 #include "scheduler/api/http/http_memory.h"
@@ -26,13 +27,14 @@ constexpr int64_t kBytesPerComputeThread = 128 * kKiB;
 // For each rank of several on CPUs: Gloo's code and thread.
 constexpr int64_t kGlooBytes = 2 * kMiB;
 
-constexpr std::string_view kBooksHold = "slots, block tables and the prefix cache's index";
+constexpr std::string_view kAccountingHolds = "slots, block tables and the prefix cache's index";
 constexpr std::string_view kStepMessagesHold = "the largest steps and their replies";
 constexpr std::string_view kRuntimeHolds = "code, libraries and stacks of each process";
 
-// At one end of one connection, a step and its reply exist as a struct, as a message and on the
-// wire, and the other step that is under way in one of those forms. A worker keeps a spent step
-// until the next is decoded, by when that one has left the wire.
+// The memory for messages at one end of the connection to one worker. A step and its reply exist in
+// three forms: a struct, a protobuf message and bytes on the wire. The other step in flight exists
+// in one of those forms. A worker also keeps a finished step until it has decoded the next, but by
+// then the next step's wire bytes are freed.
 int64_t StepMessageBytes(const Capacity& capacity) {
   constexpr int64_t kNumCopies = 3 + (kMaxStepsUnderWay - 1);
   constexpr int64_t kChunkBytes = 512;
@@ -44,55 +46,66 @@ int64_t StepMessageBytes(const Capacity& capacity) {
                        MaxLogprobsPerStep(capacity) * int64_t{sizeof(TokenLogprob)});
 }
 
-// One body on one of the intake's threads: first it is parsed, and then the draft is validated.
-int64_t IntakeLaneBytes(int64_t body_bytes) {
+// What one of the intake's threads needs to parse a request body and then validate the draft.
+int64_t IntakeThreadBytes(int64_t body_bytes) {
   return Validator::WorkingBytes(body_bytes,
                                  std::max(HttpParseBytes(body_bytes), GrpcParseBytes(body_bytes)));
 }
 
-std::vector<MemoryPart> ArenaParts(const WorkerMemory& worker, const Capacity& capacity) {
-  const bool cuda = capacity.device == DeviceKind::kCuda;
-  std::vector<MemoryPart> parts = {
-      {"weights", worker.weights, cuda ? "in 16 bits" : "packed, in the checkpoint's type"},
-      {"kv_cache", worker.kv_cache, "the pool of blocks"},
-      {"activations", worker.activations, "for the largest step"},
-      {"logits_tile", worker.logits_tile, "the only logits that ever exist"},
-      {"sampling_scratch", worker.sampling_scratch,
-       cuda ? "working room for sampling, attention and cuBLAS"
-            : "working room for the compute threads"},
-  };
+// The descriptions of two parts depend on the device.
+MemoryAccount ArenaAccount(const WorkerMemory& worker, const Capacity& capacity,
+                           std::string_view weights_hold, std::string_view scratch_holds) {
+  MemoryAccount account{.parts = {
+                            {"weights", worker.weights, weights_hold},
+                            {"kv_cache", worker.kv_cache, "the pool of blocks"},
+                            {"activations", worker.activations, "for the largest step"},
+                            {"logits_tile", worker.logits_tile, "the only logits that ever exist"},
+                            {"sampling_scratch", worker.sampling_scratch, scratch_holds},
+                        }};
   if (capacity.num_ranks > 1) {
-    parts.push_back({"collectives", worker.collectives, "what the ranks send each other"});
+    account.parts.push_back({"collectives", worker.collectives, "what the ranks send each other"});
   }
-  return parts;
-}
-
-MemoryAccount GpuAccount(const WorkerMemory& worker, const Capacity& capacity, const Gpu& gpu) {
-  MemoryAccount account{.parts = ArenaParts(worker, capacity)};
-  account.parts.push_back({"context", gpu.context_bytes, "the driver's own"});
-  account.parts.push_back({"libraries", capacity.cuda.library_bytes,
-                           capacity.num_ranks > 1 ? "cuBLAS, NCCL, kernels' code and graphs"
-                                                  : "cuBLAS, kernels' code and graphs"});
   return account;
 }
 
-// What a worker holds on its host.
-MemoryAccount WorkerAccount(const WorkerMemory& worker, const Capacity& capacity,
-                            const std::optional<Gpu>& gpu) {
-  MemoryAccount account;
-  int64_t runtime_bytes = 0;
-  if (gpu) {
-    account.parts = {{"pinned", worker.pinned, "what the GPU copies from and to"}};
-    runtime_bytes = gpu->resident_bytes + capacity.cuda.host_library_bytes;
-  } else {
-    account.parts = ArenaParts(worker, capacity);
-    runtime_bytes = kWorkerRuntimeBytes + capacity.num_threads * kBytesPerComputeThread;
-    if (capacity.num_ranks > 1) runtime_bytes += kGlooBytes;
+// Adds what a worker holds on its host whatever its device.
+void AddHostParts(const WorkerMemory& worker, const Capacity& capacity, int64_t runtime_bytes,
+                  MemoryAccount& host) {
+  host.parts.push_back({"books", worker.accounting, kAccountingHolds});
+  host.parts.push_back({"step_messages", StepMessageBytes(capacity), kStepMessagesHold});
+  host.parts.push_back({"runtime", runtime_bytes, kRuntimeHolds});
+}
+
+struct WorkerAccounts {
+  MemoryAccount host;
+  std::optional<MemoryAccount> device;
+};
+
+WorkerAccounts CpuWorkerAccounts(const WorkerMemory& worker, const Capacity& capacity) {
+  MemoryAccount host = ArenaAccount(worker, capacity, "packed, in the checkpoint's type",
+                                    "working room for the compute threads");
+  int64_t runtime_bytes = kWorkerRuntimeBytes + capacity.num_threads * kBytesPerComputeThread;
+  if (capacity.num_ranks > 1) runtime_bytes += kGlooBytes;
+  AddHostParts(worker, capacity, runtime_bytes, host);
+  return {.host = host};
+}
+
+WorkerAccounts GpuWorkerAccounts(const WorkerMemory& worker, const Capacity& capacity,
+                                 const Gpu& gpu) {
+  MemoryAccount device = ArenaAccount(worker, capacity, "in 16 bits",
+                                      "working room for sampling, attention and cuBLAS");
+  device.parts.push_back({"context", gpu.context_bytes, "the driver's own"});
+  device.parts.push_back({"libraries", capacity.cuda.library_bytes,
+                          capacity.num_ranks > 1 ? "cuBLAS, NCCL, kernels' code and graphs"
+                                                 : "cuBLAS, kernels' code and graphs"});
+
+  MemoryAccount host{.parts = {{"pinned", worker.pinned, "what the GPU copies from and to"}}};
+  AddHostParts(worker, capacity, gpu.resident_bytes + capacity.cuda.host_library_bytes, host);
+  if (gpu.shares_host_memory) {
+    host.parts.push_back(
+        {"gpu", device.total_bytes(), "the GPU's sum, as it has no memory of its own"});
   }
-  account.parts.push_back({"books", worker.sequence_books, kBooksHold});
-  account.parts.push_back({"step_messages", StepMessageBytes(capacity), kStepMessagesHold});
-  account.parts.push_back({"runtime", runtime_bytes, kRuntimeHolds});
-  return account;
+  return {.host = host, .device = device};
 }
 
 MemoryAccount SchedulerAccount(const MemoryPlan& plan, int64_t tokenizer_bytes) {
@@ -100,13 +113,14 @@ MemoryAccount SchedulerAccount(const MemoryPlan& plan, int64_t tokenizer_bytes) 
   const ServingLimits& limits = plan.limits;
   MemoryAccount account{
       .parts = {
-          {"books", Scheduler::MemoryBytes(capacity), kBooksHold},
+          {"books", Scheduler::MemoryBytes(capacity), kAccountingHolds},
           {"step_messages", capacity.num_ranks * StepMessageBytes(capacity), kStepMessagesHold},
           {"request_memory", limits.body_memory_bytes() + limits.request_memory_bytes,
            "bodies, queued prompts and unread output"},
           {"fragmentation", RequestMemory::UntrimmedBytes(limits),
            "freed by requests, and not yet returned"},
-          {"parsing", IntakeLaneBytes(limits.max_request_bytes) + IntakeLaneBytes(kSmallBodyBytes),
+          {"parsing",
+           IntakeThreadBytes(limits.max_request_bytes) + IntakeThreadBytes(kSmallBodyBytes),
            "JSON trees, chat templates and tokenising"},
           {"http_connections", HttpMemoryBytes(limits), "all of them at their worst"},
           {"grpc_connections", GrpcMemoryBytes(limits), "likewise, with their calls"},
@@ -120,7 +134,8 @@ MemoryAccount SchedulerAccount(const MemoryPlan& plan, int64_t tokenizer_bytes) 
   return account;
 }
 
-// Adds each part to the one of its name. New ones go first, in their own order.
+// Adds each part of `addend` to the part of `sum` with the same name. Parts that `sum` lacks are
+// inserted at its front, in their original order.
 void Merge(const MemoryAccount& addend, MemoryAccount& sum) {
   for (const MemoryPart& part : std::views::reverse(addend.parts)) {
     const auto same = std::ranges::find(sum.parts, part.name, &MemoryPart::name);
@@ -139,13 +154,10 @@ void CountMemory(std::span<const ModelLayout> shards, bool ranks_are_remote,
   plan.host = SchedulerAccount(plan, tokenizer_bytes);
   for (const ModelLayout& shard : shards) {
     const WorkerMemory worker = WorkerMemoryFor(shard, plan.capacity);
-    if (gpu) plan.devices.push_back(GpuAccount(worker, plan.capacity, *gpu));
-    MemoryAccount on_host = WorkerAccount(worker, plan.capacity, gpu);
-    if (gpu && gpu->shares_host_memory) {
-      on_host.parts.push_back({"gpu", plan.devices.back().total_bytes(),
-                               "the GPU's sum, as it has no memory of its own"});
-    }
-    ranks_are_remote ? plan.remote_hosts.push_back(on_host) : Merge(on_host, plan.host);
+    const auto [host, device] = gpu ? GpuWorkerAccounts(worker, plan.capacity, *gpu)
+                                    : CpuWorkerAccounts(worker, plan.capacity);
+    if (device) plan.devices.push_back(*device);
+    ranks_are_remote ? plan.remote_hosts.push_back(host) : Merge(host, plan.host);
   }
 }
 

@@ -6,9 +6,9 @@
 #include <string_view>
 #include <vector>
 
-#include "common/model/cuda_memory.h"
+#include "common/model/memory/device_needs.h"
+#include "common/model/memory/worker_memory.h"
 #include "common/model/shard.h"
-#include "common/model/worker_memory.h"
 #include "scheduler/plan/byte_size.h"
 #include "scheduler/plan/connection_limits.h"
 
@@ -16,8 +16,8 @@ namespace cistern {
 namespace {
 
 // With no budget, the pool is the smaller of these.
-constexpr int kModestPoolTokens = 32768;
-constexpr int64_t kModestPoolBytes = kGiB;
+constexpr int kDefaultPoolTokens = 32768;
+constexpr int64_t kDefaultPoolBytes = kGiB;
 
 // What a GPU that drives a display keeps free by default, for the windows that open later.
 constexpr int64_t kDisplayBytes = 1536 * kMiB;
@@ -27,7 +27,7 @@ constexpr int kMaxPoolTokens = 1 << 30;
 
 // If the budget cannot hold a context of this length, the limits on clients are cut.
 constexpr int kUsefulContextTokens = 8192;
-constexpr int kLeanestPercent = 25;
+constexpr int kMinLimitsPercent = 25;
 
 // The smallest limit on a cgroup that leaves this budget.
 int64_t LimitMiBFor(int64_t budget_bytes) {
@@ -36,9 +36,9 @@ int64_t LimitMiBFor(int64_t budget_bytes) {
   return limit_mib;
 }
 
-int ModestBlocks(const ModelSpec& spec, const SizingFlags& flags) {
-  const int64_t affordable = kModestPoolBytes / KvBlockBytes(spec, flags.kv_format);
-  return static_cast<int>(std::min<int64_t>(BlocksFor(kModestPoolTokens), affordable));
+int DefaultPoolBlocks(const ModelSpec& spec, const SizingFlags& flags) {
+  const int64_t affordable = kDefaultPoolBytes / KvBlockBytes(spec, flags.kv_format);
+  return static_cast<int>(std::min<int64_t>(BlocksFor(kDefaultPoolTokens), affordable));
 }
 
 absl::StatusOr<std::vector<ModelLayout>> ShardsOf(const ModelLayout& model, int num_ranks,
@@ -46,7 +46,7 @@ absl::StatusOr<std::vector<ModelLayout>> ShardsOf(const ModelLayout& model, int 
   std::vector<ModelLayout> shards;
   for (int rank = 0; rank < num_ranks; ++rank) {
     ASSIGN_OR_RETURN(ModelLayout shard, ShardOf(model, rank, num_ranks));
-    if (machine.gpu) RETURN_IF_ERROR(CheckCudaRuns(shard.spec));
+    RETURN_IF_ERROR(NeedsOf(machine.device()).CheckRuns(shard.spec));
     shards.push_back(std::move(shard));
   }
   return shards;
@@ -56,7 +56,7 @@ MemoryAccount FullestGpu(const MemoryPlan& plan) {
   return std::ranges::max(plan.devices, {}, &MemoryAccount::total_bytes);
 }
 
-// The largest pool in the range that `fits`, as the smallest must.
+// The largest number of blocks from `least` to `most` that `fits`. `least` must fit.
 int MostBlocks(int least, int most, const auto& fits) {
   const auto sizes = std::views::iota(least, std::max(least, most) + 1);
   return least + static_cast<int>(std::ranges::partition_point(sizes, fits) - sizes.begin()) - 1;
@@ -74,8 +74,8 @@ std::string SumOf(const MemoryAccount& account) {
 
 struct Budget {
   int64_t bytes = 0;
-  std::string_view source;  // Its flag, if that was given.
-  std::string_view flag;    // Empty for a cgroup's, which no flag can raise.
+  std::string_view source;  // Names the budget in messages.
+  std::string_view flag;    // The flag that raises it. Empty for a cgroup's budget.
 };
 
 std::optional<Budget> HostBudget(const SizingFlags& flags, const Machine& machine) {
@@ -84,8 +84,8 @@ std::optional<Budget> HostBudget(const SizingFlags& flags, const Machine& machin
   return Budget{BudgetWithin(*machine.cgroup_bytes), "the cgroup's budget"};
 }
 
-// What the default budget leaves for a display, or for a host that has the same memory. That gives
-// way to a model that would have no useful context otherwise.
+// How much GPU memory the default budget leaves free: for a display, or for the host if the two
+// share their memory. It leaves less if the model would otherwise have no useful context.
 int64_t BytesToLeave(const Gpu& gpu, const Planner& planner) {
   const MemoryPlan least = planner.WithBlocks(planner.LeastBlocks(kUsefulContextTokens));
   const int64_t spare = std::max<int64_t>(0, gpu.available_bytes - FullestGpu(least).total_bytes());
@@ -126,10 +126,11 @@ absl::StatusOr<int> MostBlocksOnGpu(const Budget& budget, int most, const Planne
   });
 }
 
-// A --memory near the cgroup's limit would leave socket buffers no room. So the pool gives up what
-// it can without shortening the context. A plan that is over the limit is left to be refused.
-int BlocksLeavingSocketRoom(int num_blocks, int percent, int64_t cgroup_bytes,
-                            const Planner& planner) {
+// A --memory near the cgroup's limit would leave nothing for socket buffers. So the pool shrinks,
+// as far as it can without shortening the context. A plan that is over the limit is not changed,
+// and CheckFitsMachine refuses it.
+int BlocksLeavingSocketMemory(int num_blocks, int percent, int64_t cgroup_bytes,
+                              const Planner& planner) {
   const auto bytes_with = [&](int blocks) {
     return planner.WithBlocks(blocks, percent).host.total_bytes();
   };
@@ -144,22 +145,22 @@ absl::StatusOr<MemoryPlan> PlanWithin(const Budget& budget, int most, const Plan
                                       const SizingFlags& flags, const Machine& machine) {
   const int least = planner.LeastBlocks(kMinContextTokens);
   RETURN_IF_ERROR(
-      CheckBudget(budget, planner.WithBlocks(least, kLeanestPercent).host, least, flags));
+      CheckBudget(budget, planner.WithBlocks(least, kMinLimitsPercent).host, least, flags));
 
   int percent = 100;
   const auto fits = [&](int num_blocks) {
     return planner.WithBlocks(num_blocks, percent).host.total_bytes() <= budget.bytes;
   };
   const int useful_blocks = std::min(most, planner.LeastBlocks(kUsefulContextTokens));
-  while (percent > kLeanestPercent && !fits(useful_blocks)) --percent;
+  while (percent > kMinLimitsPercent && !fits(useful_blocks)) --percent;
 
   const int affordable = MostBlocks(least, most, fits);
-  const bool gpu_has_own_memory = machine.gpu && !machine.gpu->shares_host_memory;
   const bool pool_is_in_cgroup =
-      machine.cgroup_bytes && !gpu_has_own_memory && !flags.ranks_are_remote;
-  const int num_blocks = pool_is_in_cgroup ? BlocksLeavingSocketRoom(affordable, percent,
-                                                                     *machine.cgroup_bytes, planner)
-                                           : affordable;
+      machine.cgroup_bytes && !machine.has_discrete_gpu() && !flags.ranks_are_remote;
+  const int num_blocks =
+      pool_is_in_cgroup
+          ? BlocksLeavingSocketMemory(affordable, percent, *machine.cgroup_bytes, planner)
+          : affordable;
   MemoryPlan plan = planner.WithBlocks(num_blocks, percent);
   plan.host.budget_bytes = budget.bytes;
   if (num_blocks < affordable) {
@@ -174,7 +175,7 @@ absl::StatusOr<MemoryPlan> PlanWithin(const Budget& budget, int most, const Plan
         "calls are cut to {}%",
         percent));
   }
-  if (gpu_has_own_memory && affordable < most) {
+  if (machine.has_discrete_gpu() && affordable < most) {
     plan.notices.push_back(fmt::format(
         "the GPU has room for {} tokens, but {} leaves the host room to keep track of only {}",
         most * kBlockSize, budget.source, plan.num_kv_cache_tokens()));
@@ -194,7 +195,7 @@ absl::Status CheckLengths(const ModelSpec& spec, const SizingFlags& flags) {
   return absl::OkStatus();
 }
 
-// Short of room there, NCCL fails with no more than "unhandled system error".
+// If /dev/shm is too small, NCCL fails with no more than "unhandled system error".
 absl::Status CheckSharedMemory(const MemoryPlan& plan, const Machine& machine) {
   const int num_ranks = plan.capacity.num_ranks;
   const bool uses_nccl_here = plan.devices.size() > 1 && plan.remote_hosts.empty();
@@ -239,12 +240,11 @@ absl::StatusOr<MemoryPlan> PlanMemory(const ModelLayout& model, int64_t tokenize
 
   // The flags, the GPU and the host each bound the pool in turn.
   int most = BlocksFor(flags.kv_cache_tokens.value_or(kMaxPoolTokens));
-  const bool gpu_has_own_memory = machine.gpu && !machine.gpu->shares_host_memory;
   const bool has_budget = flags.gpu_memory_bytes || (host_budget && !flags.ranks_are_remote);
-  if (!gpu_has_own_memory && !has_budget && !flags.kv_cache_tokens) {
+  if (!machine.has_discrete_gpu() && !has_budget && !flags.kv_cache_tokens) {
     // A GPU's own budget bounds the pool too, so there it may be a whole context.
     const int wanted_tokens = machine.gpu ? planner.context_tokens() : kMinContextTokens;
-    most = std::max(planner.LeastBlocks(wanted_tokens), ModestBlocks(model.spec, flags));
+    most = std::max(planner.LeastBlocks(wanted_tokens), DefaultPoolBlocks(model.spec, flags));
   }
   const Budget gpu_budget = machine.gpu ? GpuBudget(flags, *machine.gpu, planner) : Budget();
   if (machine.gpu) {
@@ -254,7 +254,7 @@ absl::StatusOr<MemoryPlan> PlanMemory(const ModelLayout& model, int64_t tokenize
                                         ? PlanWithin(*host_budget, most, planner, flags, machine)
                                         : planner.WithBlocks(most));
   for (MemoryAccount& device : plan.devices) device.budget_bytes = gpu_budget.bytes;
-  if (gpu_has_own_memory && machine.gpu->drives_display && !flags.gpu_memory_bytes) {
+  if (machine.has_discrete_gpu() && machine.gpu->drives_display && !flags.gpu_memory_bytes) {
     plan.notices.push_back(
         fmt::format("the GPU drives a display, so {} of it stays free unless --gpu-memory is given",
                     FormatMiB(machine.gpu->available_bytes - gpu_budget.bytes)));

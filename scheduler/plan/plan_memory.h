@@ -11,8 +11,8 @@
 namespace cistern {
 
 // Counts every byte, and gives the KV pool what the budgets have left. A budget that is too small
-// is refused with the sum and the smallest one that works. If the machine has a GPU, the plan is
-// for one like it for each rank.
+// is refused with the sum and the smallest one that works. If the machine has a GPU, the plan
+// gives each rank a GPU like it.
 absl::StatusOr<MemoryPlan> PlanMemory(const ModelLayout& model, int64_t tokenizer_bytes,
                                       const SizingFlags& flags, const Machine& machine);
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "common/model/cuda_memory.h"
+#include "common/model/memory/cuda_needs.h"
 #include "scheduler/plan/arithmetic.h"
 #include "scheduler/plan/memory_parts.h"
 
@@ -61,7 +61,7 @@ Capacity Planner::CapacityWith(int num_blocks) const {
 
 ServingLimits Planner::Limits(const Capacity& capacity, int percent) const {
   ServingLimits limits{.tls = flags_.tls};
-  // A long context needs room for a prompt that fills it, and for a full batch of whole replies.
+  // A long context needs memory for a prompt that fills it, and for a full batch of whole replies.
   const int64_t context = capacity.max_model_len;
   limits.max_request_bytes = flags_.max_request_bytes.value_or(
       std::max(limits.max_request_bytes * percent / 100, 16 * context));

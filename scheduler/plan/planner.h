@@ -10,7 +10,7 @@
 
 namespace cistern {
 
-// The flags that decide the plan. Whatever is unset is the plan's to choose.
+// The flags that decide the plan. The planner chooses whatever is unset.
 struct SizingFlags {
   std::optional<int64_t> memory_bytes;
   std::optional<int64_t> gpu_memory_bytes;
@@ -42,7 +42,7 @@ struct SizingFlags {
 // that clients get. It fills in every other default, and knows no budget.
 class Planner {
  public:
-  // `shards` is the model's part for each rank. The references must outlive it.
+  // `shards` is the model's shard for each rank. The references must outlive it.
   Planner(const ModelLayout& model, const std::vector<ModelLayout>& shards, int64_t tokenizer_bytes,
           const SizingFlags& flags, const Machine& machine)
       : model_(model),
@@ -53,9 +53,11 @@ class Planner {
 
   int context_tokens() const { return flags_.max_model_len.value_or(model_.spec.default_context); }
 
-  // The smallest pool that the flags allow, given that `wanted_tokens` would do by default.
+  // The smallest pool that the flags allow. If they set no length, it holds `wanted_tokens`, or the
+  // model's context if that is shorter.
   int LeastBlocks(int wanted_tokens) const;
 
+  // `percent` scales those limits on clients that no flag sets.
   MemoryPlan WithBlocks(int num_blocks, int percent = 100) const;
 
  private:

@@ -7,7 +7,7 @@
 
 namespace cistern {
 
-// A table of the parts, and what they make room for.
+// A table of the parts, followed by the capacity and the limits that they allow.
 std::string PlanAsTable(const MemoryPlan& plan);
 
 // One line, with sizes in bytes.

@@ -16,7 +16,7 @@
 #include <vector>
 
 #include "common/check.h"
-#include "common/model/cuda_memory.h"
+#include "common/model/memory/cuda_needs.h"
 #include "kernels/cuda/attention/attention_check.h"
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/matmul/multiplier.h"
@@ -314,14 +314,13 @@ class Bench {
   Capacity capacity_ = {.max_model_len = Scaled(32768),
                         .max_num_seqs = 256,
                         .max_num_batched_tokens = Scaled(kMaxRows)};
-  ModelSpec spec_ = {.vocab_size = sizes_.vocab,
-                     .num_heads = sizes_.hidden / sizes_.head,
-                     .num_kv_heads = sizes_.kv_heads,
-                     .head_size = sizes_.head};
-  CudaScratchLayout layout_ = LayOutCudaScratch(spec_, capacity_);
+  AttentionSpec heads_ = {.num_heads = sizes_.hidden / sizes_.head,
+                          .num_kv_heads = sizes_.kv_heads,
+                          .head_size = sizes_.head};
+  CudaScratchLayout layout_ = LayOutCudaScratch({.vocab_size = sizes_.vocab}, capacity_);
   AttentionKernels attention_ = BestAttentionFor(gpu_);
   CutRules cut_rules_ =
-      CutRulesFor(attention_, spec_, gpu_.num_multiprocessors, layout_.workspace.bytes);
+      CutRulesFor(attention_, heads_, gpu_.num_multiprocessors, layout_.workspace.bytes);
   Stream stream_ = Must(Create<Stream>("", cudaStreamCreateWithFlags, cudaStreamNonBlocking));
   std::span<std::byte> scratch_ = Allocate(layout_.size_bytes());
   std::span<std::byte> noise_ = AllocateNoise<__nv_bfloat16>(sizes_.noise_bytes, 1);

@@ -63,11 +63,8 @@ class StepTest : public BackendTest {
     random().seed(2);
     spec() = {.vocab_size = kVocabSize,
               .hidden_size = kHidden,
-              .intermediate_size = kHidden,
-              .num_layers = 1,
-              .num_heads = 1,
-              .num_kv_heads = 1,
-              .head_size = kHidden};
+              .layers = {{.mixer = {.num_heads = 1, .num_kv_heads = 1, .head_size = kHidden},
+                          .feed_forward = {.intermediate_size = kHidden}}}};
     capacity().num_blocks = kNumBlocks;
     capacity().max_model_len = kLength;
     capacity().max_num_seqs = kNumSequences;

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <vector>
 
+#include "common/model/memory/worker_memory.h"
 #include "tests/support/status_matchers.h"
 #include "tests/worker/test_worker.h"
 #include "worker/model/convert.h"

@@ -15,6 +15,7 @@
 #include <utility>
 #include <vector>
 
+#include "common/model/memory/worker_memory.h"
 #include "common/os/file.h"
 #include "tests/support/status_matchers.h"
 #include "tests/worker/allocation_guard.h"

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "common/check.h"
+#include "common/model/memory/worker_memory.h"
 
 namespace cistern {
 namespace {
@@ -12,11 +13,30 @@ Tensor View(std::span<std::byte> buffer, DType dtype, int rows, int cols) {
   return {.data = buffer.data(), .dtype = dtype, .rows = rows, .cols = cols};
 }
 
+// Gives each layer the same number of blocks, each of that layer's own size.
+std::vector<KvLayer> SplitKvPool(const ModelSpec& spec, std::span<std::byte> pool, KvFormat format,
+                                 const Backend& backend) {
+  const int64_t num_blocks = std::ssize(pool) / KvBlockBytes(spec, format);
+  std::vector<KvLayer> kv_layers;
+  for (const LayerSpec& layer : spec.layers) {
+    kv_layers.push_back({.data = pool.data(),
+                         .format = backend.KvFormatFor(format, layer.mixer.head_size),
+                         .num_kv_heads = layer.mixer.num_kv_heads,
+                         .head_size = layer.mixer.head_size});
+    pool = pool.subspan(num_blocks * KvBlockBytes(layer, format));
+  }
+  return kv_layers;
+}
+
 }  // namespace
 
 Decoder::Decoder(ModelSpec spec, ModelWeights weights, const DecoderBuffers& buffers,
                  Backend& backend)
-    : spec_(std::move(spec)), weights_(std::move(weights)), buffers_(buffers), backend_(backend) {}
+    : spec_(std::move(spec)),
+      weights_(std::move(weights)),
+      buffers_(buffers),
+      kv_layers_(SplitKvPool(spec_, buffers.kv_pool, buffers.kv_format, backend)),
+      backend_(backend) {}
 
 absl::Status Decoder::Prepare() {
   return backend_.Prepare([this](const StepViews& views) { Forward(views); });
@@ -41,17 +61,17 @@ void Decoder::Forward(const StepViews& step) {
     backend_.RotaryAngles(step.batch, weights_.rope_frequencies[rope], spec_.ropes[rope].magnitude,
                           Angles(rope, rows));
   }
-  const int last = spec_.num_layers - 1;
-  ResidualDelta update;
+  const int last = spec_.num_layers() - 1;
+  ResidualDelta delta;
   for (int layer = 0; layer < last; ++layer) {
-    update = RunAttention(layer, step.batch, update, hidden);
-    update = RunMlp(layer, update, hidden);
+    delta = RunAttention(layer, step.batch, delta, hidden);
+    delta = RunMlp(layer, delta, hidden);
   }
-  update = RunAttention(last, step.batch, update, hidden);
+  delta = RunAttention(last, step.batch, delta, hidden);
   if (CanDropUnsampledRows(step)) {
-    FinishSampledRows(step, update, hidden);
+    FinishSampledRows(step, delta, hidden);
   } else {
-    FinishAllRows(step, update, hidden);
+    FinishAllRows(step, delta, hidden);
   }
 }
 
@@ -60,16 +80,17 @@ bool Decoder::CanDropUnsampledRows(const StepViews& step) const {
          step.sampled_rows.size() * spec_.hidden_size <= buffers_.logits_tile.size();
 }
 
-// The rows wait in the logits tile, which is idle until they are normed.
-void Decoder::FinishSampledRows(const StepViews& step, ResidualDelta update, Tensor hidden) {
+// The gathered rows are kept in the logits tile, which nothing else uses until after the final
+// norm.
+void Decoder::FinishSampledRows(const StepViews& step, ResidualDelta delta, Tensor hidden) {
   if (step.sampled_rows.empty()) return;
   hidden = Gather(hidden, step.sampled_rows, std::as_writable_bytes(buffers_.logits_tile));
-  update.values = Gather(update.values, step.sampled_rows, buffers_.hidden);
-  Sample(step, RunLastMlpAndNorm(update, hidden));
+  delta.values = Gather(delta.values, step.sampled_rows, buffers_.hidden);
+  Sample(step, RunLastMlpAndNorm(delta, hidden));
 }
 
-void Decoder::FinishAllRows(const StepViews& step, const ResidualDelta& update, Tensor hidden) {
-  const Tensor normed = RunLastMlpAndNorm(update, hidden);
+void Decoder::FinishAllRows(const StepViews& step, const ResidualDelta& delta, Tensor hidden) {
+  const Tensor normed = RunLastMlpAndNorm(delta, hidden);
   if (!step.scored_rows.empty()) {
     backend_.Score(Gather(normed, step.scored_rows, buffers_.projected), weights_.head,
                    step.score_requests, buffers_.logits_tile, step.scored);
@@ -79,43 +100,47 @@ void Decoder::FinishAllRows(const StepViews& step, const ResidualDelta& update, 
   }
 }
 
-ResidualDelta Decoder::RunAttention(int index, Batch batch, const ResidualDelta& update,
+ResidualDelta Decoder::RunAttention(int index, Batch batch, const ResidualDelta& delta,
                                     Tensor hidden) {
-  const LayerWeights& layer = weights_.layers[index];
-  const KvLayer kv = KvOfLayer(index);
+  const AttentionSpec& attention = spec_.layers[index].mixer;
+  const LayerWeights& weights = weights_.layers[index];
+  const KvLayer& kv = kv_layers_[index];
   const Tensor normed = Operand(hidden.rows, spec_.hidden_size);
-  const Tensor qkv = Projected(hidden.rows, spec_.qkv_size());
-  const Tensor attended = Operand(hidden.rows, spec_.query_size());
-  const Tensor out = Projected(hidden.rows, spec_.hidden_size);
+  const Tensor attended = Operand(hidden.rows, attention.query_size());
 
-  backend_.AddAndNorm(update, hidden, layer.attention_norm, normed);
-  backend_.MatMul(normed, layer.qkv.matrix, layer.qkv.bias, qkv);
-  if (spec_.head_norms) backend_.NormHeads(qkv, kv, layer.head_norms, spec_.norm_epsilon);
-  backend_.RopeAndWriteKv(batch, AnglesOfLayer(index, hidden.rows), qkv, kv);
-  backend_.Attention(batch, qkv, kv, RulesOfLayer(index), attended);
-  backend_.MatMul(attended, layer.attention_out.matrix, layer.attention_out.bias, out);
+  backend_.AddAndNorm(delta, hidden, weights.attention_norm, normed);
+  const Tensor qkv = Project(normed, weights.qkv);
+  if (attention.head_norms) backend_.NormHeads(qkv, kv, weights.head_norms, spec_.norm_epsilon);
+  backend_.RopeAndWriteKv(batch, AnglesOf(attention, hidden.rows), qkv, kv);
+  backend_.Attention(batch, qkv, kv, RulesOf(attention), attended);
+  const Tensor out = Project(attended, weights.attention_out);
   backend_.SumOverRanks(out);
-  return {out, layer.attention_out_norm};
+  return {out, weights.attention_out_norm};
 }
 
-ResidualDelta Decoder::RunMlp(int index, const ResidualDelta& update, Tensor hidden) {
-  const LayerWeights& layer = weights_.layers[index];
+ResidualDelta Decoder::RunMlp(int index, const ResidualDelta& delta, Tensor hidden) {
+  const MlpSpec& mlp = spec_.layers[index].feed_forward;
+  const LayerWeights& weights = weights_.layers[index];
   const Tensor normed = Operand(hidden.rows, spec_.hidden_size);
-  const Tensor gate_up = Projected(hidden.rows, spec_.gate_up_size());
-  const Tensor activated = Operand(hidden.rows, spec_.intermediate_size);
-  const Tensor out = Projected(hidden.rows, spec_.hidden_size);
+  const Tensor activated = Operand(hidden.rows, mlp.intermediate_size);
 
-  backend_.AddAndNorm(update, hidden, layer.mlp_norm, normed);
-  backend_.MatMul(normed, layer.gate_up.matrix, layer.gate_up.bias, gate_up);
-  backend_.Activate(spec_.activation, gate_up, activated);
-  backend_.MatMul(activated, layer.down.matrix, layer.down.bias, out);
+  backend_.AddAndNorm(delta, hidden, weights.mlp_norm, normed);
+  const Tensor gate_up = Project(normed, weights.gate_up);
+  backend_.Activate(mlp.activation, gate_up, activated);
+  const Tensor out = Project(activated, weights.down);
   backend_.SumOverRanks(out);
-  return {out, layer.down_norm};
+  return {out, weights.down_norm};
 }
 
-Tensor Decoder::RunLastMlpAndNorm(const ResidualDelta& update, Tensor hidden) {
+Tensor Decoder::Project(Tensor x, const Linear& linear) {
+  const Tensor out = View(buffers_.projected, buffers_.operand_dtype, x.rows, linear.matrix.rows);
+  backend_.MatMul(x, linear.matrix, linear.bias, out);
+  return out;
+}
+
+Tensor Decoder::RunLastMlpAndNorm(const ResidualDelta& delta, Tensor hidden) {
   const Tensor normed = Operand(hidden.rows, spec_.hidden_size);
-  backend_.AddAndNorm(RunMlp(spec_.num_layers - 1, update, hidden), hidden, weights_.final_norm,
+  backend_.AddAndNorm(RunMlp(spec_.num_layers() - 1, delta, hidden), hidden, weights_.final_norm,
                       normed);
   return normed;
 }
@@ -131,24 +156,15 @@ Tensor Decoder::Gather(Tensor x, std::span<const int> rows, std::span<std::byte>
   return gathered;
 }
 
-KvLayer Decoder::KvOfLayer(int layer) const {
-  const size_t layer_bytes = buffers_.kv_pool.size() / spec_.num_layers;
-  return {.data = &buffers_.kv_pool[layer * layer_bytes],
-          .format = buffers_.kv_format,
-          .num_kv_heads = spec_.num_kv_heads,
-          .head_size = spec_.head_size};
-}
-
-AttentionRules Decoder::RulesOfLayer(int layer) const {
-  const double scale = spec_.attention_scale / (spec_.scale_by_depth ? layer + 1 : 1);
-  return {.scale = static_cast<float>(scale),
-          .window = spec_.WindowOf(layer),
+AttentionRules Decoder::RulesOf(const AttentionSpec& attention) const {
+  return {.scale = static_cast<float>(attention.scale),
+          .window = attention.window,
           .slopes = weights_.alibi_slopes};
 }
 
-Tensor Decoder::AnglesOfLayer(int layer, int rows) const {
-  if (spec_.ropes.empty()) return {.rows = rows};
-  return Angles(spec_.WindowOf(layer) == kWholeContext ? 0 : spec_.ropes.size() - 1, rows);
+// Angles with no columns rotate nothing.
+Tensor Decoder::AnglesOf(const AttentionSpec& attention, int rows) const {
+  return attention.rope ? Angles(*attention.rope, rows) : Tensor{.rows = rows};
 }
 
 Tensor Decoder::Angles(size_t rope, int rows) const {
@@ -159,10 +175,6 @@ Tensor Decoder::Angles(size_t rope, int rows) const {
 
 Tensor Decoder::Operand(int rows, int cols) const {
   return View(buffers_.operand, buffers_.operand_dtype, rows, cols);
-}
-
-Tensor Decoder::Projected(int rows, int cols) const {
-  return View(buffers_.projected, buffers_.operand_dtype, rows, cols);
 }
 
 }  // namespace cistern

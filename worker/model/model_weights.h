@@ -35,7 +35,7 @@ struct ModelWeights {
   std::vector<LayerWeights> layers;
   Norm final_norm;
   Matrix head;
-  WeightDigest digest;  // Of the bytes that these were made from.
+  WeightDigest digest;  // A hash of the checkpoint bytes that these were loaded from.
 };
 
 }  // namespace cistern

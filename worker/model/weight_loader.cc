@@ -8,8 +8,9 @@
 
 #include "common/model/buffer_sizes.h"
 #include "common/model/input_file.h"
+#include "common/model/memory/device_needs.h"
+#include "common/model/memory/worker_memory.h"
 #include "common/model/part_reader.h"
-#include "common/model/worker_memory.h"
 #include "worker/model/convert.h"
 
 namespace cistern {
@@ -148,7 +149,7 @@ absl::Status LoadPart(const InputFile& file, const Weight& weight, const WeightP
 std::span<std::byte> BufferFor(const Weight& weight, const Capacity& capacity,
                                std::span<std::byte> logits_tile, Backend& backend) {
   const std::span<std::byte> usual = backend.LoadBuffer();
-  const bool may_borrow = weight.transposed && capacity.device == DeviceKind::kCpu;
+  const bool may_borrow = weight.transposed && NeedsOf(capacity.device).ArenaIsOnHost();
   return may_borrow && logits_tile.size() > usual.size() ? logits_tile : usual;
 }
 
@@ -169,7 +170,7 @@ absl::StatusOr<ModelWeights> LoadWeights(const ModelLayout& model, const Capacit
   const std::span<float> head_factors = layout.head_factors.In<float>(arena);
   ASSIGN_OR_RETURN(const std::vector<InputFile> files, InputFile::OpenAll(model.files));
 
-  ModelWeights weights{.layers = std::vector<LayerWeights>(spec.num_layers)};
+  ModelWeights weights{.layers = std::vector<LayerWeights>(spec.num_layers())};
   for (size_t i = 0; i < model.weights.size(); ++i) {
     Weight weight = model.weights[i];
     weight.format = FormatInMemory(weight, capacity);

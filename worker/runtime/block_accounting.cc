@@ -9,16 +9,15 @@
 
 namespace cistern {
 
-BlockAccounting::BlockAccounting(std::span<std::byte> memory, const BooksLayout& layout)
-    : entries_(layout.block_books.In<Entry>(memory)),
+BlockAccounting::BlockAccounting(std::span<std::byte> memory, const AccountingLayout& layout)
+    : entries_(layout.block_records.In<BlockRecord>(memory)),
       tokens_(layout.block_tokens.In<TokenId>(memory)) {
-  static_assert(sizeof(Entry) == kBlockBookBytes);
   Clear();
 }
 
 absl::Status BlockAccounting::HoldToWrite(BlockId block) {
   RETURN_IF_ERROR(CheckRange(block));
-  Entry& entry = entries_[block.value()];
+  BlockRecord& entry = entries_[block.value()];
   if (entry.num_holders > 0) {
     return Invalid("block {} cannot be written: it is already held", block.value());
   }
@@ -30,7 +29,7 @@ absl::Status BlockAccounting::HoldToWrite(BlockId block) {
 absl::Status BlockAccounting::HoldToRead(BlockId block, std::span<const BlockId> earlier_blocks,
                                          std::span<const TokenId> tokens) {
   RETURN_IF_ERROR(CheckRange(block));
-  Entry& entry = entries_[block.value()];
+  BlockRecord& entry = entries_[block.value()];
   if (entry.fingerprint == 0) {
     return Invalid("block {} is not a hit: it has not been filled", block.value());
   }
@@ -53,7 +52,7 @@ void BlockAccounting::MarkFilled(BlockId block, std::span<const BlockId> earlier
 }
 
 void BlockAccounting::Clear() {
-  std::ranges::fill(entries_, Entry{});
+  std::ranges::fill(entries_, BlockRecord{});
   num_held_ = 0;
 }
 
@@ -67,7 +66,7 @@ absl::Status BlockAccounting::CheckRange(BlockId block) const {
   return Invalid("block {} is outside the pool of {}", block.value(), entries_.size());
 }
 
-void BlockAccounting::Hold(Entry& entry) {
+void BlockAccounting::Hold(BlockRecord& entry) {
   if (entry.num_holders++ == 0) ++num_held_;
 }
 

@@ -4,7 +4,8 @@
 #include <span>
 
 #include "common/ids.h"
-#include "common/model/worker_memory.h"
+#include "common/model/memory/accounting_layout.h"
+#include "common/model/memory/worker_records.h"
 #include "common/status.h"
 
 namespace cistern {
@@ -14,7 +15,7 @@ namespace cistern {
 // request reading another's keys. Not thread-safe.
 class BlockAccounting {
  public:
-  BlockAccounting(std::span<std::byte> memory, const BooksLayout& layout);
+  BlockAccounting(std::span<std::byte> memory, const AccountingLayout& layout);
 
   // Holds a block that nobody else does, to write into it. Its contents are forgotten.
   absl::Status HoldToWrite(BlockId block);
@@ -37,19 +38,13 @@ class BlockAccounting {
   int num_held() const { return num_held_; }
 
  private:
-  struct Entry {
-    // Of every token from the start of the sequence to the end of the block. Zero until filled.
-    uint64_t fingerprint = 0;
-    int num_holders = 0;
-  };
-
   absl::Status CheckRange(BlockId block) const;
-  void Hold(Entry& entry);
+  void Hold(BlockRecord& entry);
   std::span<const TokenId> TokensIn(BlockId block) const;
   uint64_t Fingerprint(std::span<const BlockId> earlier_blocks,
                        std::span<const TokenId> tokens) const;
 
-  std::span<Entry> entries_;
+  std::span<BlockRecord> entries_;
   std::span<TokenId> tokens_;  // kBlockSize for each block.
   int num_held_ = 0;
 };

@@ -3,7 +3,8 @@
 #include <utility>
 
 #include "common/model/checkpoint.h"
-#include "common/model/cuda_memory.h"
+#include "common/model/memory/device_needs.h"
+#include "common/model/memory/worker_memory.h"
 #include "common/model/shard.h"
 #include "worker/model/weight_loader.h"
 #include "worker/runtime/host_arena.h"
@@ -17,21 +18,15 @@ absl::Status CheckDeviceRuns(const Device& device, const ModelLayout& model,
   if (capacity.device != device.kind) {
     return Invalid("the plan is not for this worker's device, {}", device.name);
   }
-  const bool cuda = device.kind == DeviceKind::kCuda;
-  const DType dtype = capacity.activation_dtype;
-  const KvFormat kv_format = capacity.kv_format;
-  const bool runs_types =
-      cuda ? (dtype == DType::kBf16 || (dtype == DType::kF16 && !model.spec.overflows_f16)) &&
-                 kv_format == KvFormatOf(dtype)
-           : dtype == DType::kF32 && (kv_format == KvFormat::kF16 || kv_format == KvFormat::kF32);
-  if (!runs_types) {
+  const DeviceNeeds& needs = NeedsOf(device.kind);
+  if (!needs.RunsTypes(model.spec, capacity)) {
     return Invalid("the plan's KV type is not one that {} keeps for this model", device.name);
   }
-  return cuda ? CheckCudaRuns(model.spec) : absl::OkStatus();
+  return needs.CheckRuns(model.spec);
 }
 
 DecoderBuffers BuffersIn(std::span<std::byte> arena, const ArenaLayout& layout,
-                         const Capacity& capacity, KvFormat kv_format) {
+                         const Capacity& capacity) {
   return {.hidden = layout.hidden.In(arena),
           .operand = layout.operand.In(arena),
           .projected = layout.projected.In(arena),
@@ -40,7 +35,7 @@ DecoderBuffers BuffersIn(std::span<std::byte> arena, const ArenaLayout& layout,
           .pool_tokens = layout.pool_tokens.In<TokenId>(arena),
           .kv_pool = layout.kv_pool.In(arena),
           .operand_dtype = capacity.activation_dtype,
-          .kv_format = kv_format};
+          .kv_format = capacity.kv_format};
 }
 
 }  // namespace
@@ -58,7 +53,7 @@ absl::StatusOr<std::unique_ptr<LoadedModel>> LoadModel(const std::filesystem::pa
   }
 
   const ArenaLayout layout = LayOutArena(model, capacity);
-  const BooksLayout books_layout = LayOutBooks(capacity);
+  const AccountingLayout books_layout = LayOutAccounting(capacity);
   ASSIGN_OR_RETURN(std::unique_ptr<Arena> arena, device.make_arena(layout.releasable));
   ASSIGN_OR_RETURN(std::unique_ptr<Arena> books_memory,
                    MakeHostArena({.offset = books_layout.size_bytes}));
@@ -69,9 +64,8 @@ absl::StatusOr<std::unique_ptr<LoadedModel>> LoadModel(const std::filesystem::pa
   ASSIGN_OR_RETURN(ModelWeights weights, LoadWeights(model, capacity, arena->bytes(), *backend));
   const WeightDigest digest = weights.digest;
 
-  const KvFormat kv_format = backend->KvFormatFor(capacity.kv_format, model.spec.head_size);
-  Decoder decoder(model.spec, std::move(weights),
-                  BuffersIn(arena->bytes(), layout, capacity, kv_format), *backend);
+  Decoder decoder(model.spec, std::move(weights), BuffersIn(arena->bytes(), layout, capacity),
+                  *backend);
   RETURN_IF_ERROR(decoder.Prepare());
   const SequenceAccounting books(books_memory->bytes(), books_layout, capacity,
                                  model.spec.vocab_size);

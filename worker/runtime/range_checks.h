@@ -2,9 +2,9 @@
 #pragma once
 
 #include "common/capacity.h"
+#include "common/model/memory/worker_records.h"
 #include "common/status.h"
 #include "common/step.h"
-#include "worker/runtime/slot.h"
 
 namespace cistern {
 

@@ -16,14 +16,13 @@ std::span<T> CopyTo(T* room, const std::vector<T>& items) {
 
 }  // namespace
 
-SequenceAccounting::SequenceAccounting(std::span<std::byte> memory, const BooksLayout& layout,
+SequenceAccounting::SequenceAccounting(std::span<std::byte> memory, const AccountingLayout& layout,
                                        const Capacity& capacity, int vocab_size)
     : capacity_(capacity),
       vocab_size_(vocab_size),
       blocks_(memory, layout),
-      index_(layout.slot_index.In<IndexEntry>(memory)),
+      index_(layout.slot_index.In<SlotIndexEntry>(memory)),
       step_slots_(layout.step_slots.In<Slot*>(memory)) {
-  static_assert(sizeof(Slot) == kSlotBytes && sizeof(IndexEntry) == kSlotIndexEntryBytes);
   const std::span<Slot> slots = layout.slots.In<Slot>(memory);
   const std::span<BlockId> tables = layout.block_tables.In<BlockId>(memory);
   const std::span<LogitBias> biases = layout.logit_biases.In<LogitBias>(memory);
@@ -88,10 +87,9 @@ const Slot* SequenceAccounting::Find(SequenceId sequence) const {
   return found ? entry->slot : nullptr;
 }
 
-std::span<SequenceAccounting::IndexEntry>::iterator SequenceAccounting::LowerBound(
-    SequenceId sequence) const {
+std::span<SlotIndexEntry>::iterator SequenceAccounting::LowerBound(SequenceId sequence) const {
   return std::ranges::lower_bound(index_.first(num_sequences_), sequence, {},
-                                  &IndexEntry::sequence);
+                                  &SlotIndexEntry::sequence);
 }
 
 // The device waits for this, and the last step has left the caches cold. So what each chunk will

@@ -3,11 +3,11 @@
 #include <span>
 
 #include "common/capacity.h"
-#include "common/model/worker_memory.h"
+#include "common/model/memory/accounting_layout.h"
+#include "common/model/memory/worker_records.h"
 #include "common/status.h"
 #include "common/step.h"
 #include "worker/runtime/block_accounting.h"
-#include "worker/runtime/slot.h"
 
 namespace cistern {
 
@@ -16,7 +16,7 @@ namespace cistern {
 // an error. Not thread-safe.
 class SequenceAccounting {
  public:
-  SequenceAccounting(std::span<std::byte> memory, const BooksLayout& layout,
+  SequenceAccounting(std::span<std::byte> memory, const AccountingLayout& layout,
                      const Capacity& capacity, int vocab_size);
 
   // Enters a step's new sequences, blocks and tokens, and returns the slot of each chunk. After an
@@ -39,13 +39,8 @@ class SequenceAccounting {
   int num_sequences() const { return num_sequences_; }
 
  private:
-  struct IndexEntry {
-    SequenceId sequence;
-    Slot* slot = nullptr;
-  };
-
   // The sequence's entry, or where it would go.
-  std::span<IndexEntry>::iterator LowerBound(SequenceId sequence) const;
+  std::span<SlotIndexEntry>::iterator LowerBound(SequenceId sequence) const;
   void FindSlots(const StepPlan& plan);  // Sets `step_slots_`, to null for a sequence not yet held.
   absl::Status EnterChunk(const Chunk& chunk, StepId step, Slot*& found);
   absl::Status OpenSlot(SequenceId sequence, const SequenceStart& start);
@@ -57,7 +52,7 @@ class SequenceAccounting {
   BlockAccounting blocks_;
 
   // The first `num_sequences_` are sorted by id. The rest point to the free slots.
-  std::span<IndexEntry> index_;
+  std::span<SlotIndexEntry> index_;
   int num_sequences_ = 0;
   std::span<Slot*> step_slots_;
 };

@@ -5,11 +5,6 @@
 namespace cistern {
 namespace {
 
-static_assert(sizeof(BatchSequence) == kBatchSequenceBytes);
-static_assert(sizeof(ScoreRow) == kScoreRowBytes);
-static_assert(sizeof(SampleRow) == kSampleRowBytes);
-static_assert(sizeof(RowLogprobs) == kRowLogprobsBytes);
-
 SampleRow NextDraw(const Slot& slot) {
   const bool may_stop = slot.num_known_tokens - slot.num_prompt_tokens >= slot.min_tokens;
   return {.rules = slot.rules,
@@ -24,7 +19,7 @@ SampleRow NextDraw(const Slot& slot) {
 
 }  // namespace
 
-StepRunner::StepRunner(std::span<std::byte> memory, const BooksLayout& layout,
+StepRunner::StepRunner(std::span<std::byte> memory, const AccountingLayout& layout,
                        const Capacity& capacity, Decoder decoder)
     : decoder_(std::move(decoder)),
       batch_(layout.batch.In<BatchSequence>(memory)),

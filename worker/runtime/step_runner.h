@@ -3,12 +3,12 @@
 #include <span>
 
 #include "common/capacity.h"
-#include "common/model/worker_memory.h"
+#include "common/model/memory/accounting_layout.h"
+#include "common/model/memory/worker_records.h"
 #include "common/step.h"
 #include "kernels/backend.h"
 #include "worker/model/decoder.h"
 #include "worker/runtime/block_accounting.h"
-#include "worker/runtime/slot.h"
 
 namespace cistern {
 
@@ -16,7 +16,7 @@ namespace cistern {
 // allocating. Not thread-safe.
 class StepRunner {
  public:
-  StepRunner(std::span<std::byte> memory, const BooksLayout& layout, const Capacity& capacity,
+  StepRunner(std::span<std::byte> memory, const AccountingLayout& layout, const Capacity& capacity,
              Decoder decoder);
 
   absl::Status WarmUp() { return decoder_.WarmUp(); }

@@ -5,8 +5,9 @@
 #include <algorithm>
 #include <chrono>
 
+#include "common/model/memory/device_needs.h"
+#include "common/model/memory/worker_memory.h"
 #include "common/model/shard.h"
-#include "common/model/worker_memory.h"
 #include "common/os/allocator.h"
 #include "common/os/system_limits.h"
 #include "common/rpc/model_fingerprint.h"
@@ -27,7 +28,7 @@ constexpr int64_t kBytesPerByteOfPageTable = 256;
 absl::Status CheckHostHasRoom(const ModelLayout& shard, const Capacity& capacity) {
   const WorkerMemory memory = WorkerMemoryFor(shard, capacity);
   const int64_t buffers =
-      memory.total() - (capacity.device == DeviceKind::kCpu ? 0 : memory.arena());
+      memory.total() - (NeedsOf(capacity.device).ArenaIsOnHost() ? 0 : memory.arena());
   const int64_t bytes = buffers + buffers / kBytesPerByteOfPageTable + kLaterRuntimeBytes;
   const int64_t headroom_bytes = ReadHeadroomBytes("/").value_or(bytes);
   if (bytes <= headroom_bytes) return absl::OkStatus();

@@ -23,13 +23,14 @@ bool IsFirstGeneration(const ModelSpec& spec) {
   return spec.vocab_size >= 64000 && spec.vocab_size < 125696;
 }
 
-// The largest power of two of the heads fall evenly, in ratio, to 2^-8. The rest go between them.
+// With n the largest power of two up to `num_heads`, the first n slopes are a geometric sequence
+// that ends at 2^-8. Any further slopes lie halfway, in ratio, between those.
 std::vector<float> AlibiSlopes(int num_heads) {
-  const int num_even = static_cast<int>(std::bit_floor(static_cast<unsigned>(num_heads)));
+  const int num_geometric = static_cast<int>(std::bit_floor(static_cast<unsigned>(num_heads)));
   std::vector<float> slopes(num_heads);
   for (int head = 0; head < num_heads; ++head) {
-    const double steps = head < num_even ? head + 1 : head - num_even + 0.5;
-    slopes[head] = static_cast<float>(std::exp2(-8 * steps / num_even));
+    const double steps = head < num_geometric ? head + 1 : head - num_geometric + 0.5;
+    slopes[head] = static_cast<float>(std::exp2(-8 * steps / num_geometric));
   }
   return slopes;
 }
@@ -39,7 +40,8 @@ ModelSpec ReadSpec(const ConfigReader& config) {
       ReadLlamaLike(config, {.context = config.Size("model_max_length", kMaxPositions, 4096)});
   if (UsesAlibi(config, spec)) {
     spec.ropes.clear();
-    spec.alibi_slopes = AlibiSlopes(spec.num_heads);
+    for (LayerSpec& layer : spec.layers) layer.mixer.rope.reset();
+    spec.alibi_slopes = AlibiSlopes(spec.layers.front().mixer.num_heads);
   }
   spec.normalised_head = !IsFirstGeneration(spec);
   config.RequireFlag("tie_word_embeddings", false);

@@ -12,7 +12,8 @@ namespace {
 constexpr std::array kFamilies = {&kBaichuan, &kGemma3,  &kGemma3Text, &kGpt2,  &kInternLm2,
                                   &kLlama,    &kMistral, &kPhi3,       &kQwen2, &kQwen3};
 
-// A class with a language-model head, or with no head at all, whose table may be tied.
+// True of a class with a language-model head. Also true of one with no head at all, as its
+// embedding table may serve as a tied head.
 bool GeneratesText(std::string_view architecture) {
   const auto has = [architecture](std::string_view word) {
     return architecture.find(word) != std::string_view::npos;

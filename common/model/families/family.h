@@ -12,20 +12,21 @@
 
 namespace cistern {
 
-// Some checkpoints have `stored` at the start of a name, where the scheme has `listed`.
+// Another prefix for tensors' names: where the TensorScheme has `listed`, a checkpoint may have
+// `stored`.
 struct Alias {
   std::string_view listed;
   std::string_view stored;
 };
 
-// A model that was saved without the head around it.
+// For a model that was saved without its language-model wrapper, as LlamaModel is.
 inline constexpr std::array kBareModel = {Alias{"model.", ""}};
 
 // All that sets one kind of model apart from another.
 struct Family {
   std::string_view model_type;
   std::string_view architecture;
-  std::string_view other_spelling;  // Of the architecture, if there is one.
+  std::string_view other_spelling;  // Of the architecture's name, if there is one.
   ModelSpec (*read_spec)(const ConfigReader& config);
   TensorScheme tensors;
   std::span<const Alias> aliases = kBareModel;
@@ -47,9 +48,9 @@ extern const Family kQwen3;
 // The family that `config` names. If there is none, the reader's error says so.
 const Family& FindFamily(const ConfigReader& config);
 
-// As in transformers, `model_type` decides what runs, and training tools rename `architectures`.
-// So another name gets a notice, unless it says that the model is not for generating text or has
-// code of its own.
+// As in transformers, `model_type` decides what runs. Training tools rename `architectures`, so an
+// unexpected name there only adds a notice. It is refused if it names a model that does not
+// generate text, or if the checkpoint has code of its own.
 void CheckArchitectures(const ConfigReader& config, const Family& family,
                         std::vector<std::string>& notices);
 

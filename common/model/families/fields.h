@@ -18,8 +18,8 @@ inline constexpr int kMaxIntermediateSize = 1 << 20;
 inline constexpr int kMaxLayers = 1 << 10;
 inline constexpr int kMaxHeads = 1 << 10;
 
-// What a family means by leaving a field out. Where that is unset, as in Llama, the vocabulary and
-// the heads are required, and the other two follow from them.
+// The values that a family gives to fields that config.json leaves out. With no default, as in
+// Llama, `vocab_size` and `num_heads` are required, and the next two are computed from `num_heads`.
 struct ShapeDefaults {
   std::optional<int> vocab_size;
   std::optional<int> num_heads;
@@ -30,27 +30,32 @@ struct ShapeDefaults {
   bool tied_head = false;
 };
 
-// The sizes, under the names that most families have taken over from Llama.
+// Reads the sizes, under the field names that most families share with Llama. All layers come out
+// alike, and the family then changes those that differ.
 ModelSpec ReadShape(const ConfigReader& config, const ShapeDefaults& defaults);
 
-// Those, `hidden_act`, and a RoPE that turns whole heads.
+// Reads the sizes, `hidden_act`, and a RoPE that rotates whole heads.
 ModelSpec ReadLlamaLike(const ConfigReader& config, const ShapeDefaults& defaults);
 
-// Sets the size and the usual scale of attention. An error blames `field`.
-void SetHeadSize(const ConfigReader& config, std::string_view field, int size, ModelSpec& spec);
+// Sets the head size and the usual scale, 1 / sqrt(size). An error names `field`.
+void SetHeadSize(const ConfigReader& config, std::string_view field, int size,
+                 AttentionSpec& attention);
 
-Activation ReadActivation(const ConfigReader& config, std::string_view field, Activation fallback);
+// Gives every layer's MLP the activation that `field` names.
+void ReadActivation(const ConfigReader& config, std::string_view field, Activation fallback,
+                    ModelSpec& spec);
 
-// One RoPE for all layers, and the contexts that its scaling allows.
+// Gives all layers one RoPE, and sets the context lengths that its scaling allows.
 void ReadRope(const ConfigReader& config, ModelSpec& spec);
 
-// For the families that have no `partial_rotary_factor`.
-void RequireWholeHeadsToTurn(const ConfigReader& config, const ModelSpec& spec);
+// For the families that do not implement `partial_rotary_factor`.
+void RefusePartialRope(const ConfigReader& config, const ModelSpec& spec);
 
-// `sliding_window`, which is `fallback` if left out and kWholeContext if null.
+// Reads `sliding_window`, which is `fallback` if left out and kWholeContext if null.
 int ReadWindowSize(const ConfigReader& config, int fallback);
 
-// Gives the window to the layers that `layer_types` names or, without that, to those that `slides`.
+// Gives a window of `size` to the layers that `layer_types` marks as sliding. If config.json has no
+// `layer_types`, `slides` chooses the layers.
 void AssignWindows(const ConfigReader& config, int size, absl::FunctionRef<bool(int layer)> slides,
                    ModelSpec& spec);
 

@@ -1,5 +1,5 @@
-// Gemma 3: norms before and after each part of a layer, and mostly windows, which have a RoPE of
-// their own. The larger models also have a vision tower, which is left out.
+// Gemma 3: norms before and after each half of a layer. Most layers have a sliding window, and
+// those use a RoPE of their own. The larger models also have a vision tower, which is left out.
 #include <array>
 #include <cmath>
 
@@ -9,10 +9,14 @@
 namespace cistern {
 namespace {
 
+// Indices into ModelSpec::ropes, in the order in which ReadRopes adds them.
+constexpr int kGlobalRope = 0;
+constexpr int kLocalRope = 1;
+
 void ReadRopes(const ConfigReader& config, ModelSpec& spec) {
   const auto add = [&](const ConfigReader& settings, double theta) {
-    spec.ropes.push_back(
-        ReadRopeSpec(config, settings, spec.head_size, spec.max_position_embeddings, theta));
+    spec.ropes.push_back(ReadRopeSpec(config, settings, spec.layers.front().mixer.head_size,
+                                      spec.max_position_embeddings, theta));
   };
   const ConfigReader by_type = config.Object("rope_parameters");
   const ConfigReader full = by_type.Object("full_attention");
@@ -23,7 +27,7 @@ void ReadRopes(const ConfigReader& config, ModelSpec& spec) {
   add(config.Has("rope_scaling") ? config.Object("rope_scaling") : full,
       full.PositiveNumber("rope_theta", config.PositiveNumber("rope_theta", 1e6)));
   add(by_type.Object("sliding_attention"), config.PositiveNumber("rope_local_base_freq", 1e4));
-  RequireWholeHeadsToTurn(config, spec);
+  RefusePartialRope(config, spec);
 }
 
 ModelSpec ReadTextSpec(const ConfigReader& config) {
@@ -33,17 +37,23 @@ ModelSpec ReadTextSpec(const ConfigReader& config) {
                                       .head_size = 256,
                                       .context = 131072,
                                       .tied_head = true});
-  spec.activation = ReadActivation(config, "hidden_activation", Activation::kGeluTanh);
-  spec.qkv_bias = spec.attention_out_bias = config.Flag("attention_bias", false);
-  spec.attention_scale = 1 / std::sqrt(config.PositiveNumber("query_pre_attn_scalar", 256));
+  ReadActivation(config, "hidden_activation", Activation::kGeluTanh, spec);
+  for (LayerSpec& layer : spec.layers) {
+    layer.mixer.qkv_bias = layer.mixer.out_bias = config.Flag("attention_bias", false);
+    layer.mixer.scale = 1 / std::sqrt(config.PositiveNumber("query_pre_attn_scalar", 256));
+    layer.mixer.head_norms = layer.mixer.out_norm = layer.feed_forward.out_norm = true;
+  }
   spec.embedding_scale = static_cast<float>(std::sqrt(spec.hidden_size));
-  spec.head_norms = spec.update_norms = spec.overflows_f16 = true;
+  spec.overflows_f16 = true;
   ReadRopes(config, spec);
 
   const int period = config.Size("sliding_window_pattern", kMaxLayers, 6);
   AssignWindows(
       config, config.Size("sliding_window", kMaxPositions, 4096),
       [period](int layer) { return (layer + 1) % period != 0; }, spec);
+  for (LayerSpec& layer : spec.layers) {
+    layer.mixer.rope = layer.cache_group() == CacheGroup::kWindow ? kLocalRope : kGlobalRope;
+  }
 
   config.RequireFlag("use_bidirectional_attention", false);
   for (const char* field : {"attn_logit_softcapping", "final_logit_softcapping"}) {

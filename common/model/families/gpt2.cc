@@ -12,31 +12,37 @@ ModelSpec ReadSpec(const ConfigReader& config) {
   const auto field = [&](const char* own, const char* usual) {
     return config.Has(usual) ? usual : own;
   };
-  ModelSpec spec{.learned_positions = true, .norm = NormKind::kLayer, .gated_mlp = false};
+  ModelSpec spec{.learned_positions = true, .norm = NormKind::kLayer};
   spec.vocab_size = config.Size("vocab_size", kMaxVocabulary, 50257);
   spec.hidden_size = config.Size(field("n_embd", "hidden_size"), kMaxHiddenSize);
-  spec.intermediate_size = config.Size("n_inner", kMaxIntermediateSize, 4 * spec.hidden_size);
-  spec.num_layers = config.Size(field("n_layer", "num_hidden_layers"), kMaxLayers);
-  spec.num_heads = spec.num_kv_heads =
-      config.Size(field("n_head", "num_attention_heads"), kMaxHeads);
-  if (spec.hidden_size % spec.num_heads != 0) {
+
+  MlpSpec mlp{.gated = false, .bias = true};
+  mlp.intermediate_size = config.Size("n_inner", kMaxIntermediateSize, 4 * spec.hidden_size);
+  const int num_layers = config.Size(field("n_layer", "num_hidden_layers"), kMaxLayers);
+  const int num_heads = config.Size(field("n_head", "num_attention_heads"), kMaxHeads);
+  if (spec.hidden_size % num_heads != 0) {
     config.Refuse("n_head",
-                  fmt::format("{} does not divide n_embd, {}", spec.num_heads, spec.hidden_size));
+                  fmt::format("{} does not divide n_embd, {}", num_heads, spec.hidden_size));
   }
-  SetHeadSize(config, "n_head", spec.hidden_size / spec.num_heads, spec);
+  AttentionSpec attention{
+      .num_heads = num_heads, .num_kv_heads = num_heads, .qkv_bias = true, .out_bias = true};
+  SetHeadSize(config, "n_head", spec.hidden_size / num_heads, attention);
   spec.default_context = spec.max_position_embeddings =
       config.Size(field("n_positions", "max_position_embeddings"), kMaxPositions, 1024);
-  if (!config.Flag("scale_attn_weights", true)) spec.attention_scale = 1;
-  spec.scale_by_depth = config.Flag("scale_attn_by_inverse_layer_idx", false);
+  if (!config.Flag("scale_attn_weights", true)) attention.scale = 1;
+  spec.layers.assign(num_layers, {.mixer = attention, .feed_forward = mlp});
+  if (config.Flag("scale_attn_by_inverse_layer_idx", false)) {
+    for (int layer = 0; layer < num_layers; ++layer) spec.layers[layer].mixer.scale /= layer + 1;
+  }
+
   spec.norm_epsilon = static_cast<float>(config.PositiveNumber("layer_norm_epsilon", 1e-5));
-  spec.activation = ReadActivation(config, "activation_function", Activation::kGeluTanh);
-  spec.qkv_bias = spec.attention_out_bias = spec.mlp_bias = true;
+  ReadActivation(config, "activation_function", Activation::kGeluTanh, spec);
   spec.tied_head = config.Flag("tie_word_embeddings", true);
   config.RequireFlag("add_cross_attention", false);
   return spec;
 }
 
-// The original checkpoints were saved without the head around them, and with the causal mask.
+// The original checkpoints were saved without the "transformer." prefix, and with the causal mask.
 constexpr std::array kAliases = {Alias{"transformer.", ""}};
 constexpr std::array<std::string_view, 2> kMasks = {".attn.bias", ".attn.masked_bias"};
 

@@ -7,7 +7,9 @@ namespace {
 
 ModelSpec ReadSpec(const ConfigReader& config) {
   ModelSpec spec = ReadLlamaLike(config, {});
-  spec.qkv_bias = spec.attention_out_bias = config.Flag("bias", true);
+  for (LayerSpec& layer : spec.layers) {
+    layer.mixer.qkv_bias = layer.mixer.out_bias = config.Flag("bias", true);
+  }
   return spec;
 }
 

@@ -7,8 +7,10 @@ namespace {
 
 ModelSpec ReadSpec(const ConfigReader& config) {
   ModelSpec spec = ReadLlamaLike(config, {});
-  spec.qkv_bias = spec.attention_out_bias = config.Flag("attention_bias", false);
-  spec.mlp_bias = config.Flag("mlp_bias", false);
+  for (LayerSpec& layer : spec.layers) {
+    layer.mixer.qkv_bias = layer.mixer.out_bias = config.Flag("attention_bias", false);
+    layer.feed_forward.bias = config.Flag("mlp_bias", false);
+  }
   config.RequireFlag("rope_interleaved", false);
   return spec;
 }

@@ -1,4 +1,4 @@
-// Phi-3, Phi-3.5-mini and Phi-4: Llama with stacked projections. RoPE may turn part of a head.
+// Phi-3, Phi-3.5-mini and Phi-4: Llama with stacked projections. RoPE may rotate part of a head.
 #include "common/model/families/family.h"
 #include "common/model/families/fields.h"
 
@@ -7,7 +7,7 @@ namespace {
 
 ModelSpec ReadSpec(const ConfigReader& config) {
   ModelSpec spec = ReadShape(config, {.context = 4096, .norm_epsilon = 1e-5});
-  spec.activation = ReadActivation(config, "hidden_act", Activation::kSilu);
+  ReadActivation(config, "hidden_act", Activation::kSilu, spec);
   ReadRope(config, spec);
   AssignWindows(
       config, ReadWindowSize(config, kWholeContext), [](int /*layer*/) { return true; }, spec);

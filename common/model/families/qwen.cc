@@ -17,15 +17,17 @@ void ReadWindows(const ConfigReader& config, ModelSpec& spec) {
 
 ModelSpec ReadQwen2Spec(const ConfigReader& config) {
   ModelSpec spec = ReadLlamaLike(config, {.context = 32768});
-  spec.qkv_bias = true;
+  for (LayerSpec& layer : spec.layers) layer.mixer.qkv_bias = true;
   ReadWindows(config, spec);
   return spec;
 }
 
 ModelSpec ReadQwen3Spec(const ConfigReader& config) {
   ModelSpec spec = ReadLlamaLike(config, {.head_size = 128, .context = 32768});
-  spec.qkv_bias = spec.attention_out_bias = config.Flag("attention_bias", false);
-  spec.head_norms = true;
+  for (LayerSpec& layer : spec.layers) {
+    layer.mixer.qkv_bias = layer.mixer.out_bias = config.Flag("attention_bias", false);
+    layer.mixer.head_norms = true;
+  }
   ReadWindows(config, spec);
   return spec;
 }

@@ -57,7 +57,7 @@ void Attention(cudaStream_t stream, AttentionKernels kernels, const AttentionArg
   if (!plan.cut_rows.empty()) MergePieces(stream, args);
 }
 
-CutRules CutRulesFor(AttentionKernels kernels, const ModelSpec& spec, int num_multiprocessors,
+CutRules CutRulesFor(AttentionKernels kernels, const AttentionSpec& spec, int num_multiprocessors,
                      int64_t partials_bytes) {
   if (partials_bytes == 0) return {};
   const int64_t row_bytes = int64_t{sizeof(float)} * spec.num_heads * PartialFloats(spec.head_size);

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <string_view>
 
-#include "common/model/model_spec.h"
+#include "common/model/layer_spec.h"
 #include "kernels/cuda/attention/context_cuts.h"
 #include "kernels/views.h"
 
@@ -43,7 +43,7 @@ void Attention(cudaStream_t stream, AttentionKernels kernels, const AttentionArg
 
 // The rules for cutting this model's contexts into pieces, given `partials_bytes` for partial
 // results. If that is zero, nothing is cut.
-CutRules CutRulesFor(AttentionKernels kernels, const ModelSpec& spec, int num_multiprocessors,
+CutRules CutRulesFor(AttentionKernels kernels, const AttentionSpec& spec, int num_multiprocessors,
                      int64_t partials_bytes);
 
 }  // namespace cistern::cuda

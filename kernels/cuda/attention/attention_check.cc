@@ -107,12 +107,15 @@ absl::StatusOr<AttentionKernels> ChooseAttention(cudaStream_t stream, AttentionK
                                                  const Mirror& scratch) {
   const DType dtype = DTypeOf(kv_format);
   const auto agree = With16BitType(dtype, []<typename T>(T) { return &Agree<T>; });
+  const int head_size = spec.layers.front().mixer.head_size;
+  const bool has_windows =
+      std::ranges::count(spec.layers, CacheGroup::kWindow, &LayerSpec::cache_group) > 0;
   for (const AttentionKernels kernels : {AttentionKernels::kHopper, AttentionKernels::kPortable}) {
     if (kernels < best) continue;
     RETURN_IF_ERROR(Check(PrepareAttention(kernels, dtype), "preparing the attention kernels"));
-    const auto check = std::bind_front(agree, stream, kernels, kv_format, spec.head_size);
+    const auto check = std::bind_front(agree, stream, kernels, kv_format, head_size);
     absl::StatusOr<bool> agreed = check(/*by_distance=*/false, scratch);
-    if (agreed.value_or(false) && !(spec.windows.empty() && spec.alibi_slopes.empty())) {
+    if (agreed.value_or(false) && (has_windows || !spec.alibi_slopes.empty())) {
       agreed = check(/*by_distance=*/true, scratch);
     }
     RETURN_IF_ERROR(agreed.status());

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "common/check.h"
-#include "common/model/cuda_memory.h"
+#include "common/model/memory/cuda_needs.h"
 
 namespace cistern::cuda {
 namespace {

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "common/model/formats/safetensors.h"
-#include "common/model/worker_memory.h"
+#include "common/model/memory/worker_memory.h"
 #include "tests/support/status_matchers.h"
 #include "tests/support/temp_dir.h"
 #include "tests/support/tiny_model.h"

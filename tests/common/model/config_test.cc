@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
 #include <string_view>
 #include <tuple>
@@ -9,7 +10,7 @@
 #include <vector>
 
 #include "common/model/checkpoint.h"
-#include "common/model/cuda_memory.h"
+#include "common/model/memory/cuda_needs.h"
 #include "tests/support/status_matchers.h"
 #include "tests/support/temp_dir.h"
 #include "tests/support/tiny_model.h"
@@ -19,7 +20,6 @@ namespace {
 
 using ::testing::AllOf;
 using ::testing::ElementsAre;
-using ::testing::IsEmpty;
 using ::testing::Pointwise;
 
 absl::StatusOr<ModelLayout> InspectPatched(std::string_view patch, const TinyModel& model = {}) {
@@ -48,28 +48,36 @@ ModelSpec SpecAs(std::string_view family, std::string_view fields) {
   return InspectAs(family, fields).value().spec;
 }
 
+std::vector<int> WindowsOf(const ModelSpec& spec) {
+  std::vector<int> windows(spec.layers.size());
+  std::ranges::transform(spec.layers, windows.begin(),
+                         [](const LayerSpec& layer) { return layer.mixer.window; });
+  return windows;
+}
+
 TEST(ConfigTest, AbsentFieldsTakeTheFamilysDefaults) {
   constexpr std::string_view kBare = R"({"num_key_value_heads": null, "head_dim": null,
       "max_position_embeddings": null, "tie_word_embeddings": null, "architectures": null,
       "attention_bias": null, "mlp_bias": null, "num_attention_heads": 6})";
+  const LayerSpec usual{.mixer = {.num_heads = 6,
+                                  .num_kv_heads = 6,
+                                  .head_size = 8,
+                                  .rope = 0,
+                                  .scale = 1 / std::sqrt(8)},
+                        .feed_forward = {.intermediate_size = 72}};
   ModelSpec expected{.family = "llama",
                      .vocab_size = 300,
                      .hidden_size = 48,
-                     .intermediate_size = 72,
-                     .num_layers = 2,
-                     .num_heads = 6,
-                     .num_kv_heads = 6,
-                     .head_size = 8,
                      .max_position_embeddings = 2048,
                      .default_context = 2048,
+                     .layers = {usual, usual},
                      .ropes = {{.size = 8, .theta = 10000}},
-                     .attention_scale = 1 / std::sqrt(8),
                      .norm_epsilon = 1e-6F};
   EXPECT_EQ(SpecOf(kBare), expected);
 
   expected.family = "qwen2";
   expected.max_position_embeddings = expected.default_context = 32768;
-  expected.qkv_bias = true;
+  for (LayerSpec& layer : expected.layers) layer.mixer.qkv_bias = true;
   EXPECT_EQ(SpecOf(kBare, {.family = "qwen2"}), expected);
 }
 
@@ -178,15 +186,16 @@ TEST(ConfigTest, EachFamilyRefusesWhatItDoesNotImplement) {
 
 TEST(ConfigTest, WindowsGoOnlyToTheLayersThatUseThem) {
   constexpr int kAll = kWholeContext;
-  EXPECT_THAT(SpecAs("qwen2", R"("sliding_window": 8, "max_window_layers": 0)").windows, IsEmpty());
-  EXPECT_THAT(SpecAs("qwen2", R"("use_sliding_window": true, "max_window_layers": 2)").windows,
-              IsEmpty());
-  EXPECT_THAT(SpecAs("qwen2", R"("use_sliding_window": true, "max_window_layers": 1)").windows,
+  EXPECT_THAT(WindowsOf(SpecAs("qwen2", R"("sliding_window": 8, "max_window_layers": 0)")),
+              ElementsAre(kAll, kAll));
+  EXPECT_THAT(WindowsOf(SpecAs("qwen2", R"("use_sliding_window": true, "max_window_layers": 2)")),
+              ElementsAre(kAll, kAll));
+  EXPECT_THAT(WindowsOf(SpecAs("qwen2", R"("use_sliding_window": true, "max_window_layers": 1)")),
               ElementsAre(kAll, 4096));
-  EXPECT_THAT(SpecAs("gemma3_text", R"("num_hidden_layers": 7, "sliding_window": 9)").windows,
+  EXPECT_THAT(WindowsOf(SpecAs("gemma3_text", R"("num_hidden_layers": 7, "sliding_window": 9)")),
               ElementsAre(9, 9, 9, 9, 9, kAll, 9));
   EXPECT_THAT(
-      SpecAs("mistral", R"("layer_types": ["sliding_attention", "full_attention"])").windows,
+      WindowsOf(SpecAs("mistral", R"("layer_types": ["sliding_attention", "full_attention"])")),
       ElementsAre(4096, kAll));
 }
 
@@ -197,10 +206,10 @@ TEST(ConfigTest, MistralHasAWindowUnlessThatIsNull) {
               fmt::format(R"({{"model_type": "mistral", "vocab_size": 9, "hidden_size": 8, {}
                   "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}})",
                           fields));
-    return InspectModelConfig(dir.path()).value().spec.windows;
+    return WindowsOf(InspectModelConfig(dir.path()).value().spec);
   };
   EXPECT_THAT(windows_with(""), ElementsAre(4096));
-  EXPECT_THAT(windows_with(R"("sliding_window": null,)"), IsEmpty());
+  EXPECT_THAT(windows_with(R"("sliding_window": null,)"), ElementsAre(kWholeContext));
 }
 
 TEST(ConfigTest, ScalingSetsTheDefaultContextAndTheLongest) {
@@ -254,10 +263,20 @@ TEST(ConfigTest, GemmaIsNeverRunInHalfPrecisionOnAGpu) {
 }
 
 TEST(ConfigTest, GpuRefusesAPartOfAHeadThatItCannotTurn) {
-  EXPECT_THAT(CheckCudaRuns(SpecAs("phi3", R"("head_dim": 128, "partial_rotary_factor": 0.75)")),
-              IsOk());
-  EXPECT_THAT(CheckCudaRuns(SpecAs("phi3", R"("head_dim": 96, "partial_rotary_factor": 0.75)")),
-              FailsWith("partial_rotary_factor leaves 72"));
+  EXPECT_THAT(
+      CudaNeeds().CheckRuns(SpecAs("phi3", R"("head_dim": 128, "partial_rotary_factor": 0.75)")),
+      IsOk());
+  EXPECT_THAT(
+      CudaNeeds().CheckRuns(SpecAs("phi3", R"("head_dim": 96, "partial_rotary_factor": 0.75)")),
+      FailsWith("partial_rotary_factor leaves 72"));
+}
+
+TEST(ConfigTest, GpuRefusesLayersWithDifferentHeads) {
+  ModelSpec spec = SpecOf("{}", {.head_size = 64});
+  spec.layers[1].feed_forward.intermediate_size = 16;
+  EXPECT_THAT(CudaNeeds().CheckRuns(spec), IsOk());
+  spec.layers[1].mixer.num_kv_heads = 1;
+  EXPECT_THAT(CudaNeeds().CheckRuns(spec), FailsWith("every layer to have the same heads"));
 }
 
 }  // namespace

@@ -8,7 +8,7 @@
 #include <set>
 #include <vector>
 
-#include "common/model/cuda_memory.h"
+#include "common/model/memory/cuda_needs.h"
 #include "kernels/cuda/attention/attention.h"
 
 namespace cistern::cuda {

@@ -7,7 +7,7 @@
 #include <cstdlib>
 #include <string_view>
 
-#include "common/model/cuda_memory.h"
+#include "common/model/memory/cuda_needs.h"
 #include "kernels/cuda/cuda_backend.h"
 
 namespace cistern::test_device {

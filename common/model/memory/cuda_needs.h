@@ -1,17 +1,16 @@
-// What the memory plan and the CUDA back end agree on: the models it runs and the room it needs.
+// What the memory plan and the CUDA back end agree on: the models it runs and the memory it needs.
 #pragma once
 
 #include <cstdint>
 
 #include "common/capacity.h"
 #include "common/model/checkpoint.h"
+#include "common/model/memory/device_needs.h"
 #include "common/model/region.h"
-#include "common/status.h"
 
 namespace cistern {
 
-// Fails, in a line that names the setting, if the kernels cannot run this shape.
-absl::Status CheckCudaRuns(const ModelSpec& spec);
+const DeviceNeeds& CudaNeeds();
 
 // f16 if every matrix is stored so and the activations fit it, and otherwise bf16.
 DType CudaDType(const ModelLayout& model);
@@ -25,8 +24,8 @@ int CudaLogitsTileRows(const Capacity& capacity);
 // Tokens are drawn for this many rows at a time: one row for each multiprocessor, or so.
 int CudaDrawRows(const Capacity& capacity);
 
-// A step cuts the contexts of its single rows into at most this many pieces more than one each, and
-// likewise those of its longer chunks.
+// Attention may split a context into pieces that run in parallel. This bounds the pieces that the
+// splitting adds to a step: this many for its decoding rows, and as many again for its prefills.
 inline constexpr int kMaxExtraItems = 1024;
 
 // The back end's scratch on the device. Nothing in it outlives a step.
@@ -41,10 +40,11 @@ struct CudaScratchLayout {
 
 CudaScratchLayout LayOutCudaScratch(const ModelSpec& spec, const Capacity& capacity);
 
-// Pinned host memory. A step passes through it both ways, and before that the weights do.
+// Pinned host memory. The weights are copied through it, and then each step's inputs and outputs.
 int64_t CudaPinnedBytes(const CudaScratchLayout& scratch);
 
-// The sizes of the back end's own types, which this folder cannot see. It asserts each of them.
+// The sizes of three types in kernels/cuda, which this folder cannot include. staging.cc asserts
+// them.
 inline constexpr int kRowPlaceBytes = 16;
 inline constexpr int kCutRowBytes = 16;
 inline constexpr int kAttentionItemBytes = 32;

@@ -1,0 +1,141 @@
+#include "common/model/memory/cuda_needs.h"
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+
+#include "common/model/buffer_sizes.h"
+#include "common/sampling_params.h"
+#include "common/step_rows.h"
+
+namespace cistern {
+namespace {
+
+constexpr std::array kHeadSizes = {64, 96, 128, 256};
+constexpr int kNumbersPerLoad = 8;
+constexpr int kMaxVocabSize = 1 << 23;  // Sampling packs an id into this many bits.
+
+constexpr int64_t kWorkspaceBytes = 32 * kMiB;  // What cuBLAS asks for on Hopper.
+constexpr int64_t kMinPinnedBytes = 8 * kMiB;
+
+int64_t StepInputBytes(const Capacity& capacity) {
+  constexpr int64_t kMaxAlignmentGaps = 256;
+  constexpr int64_t kRowBytes = sizeof(TokenId) + kRowPlaceBytes + kAttentionItemBytes +
+                                kCutRowBytes + (2 * sizeof(int)) + sizeof(ScoreRow) +
+                                sizeof(SampleRow);
+  // A sequence's block table is sent with its rows, and again for sampling if it has penalties.
+  const int64_t sequence_bytes =
+      (2 * int64_t{sizeof(BlockId)} * BlocksFor(capacity.max_model_len)) +
+      int64_t{(kMaxLogitBiases * sizeof(LogitBias)) + (kMaxStopTokens * sizeof(TokenId))};
+  return (capacity.max_num_batched_tokens * kRowBytes) + (capacity.max_num_seqs * sequence_bytes) +
+         (int64_t{2} * kMaxExtraItems * kAttentionItemBytes) + kMaxAlignmentGaps;
+}
+
+absl::Status CheckLayer(const LayerSpec& layer, const ModelSpec& spec) {
+  const auto& [attention, mlp] = layer;
+  if (std::ranges::count(kHeadSizes, attention.head_size) == 0) {
+    return Invalid("the CUDA kernels take heads of 64, 96, 128 or 256, and this model's are of {}",
+                   attention.head_size);
+  }
+  if (spec.hidden_size % kNumbersPerLoad != 0 || mlp.intermediate_size % kNumbersPerLoad != 0) {
+    return Invalid(
+        "the CUDA kernels need hidden_size and intermediate_size to be multiples of {}, and this "
+        "model's are {} and {}",
+        kNumbersPerLoad, spec.hidden_size, mlp.intermediate_size);
+  }
+  // The back end divides attention's work once a step, by the first layer's heads.
+  const AttentionSpec& first = spec.layers.front().mixer;
+  if (attention.num_heads != first.num_heads || attention.num_kv_heads != first.num_kv_heads ||
+      attention.head_size != first.head_size) {
+    return Invalid("the CUDA kernels need every layer to have the same heads");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckShape(const ModelSpec& spec) {
+  for (const LayerSpec& layer : spec.layers) RETURN_IF_ERROR(CheckLayer(layer, spec));
+  for (const RopeSpec& rope : spec.ropes) {
+    if (rope.size % (2 * kNumbersPerLoad) == 0) continue;
+    return Invalid(
+        "the CUDA kernels turn a multiple of {} of a head's elements, and this model's "
+        "partial_rotary_factor leaves {}",
+        2 * kNumbersPerLoad, rope.size);
+  }
+  if (spec.vocab_size > kMaxVocabSize) {
+    return Invalid("the CUDA kernels take a vocab_size of up to {}, and this model's is {}",
+                   kMaxVocabSize, spec.vocab_size);
+  }
+  return absl::OkStatus();
+}
+
+class Cuda final : public DeviceNeeds {
+ public:
+  absl::Status CheckRuns(const ModelSpec& spec) const override { return CheckShape(spec); }
+
+  bool RunsTypes(const ModelSpec& spec, const Capacity& capacity) const override {
+    const DType dtype = capacity.activation_dtype;
+    return (dtype == DType::kBf16 || (dtype == DType::kF16 && !spec.overflows_f16)) &&
+           capacity.kv_format == KvFormatOf(dtype);
+  }
+
+  StorageFormat MatrixFormat(const Weight& matrix, const Capacity& capacity) const override {
+    switch (matrix.format) {
+      case StorageFormat::kBf16:
+      case StorageFormat::kF16:
+      case StorageFormat::kF32:
+        return StorageFormatOf(capacity.activation_dtype);
+    }
+    std::abort();
+  }
+
+  bool ArenaIsOnHost() const override { return false; }
+
+  int64_t PageBytes() const override { return kCudaPageBytes; }
+
+  int LogitsTileRows(const Capacity& capacity) const override {
+    return CudaLogitsTileRows(capacity);
+  }
+
+  int64_t ScratchBytes(const ModelSpec& spec, const Capacity& capacity) const override {
+    return LayOutCudaScratch(spec, capacity).size_bytes();
+  }
+
+  int64_t PinnedBytes(const ModelSpec& spec, const Capacity& capacity) const override {
+    return CudaPinnedBytes(LayOutCudaScratch(spec, capacity));
+  }
+};
+
+}  // namespace
+
+const DeviceNeeds& CudaNeeds() {
+  static constexpr Cuda kNeeds;
+  return kNeeds;
+}
+
+DType CudaDType(const ModelLayout& model) {
+  if (model.spec.overflows_f16) return DType::kBf16;
+  return AllMatricesAre(StorageFormat::kF16, model) ? DType::kF16 : DType::kBf16;
+}
+
+int CudaLogitsTileRows(const Capacity& capacity) {
+  // Several ranks also need a buffer to gather the tile in, so their tile is smaller.
+  return std::min(capacity.num_ranks == 1 ? 256 : 128, capacity.max_num_batched_tokens);
+}
+
+int CudaDrawRows(const Capacity& capacity) { return std::min(128, CudaLogitsTileRows(capacity)); }
+
+CudaScratchLayout LayOutCudaScratch(const ModelSpec& spec, const Capacity& capacity) {
+  RegionCursor cursor;
+  return {.workspace = cursor.Take(kWorkspaceBytes),
+          .step_inputs = cursor.Take(StepInputBytes(capacity)),
+          .step_outputs =
+              cursor.Take(int64_t{2} * capacity.max_num_batched_tokens, sizeof(RowLogprobs)),
+          .scores = cursor.Take(LogitsTileFloats(spec.vocab_size, CudaDrawRows(capacity)),
+                                sizeof(float))};
+}
+
+int64_t CudaPinnedBytes(const CudaScratchLayout& scratch) {
+  return std::max(kMinPinnedBytes, scratch.step_outputs.end() - scratch.step_inputs.offset);
+}
+
+}  // namespace cistern
