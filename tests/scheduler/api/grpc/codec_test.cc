@@ -63,6 +63,17 @@ TEST(RequestCodecTest, IgnoresAFieldFromALaterVersion) {
   EXPECT_TRUE(RefusalOf(Field(1, "a") + Field(15, "\xff")).ok());
 }
 
+// Field 15 as a varint, as 8 bytes and as 4 bytes. The text after it shows that it was skipped.
+TEST(RequestCodecTest, SkipsAnUnknownNumberOfEachWireType) {
+  for (const std::string number : {"\x78\x80\x01", "\x79ghijklmn", "\x7Dghij"}) {
+    EXPECT_EQ(FieldOf(RefusalOf(number + Field(1, "\xff"))), "text");
+  }
+}
+
+TEST(RequestCodecTest, RefusesAGroup) {
+  EXPECT_TRUE(absl::IsInvalidArgument(RefusalOf(Field(1, "a") + "\x7B\x7C")));
+}
+
 TEST(RequestCodecTest, RefusesAMessageThatIsCutShort) {
   const std::string whole = Field(3, Field(1, Field(1, "user") + Field(2, std::string(200, 'a'))));
   ASSERT_TRUE(RefusalOf(whole).ok());
