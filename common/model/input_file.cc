@@ -7,6 +7,8 @@
 #include <algorithm>
 #include <cerrno>
 
+#include "common/os/read_at.h"
+
 namespace cistern {
 
 absl::StatusOr<InputFile> InputFile::Open(const std::filesystem::path& path) {
@@ -36,17 +38,10 @@ InputFile::~InputFile() {
 }
 
 absl::Status InputFile::Read(int64_t offset_bytes, std::span<std::byte> out) const {
-  while (!out.empty()) {
-    const ssize_t size = pread(descriptor_, out.data(), out.size(), offset_bytes);
-    if (size == 0) return Invalid("{}: cut short before byte {}", path_.string(), offset_bytes + 1);
-    if (size > 0) {
-      offset_bytes += size;
-      out = out.subspan(size);
-    } else if (errno != EINTR) {
-      return SystemError(errno, path_.string());
-    }
-  }
-  return absl::OkStatus();
+  const int64_t size = ReadAt(descriptor_, offset_bytes, out);
+  if (size < 0) return SystemError(errno, path_.string());
+  if (size == std::ssize(out)) return absl::OkStatus();
+  return Invalid("{}: cut short before byte {}", path_.string(), offset_bytes + size + 1);
 }
 
 absl::StatusOr<std::string> InputFile::ReadStart(int64_t size_bytes) const {
