@@ -1,14 +1,14 @@
-# From bytes to rows.
+# Turns an input's bytes into rows.
 cistern_library(cistern_batch_rows
-  SOURCES input/row.cc input/row_splitter.cc input/text_source.cc
+  SOURCES input/row.cc input/row_splitter.cc input/text_decoder.cc input/text_source.cc
   DEPS cistern_dialects)
 
-# Apart from what runs the rows, so that its tests need no gRPC.
+# The job is separate from the runners, so that its tests need no gRPC.
 cistern_library(cistern_batch_job
-  SOURCES job.cc job_fault.cc tally.cc temporary_file.cc input/batch_input.cc
+  SOURCES job.cc job_fault.cc progress_meter.cc temporary_file.cc input/batch_input.cc
           input/block_checksums.cc input/custom_id_index.cc output/output_file.cc
           output/output_line.cc output/resume.cc output/row_id.cc output/row_writer.cc
-  DEPS cistern_batch_rows)
+  DEPS cistern_batch_rows PkgConfig::xxhash)
 
 cistern_library(cistern_batch_runners
   SOURCES local_runner.cc remote_runner.cc

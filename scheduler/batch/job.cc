@@ -14,26 +14,29 @@ namespace {
 using Clock = Throttle::Clock;
 
 constexpr std::chrono::milliseconds kTickPeriod(25);
-constexpr std::chrono::seconds kQuietTime(2);  // Of silence or refusals, that means nothing yet.
 
-// A job takes no connections, so the plan's room for bodies is its own. That is three and a half of
-// the largest, and the reader needs two: the text of a row, and the body made from it.
+// Silence or refusals are normal for this long. After that the job probes the server, and says that
+// it is retrying.
+constexpr std::chrono::seconds kGracePeriod(2);
+
+// A job accepts no connections, so it can use all the memory that the plan has for request bodies:
+// 3.5 times the largest. The reader needs 2 of those, for a row's text and the body made from it.
 int64_t WindowBytes(const Runner::Model& model) {
   return std::max(model.max_request_bytes * 3 / 2, kMiB);
 }
 
-// A step's worth, and as many again to take their places without waiting for the loop.
+// Enough rows to fill a step, and as many again so that the engine never waits for the job's loop.
 int MaxRunning(const Runner::Model& model) { return 2 * std::max(model.max_num_seqs, 1); }
 
 }  // namespace
 
-Job::Job(Options options, RowReader& rows, Runner& runner, OutputFile& output, Tally& tally,
-         Successes& successes)
+Job::Job(Options options, RowReader& rows, Runner& runner, OutputFile& output,
+         ProgressMeter& progress, SuccessHistory& successes)
     : options_(std::move(options)),
       rows_(rows),
       runner_(runner),
       output_(output),
-      tally_(tally),
+      progress_(progress),
       successes_(successes),
       inbox_(std::make_shared<JobInbox>(WindowBytes(runner.model()))),
       throttle_(MaxRunning(runner.model())) {}
@@ -61,20 +64,20 @@ void Job::ReadRows(const std::stop_token& stop) {
 absl::Status Job::Loop() {
   std::optional<absl::Status> input_end;
   while (!input_end || !window_.empty()) {
-    JobInbox::Mail mail = inbox_->Take(kTickPeriod);
-    if (mail.input_end) input_end = mail.input_end;
-    if (window_.empty() || !mail.ended.empty()) heard_at_ = Clock::now();
-    for (Row& row : mail.rows) Admit(std::move(row));
+    JobInbox::Events events = inbox_->Take(kTickPeriod);
+    if (events.input_end) input_end = events.input_end;
+    if (window_.empty() || !events.ended.empty()) last_response_at_ = Clock::now();
+    for (Row& row : events.rows) Admit(std::move(row));
     absl::Status status = options_.check_stop();
-    for (const int64_t row_number : mail.ended) {
+    for (const int64_t row_number : events.ended) {
       Slot& slot = SlotOf(row_number);
-      status.Update(Settle(slot, slot.attempt->TakeAnswer()));
+      status.Update(RecordAnswer(slot, slot.attempt->TakeAnswer()));
     }
     if (status.ok()) status = StartRows();
     RETURN_IF_ERROR(WriteAnsweredRows());
     RETURN_IF_ERROR(status);
     RETURN_IF_ERROR(ProbeIfSilent());
-    tally_.ShowIfDue();
+    progress_.ShowIfDue();
   }
   return *input_end;
 }
@@ -86,12 +89,12 @@ void Job::Admit(Row row) {
   window_.push_back({.row = std::move(row), .charged_bytes = bytes, .is_answered = is_answered});
 }
 
-// Always the earliest first, and none past one that is refused: a later row's reply waits for it,
-// and could hold the very memory that it needs.
+// Starts rows in order, and stops at the first that is refused. A later row's reply cannot be
+// written before that row's, so it could hold for ever the memory that the refused row needs.
 absl::Status Job::StartRows() {
   while (!unstarted_.empty() && throttle_.MayStart(Clock::now())) {
     const int64_t number = *unstarted_.begin();
-    if (number > last_started_ && !runner_.has_room()) break;
+    if (number > last_started_ && !runner_.can_buffer_replies()) break;
     last_started_ = std::max(last_started_, number);
     unstarted_.erase(number);
     throttle_.OnStart();
@@ -103,18 +106,18 @@ absl::Status Job::StartRows() {
     } else if (IsRetryable(attempt.status())) {
       return RetryLater(slot, attempt.status());
     } else {
-      RETURN_IF_ERROR(Settle(slot, Attempt::Answer{.error = ToHttpError(attempt.status())}));
+      RETURN_IF_ERROR(RecordAnswer(slot, Attempt::Answer{.error = ToHttpError(attempt.status())}));
     }
   }
   return absl::OkStatus();
 }
 
-absl::Status Job::Settle(Slot& slot, absl::StatusOr<Attempt::Answer> answer) {
+absl::Status Job::RecordAnswer(Slot& slot, absl::StatusOr<Attempt::Answer> answer) {
   if (!answer.ok()) {
     return IsRetryable(answer.status()) ? RetryLater(slot, answer.status()) : answer.status();
   }
   throttle_.OnAnswer();
-  has_reported_trouble_ = false;
+  has_reported_retrying_ = false;
   slot.is_answered = true;
   slot.usage = answer->usage;
   slot.row.error = std::move(answer->error);
@@ -130,27 +133,28 @@ absl::Status Job::RetryLater(Slot& slot, const absl::Status& refusal) {
   unstarted_.insert(slot.row.number);
   const Clock::time_point now = Clock::now();
   throttle_.OnRefusal(now);
-  return BearWith(refusal, now - throttle_.stuck_since().value_or(now));
+  return CheckRetryTimeout(refusal, now - throttle_.stuck_since().value_or(now));
 }
 
-// A server that is frozen or cut off fails no call.
+// Calls to a frozen or unreachable server hang instead of failing, so silence needs its own check.
 absl::Status Job::ProbeIfSilent() {
-  if (Clock::now() - heard_at_ < kQuietTime) return absl::OkStatus();
+  if (Clock::now() - last_response_at_ < kGracePeriod) return absl::OkStatus();
   const absl::Status silence = runner_.Probe();
-  if (!silence.ok()) return BearWith(silence, Clock::now() - heard_at_);
-  heard_at_ = Clock::now();
+  if (!silence.ok()) return CheckRetryTimeout(silence, Clock::now() - last_response_at_);
+  last_response_at_ = Clock::now();
   return absl::OkStatus();
 }
 
-absl::Status Job::BearWith(const absl::Status& trouble, Clock::duration lasted) {
-  if (lasted > options_.retry_timeout) return WithContext(trouble, "gave up at --retry-timeout");
-  if (lasted > kQuietTime && !std::exchange(has_reported_trouble_, true)) {
-    tally_.Say(fmt::format("Retrying: {}", MessageOf(trouble)));
+absl::Status Job::CheckRetryTimeout(const absl::Status& failure, Clock::duration lasted) {
+  if (lasted > options_.retry_timeout) return WithContext(failure, "gave up at --retry-timeout");
+  if (lasted > kGracePeriod && !std::exchange(has_reported_retrying_, true)) {
+    progress_.PrintLine(fmt::format("Retrying: {}", MessageOf(failure)));
   }
   return absl::OkStatus();
 }
 
-// A server error waits for the answers to the rows behind it, which show whose fault it is.
+// A row with a server error is held back until the rows after it have answers. They show whether
+// the fault is the row's or the whole job's.
 absl::StatusOr<bool> Job::MayWriteFront() const {
   const Slot& front = window_.front();
   if (!front.is_answered) return false;
@@ -167,7 +171,7 @@ absl::Status Job::WriteAnsweredRows() {
     const Slot& slot = window_.front();
     RETURN_IF_ERROR(WriteRow(slot.row, options_.stamp, slot.attempt.get(), output_));
     if (!slot.row.error) successes_.Add(slot.row);
-    tally_.Count(slot.row, slot.usage);
+    progress_.Count(slot.row, slot.usage);
     const int64_t bytes = slot.charged_bytes;
     window_.pop_front();
     inbox_->Release(bytes);

@@ -13,28 +13,29 @@
 #include "scheduler/batch/job_inbox.h"
 #include "scheduler/batch/output/output_file.h"
 #include "scheduler/batch/output/row_id.h"
+#include "scheduler/batch/progress_meter.h"
 #include "scheduler/batch/runner.h"
-#include "scheduler/batch/tally.h"
 #include "scheduler/batch/throttle.h"
 
 namespace cistern {
 
-// Moves rows through a window that is bounded in bytes: they come in at the back as a thread reads
-// them, run in any order, and leave from the front as they are written.
+// Runs rows and writes their answers in the input's order. Rows wait in a queue, the window, which
+// is bounded in bytes. A reader thread adds them at the back, they finish in any order, and they
+// leave from the front as they are written.
 class Job {
  public:
   struct Options {
     RowDefaults defaults;
     JobStamp stamp;
-    std::chrono::milliseconds retry_timeout{};  // Of refusals with no answer between them.
-    std::function<absl::Status()> check_stop;   // An error ends the job, between two rows.
+    std::chrono::milliseconds retry_timeout{};  // How long to retry while no row is answered.
+    std::function<absl::Status()> check_stop;   // Polled between rows. An error ends the job.
   };
 
-  // The references must outlive it.
-  Job(Options options, RowReader& rows, Runner& runner, OutputFile& output, Tally& tally,
-      Successes& successes);
+  // The arguments passed by reference must outlive the job.
+  Job(Options options, RowReader& rows, Runner& runner, OutputFile& output, ProgressMeter& progress,
+      SuccessHistory& successes);
 
-  // Runs the rest of the rows. However it ends, all that finished in order is on disk.
+  // Runs the remaining rows. Even if it fails, the rows that it has written are synced to disk.
   absl::Status Run();
 
  private:
@@ -50,10 +51,10 @@ class Job {
   absl::Status Loop();
   void Admit(Row row);
   absl::Status StartRows();
-  absl::Status Settle(Slot& slot, absl::StatusOr<Attempt::Answer> answer);
+  absl::Status RecordAnswer(Slot& slot, absl::StatusOr<Attempt::Answer> answer);
   absl::Status RetryLater(Slot& slot, const absl::Status& refusal);
   absl::Status ProbeIfSilent();
-  absl::Status BearWith(const absl::Status& trouble, Throttle::Clock::duration lasted);
+  absl::Status CheckRetryTimeout(const absl::Status& failure, Throttle::Clock::duration lasted);
   absl::Status WriteAnsweredRows();
   absl::StatusOr<bool> MayWriteFront() const;
   Slot& SlotOf(int64_t row_number) { return window_[row_number - window_.front().row.number]; }
@@ -62,16 +63,16 @@ class Job {
   RowReader& rows_;
   Runner& runner_;
   OutputFile& output_;
-  Tally& tally_;
-  Successes& successes_;
+  ProgressMeter& progress_;
+  SuccessHistory& successes_;
 
-  const std::shared_ptr<JobInbox> inbox_;  // An attempt's end can be posted after the job is gone.
+  const std::shared_ptr<JobInbox> inbox_;  // Shared, as an attempt may end after the job has.
   std::deque<Slot> window_;
   std::set<int64_t> unstarted_;  // Row numbers.
   int64_t last_started_ = 0;
   Throttle throttle_;
-  Throttle::Clock::time_point heard_at_;  // When the runner last gave any sign of life.
-  bool has_reported_trouble_ = false;
+  Throttle::Clock::time_point last_response_at_;  // When an attempt or a probe last got a response.
+  bool has_reported_retrying_ = false;
 };
 
 }  // namespace cistern

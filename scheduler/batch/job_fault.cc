@@ -9,7 +9,7 @@ constexpr int kMaxConsecutiveServerErrors = 9;
 
 }  // namespace
 
-absl::Status CheckForJobFault(const Row& row, const Successes& earlier,
+absl::Status CheckForJobFault(const Row& row, const SuccessHistory& earlier,
                               const Runner::Model& model) {
   if (!row.error) return absl::OkStatus();
   // A name that worked before stops working if the job is resumed, or its server restarted, without
@@ -18,15 +18,16 @@ absl::Status CheckForJobFault(const Row& row, const Successes& earlier,
     return Invalid(
         "{} names the model {} ({}). Run the model with --served-model-name {}, or take `model` "
         "out of the rows that have no answer yet",
-        row.place, row.model, row.error->message, row.model);
+        row.location, row.model, row.error->message, row.model);
   }
-  // Once a row has succeeded, a run with a template could not resume the output.
+  // After a row has succeeded, --chat-template is no remedy: it changes the model's identity, so
+  // the output could not be resumed.
   if (row.url == kChatCompletionsUrl && row.error->param == "messages" &&
       !model.has_chat_template && !earlier.any) {
     return Invalid(
         "{} is a chat, and {} has no chat template. Give the rows a \"prompt\" in place of "
         "\"messages\", or run the model with --chat-template",
-        row.place, model.name);
+        row.location, model.name);
   }
   return absl::OkStatus();
 }
@@ -38,7 +39,7 @@ absl::Status CheckServerErrors(const Row& first, int64_t num_consecutive) {
   return Invalid(
       "{} consecutive rows failed in the model, starting at {}: {}. Check the weights, --dtype and "
       "the workers' log, or take those rows out if they are the cause",
-      num_consecutive, first.place, first.error->message);
+      num_consecutive, first.location, first.error->message);
 }
 
 }  // namespace cistern

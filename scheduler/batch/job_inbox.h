@@ -15,11 +15,12 @@
 
 namespace cistern {
 
-// What other threads have for a job's loop: rows that have been read, and attempts that have ended.
-// It also keeps the count of the window's bytes, by which it holds the reader back. Thread-safe.
+// Passes events from other threads to a job's loop: rows that have been read, and attempts that
+// have ended. It also counts the bytes in the job's window, and blocks the reader while the window
+// is full. Thread-safe.
 class JobInbox {
  public:
-  struct Mail {
+  struct Events {
     std::deque<Row> rows;
     std::vector<int64_t> ended;             // Row numbers.
     std::optional<absl::Status> input_end;  // OK, or why no more could be read.
@@ -27,7 +28,7 @@ class JobInbox {
 
   explicit JobInbox(int64_t window_bytes) : window_bytes_(window_bytes) {}
 
-  // What a row holds from AddRow until Release, its reply aside.
+  // The memory that a row holds from AddRow until Release, not counting its reply.
   static int64_t BytesOf(const Row& row) {
     constexpr int64_t kFixedBytes = 640;
     return kFixedBytes + static_cast<int64_t>(row.custom_id.capacity() + row.body.capacity() +
@@ -39,46 +40,46 @@ class JobInbox {
   void AddRow(Row row, const std::stop_token& stop) {
     const int64_t bytes = BytesOf(row);
     std::unique_lock lock(mutex_);
-    has_room_.wait(lock, stop,
-                   [&] { return used_bytes_ == 0 || used_bytes_ + bytes <= window_bytes_; });
+    has_free_bytes_.wait(lock, stop,
+                         [&] { return used_bytes_ == 0 || used_bytes_ + bytes <= window_bytes_; });
     used_bytes_ += bytes;
-    mail_.rows.push_back(std::move(row));
-    has_mail_.notify_one();
+    events_.rows.push_back(std::move(row));
+    has_events_.notify_one();
   }
 
   void Release(int64_t bytes) {
     const std::scoped_lock lock(mutex_);
     used_bytes_ -= bytes;
-    has_room_.notify_one();
+    has_free_bytes_.notify_one();
   }
 
   void EndInput(absl::Status status) {
     const std::scoped_lock lock(mutex_);
-    mail_.input_end = std::move(status);
-    has_mail_.notify_one();
+    events_.input_end = std::move(status);
+    has_events_.notify_one();
   }
 
   void EndAttempt(int64_t row_number) {
     const std::scoped_lock lock(mutex_);
-    mail_.ended.push_back(row_number);
-    has_mail_.notify_one();
+    events_.ended.push_back(row_number);
+    has_events_.notify_one();
   }
 
-  // Waits for some, but no longer than `timeout`.
-  Mail Take(std::chrono::milliseconds timeout) {
+  // Waits up to `timeout` for an event, and returns all that there are.
+  Events Take(std::chrono::milliseconds timeout) {
     std::unique_lock lock(mutex_);
-    has_mail_.wait_for(lock, timeout, [this] {
-      return !mail_.rows.empty() || !mail_.ended.empty() || mail_.input_end;
+    has_events_.wait_for(lock, timeout, [this] {
+      return !events_.rows.empty() || !events_.ended.empty() || events_.input_end;
     });
-    return std::exchange(mail_, {});
+    return std::exchange(events_, {});
   }
 
  private:
   const int64_t window_bytes_;
   std::mutex mutex_;
-  std::condition_variable has_mail_;
-  std::condition_variable_any has_room_;
-  Mail mail_;
+  std::condition_variable has_events_;
+  std::condition_variable_any has_free_bytes_;
+  Events events_;
   int64_t used_bytes_ = 0;
 };
 

@@ -17,8 +17,9 @@ constexpr std::chrono::seconds kProbeTimeout(2);
 constexpr std::chrono::milliseconds kLoadPoll(200);
 constexpr int64_t kMaxUnreadBytes = 32 * kMiB;
 
-// The server says what is wrong with a row in a message, so any other failure of its call, such as
-// a reset or a timeout, is worth another try unless it would befall every row.
+// The server reports a row's own error in a reply message, so a failed call is never the row's
+// fault. A passing failure, such as a reset or a timeout, is made retryable. One that every row
+// would meet, such as a refused key, is left to end the job.
 absl::Status ToJobFailure(const absl::Status& failure) {
   switch (failure.code()) {
     case absl::StatusCode::kCancelled:
@@ -56,28 +57,28 @@ class RowCall final : public grpc::ClientReadReactor<v1::RunBatchRowResponse> {
     has_last_part_ = part_.has_error() || part_.has_usage();
     if (part_.has_error()) {
       const v1::BatchRowError& error = part_.error();
-      so_far_.error = {error.status_code(), error.message(), error.param(), error.code()};
+      partial_answer_.error = {error.status_code(), error.message(), error.param(), error.code()};
     } else if (part_.has_usage()) {
-      so_far_.usage = {part_.usage().prompt_tokens(), part_.usage().cached_tokens(),
-                       part_.usage().completion_tokens()};
-    } else if (stored_.ok()) {
-      stored_ = reply_.Append(part_.body());
+      partial_answer_.usage = {part_.usage().prompt_tokens(), part_.usage().cached_tokens(),
+                               part_.usage().completion_tokens()};
+    } else if (spool_status_.ok()) {
+      spool_status_ = reply_.Append(part_.body());
     }
     StartRead(&part_);
   }
 
-  // This may be destroyed as soon as the promise is kept.
+  // Another thread may destroy this call as soon as the promise is set.
   void OnDone(const grpc::Status& status) override {
     const std::function<void()> on_end = std::move(on_end_);
     auto promise = std::move(promise_);
-    if (!stored_.ok()) {
-      promise.set_value(absl::DataLossError(stored_.message()));
+    if (!spool_status_.ok()) {
+      promise.set_value(absl::DataLossError(spool_status_.message()));
     } else if (!status.ok()) {
       promise.set_value(ToJobFailure(server_.Explain(status)));
     } else if (!has_last_part_) {
       promise.set_value(absl::UnavailableError("the server's reply was cut short"));
     } else {
-      promise.set_value(std::move(so_far_));
+      promise.set_value(std::move(partial_answer_));
     }
     on_end();
   }
@@ -89,9 +90,9 @@ class RowCall final : public grpc::ClientReadReactor<v1::RunBatchRowResponse> {
   std::function<void()> on_end_;
 
   v1::RunBatchRowResponse part_;
-  Attempt::Answer so_far_;
+  Attempt::Answer partial_answer_;
   bool has_last_part_ = false;
-  absl::Status stored_;
+  absl::Status spool_status_;
   std::promise<absl::StatusOr<Attempt::Answer>> promise_;
   std::future<absl::StatusOr<Attempt::Answer>> answer_ = promise_.get_future();
 };
@@ -111,7 +112,7 @@ class RemoteRunner final : public Runner {
   RemoteRunner(ServerChannel server, std::chrono::milliseconds load_timeout, Shutdown& shutdown)
       : server_(std::move(server)), load_timeout_(load_timeout), shutdown_(shutdown) {}
 
-  absl::Status AskForModel() {
+  absl::Status FetchModelInfo() {
     ASSIGN_OR_RETURN(const v1::GetModelInfoResponse info, GetModelInfo(kConnectTimeout));
     if (!info.has_identity()) {
       return absl::UnimplementedError("the server is too old to run this batch: upgrade it");
@@ -157,13 +158,13 @@ class RemoteRunner final : public Runner {
     return attempt;
   }
 
-  // Any other failure befalls the attempts too.
+  // Only a timeout is reported here, as any other failure also ends the attempts.
   absl::Status Probe() override {
     const absl::Status status = GetModelInfo(kProbeTimeout).status();
     return absl::IsDeadlineExceeded(status) ? status : absl::OkStatus();
   }
 
-  bool has_room() const override { return unread_bytes_ < kMaxUnreadBytes; }
+  bool can_buffer_replies() const override { return unread_bytes_ < kMaxUnreadBytes; }
 
  private:
   absl::StatusOr<v1::GetModelInfoResponse> GetModelInfo(std::chrono::seconds timeout) {
@@ -193,7 +194,7 @@ absl::StatusOr<std::unique_ptr<Runner>> MakeRemoteRunner(const ClientOptions& op
                                                          Shutdown& shutdown) {
   ASSIGN_OR_RETURN(ServerChannel server, ServerChannel::Open(options));
   auto runner = std::make_unique<RemoteRunner>(std::move(server), load_timeout, shutdown);
-  RETURN_IF_ERROR(runner->AskForModel());
+  RETURN_IF_ERROR(runner->FetchModelInfo());
   return runner;
 }
 

@@ -13,12 +13,12 @@
 
 namespace cistern {
 
-// A signal is an OK reason to shut down, but leaves a job unfinished.
+// A signal shuts a server down with an OK status. For a job it is an error, as rows are left.
 inline absl::Status AsInterruption(const absl::Status& shutdown_reason) {
   return shutdown_reason.ok() ? absl::CancelledError("interrupted") : shutdown_reason;
 }
 
-// One try at a row's request. Dropping it cancels it.
+// One try at a row's request. Destroying it cancels the request.
 class Attempt {
  public:
   struct Answer {
@@ -28,16 +28,16 @@ class Attempt {
 
   virtual ~Attempt() = default;
 
-  // Call it once, after the attempt has ended. A failure says nothing of the row: it is retryable,
-  // or else the end of the job.
+  // Call it once, after the attempt has ended. A failed status is never the row's fault: the row
+  // is retried if the status is retryable, and otherwise the job ends.
   virtual absl::StatusOr<Answer> TakeAnswer() = 0;
 
-  // The next part of the reply's JSON, and at last an empty string.
+  // The next part of the reply's JSON, or an empty string at its end.
   virtual absl::StatusOr<std::string> NextPiece() = 0;
 };
 
-// What runs a job's rows: a model in this process, or a server. It must outlive its attempts, and
-// one thread uses it and them.
+// Runs a job's rows, on a model in this process or on a server. It must outlive its attempts. Only
+// one thread may use a runner and its attempts.
 class Runner {
  public:
   struct Model {
@@ -53,22 +53,22 @@ class Runner {
 
   virtual const Model& model() const = 0;
 
-  // Before the first Start. It can take as long as loading the model does.
+  // Call it before the first Start. It waits for the model to load.
   virtual absl::Status Begin() { return absl::OkStatus(); }
 
   // `on_end` is called once, on any thread, perhaps before this returns or after the attempt is
-  // dropped. A refusal that is not retryable is the row's own fault.
+  // destroyed. A refusal that is not retryable is the row's own fault.
   virtual absl::StatusOr<std::unique_ptr<Attempt>> Start(std::string_view url,
                                                          std::string_view body,
                                                          std::function<void()> on_end) = 0;
 
-  // For when no attempt has ended for a while. Fails, within seconds, if nothing is answering.
+  // Checks that the server still responds. If it does not, this fails within seconds.
   virtual absl::Status Probe() { return absl::OkStatus(); }
 
   // False while so many replies are unread that no new row should start.
-  virtual bool has_room() const { return true; }
+  virtual bool can_buffer_replies() const { return true; }
 
-  // Once every attempt has been dropped. Returns a line for the summary, or nothing.
+  // Call it once every attempt is destroyed. Returns a line for the summary, or an empty string.
   virtual absl::StatusOr<std::string> Finish() { return ""; }
 };
 

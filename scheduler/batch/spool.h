@@ -14,8 +14,8 @@
 
 namespace cistern {
 
-// A reply of any size that waits for its turn to be written: its start in memory, and the rest in
-// a temporary file. It is filled, and then read.
+// Holds a reply of any size until it can be written: its start in memory, and the rest in a
+// temporary file. Append the whole reply before reading any of it.
 class Spool {
  public:
   // `total_bytes` counts what this and other spools hold.

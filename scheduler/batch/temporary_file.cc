@@ -7,6 +7,8 @@
 #include <cstdlib>
 #include <string>
 
+#include "common/os/read_at.h"
+
 namespace cistern {
 namespace {
 
@@ -31,7 +33,7 @@ absl::StatusOr<TemporaryFile> TemporaryFile::Create() {
 }
 
 absl::Status TemporaryFile::Read(int64_t offset_bytes, std::span<std::byte> bytes) const {
-  const ssize_t size = pread(file_.get(), bytes.data(), bytes.size(), offset_bytes);
+  const int64_t size = ReadAt(file_.get(), offset_bytes, bytes);
   if (size < 0) return Failure();
   std::ranges::fill(bytes.subspan(size), std::byte{0});
   return absl::OkStatus();

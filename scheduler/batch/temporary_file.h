@@ -9,12 +9,12 @@
 
 namespace cistern {
 
-// A file without a name, in TMPDIR, for what would make memory grow with the size of a job.
+// An unnamed file in TMPDIR, for data that grows with the size of a job and so cannot be in memory.
 class TemporaryFile {
  public:
   static absl::StatusOr<TemporaryFile> Create();
 
-  // What has never been written reads as zeros.
+  // Bytes that have never been written read as zeros.
   absl::Status Read(int64_t offset_bytes, std::span<std::byte> bytes) const;
   absl::Status Write(int64_t offset_bytes, std::span<const std::byte> bytes) const;
 

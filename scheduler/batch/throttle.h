@@ -6,8 +6,8 @@
 
 namespace cistern {
 
-// Decides when a job may start another attempt. After a refusal it allows only as many at once as
-// the server has shown that it takes, and one more for each answer.
+// Decides when a job may start another attempt. A refusal lowers the limit to the number of
+// attempts that are still running, and each answer raises it by one.
 class Throttle {
  public:
   using Clock = std::chrono::steady_clock;
@@ -34,7 +34,7 @@ class Throttle {
     if (!stuck_since_) stuck_since_ = now;
   }
 
-  // Since when every attempt has been refused, if that is so.
+  // When the server began to refuse every attempt. Unset once it has answered one.
   std::optional<Clock::time_point> stuck_since() const { return stuck_since_; }
 
  private:

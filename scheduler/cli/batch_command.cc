@@ -14,7 +14,7 @@
 namespace cistern {
 namespace {
 
-// A job opens no ports, so what their connections would take goes to the pool.
+// A job opens no ports, so the memory for connections goes to the KV pool instead.
 absl::StatusOr<PlannedModel> PlanForJob(ModelFlags flags) {
   flags.sizing.max_http_connections = 0;
   flags.sizing.max_grpc_connections = 0;
@@ -32,7 +32,8 @@ absl::Status CheckStop(Shutdown& shutdown) {
   return reason ? AsInterruption(*reason) : absl::OkStatus();
 }
 
-absl::Status WithHowToGoOn(const absl::Status& failure, const OutputFile& output, bool overwrite) {
+absl::Status WithResumeAdvice(const absl::Status& failure, const OutputFile& output,
+                              bool overwrite) {
   if (failure.ok() || !output.is_file()) return failure;
   const bool has_remedy = absl::IsInvalidArgument(failure);
   return {failure.code(),
@@ -42,7 +43,8 @@ absl::Status WithHowToGoOn(const absl::Status& failure, const OutputFile& output
                       overwrite ? " without --overwrite" : "")};
 }
 
-// One run of a job, from checking what earlier runs wrote to checking that all of it is there.
+// One run of a job. It checks what earlier runs wrote, runs the remaining rows, and then checks
+// that the output is complete.
 class BatchRun {
  public:
   BatchRun(const BatchFlags& flags, BatchInput& input, OutputFile& output, Runner& runner,
@@ -56,9 +58,9 @@ class BatchRun {
     if (output_.is_file() && !flags_.overwrite) RETURN_IF_ERROR(Resume());
     RETURN_IF_ERROR(output_.Keep(earlier_.num_bytes, should_stop_));
 
-    // The output is changed only once the model is known to load, and to be the same.
+    // The output is changed only after the model has loaded and matches the earlier rows.
     ASSIGN_OR_RETURN(const bool has_work, rows_.HasMoreRows());
-    const bool needs_identity = earlier_.stamp && !has_sampled_stamp();
+    const bool needs_identity = earlier_.stamp && !has_version_1_stamp();
     if (has_work || needs_identity) RETURN_IF_ERROR(runner_.Begin());
     if (needs_identity) {
       RETURN_IF_ERROR(CheckIdentity(output_.name(), *earlier_.stamp, runner_.model().identity));
@@ -66,22 +68,23 @@ class BatchRun {
     RETURN_IF_ERROR(output_.Begin());
     if (earlier_.lacks_newline) RETURN_IF_ERROR(output_.Write("\n"));
 
-    Tally tally({earlier_.num_rows, earlier_.num_failed}, input_.num_rows(),
-                /*draws_bar=*/isatty(STDERR_FILENO) == 1 && !output_.is_terminal());
-    absl::Status status = has_work ? RunRows(tally) : absl::OkStatus();
+    ProgressMeter progress({earlier_.num_rows, earlier_.num_failed}, input_.num_rows(),
+                           /*draws_bar=*/isatty(STDERR_FILENO) == 1 && !output_.is_terminal());
+    absl::Status status = has_work ? RunRows(progress) : absl::OkStatus();
     if (status.ok()) status = output_.Finish();
-    RETURN_IF_ERROR(WithHowToGoOn(status, output_, flags_.overwrite));
-    if (tally.rows().num_done == 0) {
-      tally.Say(fmt::format("Warning: {} is empty: it has no rows to run.", input_.name()));
+    RETURN_IF_ERROR(WithResumeAdvice(status, output_, flags_.overwrite));
+    if (progress.rows().num_done == 0) {
+      progress.PrintLine(
+          fmt::format("Warning: {} is empty: it has no rows to run.", input_.name()));
     }
-    tally.SaySummary(output_.name());
-    RETURN_IF_ERROR(last_word_.status());
-    if (!last_word_->empty()) tally.Say(*last_word_);
-    return tally.rows().num_failed;
+    progress.PrintSummary(output_.name());
+    RETURN_IF_ERROR(runner_summary_.status());
+    if (!runner_summary_->empty()) progress.PrintLine(*runner_summary_);
+    return progress.rows().num_failed;
   }
 
  private:
-  bool has_sampled_stamp() const {
+  bool has_version_1_stamp() const {
     return earlier_.stamp && earlier_.stamp->version == IdVersion::kSampledWeights;
   }
 
@@ -97,22 +100,26 @@ class BatchRun {
     return rows_.Rewind();
   }
 
-  void SayWhatRuns(Tally& tally) const {
+  void PrintStart(ProgressMeter& progress) const {
     if (input_.is_json_read_as_text()) {
-      tally.Say("Each line is taken as a prompt, though it looks like JSON: see --input-format.");
+      progress.PrintLine(
+          "Each line is taken as a prompt, though it looks like JSON: see --input-format.");
     }
-    if (starts_again_) tally.Say("Starting again, as no row in the output had succeeded.");
-    if (earlier_.num_rows > 0) tally.Say(fmt::format("Resuming after row {}.", earlier_.num_rows));
-    if (has_sampled_stamp()) {
-      tally.Say("An older release began this output, so only samples of the weights are compared.");
+    if (starts_again_) progress.PrintLine("Starting again, as no row in the output had succeeded.");
+    if (earlier_.num_rows > 0) {
+      progress.PrintLine(fmt::format("Resuming after row {}.", earlier_.num_rows));
     }
-    tally.Say(fmt::format("Running {} on {}, with --seed {}.", input_.name(), runner_.model().name,
-                          defaults_.job_seed));
+    if (has_version_1_stamp()) {
+      progress.PrintLine(
+          "An older release began this output, so only samples of the weights are compared.");
+    }
+    progress.PrintLine(fmt::format("Running {} on {}, with --seed {}.", input_.name(),
+                                   runner_.model().name, defaults_.job_seed));
   }
 
-  // Goes round again if rows were appended to the input meanwhile.
-  absl::Status RunRows(Tally& tally) {
-    SayWhatRuns(tally);
+  // Repeats while rows are being appended to the input.
+  absl::Status RunRows(ProgressMeter& progress) {
+    PrintStart(progress);
     const auto check_stop = [this] {
       RETURN_IF_ERROR(CheckStop(shutdown_));
       return input_.CheckUnchanged();
@@ -123,8 +130,8 @@ class BatchRun {
                                .retry_timeout = FromSeconds(flags_.retry_timeout_seconds),
                                .check_stop = check_stop};
     for (bool has_more = true; has_more;) {
-      RETURN_IF_ERROR(Job(options, rows_, runner_, output_, tally, earlier_.successes).Run());
-      last_word_ = runner_.Finish();
+      RETURN_IF_ERROR(Job(options, rows_, runner_, output_, progress, earlier_.successes).Run());
+      runner_summary_ = runner_.Finish();
       ASSIGN_OR_RETURN(has_more, rows_.HasMoreRows());
     }
     return absl::OkStatus();
@@ -141,21 +148,22 @@ class BatchRun {
   RowDefaults defaults_{flags_.max_tokens, flags_.temperature, flags_.seed.value_or(RandomSeed())};
   EarlierWork earlier_;
   bool starts_again_ = false;
-  absl::StatusOr<std::string> last_word_ = "";  // The runner's, for after the summary.
+  absl::StatusOr<std::string> runner_summary_ = "";  // Printed after the job's own summary.
 };
 
 }  // namespace
 
 absl::StatusOr<int64_t> RunBatch(const BatchFlags& flags) {
   QueueStderr();
-  ASSIGN_OR_RETURN(const auto input, BatchInput::Open(flags.input, flags.input_format));
+  ASSIGN_OR_RETURN(const auto input,
+                   BatchInput::Open(flags.input, flags.input_format, flags.encoding));
   ASSIGN_OR_RETURN(OutputFile output, OutputFile::Open(flags.output, input->file()));
   std::optional<PlannedModel> model;
   if (!flags.uses_server) {
     ASSIGN_OR_RETURN(model, PlanForJob(flags.model));
   }
 
-  // A closed pipe and a file at its size limit are errors of the write that meets them.
+  // A closed pipe or a file at its size limit must fail the write, and not kill the process.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
   AllowAllOpenFiles();

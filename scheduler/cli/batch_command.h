@@ -15,13 +15,14 @@ struct BatchFlags : HostFlags {
   std::string input;
   std::string output;
   std::optional<InputFormat> input_format;
+  std::string encoding{kDefaultEncoding};
   bool overwrite = false;
 
   std::optional<int> max_tokens;
   std::optional<double> temperature;
   std::optional<uint64_t> seed;
 
-  bool uses_server = false;  // In place of a model of its own.
+  bool uses_server = false;  // If not, the job loads a model of its own.
   ClientOptions client;
   double retry_timeout_seconds = 600;
 };

@@ -9,6 +9,7 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "common/os/descriptor.h"
 #include "common/status.h"
@@ -17,16 +18,20 @@
 
 namespace cistern {
 
-// The file or pipe that a job's rows come from. Every error names it. A file may grow or be removed
-// while it is read, and any other change to its bytes is an error.
+// The file or pipe that a job's rows come from. Every error message starts with its name. A file
+// may grow or be removed while the job runs, and any other change to its bytes is an error.
+//
+// A pipe is read once. A file is read three times: by Open, to count its rows and record its
+// checksums; by Next; and by HasMoreRows at the end, to confirm that it has not changed.
 //
 // One thread at a time may use it, except that another may call CheckUnchanged.
 class BatchInput {
  public:
-  // "-" is stdin. Without a `format`, the name's extension decides. A file is read through once, to
-  // count its rows, so a fault in its structure is found before any work.
+  // "-" is stdin. Without a `format`, the name's extension decides. `encoding` is as for
+  // TextSource::Open. A mistake in the structure of a file is found here, before any row is run.
   static absl::StatusOr<std::unique_ptr<BatchInput>> Open(const std::string& path,
-                                                          std::optional<InputFormat> format);
+                                                          std::optional<InputFormat> format,
+                                                          std::string_view encoding);
 
   const std::string& name() const { return name_; }
   const Descriptor& file() const { return file_; }
@@ -35,12 +40,12 @@ class BatchInput {
   std::optional<int64_t> num_rows() const { return num_rows_; }  // Unknown for a pipe.
   bool is_json_read_as_text() const { return rows_->is_json_read_as_text(); }
 
-  // As RowSplitter::Next. It gives up with CANCELLED soon after `should_stop` returns true.
+  // Like RowSplitter::Next. It fails with CANCELLED soon after `should_stop` returns true.
   absl::StatusOr<std::optional<RowText>> Next(int64_t max_bytes,
                                               const std::function<bool()>& should_stop);
 
-  // Whether Next may have another row, perhaps an appended one. Before it says no, it reads a file
-  // again to make sure that it still holds the rows that were given.
+  // Whether Next may return another row, such as an appended one. Before it returns false for a
+  // file, it checks that the file still holds the rows that Next has returned.
   absl::StatusOr<bool> HasMoreRows();
 
   // Finds most changes to a file soon after they happen. It is cheap enough to call in a loop.
@@ -51,37 +56,38 @@ class BatchInput {
 
  private:
   using Clock = std::chrono::steady_clock;
+  using NewBytes = BlockChecksums::NewBytes;
   enum class Reread : uint8_t { kIfModified, kAlways };
 
-  BatchInput(const std::string& path, InputFormat format);
+  BatchInput(const std::string& path, InputFormat format, std::string_view encoding);
 
-  absl::Status Begin();
-  absl::Status ReadThrough();
-  absl::Status SeekToRow(int64_t num_skipped);
+  absl::Status StartReading();
+  absl::Status CountRows();
+  absl::Status RestartFile(NewBytes new_bytes);
   absl::Status Verify(Reread reread);
-  absl::Status TakeInAppendedRows(Reread reread);
+  absl::Status FindAppendedRows(Reread reread);
   absl::StatusOr<std::optional<RowText>> NextRow(int64_t max_bytes);
   absl::StatusOr<std::string> ReadPipe() const;
 
   const bool is_stdin_;
   const std::string name_;
   const InputFormat format_;
+  const std::string encoding_;
   bool is_file_ = false;
 
-  std::mutex mutex_;  // Between Next and CheckUnchanged, for all that follows.
+  std::mutex mutex_;  // Next and CheckUnchanged hold it while they use the members below.
   Descriptor file_;
   std::optional<RowSplitter> rows_;
-  const std::function<bool()>* should_stop_ = nullptr;  // During Next.
+  const std::function<bool()>* should_stop_ = nullptr;  // Set during Next.
   bool has_ended_ = false;
 
-  // Only for a file.
-  int64_t start_bytes_ = 0;  // Stdin may have been read from already.
+  // These are used only for a file.
   std::optional<BlockChecksums> checksums_;
   struct stat verified_version_{};
   Clock::time_point next_check_at_;
   std::optional<int64_t> num_rows_;
-  int64_t num_given_ = 0;
-  uint64_t last_given_digest_ = 0;
+  int64_t num_rows_read_ = 0;
+  uint64_t last_row_digest_ = 0;
 };
 
 }  // namespace cistern

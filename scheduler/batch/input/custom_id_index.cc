@@ -1,8 +1,7 @@
 #include "scheduler/batch/input/custom_id_index.h"
 
-#include <openssl/sha.h>
+#include <xxhash.h>
 
-#include <cstring>
 #include <utility>
 
 namespace cistern {
@@ -12,12 +11,10 @@ constexpr size_t kSlotsPerRead = 64;
 
 }  // namespace
 
-absl::StatusOr<std::optional<int64_t>> CustomIdIndex::Claim(std::string_view id, int64_t line) {
+absl::StatusOr<std::optional<int64_t>> CustomIdIndex::Insert(std::string_view id, int64_t line) {
   if (!table_ || 2 * num_entries_ >= table_->num_slots) RETURN_IF_ERROR(Grow());
-  std::array<unsigned char, SHA256_DIGEST_LENGTH> digest{};
-  SHA256(reinterpret_cast<const unsigned char*>(id.data()), id.size(), digest.data());
-  Entry entry{.line = line};
-  std::memcpy(entry.hash.data(), digest.data(), sizeof(entry.hash));
+  const XXH128_hash_t hash = XXH3_128bits(id.data(), id.size());
+  const Entry entry{.hash = {hash.low64, hash.high64}, .line = line};
   ASSIGN_OR_RETURN(const std::optional<int64_t> earlier, table_->Insert(entry));
   if (!earlier) ++num_entries_;
   return earlier;

@@ -10,12 +10,13 @@
 
 namespace cistern {
 
-// The custom ids that a job has seen, as a hash table in a temporary file: it takes no memory
-// however many rows there are, and at most 144 bytes of disk for each.
+// The custom ids that a job has seen, as a hash table in a temporary file. Its memory does not grow
+// with the number of rows, and it takes at most 144 bytes of disk for each.
 class CustomIdIndex {
  public:
-  // Records that `line`, which is positive, has this id. If an earlier one has, returns that.
-  absl::StatusOr<std::optional<int64_t>> Claim(std::string_view id, int64_t line);
+  // Records that `line`, which is positive, has this id. If an earlier line has it, returns that
+  // line instead.
+  absl::StatusOr<std::optional<int64_t>> Insert(std::string_view id, int64_t line);
 
  private:
   struct Entry {
@@ -24,7 +25,7 @@ class CustomIdIndex {
   };
 
   struct Table {
-    // If an entry has that hash already, returns its line instead.
+    // If the table already has an entry with this hash, returns that entry's line instead.
     absl::StatusOr<std::optional<int64_t>> Insert(const Entry& entry) const;
 
     TemporaryFile file;

@@ -25,6 +25,15 @@ absl::Status TooLong(int64_t num_bytes, int64_t max_bytes) {
       "the row has {} bytes, and --max-request-bytes leaves room for {}", num_bytes, max_bytes));
 }
 
+absl::Status InvalidEncoding(std::string_view encoding) {
+  if (encoding != kDefaultEncoding) {
+    return Invalid("the row is not valid {}: mend it, or check the file's encoding", encoding);
+  }
+  return Invalid(
+      "the row is not valid UTF-8: if the file is in another encoding, such as Windows-1252 or "
+      "Latin-1, name that with --encoding");
+}
+
 absl::Status ReadCustomId(JsonValue id, Row& row) {
   if (id.is(Type::kString)) {
     row.custom_id = id.AsString();
@@ -36,8 +45,8 @@ absl::Status ReadCustomId(JsonValue id, Row& row) {
   return absl::OkStatus();
 }
 
-// In the start of a row that cannot be parsed whole. Inside a string, the key's quotes would be
-// escaped.
+// Searches a row that is broken or truncated, and so cannot be parsed. The key cannot match inside
+// a string, where its quotes would be escaped.
 JsonValue FindCustomId(std::string_view start) {
   constexpr std::string_view kKey = R"("custom_id")";
   constexpr size_t kMaxIdBytes = 256;
@@ -51,7 +60,7 @@ JsonValue FindCustomId(std::string_view start) {
   return {};
 }
 
-// Builds a body from a row's own members, and then the defaults that those leave unset.
+// Builds a body from a row's own members, and then the defaults for those that it lacks.
 class BodyWriter {
  public:
   explicit BodyWriter(const Members& members) : members_(members) {
@@ -89,7 +98,8 @@ class BodyWriter {
   std::string text_;
 };
 
-// The members of the body, whether the row is OpenAI's or only a body. Sets the url if it has one.
+// Returns the members of the body, whether the row is OpenAI's batch row or a bare body. Sets
+// `row.url` if the row gives one.
 absl::StatusOr<Members> OpenEnvelope(Fields& fields, Row& row) {
   std::string method = "POST";
   std::string url;
@@ -137,7 +147,7 @@ absl::Status ParseJsonRow(std::string_view text, const RowDefaults& defaults, Ro
 
 absl::Status ParseTextRow(std::string_view text, const RowDefaults& defaults, int64_t max_bytes,
                           Row& row) {
-  // Escapes make it longer, by up to six times, so it is written a part at a time.
+  // Escaping can make the text six times as long, so it is written and measured in pieces.
   JsonWriter json;
   std::string prompt;
   ReplyCoroutine writing = WriteLongString(json, text);
@@ -162,9 +172,7 @@ absl::Status Parse(const RowText& text, const RowDefaults& defaults, int64_t max
   if (text.num_bytes > max_bytes || !IsValidUtf8(text.text)) {
     if (is_json) ReadCustomId(FindCustomId(text.text), row).IgnoreError();
     if (text.num_bytes > max_bytes) return TooLong(text.num_bytes, max_bytes);
-    return Invalid(
-        "the row is not valid UTF-8: if the file is in another encoding, such as Windows-1252 or "
-        "Latin-1, save it as UTF-8");
+    return InvalidEncoding(text.encoding);
   }
   return is_json ? ParseJsonRow(text.text, defaults, row)
                  : ParseTextRow(text.text, defaults, max_bytes, row);
@@ -174,8 +182,8 @@ absl::Status Parse(const RowText& text, const RowDefaults& defaults, int64_t max
 
 Row ParseRow(const RowText& text, const RowDefaults& defaults, int64_t max_bytes) {
   Row row{.number = text.number,
-          .place = text.is_item ? fmt::format("line {}, item {}", text.line, text.number)
-                                : fmt::format("line {}", text.line),
+          .location = text.is_item ? fmt::format("line {}, item {}", text.line, text.number)
+                                   : fmt::format("line {}", text.line),
           .custom_id = fmt::format("line-{}", text.is_item ? text.number : text.line)};
   absl::Status status = Parse(text, defaults, max_bytes, row);
   // Escapes in the names of its members can make a body longer than its row.
@@ -185,7 +193,7 @@ Row ParseRow(const RowText& text, const RowDefaults& defaults, int64_t max_bytes
   if (!status.ok()) row.error = ToHttpError(status);
   row.digest =
       StableHash().Add(fmt::format("{} {} ", row.number, text.digest)).Add(row.custom_id).value();
-  // This comes after the digest, which stored output has with the default id for such a row.
+  // This must follow the digest: in stored output, a broken row's digest covers its default id.
   if (row.error && text.format == InputFormat::kJson && !JsonValue::Parse(text.text).ok()) {
     ReadCustomId(FindCustomId(text.text), row).IgnoreError();
   }

@@ -10,31 +10,31 @@
 
 namespace cistern {
 
-// For the rows that do not give their own.
+// Values for the fields that a row leaves unset.
 struct RowDefaults {
   std::optional<int> max_tokens;
   std::optional<double> temperature;
-  uint64_t job_seed = 0;  // Each row's seed is made from this and its number.
+  uint64_t job_seed = 0;  // Each row's seed is derived from this and its number.
 };
 
-// A row of the input: a request to make, or the reason why there is none.
+// A parsed row of the input: either a request to run, or an error.
 struct Row {
   int64_t number = 0;
-  std::string place;  // For people, such as "line 7".
+  std::string location;  // For messages, such as "line 7".
   std::string custom_id;
-  uint64_t digest = 0;  // Of its number, id and text.
+  uint64_t digest = 0;  // A hash of its number, id and text, which the output stores.
 
   std::string_view url;
-  std::string model;  // The start of the JSON of that field, if the body has it.
+  std::string model;  // The body's `model` as JSON, truncated. Empty if it has none.
   std::string body;   // With the defaults filled in.
   std::optional<HttpError> error;
 };
 
-// More than the defaults, and the framing of an RPC, add to a row's size.
+// An upper bound on what the defaults and an RPC's framing add to a row's size.
 inline constexpr int64_t kRowMarginBytes = 256;
 
-// Checks the row's own form. What its body asks for is left to the server. A body of more than
-// `max_bytes`, defaults aside, is an error.
+// Checks the form of the row, and leaves the body's fields for the server to check. A body of more
+// than `max_bytes`, not counting the defaults, is an error.
 Row ParseRow(const RowText& text, const RowDefaults& defaults, int64_t max_bytes);
 
 }  // namespace cistern

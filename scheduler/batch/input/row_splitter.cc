@@ -11,7 +11,7 @@
 namespace cistern {
 namespace {
 
-constexpr size_t kSampleBytes = 64 * kKiB;  // What the format is judged by.
+constexpr size_t kSampleBytes = 64 * kKiB;  // The start of the file, which decides its format.
 constexpr size_t kMaxOpenBrackets = 2 * size_t{kMaxJsonDepth};
 
 // Removes the first line that is not blank, and returns it without the spaces before it.
@@ -31,7 +31,7 @@ bool HasJsonRow(std::string_view text) {
   return false;
 }
 
-// Whether it is an array, or objects that are spread over lines, and not JSON Lines.
+// True for an array or for objects that span lines, and false for JSON Lines.
 bool HasItems(std::string_view text) {
   const std::string_view first = TakeLine(text);
   const std::string_view second = TakeLine(text);
@@ -43,7 +43,7 @@ bool HasItems(std::string_view text) {
          (item.starts_with('"') && !JsonValue::Parse(first).ok());
 }
 
-// Whether more of the file could change what the two above say.
+// Whether more of the file could change the result of HasJsonRow or HasItems.
 bool IsUndecided(std::string_view text) {
   if (!HasJsonRow(text)) return true;
   const std::string_view first = TakeLine(text);
@@ -52,15 +52,22 @@ bool IsUndecided(std::string_view text) {
 }
 
 absl::Status CheckFormat(std::string_view sample, InputFormat format) {
-  if (format == InputFormat::kJson && HasJsonRow(sample)) return absl::OkStatus();
-  if (sample.find('\0') != std::string_view::npos) {
-    return Invalid("is binary, or in an encoding other than UTF-8 and UTF-16");
+  // A zero byte in one row of JSON is that row's error, but as the second byte it means UTF-16.
+  const size_t first_zero = sample.find('\0');
+  if (format == InputFormat::kJson && HasJsonRow(sample) && first_zero != 1) {
+    return absl::OkStatus();
+  }
+  if (first_zero != std::string_view::npos) {
+    return Invalid(
+        "has zero bytes, so it is binary, or UTF-16 or UTF-32 without a byte order mark: save it "
+        "as UTF-8, or name its encoding, as in --encoding UTF-16LE");
   }
   if (format == InputFormat::kText || SkipSpaces(sample).empty()) return absl::OkStatus();
   const std::string_view first = TakeLine(sample);
   const std::string_view mistake = NameJsonMistake(first, 0);
-  if (!mistake.empty() && HasJsonRow(sample))
+  if (!mistake.empty() && HasJsonRow(sample)) {
     return Invalid("its first line is not JSON: {}", mistake);
+  }
   const bool is_table = first.find_first_of(",;\t") != std::string_view::npos;
   return Invalid(
       "is not JSON Lines or a JSON array{}. For a prompt a line, name the file *.txt or give "
@@ -72,20 +79,23 @@ bool IsOneOf(char mark, std::string_view marks) {
   return marks.find(mark) != std::string_view::npos;
 }
 
-// Whether a string ends or begins where JSON allows none, which takes a stray or a missing quote.
+// Whether JSON forbids `mark` after `last`, where one of them is a quote. The cause is a stray or
+// missing quote or comma.
 bool IsMisquoted(char last, char mark) {
   return last == '"' ? !IsOneOf(mark, ",:}]")
                      : mark == '"' && last != '\0' && !IsOneOf(last, "{[,:");
 }
 
-// The brackets that are open in an item. A closer also closes any that were left open inside it.
+// The brackets that are open in an item. A closing bracket also closes any that were left open
+// inside its pair.
 class Brackets {
  public:
   bool empty() const { return open_.empty(); }
+  bool is_in_object() const { return open_.ends_with('{'); }
   bool is_in_outer_object() const { return open_ == "{"; }
-  bool ends_with_stray() const { return ends_with_stray_; }
+  bool ends_with_stray() const { return ends_with_stray_; }  // The last mark closed nothing.
 
-  // Returns true if that closes the item.
+  // Returns true if `mark` closes the item.
   bool Add(char mark) {
     ends_with_stray_ = false;
     if (IsOneOf(mark, "{[") && open_.size() < kMaxOpenBrackets) open_ += mark;
@@ -103,7 +113,8 @@ class Brackets {
 
 }  // namespace
 
-// Collects a row a piece at a time. Spaces count only once something follows them.
+// Collects a row and its digest a piece at a time. Trailing spaces are left out of both, and in
+// JSON the digest also leaves out the spaces between tokens.
 class RowSplitter::Builder {
  public:
   Builder(RowText row, int64_t max_bytes) : row_(std::move(row)), max_bytes_(max_bytes) {}
@@ -139,12 +150,14 @@ class RowSplitter::Builder {
   bool escaped_ = false;
 };
 
-absl::StatusOr<RowSplitter> RowSplitter::Open(ByteSource bytes, InputFormat format) {
-  TextSource source(std::move(bytes));
+absl::StatusOr<RowSplitter> RowSplitter::Open(ByteSource bytes, InputFormat format,
+                                              std::string_view encoding) {
+  ASSIGN_OR_RETURN(TextSource source, TextSource::Open(std::move(bytes), encoding));
   const auto needs_more = [&] {
     const std::string_view sample = source.buffered();
     if (sample.size() >= kSampleBytes) return false;
-    return format == InputFormat::kJson ? IsUndecided(sample) : sample.empty();
+    if (format == InputFormat::kJson) return IsUndecided(sample);
+    return sample.find('\n') == std::string_view::npos;
   };
   while (needs_more() && source.ReadMore()) continue;
   RETURN_IF_ERROR(source.status());
@@ -166,7 +179,11 @@ absl::StatusOr<std::optional<RowText>> RowSplitter::Next(int64_t max_bytes) {
     return std::nullopt;
   }
   const int64_t first_line = line_;
-  Builder row({.format = format_, .number = ++num_rows_, .line = line_, .is_item = has_items_},
+  Builder row({.format = format_,
+               .encoding = source_.encoding(),
+               .number = ++num_rows_,
+               .line = line_,
+               .is_item = has_items_},
               max_bytes);
   absl::Status delimited;
   if (has_items_) {
@@ -183,12 +200,7 @@ absl::StatusOr<std::optional<RowText>> RowSplitter::Next(int64_t max_bytes) {
 }
 
 void RowSplitter::Skip(std::string_view peeked) {
-  if (peeked == "\n") {
-    ++line_;
-    indent_ = 0;
-  } else if (indent_) {
-    indent_ = IsSpace(peeked) ? std::optional(*indent_ + 1) : std::nullopt;
-  }
+  if (peeked == "\n") ++line_;
   source_.Skip(peeked);
 }
 
@@ -210,22 +222,24 @@ void RowSplitter::ReadLine(Builder& row) {
   }
 }
 
-// An item that has lost its closing brace ends where the next begins, or where the array does.
+// An item that lacks only its closing brace ends where the next item begins, or with the array.
 absl::Status RowSplitter::ReadItem(Builder& row) {
-  const std::optional<int64_t> indent = indent_;
   Brackets brackets;
-  char last = '\0';  // Spaces and the insides of strings aside.
+  char last = '\0';  // The previous mark: the first byte of a piece that is not in a string.
+  bool may_hold_other_items = false;
   for (std::string_view next = source_.Peek(); !next.empty(); next = source_.Peek()) {
     const char mark = row.in_string() || IsSpace(next) ? '\0' : next[0];
-    const bool is_between = mark == ',' || mark == ']' || next == "\n";
-    if (brackets.empty() && last != '\0' && is_between) return absl::OkStatus();
-    if (mark == '{' && brackets.is_in_outer_object() && last != ':') return absl::OkStatus();
+    const bool is_separator = mark == ',' || mark == ']' || next == "\n";
+    if (brackets.empty() && last != '\0' && is_separator) return absl::OkStatus();
+    if (mark == '{' && brackets.is_in_object() && last != ':') {
+      if (brackets.is_in_outer_object()) return absl::OkStatus();
+      may_hold_other_items = true;
+    }
     if (row.in_string() ? next == "\n" : mark != '\0' && IsMisquoted(last, mark)) {
-      if (!indent) {
-        return Invalid("has a stray or missing quote or comma, and its end cannot be found");
-      }
-      ReadRestOfBrokenItem(row, *indent);
-      return absl::OkStatus();
+      return Invalid(
+          "has a stray or missing quote or comma, and its end cannot be found: mend it near line "
+          "{}, or use JSON Lines, where a broken row affects no other",
+          line_);
     }
     row.Add(next);
     Skip(next);
@@ -233,20 +247,10 @@ absl::Status RowSplitter::ReadItem(Builder& row) {
     last = mark;
     if (brackets.Add(mark)) return absl::OkStatus();
   }
-  if (last == ']' && brackets.ends_with_stray() && std::exchange(in_array_, false)) {
-    return absl::OkStatus();
-  }
+  const bool closes_array = last == ']' && brackets.ends_with_stray() && !may_hold_other_items;
+  if (closes_array && std::exchange(in_array_, false)) return absl::OkStatus();
   if (brackets.empty() && !in_array_) return absl::OkStatus();
-  return Invalid("never ends: is the file cut short?");
-}
-
-// With its quotes in doubt, so are its brackets, and only the layout can show where it ends.
-void RowSplitter::ReadRestOfBrokenItem(Builder& row, int64_t indent) {
-  for (std::string_view next = source_.Peek(); !next.empty(); next = source_.Peek()) {
-    if (indent_ && *indent_ <= indent && (next == "{" || next == "]")) return;
-    row.Add(next);
-    Skip(next);
-  }
+  return Invalid("never ends: is the file cut short, or a closing bracket missing?");
 }
 
 }  // namespace cistern

@@ -19,23 +19,28 @@ enum class InputFormat : uint8_t {
 // A row of the input, not yet parsed.
 struct RowText {
   InputFormat format = InputFormat::kJson;
+  std::string encoding;   // The file's, for error messages. `text` has been converted to UTF-8.
   int64_t number = 0;     // From 1. Blank lines are not rows.
-  int64_t line = 0;       // Where it starts, from 1.
-  bool is_item = false;   // It is one of several that may share a line, as in an array.
-  std::string text;       // Without the spaces around it, and cut if it is too long.
-  int64_t num_bytes = 0;  // Before it was cut.
-  uint64_t digest = 0;    // Of all of it. It does not depend on how the file was saved.
+  int64_t line = 0;       // The line on which it starts, from 1.
+  bool is_item = false;   // Brackets delimit it, as in an array, and line endings do not.
+  std::string text;       // Without the spaces around it, and truncated if it is too long.
+  int64_t num_bytes = 0;  // Before truncation.
+  uint64_t digest = 0;    // Of the whole row. The file's encoding and layout do not affect it.
 };
 
-// Finds where each row begins and ends, so that a broken one spoils no other.
+// Finds where each row begins and ends without parsing it, so that a broken row affects no other.
+// If a mistake hides where a row ends, that is an error of the whole file.
 class RowSplitter {
  public:
-  // Reads the start of the file, and refuses one in another format.
-  static absl::StatusOr<RowSplitter> Open(ByteSource bytes, InputFormat format);
+  // Reads the start of the file, and refuses a file in another format. `encoding` is as for
+  // TextSource::Open.
+  static absl::StatusOr<RowSplitter> Open(ByteSource bytes, InputFormat format,
+                                          std::string_view encoding);
 
+  // Whether a file that is read as a prompt a line looks like JSON.
   bool is_json_read_as_text() const { return is_json_read_as_text_; }
 
-  // The next row, of which it holds at most `max_bytes`, or none at the end.
+  // Returns the next row, truncated to `max_bytes`, or nothing at the end of the file.
   absl::StatusOr<std::optional<RowText>> Next(int64_t max_bytes);
 
  private:
@@ -47,7 +52,6 @@ class RowSplitter {
   bool SkipToRow();
   void ReadLine(Builder& row);
   absl::Status ReadItem(Builder& row);
-  void ReadRestOfBrokenItem(Builder& row, int64_t indent);
 
   TextSource source_;
   InputFormat format_;
@@ -55,7 +59,6 @@ class RowSplitter {
   bool is_json_read_as_text_;
   bool in_array_ = false;
   int64_t line_ = 1;
-  std::optional<int64_t> indent_ = 0;  // Set while only spaces have been skipped on this line.
   int64_t num_rows_ = 0;
 };
 

@@ -1,8 +1,9 @@
 #include "scheduler/batch/input/text_source.h"
 
-#include <array>
+#include <absl/strings/str_replace.h>
 
-#include "common/utf8.h"
+#include <array>
+#include <cstdint>
 
 namespace cistern {
 namespace {
@@ -11,7 +12,6 @@ using namespace std::string_view_literals;
 
 constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 constexpr std::string_view kNoBreakSpace = "\xC2\xA0";
-constexpr char kNeverInUtf8 = '\xFF';
 
 struct Signature {
   std::string_view start;
@@ -33,10 +33,20 @@ constexpr auto kSignatures = std::to_array<Signature>({
     {"{\\rtf", "is rich text (RTF): save it as plain text"},
 });
 
-// Enough for every signature. A line of text shorter than this is told by its line ending.
-constexpr size_t kDetectionBytes = 8;
+// Enough for every signature and byte order mark.
+constexpr size_t kSignatureBytes = 8;
 
-// The length of the character that a space with this first byte would be.
+// Empty if the file has no byte order mark.
+std::string_view EncodingOfByteOrderMark(std::string_view start) {
+  if (start.starts_with(kByteOrderMark)) return "UTF-8";
+  if (start.starts_with("\xFF\xFE\0\0"sv)) return "UTF-32LE";
+  if (start.starts_with("\0\0\xFE\xFF"sv)) return "UTF-32BE";
+  if (start.starts_with("\xFF\xFE")) return "UTF-16LE";
+  if (start.starts_with("\xFE\xFF")) return "UTF-16BE";
+  return "";
+}
+
+// How many bytes a space has that begins with `first`.
 size_t SpaceBytes(char first) {
   if (first == kByteOrderMark.front()) return kByteOrderMark.size();
   return first == kNoBreakSpace.front() ? kNoBreakSpace.size() : 1;
@@ -50,28 +60,6 @@ constexpr std::array<bool, 256> kEndsRun = [] {
   return ends;
 }();
 
-// By a byte order mark, or a first character that is ASCII.
-bool IsUtf32(std::string_view start) {
-  return start.size() >= 4 && start.starts_with("\0\0"sv) != (start.substr(2, 2) == "\0\0"sv);
-}
-
-// Without a byte order mark: by a line ending, or two first characters that are ASCII. `high_byte`
-// is the place of that in each unit.
-bool LooksLikeUtf16(std::string_view start, size_t high_byte) {
-  bool has_line_ending = false;
-  int num_ascii = 0;
-  for (size_t i = 0; i + 2 <= start.size(); i += 2) {
-    if (start[i + high_byte] != '\0') continue;
-    const char low = start[i + 1 - high_byte];
-    if (low == '\0') return false;
-    has_line_ending |= low == '\n' || low == '\r';
-    if (i < 4) ++num_ascii;
-  }
-  return has_line_ending || num_ascii == 2;
-}
-
-bool IsSurrogate(char32_t unit, char32_t first) { return unit >= first && unit < first + 0x400; }
-
 }  // namespace
 
 bool IsSpace(std::string_view character) {
@@ -84,6 +72,27 @@ std::string_view SkipSpaces(std::string_view text) {
     text.remove_prefix(SpaceBytes(text[0]));
   }
   return text;
+}
+
+absl::StatusOr<TextSource> TextSource::Open(ByteSource bytes, std::string_view encoding) {
+  // A pipe may send one short line, and then wait for its answer.
+  std::string start;
+  bool at_end = false;
+  while (!at_end && start.size() < kSignatureBytes && !start.ends_with('\n')) {
+    ASSIGN_OR_RETURN(const std::string more, bytes());
+    at_end = more.empty();
+    start += more;
+  }
+  for (const Signature& signature : kSignatures) {
+    if (start.starts_with(signature.start)) return Invalid("{}", signature.problem);
+  }
+  const std::string_view marked = EncodingOfByteOrderMark(start);
+  if (!marked.empty()) encoding = marked;
+  ASSIGN_OR_RETURN(TextDecoder decoder, TextDecoder::Open(encoding));
+  TextSource source(std::move(bytes), encoding, std::move(decoder));
+  source.at_end_ = at_end;
+  source.Append(start);
+  return source;
 }
 
 std::string_view TextSource::Peek() {
@@ -106,72 +115,17 @@ bool TextSource::ReadMore() {
   status_ = bytes.status();
   if (!status_.ok()) return false;
   at_end_ = bytes->empty();
-  undecoded_ += *bytes;
-  if (encoding_ == Encoding::kUnknown) {
-    const bool has_line = undecoded_.size() > 1 && undecoded_.ends_with('\n');
-    if (undecoded_.size() < kDetectionBytes && !has_line && !at_end_) return true;
-    status_ = DetectEncoding();
-    if (!status_.ok()) return false;
-  }
-  text_.erase(0, std::exchange(position_, 0));
-  Decode();
+  Append(*bytes);
   return true;
 }
 
-absl::Status TextSource::DetectEncoding() {
-  const std::string_view start = undecoded_;
-  for (const Signature& signature : kSignatures) {
-    if (start.starts_with(signature.start)) return Invalid("{}", signature.problem);
-  }
-  if (IsUtf32(start)) return Invalid("is in UTF-32: save it as UTF-8");
-  encoding_ = Encoding::kUtf8;
-  if (LooksLikeUtf16(start, /*high_byte=*/0)) encoding_ = Encoding::kUtf16Big;
-  if (LooksLikeUtf16(start, /*high_byte=*/1)) encoding_ = Encoding::kUtf16Little;
-  if (start.starts_with("\xFE\xFF")) encoding_ = Encoding::kUtf16Big;
-  if (start.starts_with("\xFF\xFE")) encoding_ = Encoding::kUtf16Little;
-  return absl::OkStatus();
-}
-
-void TextSource::Decode() {
-  std::string decoded;
-  if (encoding_ == Encoding::kUtf8) {
-    decoded = std::exchange(undecoded_, {});
-  } else {
-    undecoded_.erase(0, DecodeUtf16(decoded));
-    if (at_end_ && !undecoded_.empty()) decoded += kNeverInUtf8;
-  }
-  if (!after_return_ && decoded.find('\r') == std::string::npos) {
-    text_ += decoded;
-    return;
-  }
-  for (const char byte : decoded) {
-    if (byte != '\n' || !after_return_) text_ += byte == '\r' ? '\n' : byte;
-    after_return_ = byte == '\r';
-  }
-}
-
-// Returns how many bytes it has used, which leaves out a character that is still incomplete.
-size_t TextSource::DecodeUtf16(std::string& out) const {
-  const size_t high_byte = encoding_ == Encoding::kUtf16Little ? 1 : 0;
-  const auto unit_at = [&](size_t index) -> char32_t {
-    return static_cast<uint8_t>(undecoded_[index + high_byte]) << 8 |
-           static_cast<uint8_t>(undecoded_[index + 1 - high_byte]);
-  };
-  size_t used = 0;
-  for (; used + 2 <= undecoded_.size(); used += 2) {
-    const char32_t unit = unit_at(used);
-    const bool leads = IsSurrogate(unit, 0xD800);
-    if (leads && used + 4 > undecoded_.size()) break;
-    if (leads && IsSurrogate(unit_at(used + 2), 0xDC00)) {
-      used += 2;
-      AppendCharacter(0x10000 + ((unit - 0xD800) << 10) + (unit_at(used) - 0xDC00), out);
-    } else if (leads || IsSurrogate(unit, 0xDC00)) {
-      out += kNeverInUtf8;
-    } else {
-      AppendCharacter(unit, out);
-    }
-  }
-  return used;
+void TextSource::Append(std::string_view bytes) {
+  std::string decoded = decoder_.Decode(bytes, /*is_last=*/at_end_);
+  if (decoded.empty()) return;
+  if (ended_with_return_ && decoded.starts_with('\n')) decoded.erase(0, 1);
+  ended_with_return_ = decoded.ends_with('\r');
+  text_.erase(0, std::exchange(position_, 0));
+  text_ += absl::StrReplaceAll(decoded, {{"\r\n", "\n"}, {"\r", "\n"}});
 }
 
 }  // namespace cistern

@@ -7,51 +7,57 @@
 #include <utility>
 
 #include "common/status.h"
+#include "scheduler/batch/input/text_decoder.h"
 
 namespace cistern {
 
-// Gives up to a few KiB of a file's bytes with each call, and none at its end.
+// Returns the next bytes of a file with each call, and an empty string at its end.
 using ByteSource = std::function<absl::StatusOr<std::string>()>;
 
-// Reads UTF-8 or UTF-16 as UTF-8, with "\n" for each line ending. What is not valid in the file is
-// not valid in the result either. It waits for no more of the file than it must.
+// Reads a file as UTF-8, with "\n" for each line ending. Bytes that are invalid in the file's
+// encoding are invalid in the result too. It reads only when asked, so rows from a pipe are not
+// delayed.
 class TextSource {
  public:
-  explicit TextSource(ByteSource bytes) : bytes_(std::move(bytes)) {}
+  // A byte order mark takes precedence over `encoding`. An archive or another binary format that
+  // is known by its first bytes is refused by name.
+  static absl::StatusOr<TextSource> Open(ByteSource bytes, std::string_view encoding);
 
-  // The next piece: one space, one of JSON's punctuation marks, or a run of other bytes. Empty at
-  // the end or after an error. Valid until the next call.
+  const std::string& encoding() const { return encoding_; }
+
+  // The next piece: one space, one JSON punctuation mark, or a run of other bytes. It is empty at
+  // the end or after an error, and valid until the next call.
   std::string_view Peek();
   void Skip(std::string_view peeked) { position_ += peeked.size(); }
 
-  // All that has been read and not skipped. ReadMore adds to it, or returns false.
+  // The text that has been read and not skipped. ReadMore adds to it, or returns false.
   std::string_view buffered() const { return std::string_view(text_).substr(position_); }
   bool ReadMore();
 
-  // An error names what the file is instead, if that is known.
+  // The error that ended the reading, if any.
   const absl::Status& status() const { return status_; }
 
  private:
-  enum class Encoding : uint8_t { kUnknown, kUtf8, kUtf16Little, kUtf16Big };
+  TextSource(ByteSource bytes, std::string_view encoding, TextDecoder decoder)
+      : bytes_(std::move(bytes)), encoding_(encoding), decoder_(std::move(decoder)) {}
 
-  absl::Status DetectEncoding();
-  void Decode();
-  size_t DecodeUtf16(std::string& out) const;
+  void Append(std::string_view bytes);
 
   ByteSource bytes_;
+  std::string encoding_;
+  TextDecoder decoder_;
   absl::Status status_;
-  Encoding encoding_ = Encoding::kUnknown;
   bool at_end_ = false;
-  bool after_return_ = false;
-  std::string undecoded_;
+  bool ended_with_return_ = false;  // A read may end between the two bytes of a CRLF.
   std::string text_;
   size_t position_ = 0;
 };
 
-// What editors leave around a row: white space, a no-break space, a byte order mark or a Ctrl-Z.
+// Whether editors leave this character around rows: white space, a no-break space, a byte order
+// mark or a Ctrl-Z.
 bool IsSpace(std::string_view character);
 
-// `text` from its first character that is none of those.
+// `text` without such characters at its start.
 std::string_view SkipSpaces(std::string_view text);
 
 }  // namespace cistern

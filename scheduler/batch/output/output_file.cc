@@ -8,8 +8,10 @@
 #include <cerrno>
 #include <climits>
 #include <filesystem>
+#include <span>
 #include <thread>
 
+#include "common/os/read_at.h"
 #include "common/units.h"
 #include "scheduler/batch/file_version.h"
 
@@ -20,13 +22,13 @@ constexpr int64_t kBufferBytes = 64 * kKiB;
 constexpr std::chrono::seconds kSyncPeriod(1);
 constexpr int kStopPollMilliseconds = 1000;
 
-// A job that was killed a moment ago may still be letting go.
+// A job that was killed a moment ago may still hold its lock.
 constexpr int kLockTries = 50;
 constexpr std::chrono::milliseconds kLockPause(20);
 
 constexpr std::string_view kWrittenByAnother = "written to by another program";
 
-// A file system without locks gets none.
+// Also succeeds on a file system that has no locks.
 bool TryLock(const Descriptor& file) {
   return flock(file.get(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
 }
@@ -36,8 +38,8 @@ bool IsOpenAs(int descriptor, const struct stat& file) {
   return fstat(descriptor, &about) == 0 && IsSameFile(about, file);
 }
 
-// Without this, a new file's name can be lost with the power, whatever is in the file. Many file
-// systems cannot sync a folder, so only a failure of the disk counts.
+// Without this, a power cut can lose a new file even though its contents were synced. Many file
+// systems cannot sync a folder, so only an I/O error counts as a failure.
 absl::Status SyncFolderOf(const std::string& path) {
   const std::filesystem::path folder = std::filesystem::path(".") / path;
   const Descriptor opened(open(folder.parent_path().c_str(), O_RDONLY | O_CLOEXEC));
@@ -54,8 +56,8 @@ absl::StatusOr<OutputFile> OutputFile::Open(const std::string& path, const Descr
     const bool is_new = lstat(path.c_str(), &earlier) != 0;
     ASSIGN_OR_RETURN(OutputFile output, OpenUnlocked(path, input));
     if (!output.is_file_) return output;
-    if (TryLock(output.file_) && output.CheckUntouched().ok()) {
-      output.is_unused_ = is_new && output.size_bytes_ == 0;
+    if (TryLock(output.file_) && output.CheckUnchanged().ok()) {
+      output.remove_on_close_ = is_new && output.size_bytes_ == 0;
       return output;
     }
     std::this_thread::sleep_for(kLockPause);
@@ -85,30 +87,30 @@ absl::StatusOr<OutputFile> OutputFile::OpenUnlocked(const std::string& path,
 }
 
 OutputFile::~OutputFile() {
-  if (is_unused_ && file_.valid() && CheckUntouched().ok()) unlink(name_.c_str());
+  if (remove_on_close_ && file_.valid() && CheckUnchanged().ok()) unlink(name_.c_str());
 }
 
 absl::Status OutputFile::Keep(int64_t num_bytes, std::function<bool()> should_stop) {
   should_stop_ = std::move(should_stop);
   if (num_bytes == 0) return absl::OkStatus();
-  whole_bytes_ = synced_bytes_ = num_bytes;
-  RETURN_IF_ERROR(CheckUntouched());
+  whole_rows_bytes_ = synced_bytes_ = num_bytes;
+  RETURN_IF_ERROR(CheckUnchanged());
   ASSIGN_OR_RETURN(hash_, HashOfStart(num_bytes));
-  // Those must be the bytes that the caller has checked.
+  // The bytes just hashed must be the ones that the caller checked after Open.
   if (struct stat now{}; fstat(file_.get(), &now) == 0 && !IsSameVersion(now, opened_)) {
-    return Touched(kWrittenByAnother);
+    return ChangedByOthers(kWrittenByAnother);
   }
   return absl::OkStatus();
 }
 
 absl::Status OutputFile::Begin() {
-  is_unused_ = false;
+  remove_on_close_ = false;
   if (!is_file_) return absl::OkStatus();
-  RETURN_IF_ERROR(CheckUntouched());
-  if (size_bytes_ > whole_bytes_ && ftruncate(file_.get(), whole_bytes_) != 0) {
+  RETURN_IF_ERROR(CheckUnchanged());
+  if (size_bytes_ > whole_rows_bytes_ && ftruncate(file_.get(), whole_rows_bytes_) != 0) {
     return SystemError(errno, name_);
   }
-  size_bytes_ = whole_bytes_;
+  size_bytes_ = whole_rows_bytes_;
   return SyncFolderOf(name_);
 }
 
@@ -127,49 +129,49 @@ absl::Status OutputFile::Flush() {
 absl::Status OutputFile::Sync() {
   RETURN_IF_ERROR(WriteBuffer());
   synced_at_ = Clock::now();
-  return synced_bytes_ == whole_bytes_ ? absl::OkStatus() : PutOnDisk();
+  return synced_bytes_ == whole_rows_bytes_ ? absl::OkStatus() : SyncToDisk();
 }
 
-absl::Status OutputFile::PutOnDisk() {
+absl::Status OutputFile::SyncToDisk() {
   if (!is_regular()) return absl::OkStatus();
-  // Some file systems report a failed write only when a descriptor is closed. Closing a copy keeps
-  // the lock. EINVAL is from one that cannot sync.
+  // Some file systems report a failed write only when a descriptor is closed. Closing a duplicate
+  // keeps the lock. EINVAL means that the file system cannot sync.
   if ((fdatasync(file_.get()) == 0 || errno == EINVAL) &&
       close(fcntl(file_.get(), F_DUPFD_CLOEXEC, 0)) == 0) {
-    synced_bytes_ = whole_bytes_;
+    synced_bytes_ = whole_rows_bytes_;
     return absl::OkStatus();
   }
   const int error_number = errno;
-  // The system may go on showing rows that the disk lacks, and a resumed job would trust them.
-  CutBackTo(synced_bytes_);
+  // The page cache may still show rows that are not on disk, and a resumed job would trust them.
+  TruncateTo(synced_bytes_);
   return SystemError(error_number, "cannot write to " + name_);
 }
 
 absl::Status OutputFile::Finish() {
   RETURN_IF_ERROR(WriteBuffer());
-  RETURN_IF_ERROR(PutOnDisk());
-  if (!is_file_) return CheckUntouched();
+  RETURN_IF_ERROR(SyncToDisk());
+  if (!is_file_) return CheckUnchanged();
   const absl::StatusOr<StableHash> found = HashOfStart(size_bytes_);
-  RETURN_IF_ERROR(CheckUntouched());
+  RETURN_IF_ERROR(CheckUnchanged());
   RETURN_IF_ERROR(found.status());
-  return found->value() == hash_.value() ? absl::OkStatus() : Touched(kWrittenByAnother);
+  return found->value() == hash_.value() ? absl::OkStatus() : ChangedByOthers(kWrittenByAnother);
 }
 
-absl::Status OutputFile::CheckUntouched() const {
+absl::Status OutputFile::CheckUnchanged() const {
   if (!is_regular()) return absl::OkStatus();
   struct stat now{};
   if (fstat(file_.get(), &now) != 0) return SystemError(errno, "cannot write to " + name_);
   if (is_file_) {
     struct stat named{};
-    if (stat(name_.c_str(), &named) != 0) return Touched("removed or renamed");
-    if (!IsSameFile(named, now)) return Touched("replaced by another file");
-    if (now.st_size > size_bytes_) return Touched(kWrittenByAnother);
+    if (stat(name_.c_str(), &named) != 0) return ChangedByOthers("removed or renamed");
+    if (!IsSameFile(named, now)) return ChangedByOthers("replaced by another file");
+    if (now.st_size > size_bytes_) return ChangedByOthers(kWrittenByAnother);
   }
-  if (now.st_nlink == 0 && opened_.st_nlink > 0) return Touched("removed or replaced");
-  return now.st_size < size_bytes_ ? Touched("cut short") : absl::OkStatus();
+  if (now.st_nlink == 0 && opened_.st_nlink > 0) return ChangedByOthers("removed or replaced");
+  return now.st_size < size_bytes_ ? ChangedByOthers("cut short") : absl::OkStatus();
 }
 
-absl::Status OutputFile::Touched(std::string_view how) const {
+absl::Status OutputFile::ChangedByOthers(std::string_view how) const {
   const std::string_view remedy =
       how == kWrittenByAnother ? "; take out any line that is not one of the job's rows" : "";
   return absl::DataLossError(
@@ -180,32 +182,31 @@ absl::StatusOr<StableHash> OutputFile::HashOfStart(int64_t num_bytes) const {
   const Descriptor file(open(name_.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC));
   if (!file.valid()) return SystemError(errno, "cannot read " + name_);
   StableHash hash;
-  std::string piece(kBufferBytes, '\0');
-  for (int64_t left = num_bytes; left > 0;) {
+  for (int64_t offset_bytes = 0; offset_bytes < num_bytes; offset_bytes += kBufferBytes) {
     if (should_stop_()) return absl::CancelledError("interrupted");
-    const ssize_t size = read(file.get(), piece.data(), std::min(left, kBufferBytes));
+    std::string piece(std::min(num_bytes - offset_bytes, kBufferBytes), '\0');
+    const int64_t size = ReadAt(file.get(), offset_bytes, std::as_writable_bytes(std::span(piece)));
     if (size < 0) return SystemError(errno, "cannot read " + name_);
-    if (size == 0) return Touched("cut short");
-    hash.Add({piece.data(), static_cast<size_t>(size)});
-    left -= size;
+    if (size < std::ssize(piece)) return ChangedByOthers("cut short");
+    hash.Add(piece);
   }
   return hash;
 }
 
-// For after a failure, so its own failure has nothing to add.
-void OutputFile::CutBackTo(int64_t size_bytes) {
-  if (is_file_ && CheckUntouched().ok() && ftruncate(file_.get(), size_bytes) == 0) {
-    size_bytes_ = whole_bytes_ = size_bytes;
+// Called only after another error, which is the one to report, so it ignores its own errors.
+void OutputFile::TruncateTo(int64_t size_bytes) {
+  if (is_file_ && CheckUnchanged().ok() && ftruncate(file_.get(), size_bytes) == 0) {
+    size_bytes_ = whole_rows_bytes_ = size_bytes;
   }
 }
 
 absl::Status OutputFile::WriteBuffer() {
   const std::string text = std::exchange(buffer_, {});
-  RETURN_IF_ERROR(CheckUntouched());
+  RETURN_IF_ERROR(CheckUnchanged());
   for (std::string_view rest = text; !rest.empty();) {
     const absl::StatusOr<size_t> size = WriteSome(rest);
     if (!size.ok()) {
-      CutBackTo(whole_bytes_);
+      TruncateTo(whole_rows_bytes_);
       return WithContext(size.status(), "cannot write to " + name_);
     }
     RETURN_IF_ERROR(CountWritten(rest.substr(0, *size)));
@@ -216,7 +217,7 @@ absl::Status OutputFile::WriteBuffer() {
 
 absl::StatusOr<size_t> OutputFile::WriteSome(std::string_view text) const {
   if (!is_regular()) {
-    // A pipe that is ready takes this much without blocking.
+    // A pipe that is ready accepts this much without blocking.
     text = text.substr(0, PIPE_BUF);
     pollfd writable{.fd = file_.get(), .events = POLLOUT};
     while (poll(&writable, 1, kStopPollMilliseconds) <= 0) {
@@ -234,15 +235,16 @@ absl::Status OutputFile::CountWritten(std::string_view text) {
   const int64_t end_bytes = lseek(file_.get(), 0, SEEK_CUR);
   const int64_t start_bytes = end_bytes - std::ssize(text);
   if (is_file_ && start_bytes != size_bytes_) {
-    // The file changed between the check and the write, so the text follows the wrong row. Taking
-    // it back keeps the file resumable.
-    const absl::Status cause = Touched(start_bytes < size_bytes_ ? "cut short" : kWrittenByAnother);
+    // The file changed between the check and the write, so the text follows the wrong row. Removing
+    // it keeps the file resumable.
+    const absl::Status cause =
+        ChangedByOthers(start_bytes < size_bytes_ ? "cut short" : kWrittenByAnother);
     size_bytes_ = end_bytes;
-    CutBackTo(start_bytes);
+    TruncateTo(start_bytes);
     return cause;
   }
   if (const size_t last = text.rfind('\n'); last != std::string_view::npos) {
-    whole_bytes_ = start_bytes + static_cast<int64_t>(last) + 1;
+    whole_rows_bytes_ = start_bytes + static_cast<int64_t>(last) + 1;
   }
   size_bytes_ = end_bytes;
   hash_.Add(text);

@@ -15,35 +15,36 @@
 
 namespace cistern {
 
-// Where a job's rows go: a file, which is kept to whole rows and can be resumed, or a stream.
+// A job's output: a stream, or a file that holds only whole rows and so can be resumed.
 //
-// A lock stops only other jobs, and on some file systems not even those. So every call fails if
-// another program has removed, replaced, shortened or extended the file, and Finish reads it back.
+// The file is locked, but a lock keeps out only other jobs, and on some file systems not even
+// those. So every call fails if another program has removed, replaced, shortened or extended the
+// file, and Finish reads it back to find any other change.
 class OutputFile {
  public:
-  // "-" is stdout. It creates a missing file and changes no other. It refuses the job's own
-  // `input`, and a file that another job is writing.
+  // "-" is stdout. It creates the file if it is missing, and leaves an existing one unchanged. It
+  // refuses the job's own `input`, and a file that another job is writing.
   static absl::StatusOr<OutputFile> Open(const std::string& path, const Descriptor& input);
 
   OutputFile(OutputFile&&) = default;
-  ~OutputFile();  // Removes a file that Open made, unless the job has begun.
+  ~OutputFile();  // Removes a file that Open created, unless Begin was called.
 
   const std::string& name() const { return name_; }
   bool is_file() const { return is_file_; }
   bool is_terminal() const { return isatty(file_.get()) == 1; }
 
-  // Takes the file's first `num_bytes` as the job's own, and changes nothing. It fails if the file
-  // has been written to since Open. Once `should_stop` returns true, reading the file back and
-  // waiting for a stream's reader are given up on.
+  // Marks the file's first `num_bytes` as rows to keep, without changing the file. It fails if the
+  // file has been written to since Open. From now on, a call that reads the file back or waits for
+  // a stream's reader fails with CANCELLED once `should_stop` returns true.
   absl::Status Keep(int64_t num_bytes, std::function<bool()> should_stop);
 
-  // Drops all that was not kept.
+  // Truncates the file to the bytes that were kept.
   absl::Status Begin();
 
-  // A newline ends a row. After an error the file ends with its last whole one.
+  // A newline ends a row. After an error the file ends with its last whole row.
   absl::Status Write(std::string_view text);
 
-  // Hands the system what has been written, and has it put on disk if that is due.
+  // Flush writes out the buffer, and syncs about once a second. Sync always does both.
   absl::Status Flush();
   absl::Status Sync();
 
@@ -57,11 +58,11 @@ class OutputFile {
 
   static absl::StatusOr<OutputFile> OpenUnlocked(const std::string& path, const Descriptor& input);
   bool is_regular() const { return S_ISREG(opened_.st_mode); }
-  absl::Status CheckUntouched() const;
-  absl::Status Touched(std::string_view how) const;
+  absl::Status CheckUnchanged() const;
+  absl::Status ChangedByOthers(std::string_view how) const;
   absl::StatusOr<StableHash> HashOfStart(int64_t num_bytes) const;
-  absl::Status PutOnDisk();
-  void CutBackTo(int64_t size_bytes);
+  absl::Status SyncToDisk();
+  void TruncateTo(int64_t size_bytes);
   absl::Status WriteBuffer();
   absl::StatusOr<size_t> WriteSome(std::string_view text) const;
   absl::Status CountWritten(std::string_view text);
@@ -69,15 +70,15 @@ class OutputFile {
   std::string name_;
   Descriptor file_;
   struct stat opened_{};
-  bool is_file_ = false;  // Regular, and not stdout, which is shared even if it goes to a file.
-  bool is_unused_ = false;
+  bool is_file_ = false;  // A regular file, and not stdout, as other programs may share that.
+  bool remove_on_close_ = false;
   std::function<bool()> should_stop_;
 
   std::string buffer_;
   int64_t size_bytes_ = 0;
-  StableHash hash_;           // Of those bytes.
-  int64_t whole_bytes_ = 0;   // Up to the end of the last whole row.
-  int64_t synced_bytes_ = 0;  // Up to the end of the last whole row that is known to be on disk.
+  StableHash hash_;               // Of the first size_bytes_ of the file.
+  int64_t whole_rows_bytes_ = 0;  // Where the last whole row ends.
+  int64_t synced_bytes_ = 0;      // Where the last row that is known to be on disk ends.
   Clock::time_point synced_at_ = Clock::now();
 };
 

@@ -11,7 +11,7 @@ using Json = nlohmann::json;
 
 constexpr size_t kKeptBytes = 64;
 
-// The bytes of one line, for a parser to read without anyone holding all of them.
+// Feeds one line of a file to the JSON parser a byte at a time, so the line is never held whole.
 class LineIterator {
  public:
   // NOLINTBEGIN(readability-identifier-naming): the standard fixes these names.

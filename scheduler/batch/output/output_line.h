@@ -8,13 +8,13 @@
 
 namespace cistern {
 
-// What resuming needs to know of a line of existing output.
+// What resuming needs to know about a line of existing output.
 struct OutputLine {
-  std::optional<RowId> id;  // Set if it is all of a row that a job wrote, perhaps reformatted.
+  std::optional<RowId> id;  // Set if the line is a job's whole row, even a reformatted one.
   bool failed = false;      // That row is an error row.
   bool is_object = false;
-  // Each of these is also true of zeros, as which bytes read that a loss of power kept from the
-  // disk.
+  // These two are also true for a line of zero bytes. After a power cut, data that never reached
+  // the disk can read as zeros.
   bool starts_as_a_row = false;
   bool starts_as_an_object = false;
   bool is_blank = false;
@@ -22,7 +22,7 @@ struct OutputLine {
   int64_t num_bytes = 0;
 };
 
-// Holds no more of the line at once than its longest string.
+// Reads the next line as a stream, so its memory is bounded by the line's longest string.
 OutputLine ReadOutputLine(std::streambuf& file);
 
 }  // namespace cistern

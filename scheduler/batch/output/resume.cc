@@ -8,14 +8,14 @@
 namespace cistern {
 namespace {
 
-absl::Status AnotherModel() {
+absl::Status AnotherModelError() {
   return Invalid("was made by another model: its weights, tokenizer or chat template differed");
 }
 
 absl::Status CheckJob(const JobStamp& found, const ResumingJob& job, InputFormat format) {
   if (found.version == IdVersion::kSampledWeights &&
       found.model != HashOfModel(job.model_fingerprint)) {
-    return AnotherModel();
+    return AnotherModelError();
   }
   if (found.defaults != HashOfDefaults(found.version, job.defaults, format)) {
     return Invalid("was made with other defaults (--max-tokens, --temperature, --input-format)");
@@ -27,8 +27,10 @@ absl::Status CheckJob(const JobStamp& found, const ResumingJob& job, InputFormat
 absl::Status CheckRow(const RowId& id, const std::optional<Row>& row, const std::string& input) {
   if (!row) return Invalid("was made from another input: it has more rows than {}", input);
   if (row->digest == id.row_digest) return absl::OkStatus();
-  return Invalid("was made from another input: its row {} does not answer {} of {}", row->number,
-                 row->place, input);
+  return Invalid(
+      "was made from another input, or with another --encoding: its row {} does not answer {} of "
+      "{}",
+      row->number, row->location, input);
 }
 
 absl::Status Refusal(const std::string& path, const absl::Status& check) {
@@ -38,7 +40,8 @@ absl::Status Refusal(const std::string& path, const absl::Status& check) {
                   MessageOf(check)));
 }
 
-// A line that is no whole row is dropped if it is what a kill leaves: the start of the last one.
+// Checks a line that is not a whole row. It may be dropped only if it is the start of the last row,
+// which is what a killed job leaves.
 absl::Status CheckTorn(const OutputLine& line, int64_t line_number, bool follows_rows,
                        bool is_last) {
   if (!follows_rows && !line.starts_as_a_row)
@@ -72,7 +75,7 @@ absl::StatusOr<EarlierWork> Scan(const std::string& path, std::streambuf& file, 
     ASSIGN_OR_RETURN(std::optional<Row> row, rows.Next(job.defaults, should_stop));
     const absl::Status match = CheckRow(*line.id, row, rows.input().name());
     if (!match.ok() && row && line.failed && file.sgetc() == EOF) {
-      // An input that ended in the middle of this row has been completed since.
+      // The input may have ended in the middle of this row last time, so the row is run again.
       rows.PutBack(*std::move(row));
       break;
     }
@@ -106,7 +109,7 @@ absl::StatusOr<EarlierWork> FindEarlierWork(const std::string& path, RowReader& 
 absl::Status CheckIdentity(const std::string& path, const JobStamp& found,
                            std::string_view model_identity) {
   if (found.model == HashOfModel(model_identity)) return absl::OkStatus();
-  return Refusal(path, AnotherModel());
+  return Refusal(path, AnotherModelError());
 }
 
 }  // namespace cistern

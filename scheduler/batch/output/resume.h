@@ -17,27 +17,28 @@ namespace cistern {
 struct EarlierWork {
   int64_t num_rows = 0;
   int64_t num_failed = 0;
-  int64_t num_bytes = 0;       // Of those rows. What follows is to be dropped.
-  bool lacks_newline = false;  // The last row is whole but for that.
+  int64_t num_bytes = 0;       // The size of those rows. Any bytes after them will be dropped.
+  bool lacks_newline = false;  // The last row is whole, except for its newline.
   std::optional<JobStamp> stamp;
-  Successes successes;
+  SuccessHistory successes;
 };
 
-// What is known of a job before its model has loaded.
+// What is known about a job before its model has loaded.
 struct ResumingJob {
   std::string model_fingerprint;
   RowDefaults defaults;
-  bool seed_is_given = false;  // If not, the output's own is used.
+  bool seed_is_given = false;  // If not, the seed stored in the output is used.
 };
 
-// Checks each whole row of the output at `path` against the next of `rows`, and leaves that at the
-// first which is still to be run. It changes nothing, and refuses output that `job` would not have
-// written.
+// Checks each whole row of the output at `path` against the matching row of the input, and leaves
+// `rows` at the first row that has no answer. It refuses output that `job` would not have written,
+// and never changes the file.
 absl::StatusOr<EarlierWork> FindEarlierWork(const std::string& path, RowReader& rows,
                                             const ResumingJob& job,
                                             const std::function<bool()>& should_stop);
 
-// The rest of that check for a stamp of version 2, once the model has loaded.
+// Completes that check for a stamp of version 2. The model's identity is known only once its
+// weights have loaded.
 absl::Status CheckIdentity(const std::string& path, const JobStamp& found,
                            std::string_view model_identity);
 

@@ -9,7 +9,7 @@ namespace {
 
 uint32_t ShortHash(std::string_view text) { return StableHash().Add(text).value() >> 32; }
 
-// Removes as many hex digits from the front as `number` has room for.
+// Parses and removes two hex digits for each byte of `number`.
 template <typename Number>
 bool TakeHex(std::string_view& text, Number& number) {
   const std::string_view digits = text.substr(0, 2 * sizeof(Number));
@@ -26,7 +26,7 @@ uint32_t HashOfDefaults(IdVersion version, const RowDefaults& defaults, InputFor
   std::string given;
   if (defaults.max_tokens) given += fmt::format("max_tokens={};", *defaults.max_tokens);
   if (defaults.temperature) given += fmt::format("temperature={:.17g};", *defaults.temperature);
-  // A line of compact JSON has the same digest as a row and as a prompt.
+  // Row digests cannot show the format: a line of compact JSON hashes the same when read as text.
   if (version != IdVersion::kSampledWeights && format == InputFormat::kText) given += "text;";
   return ShortHash(given);
 }

@@ -8,6 +8,9 @@
 //   Version 2  MODEL is a hash of its identity, which covers every byte of them, and DEFAULTS also
 //              covers the input's format.
 //
+// ROW covers the row's text after conversion to UTF-8. So the encoding needs no part of its own: a
+// job resumes with another one only if every row that has an answer still reads the same.
+//
 // A new output has version 2, and a resumed one keeps its version.
 #pragma once
 

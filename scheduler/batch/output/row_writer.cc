@@ -28,7 +28,7 @@ absl::Status WriteRow(const Row& row, const JobStamp& job, Attempt* attempt, Out
   if (row.error) {
     RETURN_IF_ERROR(Drain(WriteError(json, *row.error), json, output));
     json.EndObject().Key("error").BeginObject().Key("code").String(CodeOf(*row.error));
-    json.Key("message").String(fmt::format("{}: {}", row.place, row.error->message)).EndObject();
+    json.Key("message").String(fmt::format("{}: {}", row.location, row.error->message)).EndObject();
   } else {
     for (std::string piece = json.Take(); !piece.empty();) {
       RETURN_IF_ERROR(output.Write(piece));

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "scheduler/batch/input/text_decoder.h"
 #include "scheduler/cli/batch_command.h"
 #include "scheduler/cli/flags/client_flags.h"
 #include "scheduler/cli/flags/model_flags.h"
@@ -30,6 +31,14 @@ inline void AddRowFlags(CLI::App& command, BatchFlags& flags) {
   AddChoice<std::optional<InputFormat>>(
       command, "--input-format", flags.input_format,
       {{"json", InputFormat::kJson}, {"text", InputFormat::kText}}, "[by the input's extension]");
+  const auto is_encoding = [](const std::string& name) {
+    return std::string(MessageOf(TextDecoder::Open(name).status()));
+  };
+  command
+      .add_option("--encoding", flags.encoding,
+                  "Of an input without a byte order mark, such as windows-1252 [UTF-8]")
+      ->check(is_encoding)
+      ->type_name("NAME");
   command.add_flag("--overwrite", flags.overwrite, "Replace the output, and do not resume");
 
   const auto is_temperature = [](const std::string& text) -> std::string {

@@ -25,7 +25,8 @@ WAYS = {
         "utf-16le"
     ),
     "UTF-16 big-endian": lambda text: ("\ufeff" + text).encode("utf-16be"),
-    "UTF-16 without a mark": lambda text: text.encode("utf-16le"),
+    "UTF-32": lambda text: text.encode("utf-32"),
+    "UTF-32 big-endian": lambda text: ("\ufeff" + text).encode("utf-32be"),
     "stray spaces": lambda text: (" " + text.replace("\n", " \t\n  ")).encode(),
     "no last newline": lambda text: text[:-1].encode(),
     "blank lines at the end": lambda text: (text + "\n \n").encode(),
@@ -60,6 +61,41 @@ def test_a_way_of_saving_changes_nothing(results, way, extension):
     assert results("clean" + extension, WAYS[way](CLEAN[extension])) == clean
 
 
+@pytest.mark.parametrize("extension", CLEAN)
+@pytest.mark.parametrize("encoding", ["utf-16-le", "gb18030"])
+def test_a_named_encoding_changes_nothing(results, encoding, extension):
+    clean = results("clean" + extension, CLEAN[extension].encode())
+    saved = CLEAN[extension].encode(encoding)
+    assert results("saved" + extension, saved, "--encoding", encoding) == clean
+    assert results("clean" + extension, saved, "--encoding", encoding) == clean
+
+
+def test_a_row_that_is_invalid_in_the_named_encoding_is_an_error_row(served_job):
+    served_job.input.write_bytes(b"\x80 5\nx\x81\ncaf\xe9")  # Windows-1252 has no 0x81.
+    served_job.run(*FLAGS, "--input-format", "text", "--encoding", "cp1252", status=3)
+    errors = [row["error"] and row["error"]["message"] for row in served_job.rows()]
+    assert errors == [
+        None,
+        "line 2: the row is not valid cp1252: mend it, or check the file's encoding",
+        None,
+    ]
+
+
+def test_a_job_resumes_with_another_encoding_only_if_its_answered_rows_read_the_same(served_job):
+    rows = [{"prompt": text, "echo": True, "max_tokens": 0} for text in ("plain", "café", "é")]
+    served_job.write(rows[:1])
+    served_job.run()
+    served_job.input.write_bytes(as_lines(rows[:2]).encode("cp1252"))
+    served_job.run("--encoding", "cp1252")
+    assert [choices[0]["text"] for _, _, choices in answers(served_job.rows())] == ["plain", "café"]
+
+    made = served_job.output.read_bytes()
+    served_job.input.write_bytes(as_lines(rows).encode("cp1252"))
+    for flags in ([], ["--encoding", "cp1251"]):
+        assert "another --encoding" in served_job.run(*flags, status=1)
+        assert served_job.output.read_bytes() == made
+
+
 @pytest.mark.parametrize("way", JSON_WAYS)
 def test_a_layout_of_the_json_changes_nothing(results, way):
     clean = results("clean.jsonl", CLEAN[".jsonl"].encode())
@@ -92,7 +128,10 @@ def zipped(text):
 
 
 OTHERS = {
-    "UTF-32": ("in.jsonl", CLEAN[".jsonl"].encode("utf-32")),
+    "UTF-32": ("in.jsonl", CLEAN[".jsonl"].encode("utf-32le")),
+    "--encoding UTF-16LE": ("in.jsonl", CLEAN[".jsonl"].encode("utf-16le")),
+    "without a byte order mark": ("in.txt", CLEAN[".txt"].encode("utf-16be")),
+    "mend it near line 4": ("in.json", json.dumps(ROWS, indent=2).replace("[text]", '"').encode()),
     "gzip": ("in.jsonl.gz", gzip.compress(CLEAN[".jsonl"].encode())),
     "Excel": ("in.xlsx", zipped("x")),
     "Parquet": ("in.parquet", b'PAR1\x15\x04\x15\x00\n{"a":1}'),

@@ -36,14 +36,16 @@ def fixed_model(tmp_path):
 FLAGS = ("--max-tokens", 6, "--temperature", 0.7)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize(("version", "encoding"), [(1, None), (2, None), (1, "UTF-16LE")])
 @pytest.mark.parametrize("extension", ["jsonl", "txt"])
-def test_released_output_resumes(make_job, fixed_model, extension, version):
+def test_released_output_resumes(make_job, fixed_model, extension, version, encoding):
     job = make_job(model=fixed_model, name=f"in.{extension}")
     shutil.copy(RELEASED / f"1.{extension}", job.input)
+    if encoding:
+        job.input.write_bytes(job.input.read_bytes().decode().encode(encoding))
     *kept, last = (RELEASED / f"{version}.{extension}.out").read_bytes().splitlines(keepends=True)
     job.output.write_bytes(b"".join(kept) + last[:90])
-    log = job.run(*FLAGS, status=3)
+    log = job.run(*FLAGS, *(["--encoding", encoding] if encoding else []), status=3)
     assert f"Resuming after row {len(kept)}." in log
     assert job.output.read_bytes().startswith(b"".join(kept))
     assert job.rows()[-1]["id"] == json.loads(last)["id"]

@@ -139,7 +139,13 @@ def test_a_pipe_is_answered_row_by_row(either_job):
 
 @pytest.mark.parametrize(
     "flags",
-    [("--memory", "1GiB"), ("some/model",), ("--temperature", "nan"), ("--seed", "-1")],
+    [
+        ("--memory", "1GiB"),
+        ("some/model",),
+        ("--temperature", "nan"),
+        ("--seed", "-1"),
+        ("--encoding", "klingon"),
+    ],
     ids=str,
 )
 def test_wrong_usage_is_refused_before_any_file_is_touched(served_job, flags):

@@ -15,7 +15,7 @@ namespace cistern {
 namespace {
 
 // Echoes each body. Attempts end in a random order, and a share of them fail in a way that is
-// retryable. Like the engine, it has room for only so many replies that are running or unread.
+// retryable. Like the engine, it can hold only so many replies that are running or unread.
 class FakeRunner final : public Runner {
  public:
   FakeRunner(int max_held, double failing_share, unsigned seed)
@@ -66,19 +66,20 @@ class JobTest : public ::testing::Test {
     std::string prompts;
     for (int i = 0; i < num_rows; ++i) prompts += std::to_string(i) + "\n";
     WriteFile(dir_.path() / "in.txt", prompts);
-    ASSIGN_OR_RETURN(const auto input, BatchInput::Open(dir_.path() / "in.txt", std::nullopt));
+    ASSIGN_OR_RETURN(const auto input,
+                     BatchInput::Open(dir_.path() / "in.txt", std::nullopt, "UTF-8"));
     ASSIGN_OR_RETURN(OutputFile output, OutputFile::Open(dir_.path() / "out", input->file()));
     RETURN_IF_ERROR(output.Keep(0, [] { return false; }));
     RETURN_IF_ERROR(output.Begin());
     RowReader rows(*input, runner.model().max_request_bytes);
-    Tally tally({}, num_rows, /*draws_bar=*/false);
-    Successes successes;
+    ProgressMeter progress({}, num_rows, /*draws_bar=*/false);
+    SuccessHistory successes;
     const auto each_turn = [&runner] {
       runner.EndSome();
       return absl::OkStatus();
     };
     return Job({.retry_timeout = retry_timeout, .check_stop = each_turn}, rows, runner, output,
-               tally, successes)
+               progress, successes)
         .Run();
   }
 
@@ -102,7 +103,7 @@ TEST_F(JobTest, RowsThatEndInAnyOrderAndAreRetriedAreWrittenOnceInOrder) {
   EXPECT_GE(runner.most_held, 2 * runner.model().max_num_seqs);
 }
 
-TEST_F(JobTest, LaterRepliesNeverHoldTheRoomThatAnEarlierRowNeeds) {
+TEST_F(JobTest, LaterRepliesNeverHoldTheMemoryThatAnEarlierRowNeeds) {
   FakeRunner runner(/*max_held=*/5, /*failing_share=*/0.1, /*seed=*/2);
   ASSERT_THAT(Run(runner, 200, std::chrono::seconds(20)), IsOk());
   ExpectEachOnceInOrder(200);

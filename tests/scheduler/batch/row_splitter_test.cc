@@ -11,17 +11,19 @@
 namespace cistern {
 namespace {
 
+using namespace std::string_view_literals;
 using ::testing::ElementsAre;
 
 absl::StatusOr<std::vector<RowText>> Split(std::string_view file, size_t read_bytes = 4096,
                                            InputFormat format = InputFormat::kJson,
-                                           int64_t max_bytes = 1000) {
+                                           int64_t max_bytes = 1000,
+                                           std::string_view encoding = "UTF-8") {
   const auto read = [&] {
     const std::string bytes(file.substr(0, read_bytes));
     file.remove_prefix(bytes.size());
     return bytes;
   };
-  ASSIGN_OR_RETURN(RowSplitter splitter, RowSplitter::Open(read, format));
+  ASSIGN_OR_RETURN(RowSplitter splitter, RowSplitter::Open(read, format, encoding));
   std::vector<RowText> rows;
   while (true) {
     ASSIGN_OR_RETURN(const std::optional<RowText> row, splitter.Next(max_bytes));
@@ -47,6 +49,20 @@ std::string AsBytes(std::u16string_view text, std::endian order) {
   return bytes;
 }
 
+std::string_view Utf16Name(std::endian order) {
+  return order == std::endian::big ? "UTF-16BE" : "UTF-16LE";
+}
+
+// The file is read a byte at a time and all at once, which must give the same lines.
+std::vector<std::string> LinesIn(std::string_view encoding, std::string_view file) {
+  const auto read = [&](size_t read_bytes) {
+    return Each(Split(file, read_bytes, InputFormat::kText, 1'000'000, encoding), &RowText::text);
+  };
+  std::vector<std::string> lines = read(file.size());
+  EXPECT_EQ(read(1), lines);
+  return lines;
+}
+
 TEST(RowSplitter, EveryWayOfSavingGivesTheSameDigestsWhereverReadsEnd) {
   const auto clean = Each(Split("{\"a\":\"é 😀\\\"]\"}\n{\"b\":[1,{}]}\n"), &RowText::digest);
   ASSERT_EQ(clean.size(), 2);
@@ -59,13 +75,18 @@ TEST(RowSplitter, EveryWayOfSavingGivesTheSameDigestsWhereverReadsEnd) {
       "{\n  \"a\": \"é 😀\\\"]\"\n}\n{\n  \"b\": [1, {}]\n}\n",
       "{\"a\":\n\"é 😀\\\"]\"}\n{\"b\": [1,\n {}]}\n",
       "[{\"a\":\"é 😀\\\"]\"}]\n{\"b\":[1,{}]}\n",
-      AsBytes(wide, std::endian::little),
-      AsBytes(wide, std::endian::big),
       AsBytes(u"\uFEFF" + wide, std::endian::little),
       AsBytes(u"\uFEFF" + wide, std::endian::big)};
   for (const std::string& file : files) {
     for (size_t read_bytes = 1; read_bytes <= file.size(); ++read_bytes) {
       ASSERT_EQ(Each(Split(file, read_bytes), &RowText::digest), clean) << file << read_bytes;
+    }
+  }
+  for (const std::endian order : {std::endian::little, std::endian::big}) {
+    const std::string file = AsBytes(wide, order);
+    for (size_t read_bytes = 1; read_bytes <= file.size(); ++read_bytes) {
+      const auto rows = Split(file, read_bytes, InputFormat::kJson, 1000, Utf16Name(order));
+      ASSERT_EQ(Each(rows, &RowText::digest), clean) << read_bytes;
     }
   }
 }
@@ -93,10 +114,8 @@ TEST(RowSplitter, ALongRowIsCutAndKeepsItsSizeAndDigest) {
 }
 
 TEST(RowSplitter, ABrokenItemSpoilsNoOther) {
-  for (const std::string broken :
-       {R"({"a": 1,)", R"({"a": "x},)", R"({"a": [1})", R"({"a": 1]})", R"({"m": [{"c": "x}]},)",
-        R"({"a": "5" tall"},)", "{\n \"m\": [\n  {\"c\": \"x},\n  {}\n ]\n},", "oops", R"("text")",
-        "}"}) {
+  for (const std::string broken : {R"({"a": 1,)", R"({"a": [1})", R"({"a": 1]})",
+                                   R"({"m": [{"a": 1, {}]},)", "oops", R"("text")", "}"}) {
     const auto texts = Each(Split("[\n{\"b\":1},\n" + broken + "\n{\"c\":2}\n]"), &RowText::text);
     ASSERT_EQ(texts.size(), 3) << broken;
     EXPECT_EQ(texts.front(), R"({"b":1})") << broken;
@@ -109,11 +128,69 @@ TEST(RowSplitter, AMisquotedItemThatSharesItsLineIsRefusedAndSwallowsNoOther) {
               FailsWith("item 2, which starts on line 1, has a stray or missing quote"));
 }
 
-TEST(RowSplitter, Utf16WithoutAMarkIsKnownInAnyScript) {
+TEST(RowSplitter, AMisquotedItemIsRefusedWhateverItsIndentation) {
+  for (const std::string broken :
+       {R"({"a": "x},)", R"({"m": [{"c": "x}]},)", R"({"a": "5" tall"},)", R"({"a": 1 "b": 2},)"}) {
+    const auto rows = Split("[\n{\"b\":1},\n" + broken + "\n{\"c\":2}\n]");
+    EXPECT_THAT(rows, FailsWith("item 2, which starts on line 3, has a stray or missing quote"));
+  }
+  EXPECT_THAT(Split("[\n{\n \"m\": [\n  {\"c\": \"x},\n  {}\n ]\n},\n{\"c\":2}\n]"),
+              FailsWith("mend it near line 4"));
+}
+
+TEST(RowSplitter, AnItemThatLacksTwoBracesIsRefusedAndSwallowsNoOther) {
+  EXPECT_THAT(Split(R"([{"body": {"a": 1, {"b": 2}, {"c": 3}])"),
+              FailsWith("item 1, which starts on line 1, never ends"));
+}
+
+TEST(RowSplitter, Utf16WithoutAMarkNeedsItsEncodingNamed) {
   for (const std::endian order : {std::endian::little, std::endian::big}) {
-    EXPECT_THAT(Each(Split(AsBytes(u"一只猫\n上\nПривет", order), 4096, InputFormat::kText),
-                     &RowText::text),
-                ElementsAre("一只猫", "上", "Привет"));
+    const std::string text = AsBytes(u"一只猫\n上\nПривет", order);
+    EXPECT_THAT(LinesIn(Utf16Name(order), text), ElementsAre("一只猫", "上", "Привет"));
+    EXPECT_THAT(Split(text, 4096, InputFormat::kText), FailsWith("--encoding UTF-16"));
+    EXPECT_THAT(Split(AsBytes(u"{\"a\":1}\n", order), 1), FailsWith("--encoding UTF-16"));
+  }
+}
+
+TEST(RowSplitter, AZeroByteInOneRowOfJsonIsLeftToThatRow) {
+  EXPECT_THAT(Each(Split("{\"a\":\"\0\"}\n{}"sv), &RowText::number), ElementsAre(1, 2));
+}
+
+// The bytes are from Python's codecs.
+TEST(RowSplitter, ANamedEncodingIsConverted) {
+  EXPECT_THAT(LinesIn("windows-1252", "caf\xE9 \x80\r\nb"), ElementsAre("café €", "b"));
+  EXPECT_THAT(LinesIn("latin-1", "caf\xE9"), ElementsAre("café"));
+  EXPECT_THAT(LinesIn("shift_jis", "\x95\x5C\x8E\xA6\nb"), ElementsAre("表示", "b"));
+  EXPECT_THAT(LinesIn("ISO-2022-JP", "\x1B$BI=<(\x1B(B\nb"), ElementsAre("表示", "b"));
+  EXPECT_THAT(LinesIn("cp1255", "\xF9\xEC\xE5\xED"), ElementsAre("\u05E9\u05DC\u05D5\u05DD"));
+}
+
+TEST(RowSplitter, ARowThatGrowsInConversionIsWhole) {
+  const auto rows = Split(std::string(20'000, '\x80'), 65536, InputFormat::kText, 60'000, "cp1252");
+  std::string expected;
+  for (int i = 0; i < 20'000; ++i) expected += "€";
+  EXPECT_THAT(Each(rows, &RowText::text), ElementsAre(expected));
+}
+
+TEST(RowSplitter, AByteOrderMarkTakesPrecedenceOverTheNamedEncoding) {
+  EXPECT_THAT(LinesIn("latin1", "\uFEFFcafé"), ElementsAre("café"));
+  EXPECT_THAT(LinesIn("UTF-16LE", AsBytes(u"\uFEFFcafé", std::endian::big)), ElementsAre("café"));
+}
+
+// Stored row ids cover these texts: UTF-8 as it is, and one 0xFF for each bad unit of UTF-16.
+TEST(RowSplitter, InvalidBytesStayInvalidAndSpoilOnlyTheirRow) {
+  EXPECT_THAT(LinesIn("utf-8", "caf\xE9\nb"), ElementsAre("caf\xE9", "b"));
+  EXPECT_THAT(LinesIn("UTF-16LE", "x\0\0\xD8\0\xD8\n\0\0\xDCy\0\n\0z\0\n\0z"sv),
+              ElementsAre("x\xFF\xFF", "\xFFy", "z", "\xFF"));
+  EXPECT_THAT(LinesIn("UTF-32LE", "\0\0\x11\0\n\0\0\0z\0\0\0"sv), ElementsAre("\xFF", "z"));
+  EXPECT_THAT(LinesIn("cp1252", "x\x81y\nz"), ElementsAre("x\xFFy", "z"));
+  EXPECT_THAT(LinesIn("shift_jis", "x\x95\nz\n\x95"), ElementsAre("x\xFF", "z", "\xFF"));
+  EXPECT_THAT(LinesIn("cp949", "x\xA2\xE8\nz"), ElementsAre("x\xFF", "z"));
+}
+
+TEST(RowSplitter, AnUnknownEncodingIsRefused) {
+  for (const std::string_view name : {"klingon", "", "-", "latin1//IGNORE"}) {
+    EXPECT_THAT(Split("{}", 1, InputFormat::kJson, 1000, name), FailsWith("iconv -l")) << name;
   }
 }
 

@@ -11,30 +11,29 @@
 
 namespace cistern {
 
-// Counts a job's rows, and tells the user on stderr how it is going: with a bar, or else with a
-// line every few seconds.
-class Tally {
+// Counts a job's rows and shows its progress on stderr: as a bar, or as a line every few seconds.
+class ProgressMeter {
  public:
   struct Rows {
     int64_t num_done = 0;
     int64_t num_failed = 0;
   };
 
-  // `earlier` are those in the output already.
-  Tally(Rows earlier, std::optional<int64_t> num_expected, bool draws_bar)
+  // `earlier` counts the rows that are already in the output.
+  ProgressMeter(Rows earlier, std::optional<int64_t> num_expected, bool draws_bar)
       : earlier_(earlier), rows_(earlier), num_expected_(num_expected), draws_bar_(draws_bar) {}
-  Tally(const Tally&) = delete;
-  Tally& operator=(const Tally&) = delete;
-  ~Tally() { EraseBar(); }
+  ProgressMeter(const ProgressMeter&) = delete;
+  ProgressMeter& operator=(const ProgressMeter&) = delete;
+  ~ProgressMeter() { EraseBar(); }
 
   const Rows& rows() const { return rows_; }
 
-  // A row that has been written. The first few errors are shown.
+  // Counts a row that has been written, and prints the first few errors.
   void Count(const Row& row, const Usage& usage);
 
-  void Say(std::string_view line);
+  void PrintLine(std::string_view line);
   void ShowIfDue();
-  void SaySummary(std::string_view output_name);
+  void PrintSummary(std::string_view output_name);
 
  private:
   using Clock = std::chrono::steady_clock;

@@ -1,4 +1,4 @@
-#include "scheduler/batch/tally.h"
+#include "scheduler/batch/progress_meter.h"
 
 #include <sys/ioctl.h>
 #include <unistd.h>
@@ -18,7 +18,7 @@ constexpr int kMaxErrorsShown = 5;
 
 void Show(std::string_view text) { std::fwrite(text.data(), 1, text.size(), stderr); }
 
-// A bar that wrapped could not be drawn over.
+// The bar must fit on one line, or a carriage return could not redraw it.
 size_t UsableColumns() {
   winsize size{};
   return ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col - 1 : 79;
@@ -39,25 +39,27 @@ std::string Rate(int64_t count, double seconds) {
 
 }  // namespace
 
-void Tally::Count(const Row& row, const Usage& usage) {
+void ProgressMeter::Count(const Row& row, const Usage& usage) {
   ++rows_.num_done;
   usage_.num_prompt_tokens += usage.num_prompt_tokens;
   usage_.num_generated_tokens += usage.num_generated_tokens;
   if (!row.error) return;
   const int64_t num_failed = ++rows_.num_failed - earlier_.num_failed;
-  if (num_failed <= kMaxErrorsShown) Say(fmt::format("{}: {}", row.place, row.error->message));
+  if (num_failed <= kMaxErrorsShown)
+    PrintLine(fmt::format("{}: {}", row.location, row.error->message));
   if (num_failed == 1 && row.error->param == "model") {
-    Say("Take `model` out of the rows, or give it to --served-model-name; then add --overwrite.");
+    PrintLine(
+        "Take `model` out of the rows, or give it to --served-model-name; then add --overwrite.");
   }
-  if (num_failed == kMaxErrorsShown + 1) Say("Further errors are only in the output.");
+  if (num_failed == kMaxErrorsShown + 1) PrintLine("Further errors are only in the output.");
 }
 
-void Tally::Say(std::string_view line) {
+void ProgressMeter::PrintLine(std::string_view line) {
   EraseBar();
   Show(fmt::format("{}\n", line));
 }
 
-void Tally::ShowIfDue() {
+void ProgressMeter::ShowIfDue() {
   const Clock::time_point now = Clock::now();
   if (now - shown_at_ < (draws_bar_ ? kBarPeriod : kLinePeriod)) return;
   shown_at_ = now;
@@ -75,7 +77,7 @@ void Tally::ShowIfDue() {
         fmt::format(", {} left", Duration(seconds() * num_left / static_cast<double>(num_new)));
   }
   if (!draws_bar_) {
-    Say(figures);
+    PrintLine(figures);
     return;
   }
   if (total > 0 && num_expected_) {
@@ -86,21 +88,22 @@ void Tally::ShowIfDue() {
   bar_is_drawn_ = true;
 }
 
-void Tally::SaySummary(std::string_view output_name) {
+void ProgressMeter::PrintSummary(std::string_view output_name) {
   const int64_t num_new = rows_.num_done - earlier_.num_done;
-  Say(fmt::format("Done: {} rows in {}, {} succeeded, {} failed.", rows_.num_done, output_name,
-                  rows_.num_done - rows_.num_failed, rows_.num_failed));
+  PrintLine(fmt::format("Done: {} rows in {}, {} succeeded, {} failed.", rows_.num_done,
+                        output_name, rows_.num_done - rows_.num_failed, rows_.num_failed));
   if (num_new == 0) return;
-  Say(fmt::format("Ran {} in {}, at {} rows/s: {} prompt tokens, and {} generated at {} tokens/s.",
+  PrintLine(
+      fmt::format("Ran {} in {}, at {} rows/s: {} prompt tokens, and {} generated at {} tokens/s.",
                   num_new, Duration(seconds()), Rate(num_new, seconds()), usage_.num_prompt_tokens,
                   usage_.num_generated_tokens, Rate(usage_.num_generated_tokens, seconds())));
 }
 
-double Tally::seconds() const {
+double ProgressMeter::seconds() const {
   return std::max(std::chrono::duration<double>(Clock::now() - started_at_).count(), 1e-3);
 }
 
-void Tally::EraseBar() {
+void ProgressMeter::EraseBar() {
   if (std::exchange(bar_is_drawn_, false)) Show("\r\x1b[K");
 }
 
