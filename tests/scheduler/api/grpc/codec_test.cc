@@ -82,6 +82,10 @@ TEST(RequestCodecTest, RefusesAMessageThatIsCutShort) {
   }
 }
 
+TEST(RequestCodecTest, TokenIdsThatAreNotPackedDoNotCountAsListEntries) {
+  EXPECT_TRUE(RefusalOf(Repeated("\x10\x01", kMaxListedObjects + 1)).ok());
+}
+
 TEST(RequestCodecTest, RefusesListsThatWouldInflate) {
   const std::string lists[] = {
       Field(3, Repeated(Field(1, ""), kMaxListedObjects + 1)),   // chat.messages
@@ -90,7 +94,7 @@ TEST(RequestCodecTest, RefusesListsThatWouldInflate) {
       Repeated("\x78\x01", kMaxListedObjects + 1),               // An unknown field.
       Repeated("\x08\x01", kMaxListedObjects + 1),               // A known one, of the wrong type.
       Field(2, Field(1, std::string(kMaxListedNumbers + 1, 1))),
-      Field(2, Repeated("\x08\x01", kMaxListedNumbers + 1)),  // Token ids that are not packed.
+      Repeated("\x10\x01", kMaxListedNumbers + 1),  // Token ids that are not packed.
   };
   for (const std::string& list : lists) EXPECT_TRUE(absl::IsOutOfRange(RefusalOf(list)));
 }
