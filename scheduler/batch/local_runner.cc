@@ -51,13 +51,13 @@ class LocalRunner final : public Runner {
 
   absl::StatusOr<std::unique_ptr<Attempt>> Start(std::string_view url, std::string_view body,
                                                  std::function<void()> on_end) override {
-    ASSIGN_OR_RETURN(GenerationRequest request, ParseBatchRequest(services_, url, body));
+    ASSIGN_OR_RETURN(ParsedRequest request, ParseBatchRequest(services_, url, body));
     ASSIGN_OR_RETURN(Accepted accepted,
                      Accept(services_, std::move(request), std::ssize(body), std::move(on_end)));
     return std::make_unique<LocalAttempt>(services_.model, std::move(accepted));
   }
 
-  // Stopping the workers would hide a leak, so they are asked first.
+  // Stopping the workers would hide a leak, so they are first asked what they still hold.
   absl::StatusOr<std::string> Finish() override {
     const auto deadline = std::chrono::steady_clock::now() + kReleaseTimeout;
     while (true) {

@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "scheduler/batch/input/row.h"
-#include "scheduler/dialects/openai/reply.h"
+#include "scheduler/dialects/usage.h"
 
 namespace cistern {
 

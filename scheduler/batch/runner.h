@@ -9,7 +9,7 @@
 
 #include "common/status.h"
 #include "scheduler/dialects/http_error.h"
-#include "scheduler/dialects/openai/reply.h"
+#include "scheduler/dialects/usage.h"
 
 namespace cistern {
 

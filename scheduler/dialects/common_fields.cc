@@ -17,7 +17,7 @@ absl::StatusOr<Prompt> ToPrompt(JsonValue value, std::string_view field) {
   return Prompt(std::move(tokens));
 }
 
-// Samplers that Cistern lacks, mostly llama.cpp's, each at the value that turns it off.
+// Accepts samplers that Cistern lacks, mostly llama.cpp's, only at the value that turns each off.
 void ReadOtherSamplers(Fields& fields, SamplingDraft& sampling) {
   // This turns off the model's own default too.
   if (fields.AllowNeutral({"repeat_penalty"}, {"1"}) && !sampling.repetition_penalty) {

@@ -16,7 +16,7 @@ void ReadModel(Fields& fields, std::string_view served_name);
 
 absl::Status UnknownModel(std::string_view served_name);
 
-// Those that OpenAI, vLLM and SGLang all spell the same way.
+// Reads the sampling fields that OpenAI, vLLM and SGLang all spell the same way.
 void ReadSampling(Fields& fields, SamplingDraft& sampling);
 
 // Takes what clients send for other servers, where it cannot change the answer. Refuses what would

@@ -79,7 +79,7 @@ class Fields {
   bool AllowNeutral(std::initializer_list<std::string_view> names,
                     std::initializer_list<std::string_view> neutral);
 
-  // All that is set and has not been named yet.
+  // The fields that are set, and that no call has named yet.
   std::vector<std::pair<std::string, JsonValue>> TakeRest();
 
   void Update(const absl::Status& status) { status_.Update(status); }

@@ -15,10 +15,10 @@ struct HttpError {
   std::string code;     // OpenAI's name for the error, or empty.
 };
 
-// By the codes of field_error.h. NOT_FOUND is an unknown model.
+// Maps the status codes that field_error.h lists. NOT_FOUND is an unknown model.
 HttpError ToHttpError(const absl::Status& status);
 
-// OpenAI's error object, which every route uses.
+// OpenAI's error object, which a route uses unless its dialect has another.
 ReplyCoroutine WriteError(JsonWriter& json, HttpError error);
 
 }  // namespace cistern

@@ -21,7 +21,7 @@ struct DetokenizeRequest {
   bool skip_special_tokens = false;
 };
 
-// As the parsers in generation_request.h.
+// These keep the contract of Dialect::parse.
 absl::StatusOr<TokenizeRequest> ParseTokenize(JsonValue body, std::string_view model_name,
                                               bool ignore_unknown = false);
 absl::StatusOr<DetokenizeRequest> ParseDetokenize(JsonValue body, std::string_view model_name,

@@ -7,27 +7,29 @@
 
 #include "common/status.h"
 #include "scheduler/engine/request/generation.h"
-#include "scheduler/engine/request/validator.h"
+#include "scheduler/engine/request/valid_request.h"
 #include "scheduler/engine/server_status.h"
 
 namespace cistern {
 
-// Runs requests on the workers. Thread-safe: no call blocks, and none waits for a step. A reply is
-// called exactly once, on any thread and possibly before the call returns; it must not block.
-// When too many calls are waiting for theirs, it is RESOURCE_EXHAUSTED.
+// Runs requests on the workers. Thread-safe: no call blocks, and none waits for a step. A Reply
+// callback is called exactly once, on any thread and possibly before the call returns; it must not
+// block. If too many calls are already waiting for a reply, it gets RESOURCE_EXHAUSTED.
 class Engine {
  public:
   template <typename T>
   using Reply = std::function<void(absl::StatusOr<T>)>;
 
-  // A caller's interest in a call. Any thread may drop it, while the engine exists.
+  // Keeps a call alive: dropping it cancels the call. Any thread may drop it while the engine
+  // exists.
   using Hold = std::shared_ptr<void>;
 
   virtual ~Engine() = default;
 
-  // Charges the request's memory and queues it. field_error.h lists the refusals.
-  virtual absl::StatusOr<Generation> Submit(ValidRequest request,
-                                            Generation::Listener listener) = 0;
+  // Charges the request's memory, plus `reply_bytes`, and queues it. The APIs call this only
+  // through Submit, in submit.h.
+  virtual absl::StatusOr<Generation> Enqueue(ValidRequest request, int64_t reply_bytes,
+                                             Generation::Listener listener) = 0;
 
   // Ends the unfinished choices of every request with this key and id, and replies with how many
   // requests that was.
@@ -42,11 +44,11 @@ class Engine {
   virtual void FlushCache(Reply<Flushed> reply) = 0;
 
   // Refuses new requests, waits for the accepted ones, and has the workers give the KV pool and
-  // scratch back to the system. Replies with the bytes freed. While it still waits, it is called
-  // off by a Wake, with ABORTED, or by dropping the hold; the server then takes requests again.
+  // scratch back to the system. Replies with the bytes freed. While it still waits, a Wake cancels
+  // it with ABORTED, and so does dropping the Hold. The server then takes requests again.
   [[nodiscard]] virtual Hold BeginSleep(Reply<int64_t> reply) = 0;
 
-  // Replies with the bytes taken back. After a failure the server is still asleep.
+  // Replies with the bytes allocated again. After a failure the server is still asleep.
   virtual void Wake(Reply<int64_t> reply) = 0;
 };
 

@@ -13,14 +13,14 @@ LiveRequest::LiveRequest(RequestId id, std::shared_ptr<RequestState> state,
       scheduler_(scheduler),
       metrics_(metrics),
       choices_(request().num_choices()),
-      num_cached_tokens_(request().tasks.size()),
+      num_cached_tokens_(request().tasks().size()),
       num_unfinished_(request().num_choices()),
-      summary_{.id = request().id, .num_choices = request().num_choices()} {
-  if (request().text_rules->has_stop_strings()) {
-    for (Choice& choice : choices_) choice.stop_finder.emplace(*request().text_rules);
+      summary_{.id = request().id(), .num_choices = request().num_choices()} {
+  if (request().text_rules().has_stop_strings()) {
+    for (Choice& choice : choices_) choice.stop_finder.emplace(request().text_rules());
   }
-  for (const Task& task : request().tasks) summary_.num_prompt_tokens += std::ssize(task.prompt);
-  scheduler_.Add(id_, request().tasks);
+  for (const Task& task : request().tasks()) summary_.num_prompt_tokens += std::ssize(task.prompt);
+  scheduler_.Add(id_, request().tasks());
   ReserveTokens();
 }
 
@@ -44,7 +44,7 @@ void LiveRequest::OnProgress(const StepProgress& progress, Clock::time_point now
   if (!progress.sampled.empty()) CountToken(choice, now);
 
   std::optional<Finish> finish;
-  std::string unused_text;  // The reader makes the text, away from this loop.
+  std::string unused_text;  // ChoiceReader makes the text, on another thread.
   if (progress.ending == Ending::kStopToken) {
     finish = FinishChoice(index, FinishReason::kStop);
     finish->stop_token = progress.sampled.front().token;
@@ -74,8 +74,8 @@ bool LiveRequest::TryGrow() {
 
 bool LiveRequest::IsAtAllowance(int index) const {
   const int allowance = state_->TokenAllowance(index);
-  // Each step that is still under way can bring one more.
-  return allowance < request().tasks[request().PromptOf(index)].max_tokens &&
+  // Each step that is still in flight can add one more token.
+  return allowance < request().TaskOf(index).max_tokens &&
          choices_[index].num_generated_tokens + kMaxStepsUnderWay - 1 >= allowance;
 }
 
@@ -107,7 +107,7 @@ Finish LiveRequest::FinishChoice(int index, FinishReason reason) {
   summary_.last_finish_reason = NameOf(reason);
   const int prompt = request().PromptOf(index);
   return {.reason = reason,
-          .num_prompt_tokens = static_cast<int>(request().tasks[prompt].prompt.size()),
+          .num_prompt_tokens = static_cast<int>(request().tasks()[prompt].prompt.size()),
           .num_cached_tokens = num_cached_tokens_[prompt],
           .num_generated_tokens = choices_[index].num_generated_tokens};
 }

@@ -38,7 +38,7 @@ class LiveRequest {
   // Finishes, as aborted, each choice that has not finished yet.
   void Abort();
 
-  // Takes whatever is left out of the scheduler, and tells the reader and the log.
+  // Removes its remaining sequences from the scheduler, and tells the client and the log.
   void End(const absl::Status& ending);
 
  private:

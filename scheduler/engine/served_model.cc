@@ -52,7 +52,7 @@ absl::Status ReadDefaults(const Json& config, ServedModel& model) {
   return absl::OkStatus();
 }
 
-// These would change what transformers generates. Each is given with the number that does nothing.
+// These would change what transformers generates. Each is listed with its neutral value.
 void NoteUnappliedSettings(const Json& config, ServedModel& model) {
   constexpr std::pair<const char*, int> kSettings[] = {
       {"bad_words_ids", 0}, {"begin_suppress_tokens", 0}, {"epsilon_cutoff", 0},

@@ -21,19 +21,19 @@ struct ModelSpec;
 struct ServedModel {
   std::string name;         // What clients call it.
   std::string family;       // config.json's model_type.
-  std::string fingerprint;  // The same for the same files, under any name. Set by its host.
+  std::string fingerprint;  // The same for the same files, under any name. Set by HostedModel.
   int vocab_size = 0;       // Rows of the output head. The tokenizer may know fewer ids.
   std::unique_ptr<const Tokenizer> tokenizer;
   std::unique_ptr<const ChatTemplate> chat_template;  // Null if the model has none.
   std::shared_ptr<const ChatEncoder> chat_encoder;    // For that template.
   std::map<std::string, std::string> named_tokens;    // Such as {"bos_token", "<s>"}.
   std::vector<TokenId> eos_tokens;
-  std::optional<TokenId> end_of_turn;  // Another, that ends only a chat.
+  std::optional<TokenId> end_of_turn;  // One more end token, used only for chats.
   SamplingRules default_rules;
   std::optional<int> default_max_tokens;
   std::vector<std::string> notices;  // Settings in its files that are not applied.
 
-  // Whether a request's unknown fields are dropped, and not refused. Set by its host.
+  // Whether a request's unknown fields are dropped, and not refused. Set by HostedModel.
   bool ignore_unknown_fields = false;
 };
 

@@ -12,11 +12,12 @@
 
 namespace cistern {
 
-// What gRPC and HTTP translate onto. All of it outlives both servers. A request takes this path:
+// The parts of the server that gRPC, HTTP and batch jobs use. All of them outlive those users. A
+// request takes this path:
 //
-//   memory.bodies()   wait for room, then read the body
-//   intake.Post       parse it into a RequestDraft, validator.Validate, engine.Submit, free the
-//   body Generation        read the output and write it, a bounded piece at a time
+//   memory.bodies()   wait until its body can be charged, then read the body
+//   intake.Post       parse the body into a RequestDraft, free the body, and call Submit
+//   Generation        read the output and write it, a bounded piece at a time
 struct Services {
   const ServedModel& model;
   const Capacity& capacity;

@@ -73,9 +73,11 @@ std::function<void(Result)> StepLoop::InThisEpoch(Event event) {
   };
 }
 
-absl::StatusOr<Generation> StepLoop::Submit(ValidRequest request, Generation::Listener listener) {
+absl::StatusOr<Generation> StepLoop::Enqueue(ValidRequest request, int64_t reply_bytes,
+                                             Generation::Listener listener) {
   if (!gate_.lets_in()) return gate_.Refusal();
-  ASSIGN_OR_RETURN(RequestCharge charge, charger_.ChargeFor(RequestState::SizeOf(request)));
+  ASSIGN_OR_RETURN(RequestCharge charge,
+                   charger_.ChargeFor(RequestState::SizeOf(request, reply_bytes)));
   ASSIGN_OR_RETURN(const RequestId id, gate_.Enter());
 
   RequestState::Controls controls{
@@ -206,7 +208,7 @@ void StepLoop::Abort(KeyId key, std::string request_id, Reply<int> reply) {
            [this, key, request_id = std::move(request_id)](const Reply<int>& answer) {
              std::vector<RequestId> matches;
              for (const auto& [id, live] : requests_) {
-               if (live.request().key == key && live.request().id == request_id)
+               if (live.request().key() == key && live.request().id() == request_id)
                  matches.push_back(id);
              }
              for (const RequestId id : matches) {

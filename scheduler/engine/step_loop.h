@@ -51,7 +51,8 @@ class StepLoop final : public Engine {
   // Ends every request with `reason`, and then the thread. Idempotent.
   void Stop(const absl::Status& reason = ShuttingDown());
 
-  absl::StatusOr<Generation> Submit(ValidRequest request, Generation::Listener listener) override;
+  absl::StatusOr<Generation> Enqueue(ValidRequest request, int64_t reply_bytes,
+                                     Generation::Listener listener) override;
   void Abort(KeyId key, std::string request_id, Reply<int> reply) override;
   ServerState state() const override { return gate_.state(); }
   void GetStatus(Reply<ServerStatus> reply) override;

@@ -33,7 +33,7 @@ class StopString {
  private:
   std::string_view text_;
 
-  // For each start of the string, the size of the longest shorter start that it ends with.
+  // For each prefix of the string, the size of its longest proper prefix that is also a suffix.
   std::vector<int> fallback_;
 };
 

@@ -35,7 +35,7 @@ size_t AppendText(std::string_view bytes, size_t most, std::string& out) {
   return count;
 }
 
-// With a code in the place of each special token that it spells.
+// The stop string, with each special token that it spells replaced by its code.
 std::string Coded(const Tokenizer& tokenizer, std::string_view stop) {
   const tokenizer::TokenFinder& finder = tokenizer.special_token_finder();
   std::string coded;
@@ -124,7 +124,7 @@ void TextStream::Release(std::string_view text, std::string& out) {
     return;
   }
 
-  // What must not be sent: the match, or else the longest near miss.
+  // What must not be sent: the match, or else the longest partial match.
   std::string_view withheld;
   size_t num_withheld = 0;
   for (size_t i = 0; i < matched_.size(); ++i) {

@@ -53,11 +53,12 @@ class TextRules {
   std::vector<Stop> stops_;  // Views into `options_` and `coded_stops_`, longest first.
 };
 
-// Turns one choice's tokens into text as they come. All that it appends, put together, is what
-// they add to Tokenizer::Decode of a prompt, a leading space included, cut at the first stop string
-// to be completed (the longest, if several end together); each part is valid UTF-8. A special
-// token that is skipped counts only for a stop string that spells all of it. Not thread-safe.
-// The rules must outlive it, and stay where they are.
+// Turns one choice's tokens into text as they come. Each part that it appends is valid UTF-8.
+// Together the parts are what the tokens add to Tokenizer::Decode of a prompt, a leading space
+// included. The text is cut at the first stop string to be completed (the longest, if several end
+// together). A special token that is skipped can match only a stop string that spells all of it.
+//
+// Not thread-safe. The rules must outlive it, and must not be moved.
 class TextStream {
  public:
   explicit TextStream(const TextRules& rules);
@@ -70,7 +71,7 @@ class TextStream {
   void AppendStopToken(TokenId token, std::string& out);
 
   // Ends the text: releases what might have become a stop string, and a cut character as U+FFFD.
-  // Appends nothing after a match.
+  // Appends nothing after a match, or if it is called again.
   void Flush(std::string& out);
 
   // The stop string that matched. A view into the rules.
@@ -79,7 +80,7 @@ class TextStream {
  private:
   void AppendCharacters(std::string_view text, std::string& out);
 
-  // Appends `held_` and then `text`, but for what a stop string has matched or may yet match.
+  // Appends `held_` and then `text`, except what a stop string has matched or may yet match.
   void Release(std::string_view text, std::string& out);
 
   // Advances the searches, and returns how many bytes they took: up to the end of a match, or all.

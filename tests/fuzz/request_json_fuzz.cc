@@ -8,8 +8,10 @@
 
 #include "common/check.h"
 #include "common/utf8.h"
-#include "scheduler/dialects/generation_request.h"
 #include "scheduler/dialects/http_error.h"
+#include "scheduler/dialects/openai/chat_completion.h"
+#include "scheduler/dialects/openai/completion.h"
+#include "scheduler/dialects/sglang/generate.h"
 #include "scheduler/dialects/tokenizer_request.h"
 #include "scheduler/json/writer.h"
 #include "tests/fuzz/chat_check.h"
@@ -55,13 +57,14 @@ void Fuzz(std::string_view bytes) {
   CheckOutcome(body.status());
   if (!body.ok()) return;
   for (const bool ignore_unknown : {false, true}) {
-    CheckOutcome(ParseCompletion(*body, "m", ignore_unknown).status());
-    CheckOutcome(ParseChatCompletion(*body, "m", ignore_unknown).status());
-    CheckOutcome(ParseSglangGenerate(*body, "m", ignore_unknown).status());
+    CheckOutcome(openai::ParseCompletion(*body, "m", ignore_unknown).status());
+    CheckOutcome(openai::ParseChatCompletion(*body, "m", ignore_unknown).status());
+    CheckOutcome(sglang::ParseGenerate(*body, "m", ignore_unknown).status());
     CheckOutcome(ParseTokenize(*body, "m", ignore_unknown).status());
     CheckOutcome(ParseDetokenize(*body, "m", ignore_unknown).status());
   }
-  if (const auto request = ParseChatCompletion(*body, "m", /*ignore_unknown=*/true); request.ok()) {
+  if (const auto request = openai::ParseChatCompletion(*body, "m", /*ignore_unknown=*/true);
+      request.ok()) {
     CheckChat(std::get<Chat>(request->draft.prompts.front()));
   }
 }

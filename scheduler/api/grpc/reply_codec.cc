@@ -3,7 +3,8 @@
 #include <google/protobuf/io/coded_stream.h>
 
 #include <algorithm>
-#include <utility>
+#include <optional>
+#include <variant>
 
 #include "cistern/v1/inference.pb.h"
 
@@ -49,12 +50,23 @@ v1::FinishReason ToProto(FinishReason reason) {
   return v1::FINISH_REASON_UNSPECIFIED;
 }
 
+void SetFinish(const FinishEvent& finish, v1::GenerateResponse& message) {
+  message.set_finish_reason(ToProto(finish.reason));
+  SetUsage(finish, *message.mutable_usage());
+  if (finish.stop_string) {
+    message.set_stop_string(std::string(*finish.stop_string));
+  } else if (finish.stop_token) {
+    message.set_stop_token_id(*finish.stop_token);
+  }
+}
+
 }  // namespace
 
 Positions Positions::TakePiece() {
   const size_t stride = LogprobsPerPosition(num_top);
-  const size_t room = (kMaxPieceBytes - kMaxScalarsBytes) / (kMaxEntryBytes * stride);
-  const Positions piece{entries.first(std::min(entries.size(), room * stride)), num_top, start};
+  const size_t max_positions = (kMaxPieceBytes - kMaxScalarsBytes) / (kMaxEntryBytes * stride);
+  const Positions piece{entries.first(std::min(entries.size(), max_positions * stride)), num_top,
+                        start};
   entries = entries.subspan(piece.entries.size());
   start += piece.size();
   return piece;
@@ -64,22 +76,19 @@ int64_t MaxLogprobsBytes(int64_t num_positions, int num_top) {
   return num_positions * LogprobsPerPosition(num_top) * kMaxEntryBytes + kMaxScalarsBytes;
 }
 
-std::string EncodeDelta(Delta delta, int num_top, std::string_view request_id) {
+std::string EncodeDelta(Generation& generation, const Delta& delta, std::string_view request_id) {
   v1::GenerateResponse message;
   if (!request_id.empty()) message.set_request_id(std::string(request_id));
   message.set_index(delta.choice);
-  message.set_text(std::move(delta.text));
   message.mutable_token_ids()->Add(delta.tokens.begin(), delta.tokens.end());
+  const int num_top = generation.request().sampling().num_top_logprobs;
   AddLogprobs({.entries = delta.logprobs, .num_top = num_top}, *message.mutable_logprobs());
-  if (delta.finish) {
-    message.set_finish_reason(ToProto(delta.finish->reason));
-    SetUsage(*delta.finish, *message.mutable_usage());
-    if (delta.stop_string) {
-      message.set_stop_string(*std::move(delta.stop_string));
-    } else if (delta.finish->stop_token) {
-      message.set_stop_token_id(*delta.finish->stop_token);
-    }
-  }
+
+  const EventHandlers handlers{
+      [&](const TextEvent& event) { message.mutable_text()->append(event.text); },
+      [&](const FinishEvent& event) { SetFinish(event, message); }};
+  OutputEvents events = generation.reader(delta.choice).Read(delta);
+  while (const std::optional<OutputEvent> event = events.Next()) std::visit(handlers, *event);
   return message.SerializeAsString();
 }
 

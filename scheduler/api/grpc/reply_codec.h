@@ -13,7 +13,8 @@
 
 namespace cistern::grpc_api {
 
-// A run of positions, laid out as LogprobsPerPosition says.
+// The logprobs of consecutive tokens. Each token has its own entry, and then `num_top`
+// alternatives.
 struct Positions {
   std::span<const TokenLogprob> entries;
   int num_top = 0;
@@ -31,7 +32,7 @@ inline constexpr int64_t kMaxPieceBytes = 16 * kKiB;
 int64_t MaxLogprobsBytes(int64_t num_positions, int num_top);
 
 // Each is a GenerateResponse. `request_id` is empty in all but a stream's first.
-std::string EncodeDelta(Delta delta, int num_top, std::string_view request_id);
+std::string EncodeDelta(Generation& generation, const Delta& delta, std::string_view request_id);
 std::string EncodePromptLogprobs(const Positions& piece, std::string_view request_id);
 
 std::string EncodeScoreResponse(Positions positions, const Finish& finish);

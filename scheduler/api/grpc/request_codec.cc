@@ -40,8 +40,9 @@ absl::StatusOr<Chat> ToChat(v1::Chat& message) {
   }
   ASSIGN_OR_RETURN(chat.template_kwargs, ToTemplateKwargs(message.chat_template_kwargs()));
   chat.continue_final_message = message.continue_final_message();
-  chat.add_generation_prompt = message.has_add_generation_prompt() ? message.add_generation_prompt()
-                                                                   : !chat.continue_final_message;
+  if (message.has_add_generation_prompt()) {
+    chat.add_generation_prompt = message.add_generation_prompt();
+  }
   return chat;
 }
 
@@ -110,6 +111,7 @@ absl::StatusOr<RequestDraft> DecodeScoreRequest(std::string_view bytes) {
   draft.sampling.max_tokens = 0;
   draft.prompt_logprobs = {.start = request.start(), .top = request.top()};
   draft.stream = false;
+  draft.field_names = {{"prompt_logprobs.start", "start"}, {"prompt_logprobs.top", "top"}};
   return draft;
 }
 

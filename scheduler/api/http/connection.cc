@@ -108,6 +108,7 @@ void Connection::BeginRequest() {
   Request& request = request_.emplace(context_);
   request.route = IsPreflight(head) ? &PreflightRoute() : FindRoute(head.path);
   request.cors_headers = CorsHeaders(head, context_.security.origins);
+  if (request.route != nullptr) request.exchange.dialect = request.route->dialect;
   request.exchange.wake = wake_;
   request.exchange.path = std::move(head.path);
   request.exchange.request_id = std::move(head.request_id);

@@ -13,6 +13,7 @@
 #include "common/os/awake_clock.h"
 #include "scheduler/api/http/http_memory.h"
 #include "scheduler/api/security.h"
+#include "scheduler/dialects/dialect.h"
 #include "scheduler/dialects/http_error.h"
 #include "scheduler/engine/services.h"
 #include "scheduler/engine/telemetry/log.h"
@@ -48,7 +49,8 @@ struct Exchange {
   RouteContext& context;
   std::function<void()> wake;  // Has the handler resumed. Any thread may call a copy, at any time.
   std::string path;
-  std::string request_id;  // From X-Request-Id, and sent back in it.
+  const Dialect* dialect = nullptr;  // The route's, if it has one.
+  std::string request_id;            // From X-Request-Id, and sent back in it.
   KeyId key = KeyId::kNone;
   Body body;
   absl::Status cut;  // Set just before the handler is destroyed, if the server cuts the client off.
@@ -62,7 +64,8 @@ struct Exchange {
 
 inline ReplyCoroutine ReplyWithError(Exchange& exchange, HttpError error) {
   exchange.status = error.status;
-  return WriteError(exchange.json, std::move(error));
+  const auto write = exchange.dialect != nullptr ? exchange.dialect->write_error : WriteError;
+  return write(exchange.json, std::move(error));
 }
 
 inline ReplyCoroutine ReplyWithError(Exchange& exchange, const absl::Status& status) {

@@ -2,15 +2,19 @@
 
 #include <array>
 
+#include "scheduler/dialects/openai/chat_completion.h"
+#include "scheduler/dialects/openai/completion.h"
+#include "scheduler/dialects/sglang/generate.h"
+
 namespace cistern {
 namespace {
 
 using Kind = Route::Kind;
 
 constexpr auto kRoutes = std::to_array<Route>({
-    {"POST", "/v1/completions", Kind::kInference, ServeCompletion},
-    {"POST", "/v1/chat/completions", Kind::kInference, ServeChatCompletion},
-    {"POST", "/generate", Kind::kInference, ServeSglangGenerate},
+    {"POST", "/v1/completions", Kind::kInference, ServeInference, &openai::kCompletion},
+    {"POST", "/v1/chat/completions", Kind::kInference, ServeInference, &openai::kChatCompletion},
+    {"POST", "/generate", Kind::kInference, ServeInference, &sglang::kGenerate},
     {"POST", "/tokenize", Kind::kTokenizer, ServeTokenize},
     {"POST", "/detokenize", Kind::kTokenizer, ServeDetokenize},
     {"GET", "/tokenizer_info", Kind::kInfo, ServeTokenizerInfo},

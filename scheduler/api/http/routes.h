@@ -24,6 +24,7 @@ struct Route {
   std::string_view path;  // One that ends in a slash matches all that start with it.
   Kind kind;
   ReplyCoroutine (*handler)(Exchange&);
+  const Dialect* dialect = nullptr;  // Set for ServeInference.
 };
 
 // Null if there is none. A path has one method.
@@ -33,9 +34,7 @@ const Route* FindRoute(std::string_view path);
 const Route& PreflightRoute();
 
 // inference_routes.cc
-ReplyCoroutine ServeCompletion(Exchange& exchange);
-ReplyCoroutine ServeChatCompletion(Exchange& exchange);
-ReplyCoroutine ServeSglangGenerate(Exchange& exchange);
+ReplyCoroutine ServeInference(Exchange& exchange);
 
 // model_routes.cc
 ReplyCoroutine ServeModels(Exchange& exchange);

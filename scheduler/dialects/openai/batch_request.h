@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "scheduler/dialects/accept_request.h"
-#include "scheduler/dialects/openai/reply.h"
+#include "scheduler/dialects/usage.h"
 
 namespace cistern {
 
@@ -17,27 +17,26 @@ inline constexpr std::string_view kChatCompletionsUrl = "/v1/chat/completions";
 absl::Status UnknownBatchUrl();
 
 // As ParseBody, but `stream` has no effect.
-absl::StatusOr<GenerationRequest> ParseBatchRequest(const Services& services, std::string_view url,
-                                                    std::string_view body);
+absl::StatusOr<ParsedRequest> ParseBatchRequest(const Services& services, std::string_view url,
+                                                std::string_view body);
 
-// Whether a failure is the server's passing state, and says nothing of the request.
+// Whether the server was only busy or unavailable, so that the same request may yet succeed.
 inline bool IsRetryable(const absl::Status& failure) {
   return absl::IsResourceExhausted(failure) || absl::IsUnavailable(failure);
 }
 
-// The reply to such a request, which stays compact until it is read.
+// The reply to such a request, which is kept as tokens until it is read.
 class BatchReply {
  public:
   BatchReply(const ServedModel& model, Accepted accepted)
-      : accepted_(std::move(accepted)),
-        context_{model, accepted_.format, accepted_.generation, json_} {}
+      : accepted_(std::move(accepted)), context_{model, accepted_.generation, json_} {}
   BatchReply(const BatchReply&) = delete;
   BatchReply& operator=(const BatchReply&) = delete;
 
   // Unset while the request runs.
   std::optional<absl::Status> ending() const { return accepted_.generation.ending(); }
 
-  // After an OK ending: the next few KiB of JSON, and at last an empty string.
+  // After an OK ending: the next few KiB of JSON, or an empty string at the end.
   std::string NextPiece();
   Usage usage() const { return UsageOf(accepted_.generation); }
 

@@ -3,15 +3,17 @@
 #include <algorithm>
 #include <string>
 
-namespace cistern {
+#include "scheduler/dialects/positions.h"
+
+namespace cistern::openai {
 namespace {
 
-// Distinct for distinct tokens, since these are the keys of an object: a token that is not whole
-// characters, or is a spare byte, is spelled as OpenAI spells bytes, and one with no text by its
-// id.
-std::string TokenName(const ReplyContext& reply, TokenId token) {
+// These names are the keys of an object, so distinct tokens need distinct names. A token that is
+// not whole characters, or is a redundant byte token, is spelled as OpenAI spells bytes. A token
+// with no text is named by its id.
+std::string TokenName(const ReplyContext& reply, const ReplyOptions& options, TokenId token) {
   const std::string_view bytes = reply.model.tokenizer->TokenBytes(token);
-  if (reply.format.tokens_as_ids || bytes.empty()) return fmt::format("token_id:{}", token);
+  if (options.tokens_as_ids || bytes.empty()) return fmt::format("token_id:{}", token);
   if (IsValidUtf8(bytes) && !reply.model.tokenizer->IsRedundantByteToken(token))
     return std::string(bytes);
   std::string name = "bytes:";
@@ -19,8 +21,8 @@ std::string TokenName(const ReplyContext& reply, TokenId token) {
   return name;
 }
 
-std::string TokenText(const ReplyContext& reply, TokenId token) {
-  if (reply.format.tokens_as_ids) return TokenName(reply, token);
+std::string TokenText(const ReplyContext& reply, const ReplyOptions& options, TokenId token) {
+  if (options.tokens_as_ids) return TokenName(reply, options, token);
   return ToValidUtf8(reply.model.tokenizer->TokenBytes(token));
 }
 
@@ -35,13 +37,15 @@ struct EchoedPositions {
   Positions output;
 };
 
-void WriteNamedLogprob(const ReplyContext& reply, TokenId token, float logprob) {
-  reply.json.Key(TokenName(reply, token));
+void WriteNamedLogprob(const ReplyContext& reply, const ReplyOptions& options, TokenId token,
+                       float logprob) {
+  reply.json.Key(TokenName(reply, options, token));
   WriteLogprob(reply.json, logprob);
 }
 
 // For each position, the alternatives and the token itself.
-ReplyCoroutine WriteTopLogprobs(const ReplyContext& reply, const EchoedPositions& positions) {
+ReplyCoroutine WriteTopLogprobs(const ReplyContext& reply, const ReplyOptions& options,
+                                const EchoedPositions& positions) {
   JsonWriter& json = reply.json;
   json.BeginArray();
   for (size_t index = 0; index < positions.size(); ++index) {
@@ -53,10 +57,10 @@ ReplyCoroutine WriteTopLogprobs(const ReplyContext& reply, const EchoedPositions
     }
     json.BeginObject();
     for (const TokenLogprob& top : position.top) {
-      WriteNamedLogprob(reply, top.token, top.logprob);
+      WriteNamedLogprob(reply, options, top.token, top.logprob);
       if (json.full()) co_yield Progress::kMore;
     }
-    if (!position.Rank()) WriteNamedLogprob(reply, position.token, *position.logprob);
+    if (!position.Rank()) WriteNamedLogprob(reply, options, position.token, *position.logprob);
     json.EndObject();
   }
   json.EndArray();
@@ -66,7 +70,7 @@ ReplyCoroutine WriteTopLogprobs(const ReplyContext& reply, const EchoedPositions
 ReplyCoroutine WriteTextOffsets(const ReplyContext& reply, const EchoedPositions& positions,
                                 std::string_view sent, TextCursor& cursor) {
   const Tokenizer& tokenizer = *reply.model.tokenizer;
-  const bool skips_special = reply.request().text_rules->options().skip_special_tokens;
+  const bool skips_special = reply.request().text_rules().options().skip_special_tokens;
   std::string_view unmatched = sent;
   reply.json.BeginArray();
   for (size_t index = 0; index < positions.size(); ++index) {
@@ -90,9 +94,10 @@ ReplyCoroutine WriteTextOffsets(const ReplyContext& reply, const EchoedPositions
   reply.json.EndArray();
 }
 
-void WriteChatTokenFields(const ReplyContext& reply, TokenId token, std::optional<float> logprob) {
+void WriteChatTokenFields(const ReplyContext& reply, const ReplyOptions& options, TokenId token,
+                          std::optional<float> logprob) {
   JsonWriter& json = reply.json;
-  json.Key("token").String(TokenText(reply, token)).Key("logprob");
+  json.Key("token").String(TokenText(reply, options, token)).Key("logprob");
   WriteLogprob(json, logprob);
   json.Key("bytes").BeginArray();
   for (const char byte : reply.model.tokenizer->TokenBytes(token)) {
@@ -101,8 +106,8 @@ void WriteChatTokenFields(const ReplyContext& reply, TokenId token, std::optiona
   json.EndArray();
 }
 
-void WriteRankedLogprob(const ReplyContext& reply, TokenId token, float logprob,
-                        std::optional<size_t> rank) {
+void WriteRankedLogprob(const ReplyContext& reply, const ReplyOptions& options, TokenId token,
+                        float logprob, std::optional<size_t> rank) {
   JsonWriter& json = reply.json;
   json.Key(std::to_string(token)).BeginObject().Key("logprob");
   WriteLogprob(json, logprob);
@@ -112,7 +117,7 @@ void WriteRankedLogprob(const ReplyContext& reply, TokenId token, float logprob,
   } else {
     json.Null();
   }
-  json.Key("decoded_token").String(TokenText(reply, token)).EndObject();
+  json.Key("decoded_token").String(TokenText(reply, options, token)).EndObject();
 }
 
 }  // namespace
@@ -128,20 +133,19 @@ void TextCursor::MoveToEndOf(std::string_view text) {
   offset_ = CountCharacters(text);
 }
 
-ReplyCoroutine WriteCompletionLogprobs(const ReplyContext& reply, int choice, bool echo,
+ReplyCoroutine WriteCompletionLogprobs(const ReplyContext& reply, const ReplyOptions& options,
+                                       int choice, std::optional<std::string_view> echo,
                                        const ChoiceOutput& output, TextCursor& cursor) {
   JsonWriter& json = reply.json;
   EchoedPositions positions{.output = Positions::OfOutput(reply, output)};
-  std::string_view sent;
   if (echo) {
     const int num_top = reply.request().sampling().num_top_logprobs;
     positions.prompt = Positions::OfPrompt(reply, choice, 0, num_top);
-    sent = reply.format.echo_texts[reply.request().PromptOf(choice)];
   }
   json.BeginObject().Key("tokens").BeginArray();
   for (size_t index = 0; index < positions.size(); ++index) {
     if (json.full()) co_yield Progress::kMore;
-    json.String(TokenName(reply, positions[index].token));
+    json.String(TokenName(reply, options, positions[index].token));
   }
   json.EndArray().Key("token_logprobs").BeginArray();
   for (size_t index = 0; index < positions.size(); ++index) {
@@ -149,13 +153,14 @@ ReplyCoroutine WriteCompletionLogprobs(const ReplyContext& reply, int choice, bo
     WriteLogprob(json, positions[index].logprob);
   }
   json.EndArray().Key("top_logprobs");
-  co_yield WriteTopLogprobs(reply, positions);
+  co_yield WriteTopLogprobs(reply, options, positions);
   json.Key("text_offset");
-  co_yield WriteTextOffsets(reply, positions, sent, cursor);
+  co_yield WriteTextOffsets(reply, positions, echo.value_or(""), cursor);
   json.EndObject();
 }
 
-ReplyCoroutine WriteChatLogprobs(const ReplyContext& reply, const ChoiceOutput& output) {
+ReplyCoroutine WriteChatLogprobs(const ReplyContext& reply, const ReplyOptions& options,
+                                 const ChoiceOutput& output) {
   JsonWriter& json = reply.json;
   const Positions positions = Positions::OfOutput(reply, output);
   json.BeginObject().Key("content").BeginArray();
@@ -163,12 +168,12 @@ ReplyCoroutine WriteChatLogprobs(const ReplyContext& reply, const ChoiceOutput& 
     if (json.full()) co_yield Progress::kMore;
     const Position position = positions[index];
     json.BeginObject();
-    WriteChatTokenFields(reply, position.token, position.logprob);
+    WriteChatTokenFields(reply, options, position.token, position.logprob);
     json.Key("top_logprobs").BeginArray();
     for (const TokenLogprob& top : position.top) {
       if (json.full()) co_yield Progress::kMore;
       json.BeginObject();
-      WriteChatTokenFields(reply, top.token, top.logprob);
+      WriteChatTokenFields(reply, options, top.token, top.logprob);
       json.EndObject();
     }
     json.EndArray().EndObject();
@@ -176,9 +181,10 @@ ReplyCoroutine WriteChatLogprobs(const ReplyContext& reply, const ChoiceOutput& 
   json.EndArray().EndObject();
 }
 
-ReplyCoroutine WritePromptLogprobs(const ReplyContext& reply, int choice) {
+ReplyCoroutine WritePromptLogprobs(const ReplyContext& reply, const ReplyOptions& options,
+                                   int choice) {
   JsonWriter& json = reply.json;
-  const Positions positions = Positions::OfPrompt(reply, choice, 0, *reply.format.prompt_logprobs);
+  const Positions positions = Positions::OfPrompt(reply, choice, 0, *options.prompt_logprobs);
   json.BeginArray();
   for (size_t index = 0; index < positions.size(); ++index) {
     if (json.full()) co_yield Progress::kMore;
@@ -189,15 +195,16 @@ ReplyCoroutine WritePromptLogprobs(const ReplyContext& reply, int choice) {
     }
     // Clients take the first entry to be the prompt's own token.
     json.BeginObject();
-    WriteRankedLogprob(reply, position.token, *position.logprob, position.Rank());
+    WriteRankedLogprob(reply, options, position.token, *position.logprob, position.Rank());
     for (size_t rank = 1; rank <= position.top.size(); ++rank) {
       if (json.full()) co_yield Progress::kMore;
       const TokenLogprob& top = position.top[rank - 1];
-      if (top.token != position.token) WriteRankedLogprob(reply, top.token, top.logprob, rank);
+      if (top.token != position.token)
+        WriteRankedLogprob(reply, options, top.token, top.logprob, rank);
     }
     json.EndObject();
   }
   json.EndArray();
 }
 
-}  // namespace cistern
+}  // namespace cistern::openai

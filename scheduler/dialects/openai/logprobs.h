@@ -2,12 +2,14 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string_view>
 
 #include "common/utf8.h"
-#include "scheduler/dialects/reply_parts.h"
+#include "scheduler/dialects/dialect.h"
+#include "scheduler/dialects/openai/reply_options.h"
 
-namespace cistern {
+namespace cistern::openai {
 
 // Counts the characters of a choice's text as its tokens go by, for `text_offset`.
 class TextCursor {
@@ -16,7 +18,7 @@ class TextCursor {
 
   void Advance(std::string_view bytes);
 
-  // Moves to the end of `text`, wherever the tokens had led.
+  // Moves to the end of `text`, whatever the tokens so far added up to.
   void MoveToEndOf(std::string_view text);
 
  private:
@@ -24,13 +26,17 @@ class TextCursor {
   int64_t offset_ = 0;
 };
 
-// A completion's four parallel lists. With `echo` they begin with the prompt's tokens.
-ReplyCoroutine WriteCompletionLogprobs(const ReplyContext& reply, int choice, bool echo,
+// A completion's four parallel lists. If `echo` is set they begin with the prompt's tokens. It is
+// the prompt as it was sent, or empty if that was as ids.
+ReplyCoroutine WriteCompletionLogprobs(const ReplyContext& reply, const ReplyOptions& options,
+                                       int choice, std::optional<std::string_view> echo,
                                        const ChoiceOutput& output, TextCursor& cursor);
 
-ReplyCoroutine WriteChatLogprobs(const ReplyContext& reply, const ChoiceOutput& output);
+ReplyCoroutine WriteChatLogprobs(const ReplyContext& reply, const ReplyOptions& options,
+                                 const ChoiceOutput& output);
 
 // vLLM's `prompt_logprobs`: for each position, an object whose keys are token ids.
-ReplyCoroutine WritePromptLogprobs(const ReplyContext& reply, int choice);
+ReplyCoroutine WritePromptLogprobs(const ReplyContext& reply, const ReplyOptions& options,
+                                   int choice);
 
-}  // namespace cistern
+}  // namespace cistern::openai

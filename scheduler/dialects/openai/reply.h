@@ -1,34 +1,79 @@
-// The replies of /v1/completions and /v1/chat/completions.
+// What the replies of completions and chat completions share: all but the inside of a choice.
 #pragma once
 
 #include <cstdint>
+#include <ctime>
+#include <optional>
+#include <string_view>
+#include <vector>
 
-#include "scheduler/dialects/reply_parts.h"
+#include "scheduler/dialects/dialect.h"
+#include "scheduler/dialects/openai/logprobs.h"
+#include "scheduler/dialects/openai/reply_options.h"
+#include "scheduler/dialects/usage.h"
 
-namespace cistern {
+namespace cistern::openai {
 
-struct Usage {
-  // A prompt counts once, however many choices it has.
-  void Add(const ValidRequest& request, int choice, const Finish& finish) {
-    num_generated_tokens += finish.num_generated_tokens;
-    if (choice % request.choices_per_prompt() != 0) return;
-    num_prompt_tokens += finish.num_prompt_tokens;
-    num_cached_tokens += finish.num_cached_tokens;
+class Writer : public ReplyWriter {
+ public:
+  int64_t HeldBytes(const ValidRequest& request) const override;
+  ReplyCoroutine WriteWhole(const ReplyContext& reply) final;
+  ReplyCoroutine WriteDelta(const ReplyContext& reply, const Delta& delta) final;
+  ReplyCoroutine WriteStreamEnd(const ReplyContext& reply, const absl::Status& ending) final;
+
+ protected:
+  // What a route calls its replies.
+  struct Names {
+    std::string_view id_prefix;
+    std::string_view whole_object;
+    std::string_view stream_object;
+  };
+
+  // How much of a choice has been written.
+  struct ChoiceProgress {
+    bool begun = false;
+    int num_tokens = 0;
+    TextCursor cursor;
+  };
+
+  Writer(const Names& names, const ReplyOptions& options) : names_(names), options_(options) {}
+
+  // An item of `choices`. `output` is the whole choice, or in a stream its next part.
+  virtual ReplyCoroutine WriteChoice(const ReplyContext& reply, int choice,
+                                     const ChoiceOutput& output, ChoiceProgress& progress) = 0;
+
+  // In a stream, any server-sent events that go before the one for a choice's first delta.
+  virtual ReplyCoroutine WriteBeforeFirstDelta(const ReplyContext& /*reply*/,
+                                               const Delta& /*delta*/) {
+    return {};
   }
 
-  int64_t num_prompt_tokens = 0;
-  int64_t num_cached_tokens = 0;
-  int64_t num_generated_tokens = 0;
+  // In a whole reply, any fields between `choices` and `usage`.
+  virtual ReplyCoroutine WriteAfterChoices(const ReplyContext& /*reply*/) { return {}; }
+
+  const ReplyOptions& options() const { return options_; }
+
+  // Opens the outermost object, and writes its fields up to the start of the list `choices`.
+  void BeginEnvelope(const ReplyContext& reply) const;
+
+  // In a stream, the `usage` of an event whose choice has `num_tokens` so far.
+  void WriteRunningUsage(const ReplyContext& reply, const Delta& delta, int num_tokens) const;
+
+  // vLLM's `prompt_token_ids` and `prompt_logprobs`, if the request asked for them.
+  ReplyCoroutine WritePromptFields(const ReplyContext& reply, int choice) const;
+
+  // Writes a choice's last fields, `token_ids` and those about its finish, and closes its object.
+  ReplyCoroutine EndChoice(const ReplyContext& reply, const ChoiceOutput& output,
+                           const std::optional<FinishEvent>& finish) const;
+
+ private:
+  Names names_;
+  ReplyOptions options_;
+  std::time_t created_ = std::time(nullptr);
+
+  // Only for a stream.
+  std::vector<ChoiceProgress> choices_;
+  Usage usage_;
 };
 
-// These two are for a whole reply that has ended OK.
-Usage UsageOf(const Generation& generation);
-ReplyCoroutine WriteOpenAiReply(const ReplyContext& reply);
-
-// An event for each delta as it comes, to the request's ending.
-ReplyCoroutine WriteOpenAiStream(const ReplyContext& reply);
-
-// What WriteOpenAiStream holds for the request's choices.
-int64_t OpenAiStreamBytes(const ValidRequest& request);
-
-}  // namespace cistern
+}  // namespace cistern::openai

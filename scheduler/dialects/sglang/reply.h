@@ -2,22 +2,20 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
+#include <optional>
 
-#include "scheduler/dialects/reply_parts.h"
+#include "scheduler/dialects/dialect.h"
 
-namespace cistern {
+namespace cistern::sglang {
 
-// For a request that has ended OK.
-ReplyCoroutine WriteSglangReply(const ReplyContext& reply);
+// What a request asks of its reply, that the engine need not know.
+struct ReplyOptions {
+  bool batch = false;  // A whole reply is a list of choices, and a stream's events have an index.
+  bool text_in_logprobs = false;
+  std::optional<int64_t> first_listed;  // The first prompt position in logprobs. Unset: the last.
+};
 
-// An event for each delta as it comes. As in SGLang, each repeats all of its choice so far.
-ReplyCoroutine WriteSglangStream(const ReplyContext& reply);
+std::unique_ptr<ReplyWriter> MakeWriter(const ReplyOptions& options);
 
-// SGLang lists the token at `logprob_start_len`, but scores only those after it. The start is moved
-// once the validator has passed it, so that a refusal quotes the client's own number.
-void SkipFirstListedScore(const ReplyFormat& format, ValidRequest& request);
-
-// What WriteSglangStream holds for the request's choices.
-int64_t SglangStreamBytes(const ValidRequest& request);
-
-}  // namespace cistern
+}  // namespace cistern::sglang

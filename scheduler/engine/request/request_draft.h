@@ -1,10 +1,11 @@
-// A request as a client sent it, in the one form that every way in translates to. Numbers are wide,
-// so that a translation never has to narrow one before the validator has seen it.
+// A request as a client sent it. Every API parses its requests into this one form. Numbers are 64
+// bits wide, so that no parser has to narrow one before the validator has seen it.
 #pragma once
 
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <variant>
 #include <vector>
@@ -42,6 +43,7 @@ struct SamplingDraft {
 struct PromptLogprobsDraft {
   int64_t start = 0;  // The first position to score. Position 0 has no logprob, so 0 means 1.
   int64_t top = 0;
+  bool skip_start = false;  // Score only the positions after `start`.
 };
 
 struct RequestDraft {
@@ -55,11 +57,11 @@ struct RequestDraft {
 
   // A stream is read with Generation::Next while it runs; a whole reply is read once it has ended.
   bool stream = true;
-  // What the translation will hold for this request until it drops the Generation, beyond what
-  // every connection is allowed. It is charged with the rest.
-  int64_t reply_bytes = 0;
 
   std::string model_identity;  // If set, only the model with this identity may answer.
+
+  // For errors: the validator's name for a field, and the name that the client's API gives it.
+  std::vector<std::pair<std::string_view, std::string_view>> field_names;
 };
 
 }  // namespace cistern

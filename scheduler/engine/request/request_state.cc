@@ -13,10 +13,6 @@ constexpr int64_t kBytesPerRequest = 3 * kKiB;
 constexpr int64_t kBytesPerPrompt = 256;
 constexpr int64_t kBytesPerChoice = 384 + Scheduler::kBytesPerSequence;
 
-int LogprobsPerToken(const ValidRequest& request) {
-  return request.wants_logprobs ? LogprobsPerPosition(request.sampling().num_top_logprobs) : 0;
-}
-
 int64_t NumPromptLogprobs(const Task& task) {
   if (!task.scoring) return 0;
   return (std::ssize(task.prompt) - task.scoring->start) *
@@ -31,23 +27,23 @@ void MoveFront(std::vector<T>& from, size_t count, std::vector<T>& to) {
 
 }  // namespace
 
-RequestSize RequestState::SizeOf(const ValidRequest& request) {
+RequestSize RequestState::SizeOf(const ValidRequest& request, int64_t reply_bytes) {
   constexpr int64_t kTokenBytes = sizeof(TokenId);
   constexpr int64_t kLogprobBytes = sizeof(TokenLogprob);
   const SamplingParams& sampling = request.sampling();
-  const int64_t output_token_bytes = kTokenBytes + LogprobsPerToken(request) * kLogprobBytes;
-  // One text stream looks for stop strings on the step loop, and the reader has another.
-  const int64_t text_bytes = 2 * request.text_rules->stream_bytes();
+  const int64_t output_token_bytes = kTokenBytes + request.logprobs_per_token() * kLogprobBytes;
+  // One text stream looks for stop strings on the step loop, and the ChoiceReader has another.
+  const int64_t text_bytes = 2 * request.text_rules().stream_bytes();
 
   // The scheduler keeps every token. A stream keeps a window of output, and a whole reply all.
-  const int64_t token_bytes = kTokenBytes + (request.stream ? 0 : output_token_bytes);
+  const int64_t token_bytes = kTokenBytes + (request.stream() ? 0 : output_token_bytes);
 
   RequestSize size{.bytes_per_token = request.num_choices() * token_bytes};
-  size.fixed_bytes = kBytesPerRequest + request.reply_bytes + request.text_rules->memory_bytes() +
+  size.fixed_bytes = kBytesPerRequest + reply_bytes + request.text_rules().memory_bytes() +
                      std::ssize(sampling.logit_bias) * int64_t{sizeof(LogitBias)} +
                      std::ssize(sampling.stop_tokens) * kTokenBytes;
-  for (const Task& task : request.tasks) {
-    const int window_tokens = request.stream ? std::min(task.max_tokens, kStreamWindowTokens) : 0;
+  for (const Task& task : request.tasks()) {
+    const int window_tokens = request.stream() ? std::min(task.max_tokens, kStreamWindowTokens) : 0;
     const int64_t choice_bytes = kBytesPerChoice + text_bytes + window_tokens * output_token_bytes;
     size.max_output_bytes += task.num_choices * token_bytes * task.max_tokens;
     size.fixed_bytes += kBytesPerPrompt + std::ssize(task.prompt) * kTokenBytes +
@@ -63,15 +59,15 @@ RequestState::RequestState(ValidRequest request, RequestCharge charge,
       listener_(std::move(listener)),
       controls_(std::move(controls)),
       choices_(request_.num_choices()),
-      scores_(request_.tasks.size()) {
+      scores_(request_.tasks().size()) {
   for (size_t prompt = 0; prompt < scores_.size(); ++prompt) {
-    scores_[prompt].reserve(NumPromptLogprobs(request_.tasks[prompt]));
+    scores_[prompt].reserve(NumPromptLogprobs(request_.tasks()[prompt]));
   }
   ReserveOutput();
 }
 
 int RequestState::TokenAllowance(int choice) const {
-  return std::min(charge_.token_allowance(), request_.tasks[request_.PromptOf(choice)].max_tokens);
+  return std::min(charge_.token_allowance(), request_.TaskOf(choice).max_tokens);
 }
 
 bool RequestState::TryGrow(absl::FunctionRef<void()> reallocate) {
@@ -85,9 +81,9 @@ void RequestState::ReserveOutput() {
   const std::scoped_lock lock(mutex_);
   for (int choice = 0; choice < request_.num_choices(); ++choice) {
     int64_t num_tokens = TokenAllowance(choice);
-    if (request_.stream) num_tokens = std::min<int64_t>(num_tokens, kStreamWindowTokens);
+    if (request_.stream()) num_tokens = std::min<int64_t>(num_tokens, kStreamWindowTokens);
     choices_[choice].unread.tokens.reserve(num_tokens);
-    choices_[choice].unread.logprobs.reserve(num_tokens * LogprobsPerToken(request_));
+    choices_[choice].unread.logprobs.reserve(num_tokens * request_.logprobs_per_token());
   }
 }
 
@@ -102,14 +98,14 @@ bool RequestState::AddOutput(int choice, std::span<const TokenLogprob> sampled,
   Choice& state = choices_[choice];
   ChoiceOutput& unread = state.unread;
   if (!sampled.empty()) unread.tokens.push_back(sampled.front().token);
-  if (request_.wants_logprobs) {
+  if (request_.wants_logprobs()) {
     unread.logprobs.insert(unread.logprobs.end(), sampled.begin(), sampled.end());
   }
   unread.finish = finish;
-  if (!request_.stream) return false;
+  if (!request_.stream()) return false;
 
   if (!std::exchange(state.readable, true)) readable_.push_back(choice);
-  // Each step that is still under way can bring one more.
+  // Each step that is still in flight can add one more token.
   const int64_t most_unread = std::ssize(unread.tokens) + kMaxStepsUnderWay - 1;
   const bool paused = !finish && (state.paused || most_unread >= kStreamWindowTokens);
   state.paused = paused;
@@ -143,7 +139,7 @@ std::optional<Delta> RequestState::TakeDelta() {
   ChoiceOutput& unread = state.unread;
   const size_t num_tokens = std::min<size_t>(unread.tokens.size(), kMaxDeltaTokens);
   MoveFront(unread.tokens, num_tokens, delta.tokens);
-  MoveFront(unread.logprobs, num_tokens * LogprobsPerToken(request_), delta.logprobs);
+  MoveFront(unread.logprobs, num_tokens * request_.logprobs_per_token(), delta.logprobs);
   state.readable = !unread.tokens.empty();
   if (state.readable) {
     readable_.push_back(delta.choice);

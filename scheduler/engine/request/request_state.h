@@ -17,17 +17,18 @@ namespace cistern {
 inline constexpr int kStreamWindowTokens = 64;
 
 // What the step loop and a client's Generation share: the request, its unread output, and the
-// charge for both, which is given back when the later of the two lets go. Thread-safe.
+// charge for both, which is released when neither refers to it any more. Thread-safe.
 class RequestState {
  public:
-  // How the reader reaches the step loop. Neither may block.
+  // How the Generation calls the step loop. Neither may block.
   struct Controls {
     std::function<void(absl::Status reason)> cancel;
     std::function<void(int choice)> resume;
   };
 
-  // The most that the request holds in the engine and the scheduler, from now until it is gone.
-  static RequestSize SizeOf(const ValidRequest& request);
+  // The most that the request holds in the engine and the scheduler, from now until it is gone,
+  // plus the `reply_bytes` that its client's API holds.
+  static RequestSize SizeOf(const ValidRequest& request, int64_t reply_bytes);
 
   RequestState(ValidRequest request, RequestCharge charge, Generation::Listener listener,
                Controls controls);
@@ -36,14 +37,16 @@ class RequestState {
 
   // For the step loop.
 
-  // How many tokens a choice has room for. TryGrow raises that if there is memory, and then calls
-  // `reallocate` for the caller's own copy of the tokens, as RequestCharge::TryGrow describes.
+  // How many tokens of a choice have been charged for. TryGrow raises that if there is memory, and
+  // then calls `reallocate` for the caller's own copy of the tokens, as RequestCharge::TryGrow
+  // describes.
   int TokenAllowance(int choice) const;
   bool TryGrow(absl::FunctionRef<void()> reallocate);
 
   void AddPromptLogprobs(int prompt, std::span<const TokenLogprob> logprobs);
 
-  // `sampled` is one position, or none. Returns true if the choice must now be paused.
+  // `sampled` is one token followed by its alternatives, or is empty. Returns true if the choice
+  // must now be paused.
   bool AddOutput(int choice, std::span<const TokenLogprob> sampled,
                  const std::optional<Finish>& finish);
 
@@ -51,7 +54,7 @@ class RequestState {
 
   // For the Generation, which documents them.
 
-  std::optional<Delta> TakeDelta();  // Without its text.
+  std::optional<Delta> TakeDelta();
   std::optional<absl::Status> ending() const;
   const ChoiceOutput& output(int choice) const { return choices_[choice].unread; }
   std::span<const TokenLogprob> prompt_logprobs(int prompt) const { return scores_[prompt]; }
@@ -67,7 +70,7 @@ class RequestState {
   void ReserveOutput();
   void Notify(std::unique_lock<std::mutex> lock);
 
-  RequestCharge charge_;  // First, so that it is given back after the rest is freed.
+  RequestCharge charge_;  // First, so that it is released after the rest is freed.
   const ValidRequest request_;
   const Generation::Listener listener_;
   const Controls controls_;
@@ -75,7 +78,7 @@ class RequestState {
   mutable std::mutex mutex_;
   std::vector<Choice> choices_;
   std::vector<std::vector<TokenLogprob>> scores_;  // By prompt.
-  std::deque<int> readable_;  // Choices of a stream with unread output, in turn.
+  std::deque<int> readable_;  // A stream's choices that have unread output, oldest first.
   std::optional<absl::Status> ending_;
   bool notified_ = false;
 };

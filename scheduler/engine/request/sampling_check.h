@@ -19,7 +19,7 @@ absl::StatusOr<int> CheckNumTop(std::string_view field, int64_t value, int vocab
 
 absl::Status CheckToken(std::string_view field, int64_t token, int vocab_size);
 
-// Lays the fields that the draft sets over `defaults`. The seed is left alone.
+// `defaults`, with each field that the draft sets replaced. The seed is left alone.
 absl::StatusOr<SamplingRules> CheckRules(const SamplingDraft& draft, SamplingRules defaults);
 
 absl::StatusOr<SamplingParams> CheckSampling(const SamplingDraft& draft, const ServedModel& model);

@@ -17,7 +17,7 @@ namespace {
 // A template may add this much to the text that a client sent.
 constexpr int64_t kTemplateTextBytes = 64 * kKiB;
 
-// Over all of a request's prompts, so that its tokens take no more room than its body could.
+// Over all of a request's prompts, so that its tokens take no more memory than its body could.
 int64_t MaxTokensPerRequest(int64_t max_request_bytes) {
   return max_request_bytes / int64_t{sizeof(TokenId)};
 }
@@ -42,9 +42,9 @@ absl::StatusOr<TextOptions> CheckTextOptions(SamplingDraft& draft, int min_token
 
 absl::StatusOr<int> CheckMaxTokens(const SamplingDraft& draft, std::optional<int> model_default,
                                    int num_prompt_tokens, const Capacity& capacity) {
-  const int room = capacity.max_model_len - num_prompt_tokens;
+  const int num_left = capacity.max_model_len - num_prompt_tokens;
   const int64_t max_tokens =
-      draft.max_tokens.value_or(std::max(1, std::min(room, model_default.value_or(room))));
+      draft.max_tokens.value_or(std::max(1, std::min(num_left, model_default.value_or(num_left))));
   if (max_tokens < 0) {
     return InvalidField("max_tokens", "must not be negative. Leave it out for the default");
   }
@@ -64,10 +64,11 @@ absl::StatusOr<Scoring> CheckScoring(const PromptLogprobsDraft& draft, int num_p
   ASSIGN_OR_RETURN(const int start,
                    CheckInteger("prompt_logprobs.start", draft.start, 0, num_prompt_tokens));
   ASSIGN_OR_RETURN(const int num_top, CheckNumTop("prompt_logprobs.top", draft.top, vocab_size));
-  return Scoring{.start = std::max(start, 1), .num_top = num_top};
+  const int first = draft.skip_start ? std::min(start + 1, num_prompt_tokens) : start;
+  return Scoring{.start = std::max(first, 1), .num_top = num_top};
 }
 
-// The key's number ends at the first colon, so no salt can stand in for another key.
+// The key's number ends at the first colon, so no salt can imitate another key.
 Tenant TenantOf(KeyId key, std::string_view salt) {
   const std::string name = fmt::format("{}:{}", static_cast<uint64_t>(key), salt);
   Tenant tenant;
@@ -93,18 +94,19 @@ Validator::Validator(const ServedModel& model, const Capacity& capacity,
     : model_(model),
       capacity_(capacity),
       max_request_bytes_(limits.max_request_bytes),
-      lane_bytes_(max_request_bytes_) {}
+      max_body_bytes_(max_request_bytes_) {}
 
 Validator Validator::ForBody(int64_t body_bytes) const {
   Validator validator = *this;
-  if (body_bytes <= kSmallBodyBytes) validator.lane_bytes_ = kSmallBodyBytes;
+  if (body_bytes <= kSmallBodyBytes) validator.max_body_bytes_ = kSmallBodyBytes;
   return validator;
 }
 
 int64_t Validator::WorkingBytes(int64_t body_bytes, int64_t draft_bytes) {
   const int64_t text_bytes = body_bytes + kTemplateTextBytes;
-  // By the time that text is encoded, only prompts are left of the draft: ids, of up to twice their
-  // size in the body, or text. A result of as many bytes as the body is copied once as it grows.
+  // While text is encoded, only the draft's prompts remain. They are text, or ids that take up to
+  // twice the bytes that they took in the body. The resulting tokens can take as many bytes as the
+  // body, and are copied once as they grow.
   const int64_t encoding_bytes = 2 * text_bytes + EncodeWorkingBytes(text_bytes) + 2 * body_bytes;
   return std::max(draft_bytes + ChatTemplate::WorkingBytes(text_bytes), encoding_bytes);
 }
@@ -125,7 +127,7 @@ absl::StatusOr<ValidRequest> Validator::Validate(RequestDraft draft) const {
   }
   ASSIGN_OR_RETURN(SamplingParams params, CheckSampling(draft.sampling, model_));
   ASSIGN_OR_RETURN(TextOptions text_options, CheckTextOptions(draft.sampling, params.min_tokens));
-  draft.sampling.stop_token_ids = std::vector<int64_t>();  // With repeats, it can be long.
+  draft.sampling.stop_token_ids = std::vector<int64_t>();  // Frees it: it can be long.
 
   const auto sampling = std::make_shared<const SamplingParams>(std::move(params));
   const Tenant tenant = TenantOf(draft.key, draft.cache_salt);
@@ -133,7 +135,7 @@ absl::StatusOr<ValidRequest> Validator::Validate(RequestDraft draft) const {
   int64_t num_tokens = 0;
 
   ValidRequest request;
-  request.tasks.reserve(draft.prompts.size());
+  request.tasks_.reserve(draft.prompts.size());
   for (Prompt& prompt : draft.prompts) {
     ASSIGN_OR_RETURN(Task task, MakeTask(std::move(prompt), draft));
     num_tokens += std::ssize(task.prompt);
@@ -145,15 +147,14 @@ absl::StatusOr<ValidRequest> Validator::Validate(RequestDraft draft) const {
     task.seed = draft.sampling.seed.value_or(random());
     task.num_choices = num_choices;
     task.tenant = tenant;
-    request.tasks.push_back(std::move(task));
+    request.tasks_.push_back(std::move(task));
   }
-  request.id = draft.request_id.empty() ? fmt::format("{:016x}{:016x}", random(), random())
-                                        : std::move(draft.request_id);
-  request.key = draft.key;
-  request.text_rules = std::make_shared<TextRules>(*model_.tokenizer, std::move(text_options));
-  request.wants_logprobs = draft.sampling.logprobs.has_value();
-  request.stream = draft.stream;
-  request.reply_bytes = draft.reply_bytes;
+  request.id_ = draft.request_id.empty() ? fmt::format("{:016x}{:016x}", random(), random())
+                                         : std::move(draft.request_id);
+  request.key_ = draft.key;
+  request.text_rules_ = std::make_unique<TextRules>(*model_.tokenizer, std::move(text_options));
+  request.wants_logprobs_ = draft.sampling.logprobs.has_value();
+  request.stream_ = draft.stream;
   return request;
 }
 
@@ -216,16 +217,9 @@ absl::StatusOr<std::vector<TokenId>> Validator::TokensOfChat(Chat chat, bool add
     return Invalid("the model has no chat template: start the server with --chat-template");
   }
   if (chat.messages.empty()) return Invalid("is empty");
-  if (!model_.chat_encoder->TakesReasoningEffort(chat.reasoning_effort)) {
-    if (!model_.ignore_unknown_fields) {
-      return FieldError("reasoning_effort",
-                        R"(can only be "none", as the model's chat template has no such setting)");
-    }
-    chat.reasoning_effort.clear();
-  }
   return model_.chat_encoder->Encode(std::move(chat),
                                      {.add_special_tokens = add_special,
-                                      .max_bytes = lane_bytes_ + kTemplateTextBytes,
+                                      .max_bytes = max_body_bytes_ + kTemplateTextBytes,
                                       .max_tokens = max_tokens,
                                       .effort_is_optional = model_.ignore_unknown_fields});
 }
@@ -233,7 +227,7 @@ absl::StatusOr<std::vector<TokenId>> Validator::TokensOfChat(Chat chat, bool add
 absl::StatusOr<std::string> Validator::Detokenize(std::span<const TokenId> tokens,
                                                   bool skip_special_tokens,
                                                   int64_t max_bytes) const {
-  // Sized first, because a few ids can stand for a great deal of text.
+  // The size is checked first, because a few ids can decode to a great deal of text.
   int64_t num_bytes = 0;
   for (const TokenId token : tokens) {
     RETURN_IF_ERROR(CheckToken("tokens", token, model_.vocab_size));

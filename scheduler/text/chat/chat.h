@@ -18,17 +18,22 @@ struct ChatMessage {
 // The arguments of a tool call that came as the text of a JSON object.
 struct ParsedArguments {
   size_t message = 0;
-  size_t call = 0;  // Its place in the message's tool_calls.
+  size_t call = 0;  // Its index in the message's tool_calls.
   jinja::Value object;
 };
 
-// A conversation as a client sent it, before the model's template makes a prompt of it.
+// A conversation as a client sent it, before the model's template makes a prompt of it. Every API
+// only fills this in. The defaults are here and the checks are in ChatEncoder, so that a chat gives
+// the same tokens however it arrives.
 struct Chat {
+  // Whether the prompt ends by opening the assistant's turn.
+  bool opens_reply() const { return add_generation_prompt.value_or(!continue_final_message); }
+
   std::vector<ChatMessage> messages;
-  jinja::Dict template_kwargs;          // More variables for the template, `tools` among them.
-  bool add_generation_prompt = true;    // End by opening the assistant's turn.
-  bool continue_final_message = false;  // End inside the last message instead.
-  std::string reasoning_effort;         // Empty if unset.
+  jinja::Dict template_kwargs;  // More variables for the template, `tools` among them.
+  std::optional<bool> add_generation_prompt;      // As the client gave it. Use opens_reply().
+  bool continue_final_message = false;            // End the prompt inside the last message.
+  std::string reasoning_effort;                   // Empty if unset.
   std::vector<ParsedArguments> parsed_arguments;  // In order.
 };
 

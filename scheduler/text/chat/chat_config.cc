@@ -107,7 +107,7 @@ absl::StatusOr<ChatConfig> ReadChatConfig(const std::filesystem::path& model_dir
   if (settings["extra_special_tokens"].is_object()) {
     AddNamedTokens(settings["extra_special_tokens"], config.named_tokens);
   }
-  // As in transformers, this older file wins over settings that are as old as it is.
+  // As in transformers, this older file overrides a tokenizer_config.json of the older format.
   ASSIGN_OR_RETURN(const Json token_map, ReadIfPresent(model_dir / "special_tokens_map.json"));
   if (!settings.contains("added_tokens_decoder")) AddNamedTokens(token_map, config.named_tokens);
 

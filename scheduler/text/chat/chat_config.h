@@ -18,11 +18,11 @@ struct ChatConfig {
   };
 
   std::optional<Source> default_template;
-  std::optional<Source> tool_template;  // For chats with tools, where a model has one apart.
+  std::optional<Source> tool_template;  // For chats with tools, if the model has a separate one.
   std::map<std::string, std::string> named_tokens;
 
-  // For a model that gives ids for the openings of turns in place of a template. The default
-  // template is then one that needs their text under these names.
+  // Some models have no template, and only give the ids of the tokens that open each turn. They get
+  // a built-in template, which reads the text of those tokens under these names.
   std::map<std::string, TokenId> turn_tokens;
 };
 

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "common/field_error.h"
 #include "scheduler/text/chat/tool_calls.h"
 #include "scheduler/text/jinja/unicode.h"
 
@@ -10,7 +11,7 @@ namespace {
 
 using jinja::Value;
 
-// Puts each call's arguments in as the object that their text spells.
+// Replaces the JSON text of each call's arguments with the parsed object.
 void UseParsedArguments(Chat& chat) {
   const std::vector<ParsedArguments>& all = chat.parsed_arguments;
   for (auto next = all.begin(); next != all.end();) {
@@ -58,8 +59,15 @@ bool ChatEncoder::TakesReasoningEffort(std::string_view effort) const {
 }
 
 absl::StatusOr<std::vector<TokenId>> ChatEncoder::Encode(Chat chat, const Options& options) const {
+  if (!TakesReasoningEffort(chat.reasoning_effort)) {
+    if (!options.effort_is_optional) {
+      return FieldError("reasoning_effort",
+                        R"(can only be "none", as the model's chat template has no such setting)");
+    }
+    chat.reasoning_effort.clear();
+  }
   RETURN_IF_ERROR(CheckVariables(chat));
-  // This covers the stand-in, and before it the copies of the calls.
+  // This bounds the stand-in chat, and also the copies that UseParsedArguments makes before it.
   const int64_t copy_bytes = StandInBytes(chat);
   if (copy_bytes > ChatTemplate::WorkingBytes(options.max_bytes) / 2) {
     return ChatTemplate::TooManyMessages(chat, options.max_bytes);
@@ -70,7 +78,7 @@ absl::StatusOr<std::vector<TokenId>> ChatEncoder::Encode(Chat chat, const Option
 
   RETURN_IF_ERROR(CheckMessages(chat, options.max_bytes, copy_bytes));
   const bool must_not_reason =
-      chat.reasoning_effort == "none" && chat.add_generation_prompt && !options.effort_is_optional;
+      chat.reasoning_effort == "none" && chat.opens_reply() && !options.effort_is_optional;
   ASSIGN_OR_RETURN(
       const ChatTemplate::Rendered prompt,
       template_.Render(std::move(chat), options.max_bytes,
@@ -103,7 +111,8 @@ void ChatEncoder::Adapt(ChatMessage& message) const {
   }
 }
 
-// Other variables are settings, which clients send to any model. These two hold text for the model.
+// Refuses `tools` or `documents` that the template does not read, because they hold text that is
+// meant for the model. Other variables are settings, which clients send to any model.
 absl::Status ChatEncoder::CheckVariables(const Chat& chat) const {
   for (const char* name : {"tools", "documents"}) {
     const Value* given = jinja::Find(chat.template_kwargs, name);
@@ -124,7 +133,8 @@ absl::Status ChatEncoder::CheckMessages(const Chat& chat, int64_t max_bytes,
                                          {.held_bytes = stand_in_bytes,
                                           .extra_bytes = TagBytes(chat),
                                           .null_content = call_form_.null_content});
-  // The template may raise over the text that the tags replace. The chat itself will show that.
+  // A template may raise an error only because tags replace the text. If the chat itself is at
+  // fault, rendering it will fail too.
   if (absl::IsInvalidArgument(rendered.status())) return absl::OkStatus();
   RETURN_IF_ERROR(rendered.status());
   return CheckNothingIsLeftOut(chat, rendered->text, checks_calls_);

@@ -16,32 +16,29 @@
 namespace cistern {
 
 // Turns a chat as clients send it into tokens. It gives the chat the form that the template
-// expects, refuses one of which the template would leave out a part, and keeps a client's text from
-// forging a turn. Immutable and thread-safe.
+// expects, refuses a chat if the template would leave out part of it, and keeps a client's text
+// from forging a turn. Immutable and thread-safe.
 class ChatEncoder {
  public:
   struct Options {
     bool add_special_tokens = false;
     int64_t max_bytes = 0;  // Of the prompt. The heap used is at most ChatTemplate::WorkingBytes.
     int64_t max_tokens = 0;
-    bool effort_is_optional = false;  // Let a template reason although the chat asks it not to.
+    bool effort_is_optional = false;  // Accept a `reasoning_effort` that the template ignores.
   };
 
   // The template and the tokenizer must outlive it. `is_override` says that the operator chose the
-  // template: if such a one writes the text of no message, whatever its role, that is taken as
-  // meant.
+  // template. If such a template never writes any message's text, that is assumed to be intended.
   ChatEncoder(const ChatTemplate& chat_template, const Tokenizer& tokenizer, bool is_override);
 
-  // Whether the template can do what this `reasoning_effort` asks. Encode needs that.
-  bool TakesReasoningEffort(std::string_view effort) const;
-
-  // Whether Encode refuses a chat of which the template leaves out a message.
+  // Whether Encode refuses a chat when the template leaves out one of its messages.
   bool checks_messages() const { return checks_messages_; }
 
-  // Fails as ChatTemplate::Render and Tokenizer::Encode do.
+  // A refusal is INVALID_ARGUMENT. Also fails as ChatTemplate::Render and Tokenizer::Encode do.
   absl::StatusOr<std::vector<TokenId>> Encode(Chat chat, const Options& options) const;
 
  private:
+  bool TakesReasoningEffort(std::string_view effort) const;
   void Adapt(ChatMessage& message) const;
   absl::Status CheckVariables(const Chat& chat) const;
   absl::Status CheckMessages(const Chat& chat, int64_t max_bytes, int64_t stand_in_bytes) const;

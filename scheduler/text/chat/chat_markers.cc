@@ -19,7 +19,7 @@ bool CouldBeMarker(const AddedToken& token) {
          !tokenizer::TrimLeadingWhitespace(token.bytes).empty();
 }
 
-// A word or a single character. Where a template's prose has one, it marks nothing.
+// A word or a single character. In a template's prose, such a token is not a marker.
 bool IsOrdinaryText(const AddedToken& token) {
   int num_characters = 0;
   bool only_words = true;

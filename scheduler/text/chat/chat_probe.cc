@@ -90,8 +90,7 @@ absl::Status CallIsLeftOut(size_t index, std::string_view field) {
 std::string TagOf(size_t number) { return fmt::format("{}{:0{}}", kTagPrefix, number, kTagDigits); }
 
 Chat StandInFor(const Chat& chat) {
-  Chat copy{.template_kwargs = chat.template_kwargs,
-            .add_generation_prompt = chat.add_generation_prompt};
+  Chat copy{.template_kwargs = chat.template_kwargs, .add_generation_prompt = chat.opens_reply()};
   copy.messages.reserve(chat.messages.size());
   size_t first_tag = 0;
   for (const ChatMessage& message : chat.messages) {
@@ -102,7 +101,7 @@ Chat StandInFor(const Chat& chat) {
 }
 
 int64_t StandInBytes(const Chat& chat) {
-  constexpr size_t kValueBytes = 160;  // A tag or a list, with its place in a list.
+  constexpr size_t kValueBytes = 160;  // A tag or a list, with its slot in a list.
   size_t bytes = chat.template_kwargs.size() * sizeof(Dict::value_type);
   for (const ChatMessage& message : chat.messages) {
     bytes += sizeof(ChatMessage) + message.role.size() + 32 +

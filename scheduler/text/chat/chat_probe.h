@@ -14,7 +14,7 @@
 
 namespace cistern {
 
-// Digits alone, so that changing case, escaping and trimming leave it as it is.
+// A tag has only digits, so that changing case, escaping and trimming leave it as it is.
 std::string TagOf(size_t number);
 
 // The same chat, with a tag for each message's text and for each tool call's name.
@@ -26,7 +26,7 @@ int64_t StandInBytes(const Chat& chat);
 // The size of all its tags. Each may be longer than the text that it replaces.
 int64_t TagBytes(const Chat& chat);
 
-// Given the prompt for StandInFor(chat), refuses a chat of which the template leaves out a message
+// Given the prompt for StandInFor(chat), refuses the chat if the template leaves out a message
 // or, with `check_calls`, a tool call. The text beside a call may be left out: many models' formats
 // have no place for it.
 absl::Status CheckNothingIsLeftOut(const Chat& chat, std::string_view stand_in_prompt,

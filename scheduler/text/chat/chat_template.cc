@@ -48,7 +48,7 @@ class MessageConverter {
   MessageConverter(const Tokenizer& tokenizer, const RenderOptions& options)
       : tokenizer_(tokenizer), options_(options) {}
 
-  // The most that Convert allocates, with the message's place in a list. Text is moved, not copied.
+  // The most that Convert allocates, with the message's slot in a list. Text is moved, not copied.
   int64_t BytesFor(const ChatMessage& message) const {
     constexpr int64_t kObjectBytes = 336;  // The dict, the role and the content.
     return kObjectBytes +
@@ -101,7 +101,8 @@ class MessageConverter {
     return jinja::PartlyAuthored(std::move(message.content).value_or(""), std::move(own));
   }
 
-  // Some templates build a marker around the role, so a plain word counts as their own writing.
+  // Some templates build a marker around the role, so a role that is a plain word counts as
+  // written by the template.
   Value RoleValue(std::string role) const {
     constexpr size_t kMaxWordBytes = 64;
     const auto in_word = [](char byte) { return absl::ascii_isalnum(byte) || byte == '_'; };
@@ -125,7 +126,7 @@ absl::Status Validate(const Chat& chat) {
     return Invalid("chat_template_kwargs cannot replace 'messages'");
   }
   if (!chat.continue_final_message) return absl::OkStatus();
-  if (chat.add_generation_prompt) {
+  if (chat.opens_reply()) {
     return Invalid("continue_final_message needs add_generation_prompt to be false");
   }
   if (!chat.messages.back().content) {
@@ -137,7 +138,7 @@ absl::Status Validate(const Chat& chat) {
 // What is left for the template once the chat has been turned into its variables.
 absl::StatusOr<jinja::Limits> LimitsFor(const Chat& chat, const MessageConverter& converter,
                                         int64_t max_bytes, const RenderOptions& options) {
-  // Room for the named tokens, the evaluator itself and an error's message.
+  // This covers the named tokens, the evaluator itself and an error's message.
   int64_t input_bytes = 64 * kKiB + options.held_bytes;
   input_bytes += std::ssize(chat.template_kwargs) * static_cast<int64_t>(sizeof(Dict::value_type));
   for (const ChatMessage& message : chat.messages) input_bytes += converter.BytesFor(message);
@@ -236,7 +237,7 @@ absl::StatusOr<ChatTemplate::Rendered> ChatTemplate::Render(Chat chat, int64_t m
   variables.reserve(chat.template_kwargs.size() + named_tokens_.size() + 4);
   variables.emplace_back("messages", std::move(messages));
   variables.insert(variables.end(), chat.template_kwargs.begin(), chat.template_kwargs.end());
-  variables.emplace_back("add_generation_prompt", chat.add_generation_prompt);
+  variables.emplace_back("add_generation_prompt", chat.opens_reply());
   variables.emplace_back("tools", Value());
   variables.emplace_back("documents", Value());
   for (const auto& [name, token] : named_tokens_)
@@ -244,7 +245,7 @@ absl::StatusOr<ChatTemplate::Rendered> ChatTemplate::Render(Chat chat, int64_t m
 
   const bool for_tools = tool_template_ != nullptr && FindGiven(variables, "tools") != nullptr;
   auto rendered = (for_tools ? tool_template_ : template_)->Render(variables, limits);
-  // If the messages left less than the output alone may need, they are the cause to name.
+  // If the messages left less memory than the output alone may need, the error blames them.
   if (absl::IsOutOfRange(rendered.status()) && limits.max_live_bytes < 2 * max_bytes) {
     return TooManyMessages(chat, max_bytes);
   }

@@ -24,9 +24,9 @@ struct ChatTemplateOptions {
 };
 
 struct RenderOptions {
-  int64_t held_bytes = 0;     // Of WorkingBytes, what the caller is using.
+  int64_t held_bytes = 0;     // How much of WorkingBytes the caller is already using.
   int64_t extra_bytes = 0;    // The text may pass `max_bytes` by this much. WorkingBytes stays.
-  bool null_content = false;  // Give a message with no content `none`, and do not leave it out.
+  bool null_content = false;  // A message with no content gets `content: none`.
 
   // Says which markers in a message count as the template's own writing. May be null.
   const ChatMarkers* markers = nullptr;
@@ -63,7 +63,7 @@ class ChatTemplate {
   // The error for a chat whose messages alone would take more than WorkingBytes.
   static absl::Status TooManyMessages(const Chat& chat, int64_t max_bytes);
 
-  // With the model's named tokens among the literals, if the template reads them.
+  // The template's variables and string literals. Named tokens that it reads count as literals.
   jinja::Template::Words Words() const;
 
   // The special token that the template closes an assistant's turn with, if there is one.

@@ -4,13 +4,16 @@
 #include <string>
 
 #include "scheduler/api/http/http_memory.h"
-#include "scheduler/dialects/generation_request.h"
+#include "scheduler/dialects/openai/chat_completion.h"
+#include "scheduler/dialects/openai/completion.h"
 #include "tests/support/heap_use.h"
 
 namespace cistern {
 namespace {
 
-using Parser = absl::StatusOr<GenerationRequest> (*)(JsonValue, std::string_view, bool);
+using openai::ParseChatCompletion;
+using openai::ParseCompletion;
+using Parser = decltype(Dialect::parse);
 
 // A body is `start`, then copies of `unit` with any # replaced by a count, then `end`.
 struct Shape {

@@ -5,9 +5,13 @@
 #include <variant>
 
 #include "common/field_error.h"
-#include "scheduler/dialects/generation_request.h"
 #include "scheduler/dialects/http_error.h"
+#include "scheduler/dialects/openai/chat_completion.h"
+#include "scheduler/dialects/openai/completion.h"
+#include "scheduler/dialects/sglang/generate.h"
 #include "scheduler/dialects/tokenizer_request.h"
+#include "scheduler/engine/request/validator.h"
+#include "tests/scheduler/engine/byte_model.h"
 #include "tests/support/status_matchers.h"
 
 namespace cistern {
@@ -24,16 +28,17 @@ auto ParseWith(Parser parser, const std::string& fields) {
   return parser(JsonValue::Parse(text).value(), "served", /*ignore_unknown=*/false);
 }
 
-absl::StatusOr<GenerationRequest> Completion(const std::string& fields) {
-  return ParseWith(ParseCompletion, R"("prompt":"p",)" + fields);
+absl::StatusOr<ParsedRequest> Completion(const std::string& fields) {
+  return ParseWith(openai::ParseCompletion, R"("prompt":"p",)" + fields);
 }
 
-absl::StatusOr<GenerationRequest> ChatCompletion(const std::string& fields) {
-  return ParseWith(ParseChatCompletion, R"("messages":[{"role":"user","content":"p"}],)" + fields);
+absl::StatusOr<ParsedRequest> ChatCompletion(const std::string& fields) {
+  return ParseWith(openai::ParseChatCompletion,
+                   R"("messages":[{"role":"user","content":"p"}],)" + fields);
 }
 
-absl::StatusOr<GenerationRequest> Generate(const std::string& fields) {
-  return ParseWith(ParseSglangGenerate, R"("text":"p",)" + fields);
+absl::StatusOr<ParsedRequest> Generate(const std::string& fields) {
+  return ParseWith(sglang::ParseGenerate, R"("text":"p",)" + fields);
 }
 
 Chat ChatOf(const std::string& fields) {
@@ -152,7 +157,10 @@ TEST(OpenAiRequest, OnlyTheServedModelIsFound) {
 TEST(OpenAiRequest, EchoScoresThePromptOnlyWithLogprobsAndChargesForItsText) {
   const std::string echo = fmt::format(R"("echo":true, "prompt":"{}")", std::string(5000, 'a'));
   EXPECT_FALSE(Completion(echo).value().draft.prompt_logprobs);
-  EXPECT_GE(Completion(echo).value().draft.reply_bytes, 5000);
+  const ServedModel model = ByteModel();
+  const ParsedRequest parsed = Completion(echo).value();
+  const Validator validator(model, {.num_blocks = 512, .max_model_len = 8192}, {});
+  EXPECT_GE(parsed.writer->HeldBytes(validator.Validate(parsed.draft).value()), 5000);
   EXPECT_EQ(Completion(echo + R"(,"logprobs":3)").value().draft.prompt_logprobs.value().top, 3);
 }
 

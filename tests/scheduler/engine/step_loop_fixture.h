@@ -11,8 +11,10 @@
 #include <string>
 #include <vector>
 
+#include "scheduler/engine/request/validator.h"
 #include "scheduler/engine/step_loop.h"
 #include "tests/scheduler/engine/byte_model.h"
+#include "tests/scheduler/engine/read_events.h"
 #include "tests/support/status_matchers.h"
 
 namespace cistern {
@@ -93,7 +95,7 @@ class StepLoopTest : public testing::Test {
 
   absl::StatusOr<Generation> Submit(RequestDraft draft) {
     absl::StatusOr<Generation> generation =
-        loop_.Submit(*validator_.Validate(std::move(draft)), [] {});
+        loop_.Enqueue(*validator_.Validate(std::move(draft)), /*reply_bytes=*/0, [] {});
     Settle();
     return generation;
   }
@@ -118,7 +120,9 @@ class StepLoopTest : public testing::Test {
 
   static std::string ReadAll(Generation& generation) {
     std::string text;
-    while (const std::optional<Delta> delta = generation.Next()) text += delta->text;
+    while (const std::optional<Delta> delta = generation.Next()) {
+      text += ReadEvents(generation.reader(delta->choice), *delta).text;
+    }
     return text;
   }
 

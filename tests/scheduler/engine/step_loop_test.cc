@@ -68,9 +68,9 @@ TEST_F(StepLoopTest, AStopStringEndsTheSequenceAndIsNotSent) {
   Sample("aEN");
   EXPECT_EQ(ReadAll(generation), "a");
   Sample("Dx");
-  const Delta last = generation.Next().value();
+  const EventsRead last = ReadEvents(generation.reader(0), generation.Next().value());
   EXPECT_EQ(last.text, "");
-  EXPECT_EQ(last.stop_string, "END");
+  EXPECT_EQ(last.finish.value().stop_string, "END");
   EXPECT_EQ(last.finish.value().num_generated_tokens, 4);
   EXPECT_TRUE(workers_.steps.empty());
 }

@@ -14,6 +14,9 @@
 namespace cistern::grpc_api {
 namespace {
 
+// One piece can be on its way to the socket while the next waits for the client.
+constexpr int64_t kUnsentBytes = 4 * kPieceBytes;
+
 class RunBatchRow final : public InferenceHandler {
  public:
   using InferenceHandler::InferenceHandler;
@@ -36,7 +39,7 @@ class RunBatchRow final : public InferenceHandler {
   void OnWritten() override { Resume(); }
 
  private:
-  // One or the other.
+  // Either a reply, or why the row was refused.
   struct Started {
     std::unique_ptr<BatchReply> reply;
     absl::Status refusal;
@@ -54,16 +57,12 @@ class RunBatchRow final : public InferenceHandler {
     }
     RETURN_IF_ERROR(services.identity.Check(message->model_identity()));
     const int job_max_model_len = message->max_model_len();
-    absl::StatusOr<GenerationRequest> request =
+    absl::StatusOr<ParsedRequest> request =
         ParseBatchRequest(services, message->url(), message->body());
     message.reset();
-    if (request.ok()) {
-      request->draft.key = key;
-      // One piece can be on its way to the socket while the next waits for the client.
-      request->draft.reply_bytes += 4 * kPieceBytes;
-    }
+    if (request.ok()) request->draft.key = key;
     absl::StatusOr<Accepted> accepted =
-        request.ok() ? Accept(services, *std::move(request), body_bytes, listener)
+        request.ok() ? Accept(services, *std::move(request), body_bytes, listener, kUnsentBytes)
                      : request.status();
     if (accepted.ok()) {
       return Started{.reply = std::make_unique<BatchReply>(services.model, *std::move(accepted))};

@@ -16,8 +16,9 @@ class InferenceHandler : public Handler {
  protected:
   const Services& services() const { return services_; }
 
-  // Runs `work()` through Intake, where it must not touch the handler, and then `use(result)` back
-  // here. An error ends the call. Nothing more runs once the call has been cancelled.
+  // Runs `work()` on an Intake thread, where it must not touch the handler, and then `use(result)`
+  // on the server's thread. An error ends the call. Nothing more runs once the call has been
+  // cancelled.
   template <typename Work, typename Use>
   void Offload(int64_t bytes, const Work& work, const Use& use) {
     services_.intake.Post(bytes, [this, mailbox = call().mailbox(), work, use] {

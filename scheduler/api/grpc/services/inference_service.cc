@@ -13,7 +13,7 @@
 #include "scheduler/api/grpc/services/control_method.h"
 #include "scheduler/api/grpc/services/inference_handler.h"
 #include "scheduler/api/grpc/services/methods.h"
-#include "scheduler/engine/services.h"
+#include "scheduler/engine/submit.h"
 
 namespace cistern::grpc_api {
 namespace {
@@ -21,21 +21,25 @@ namespace {
 // A call that runs on the model.
 class GenerationHandler : public InferenceHandler {
  public:
-  // How a method gets from its message to a request that the engine takes.
-  using Prepare = absl::StatusOr<ValidRequest> (*)(const Services&, Body&, KeyId);
+  // A method says how its message becomes a draft, and how much memory its reply holds.
+  using Decoder = absl::StatusOr<RequestDraft> (*)(std::string_view bytes);
+  using ReplySizer = int64_t (*)(const ValidRequest&);
 
-  GenerationHandler(Call& call, const Services& services, Prepare prepare)
-      : InferenceHandler(call, services), prepare_(prepare) {}
+  GenerationHandler(Call& call, const Services& services, Decoder decode, ReplySizer reply_bytes)
+      : InferenceHandler(call, services), decode_(decode), reply_bytes_(reply_bytes) {}
 
   void OnMessage(std::shared_ptr<Body> body) final {
     const Generation::Listener listener = [this, mailbox = call().mailbox()] {
       mailbox.Post([this] { Resume(); });
     };
-    const auto submit = [&services = services(), prepare = prepare_, body, key = call().key(),
-                         listener] {
-      absl::StatusOr<ValidRequest> request = prepare(services, *body, key);
+    const auto submit = [&services = services(), decode = decode_, reply_bytes = reply_bytes_, body,
+                         key = call().key(), listener] {
+      const int64_t body_bytes = body->size();
+      absl::StatusOr<RequestDraft> draft = decode(body->Take());
+      if (draft.ok()) draft->key = key;
       absl::StatusOr<Generation> generation =
-          request.ok() ? services.engine.Submit(*std::move(request), listener) : request.status();
+          draft.ok() ? Submit(services, *std::move(draft), body_bytes, reply_bytes, listener)
+                     : draft.status();
       if (!generation.ok()) services.metrics.CountRejection(generation.status());
       return generation;
     };
@@ -60,32 +64,26 @@ class GenerationHandler : public InferenceHandler {
     if (generation_ && call().writable()) Advance(generation_);
   }
 
-  Prepare prepare_;
+  Decoder decode_;
+  ReplySizer reply_bytes_;
   std::shared_ptr<Generation> generation_;
 };
 
 Positions PromptPositions(const Generation& generation) {
-  const Scoring& scoring = *generation.request().tasks.front().scoring;
+  const Scoring& scoring = *generation.request().tasks().front().scoring;
   return {generation.prompt_logprobs(0), scoring.num_top, scoring.start};
 }
 
 class Generate final : public GenerationHandler {
  public:
-  Generate(Call& call, const Services& services) : GenerationHandler(call, services, Validate) {}
+  Generate(Call& call, const Services& services)
+      : GenerationHandler(call, services, DecodeGenerateRequest, HeldBytes) {}
 
  private:
-  static absl::StatusOr<ValidRequest> Validate(const Services& services, Body& body, KeyId key) {
-    const Validator validator = services.validator.ForBody(body.size());
-    ASSIGN_OR_RETURN(RequestDraft draft, DecodeGenerateRequest(body.Take()));
-    RETURN_IF_ERROR(services.identity.Check(draft.model_identity));
-    draft.key = key;
-    ASSIGN_OR_RETURN(ValidRequest request, validator.Validate(std::move(draft)));
-    // One message can be on its way to the socket while the next waits for the client.
-    const int num_top = request.sampling().num_top_logprobs;
-    request.reply_bytes =
-        2 * (request.tasks.front().scoring ? kMaxPieceBytes
-                                           : MaxLogprobsBytes(kMaxDeltaTokens, num_top));
-    return request;
+  // One message can be on its way to the socket while the next waits for the client.
+  static int64_t HeldBytes(const ValidRequest& request) {
+    if (request.tasks().front().scoring) return 2 * kMaxPieceBytes;
+    return 2 * MaxLogprobsBytes(kMaxDeltaTokens, request.sampling().num_top_logprobs);
   }
 
   void Advance(std::shared_ptr<Generation>& generation) override {
@@ -98,13 +96,13 @@ class Generate final : public GenerationHandler {
       }
       return;
     }
-    // The first delta says that the prompt has been scored, and waits while that is sent.
+    // Once the first delta has come, the prompt's logprobs are complete. They are sent before it.
     const bool first = !std::exchange(started_, true);
-    if (first && request.tasks.front().scoring) unsent_ = PromptPositions(*generation);
-    const std::string_view id = first ? request.id : std::string_view();
-    call().Write(unsent_.entries.empty() ? EncodeDelta(*std::exchange(delta_, std::nullopt),
-                                                       request.sampling().num_top_logprobs, id)
-                                         : EncodePromptLogprobs(unsent_.TakePiece(), id));
+    if (first && request.tasks().front().scoring) unsent_ = PromptPositions(*generation);
+    const std::string_view id = first ? request.id() : std::string_view();
+    call().Write(unsent_.entries.empty()
+                     ? EncodeDelta(*generation, *std::exchange(delta_, std::nullopt), id)
+                     : EncodePromptLogprobs(unsent_.TakePiece(), id));
   }
 
   bool started_ = false;
@@ -114,23 +112,13 @@ class Generate final : public GenerationHandler {
 
 class Score final : public GenerationHandler {
  public:
-  Score(Call& call, const Services& services) : GenerationHandler(call, services, Validate) {}
+  Score(Call& call, const Services& services)
+      : GenerationHandler(call, services, DecodeScoreRequest, HeldBytes) {}
 
  private:
-  static absl::StatusOr<ValidRequest> Validate(const Services& services, Body& body, KeyId key) {
-    const Validator validator = services.validator.ForBody(body.size());
-    ASSIGN_OR_RETURN(RequestDraft draft, DecodeScoreRequest(body.Take()));
-    RETURN_IF_ERROR(services.identity.Check(draft.model_identity));
-    draft.key = key;
-    absl::StatusOr<ValidRequest> request = validator.Validate(std::move(draft));
-    if (!request.ok()) {
-      return RenameField(RenameField(request.status(), "prompt_logprobs.start", "start"),
-                         "prompt_logprobs.top", "top");
-    }
-    const Task& task = request->tasks.front();
-    request->reply_bytes =
-        MaxLogprobsBytes(std::ssize(task.prompt) - task.scoring->start, task.scoring->num_top);
-    return request;
+  static int64_t HeldBytes(const ValidRequest& request) {
+    const Task& task = request.tasks().front();
+    return MaxLogprobsBytes(std::ssize(task.prompt) - task.scoring->start, task.scoring->num_top);
   }
 
   static absl::StatusOr<std::string> Encode(const Generation& generation) {
@@ -145,7 +133,7 @@ class Score final : public GenerationHandler {
     if (encoding_ || !generation->ending()) return;
     encoding_ = true;
     Offload(
-        generation->request().reply_bytes, [generation] { return Encode(*generation); },
+        HeldBytes(generation->request()), [generation] { return Encode(*generation); },
         [this](std::string reply) { call().FinishWith(std::move(reply)); });
   }
 

@@ -63,7 +63,7 @@ TEST_F(ValidatorTest, OneBadPromptRefusesTheWholeList) {
 }
 
 TEST_F(ValidatorTest, ThePromptAndItsAnswerMayFillTheContextExactly) {
-  EXPECT_EQ(Validate(DraftOf(std::string(30, 'a')))->tasks[0].max_tokens, 2);
+  EXPECT_EQ(Validate(DraftOf(std::string(30, 'a')))->tasks()[0].max_tokens, 2);
   EXPECT_THAT(Validate(DraftOf(std::string(32, 'a'), {.max_tokens = 0})), IsOk());
   EXPECT_THAT(Validate(DraftOf(std::string(32, 'a'))), FailsWith("maximum context length is 32"));
   EXPECT_THAT(Validate(DraftOf(std::string(30, 'a'), {.max_tokens = 3})),
@@ -73,9 +73,9 @@ TEST_F(ValidatorTest, ThePromptAndItsAnswerMayFillTheContextExactly) {
 TEST_F(ValidatorTest, EqualPromptsShareASeedOnlyIfOneIsGiven) {
   RequestDraft draft{.prompts = {std::string("a"), std::string("a")}};
   const ValidRequest unseeded = *Validate(draft);
-  EXPECT_NE(unseeded.tasks[0].seed, unseeded.tasks[1].seed);
+  EXPECT_NE(unseeded.tasks()[0].seed, unseeded.tasks()[1].seed);
   draft.sampling.seed = 5;
-  EXPECT_EQ(Validate(draft)->tasks[1].seed, 5);
+  EXPECT_EQ(Validate(draft)->tasks()[1].seed, 5);
 }
 
 TEST_F(ValidatorTest, TheModelsDefaultsGiveWayToTheRequest) {
@@ -86,12 +86,24 @@ TEST_F(ValidatorTest, TheModelsDefaultsGiveWayToTheRequest) {
   EXPECT_THAT(request.sampling().stop_tokens, ElementsAre(1, '\n'));
 }
 
+TEST_F(ValidatorTest, ScoringCanSkipItsStartAndARefusalStillQuotesTheClientsNumber) {
+  const auto validate = [&](int64_t start) {
+    RequestDraft draft = DraftOf("abcd");
+    draft.prompt_logprobs = {.start = start, .skip_start = true};
+    return Validate(std::move(draft));
+  };
+  for (const auto& [start, first_scored] : {std::pair{0, 1}, {1, 2}, {3, 4}, {4, 4}}) {
+    EXPECT_EQ(validate(start)->tasks()[0].scoring.value().start, first_scored);
+  }
+  EXPECT_THAT(validate(5), FailsWith("must be from 0 to 4, not 5"));
+}
+
 TEST_F(ValidatorTest, AChatNeedsATemplate) {
   EXPECT_THAT(Validate({.prompts = {Chat{.messages = {{"user", "Hi"}}}}}),
               FailsWith("--chat-template"));
 }
 
-TEST_F(ValidatorTest, ATemplateCannotTakeASmallBodyPastItsLanesMemory) {
+TEST_F(ValidatorTest, ATemplateCannotTakeASmallBodyPastItsIntakeThreadsMemory) {
   const TempDir no_files;
   model_.chat_template = *ChatTemplate::Load(no_files.path(), *model_.tokenizer,
                                              {.override_template = "{{ 'ab ' * 100000 }}"});

@@ -12,7 +12,7 @@ using Json = nlohmann::ordered_json;
 
 Chat ReadChat(const Json& request) {
   Chat chat{.template_kwargs = jinja::FromJson(request.at("kwargs")).as_dict(),
-            .add_generation_prompt = request.at("add_generation_prompt"),
+            .add_generation_prompt = request.at("add_generation_prompt").get<bool>(),
             .continue_final_message = request.at("continue_final_message")};
   for (const Json& fields : request.at("messages")) {
     ChatMessage& message = chat.messages.emplace_back();

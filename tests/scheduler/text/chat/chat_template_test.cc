@@ -145,6 +145,7 @@ TEST_F(ChatTemplateTest, ContinuingCutsTheTextAndItsRanges) {
       "<|user|>{{ messages[0].content }}<|end|>{{ messages[0].content | length / 2 }}";
   Chat chat = Say("<|end|> ");
   chat.continue_final_message = true;
+  chat.add_generation_prompt = true;
   EXPECT_THAT(Render(source, chat), FailsWith("add_generation_prompt"));
   chat.add_generation_prompt = false;
   const auto rendered = Render(source, chat, 16);

@@ -1,11 +1,7 @@
-#include "scheduler/dialects/reply_parts.h"
+#include "scheduler/dialects/positions.h"
 
 #include <algorithm>
 #include <cmath>
-#include <string>
-
-#include "scheduler/dialects/http_error.h"
-#include "scheduler/text/text_stream.h"
 
 namespace cistern {
 
@@ -17,7 +13,7 @@ std::optional<size_t> Position::Rank() const {
 
 Positions Positions::OfPrompt(const ReplyContext& reply, int choice, size_t first,
                               int64_t num_top) {
-  const Task& task = reply.TaskOf(choice);
+  const Task& task = reply.request().TaskOf(choice);
   Positions positions;
   positions.tokens_ = std::span(task.prompt).subspan(first);
   if (task.scoring) {
@@ -55,36 +51,6 @@ void WriteLogprob(JsonWriter& json, std::optional<float> logprob) {
   } else {
     json.Null();
   }
-}
-
-ReplyCoroutine AddOutputText(const ReplyContext& reply, const ChoiceOutput& output,
-                             std::optional<std::string_view>& stop_string) {
-  TextStream stream(*reply.request().text_rules);
-  std::string text;
-  for (const TokenId& token : output.tokens) {
-    if (&token == &output.tokens.back() && output.finish && output.finish->stop_token) {
-      stream.AppendStopToken(token, text);
-    } else {
-      stream.Append(token, text);
-    }
-    if (text.size() < 128) continue;
-    co_yield AddToLongString(reply.json, text);
-    text.clear();
-  }
-  if (output.finish) stream.Flush(text);
-  co_yield AddToLongString(reply.json, text);
-  stop_string = stream.stop_string();
-}
-
-ReplyCoroutine WriteStreamEnd(const ReplyContext& reply) {
-  const absl::Status ending = *reply.generation.ending();
-  if (!ending.ok()) {
-    BeginEvent(reply.json);
-    ReplyCoroutine error = WriteError(reply.json, ToHttpError(ending));
-    co_yield std::move(error);
-    EndEvent(reply.json);
-  }
-  reply.json.Raw("data: [DONE]\n\n");
 }
 
 }  // namespace cistern

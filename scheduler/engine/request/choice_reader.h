@@ -1,0 +1,74 @@
+// Turns a choice's tokens into the events that replies are written from. Streams and whole replies
+// both use it, over every transport, so they cannot disagree about the text:
+//
+//   const EventHandlers handlers{[&](const TextEvent& event) { ... },
+//                                [&](const FinishEvent& event) { ... }};
+//   OutputEvents events = reader.Read(output);
+//   while (const std::optional<OutputEvent> event = events.Next()) std::visit(handlers, *event);
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <variant>
+
+#include "scheduler/engine/request/choice_output.h"
+#include "scheduler/engine/request/valid_request.h"
+#include "scheduler/text/text_stream.h"
+
+namespace cistern {
+
+// More of the answer. Text that may still become a character or a stop string is held back.
+struct TextEvent {
+  std::string_view text;  // Valid UTF-8, and never empty. It lasts until the next event is read.
+};
+
+// A choice's last event.
+struct FinishEvent : Finish {
+  std::optional<std::string_view> stop_string;  // Set if one ended it. A view into the request.
+};
+
+using OutputEvent = std::variant<TextEvent, FinishEvent>;
+
+// A visitor with one handler for each kind of event. Give it no catch-all handler: a new kind of
+// event must fail to compile until every writer deals with it.
+template <typename... Handlers>
+struct EventHandlers : Handlers... {
+  using Handlers::operator()...;
+};
+template <typename... Handlers>
+EventHandlers(Handlers...) -> EventHandlers<Handlers...>;
+
+// The events of one ChoiceOutput. Each is made when it is asked for, so a long output's text is
+// never held whole.
+class OutputEvents {
+ public:
+  // Unset once there are no more.
+  std::optional<OutputEvent> Next();
+
+ private:
+  friend class ChoiceReader;
+  OutputEvents(TextStream& stream, const ChoiceOutput& output)
+      : stream_(stream), unread_tokens_(output.tokens), unread_finish_(output.finish) {}
+
+  TextStream& stream_;
+  std::span<const TokenId> unread_tokens_;
+  std::optional<Finish> unread_finish_;
+  std::string text_;
+};
+
+// Reads one choice from its start. The request must outlive it. Not thread-safe.
+class ChoiceReader {
+ public:
+  explicit ChoiceReader(const ValidRequest& request) : stream_(request.text_rules()) {}
+
+  // `output` is all of the choice, or its next part. It and the reader must outlive the result.
+  // Take all of one part's events before reading the next part.
+  OutputEvents Read(const ChoiceOutput& output) { return {stream_, output}; }
+
+ private:
+  TextStream stream_;
+};
+
+}  // namespace cistern

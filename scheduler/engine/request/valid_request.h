@@ -1,0 +1,53 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "common/sampling_params.h"
+#include "scheduler/core/task.h"
+#include "scheduler/engine/request/key_id.h"
+#include "scheduler/text/text_stream.h"
+
+namespace cistern {
+
+// A request that can be run to its end. Only the validator can make one, and nothing can change it
+// afterwards, so any number of threads may read it.
+class ValidRequest {
+ public:
+  ValidRequest(ValidRequest&&) = default;
+  ValidRequest& operator=(ValidRequest&&) = delete;
+
+  const std::string& id() const { return id_; }
+  KeyId key() const { return key_; }
+  std::span<const Task> tasks() const { return tasks_; }  // One for each prompt.
+  const SamplingParams& sampling() const { return *tasks_.front().sampling; }
+  const TextRules& text_rules() const { return *text_rules_; }
+  bool stream() const { return stream_; }
+  bool wants_logprobs() const { return wants_logprobs_; }
+
+  // How many logprobs are kept for each generated token: its own and its alternatives', or none.
+  int logprobs_per_token() const {
+    return wants_logprobs_ ? LogprobsPerPosition(sampling().num_top_logprobs) : 0;
+  }
+
+  // Choices are numbered through the request: those of the first prompt, then the second's.
+  int choices_per_prompt() const { return tasks_.front().num_choices; }
+  int num_choices() const { return static_cast<int>(tasks_.size()) * choices_per_prompt(); }
+  int PromptOf(int choice) const { return choice / choices_per_prompt(); }
+  const Task& TaskOf(int choice) const { return tasks_[PromptOf(choice)]; }
+
+ private:
+  friend class Validator;
+  ValidRequest() = default;
+
+  std::string id_;
+  KeyId key_ = KeyId::kNone;
+  std::vector<Task> tasks_;
+  std::unique_ptr<const TextRules> text_rules_;
+  bool stream_ = true;
+  bool wants_logprobs_ = false;
+};
+
+}  // namespace cistern
