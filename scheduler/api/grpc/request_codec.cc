@@ -1,6 +1,5 @@
 #include "scheduler/api/grpc/request_codec.h"
 
-#include <nlohmann/json.hpp>
 #include <string>
 #include <utility>
 #include <vector>
@@ -9,26 +8,28 @@
 #include "common/field_error.h"
 #include "scheduler/api/grpc/grpc_memory.h"
 #include "scheduler/api/grpc/parse_message.h"
-#include "scheduler/text/jinja/from_json.h"
+#include "scheduler/dialects/template_values.h"
 
 namespace cistern::grpc_api {
 namespace {
 
-absl::StatusOr<jinja::Dict> ToTemplateKwargs(const std::string& text) {
+absl::StatusOr<jinja::Dict> ToTemplateKwargs(std::string_view text) {
   constexpr std::string_view kField = "chat.chat_template_kwargs";
   if (text.empty()) return jinja::Dict();
   if (std::ssize(text) > kMaxTemplateKwargsBytes) {
     return InvalidField(kField, "is longer than {} bytes", kMaxTemplateKwargsBytes);
   }
-  bool too_deep = false;
-  const auto keep = [&](int depth, auto /*event*/, auto& /*value*/) {
-    too_deep |= depth > jinja::kMaxValueDepth;
-    return !too_deep;
-  };
-  const auto json = nlohmann::ordered_json::parse(text, keep, /*allow_exceptions=*/false);
-  if (too_deep) return InvalidField(kField, "is nested more than {} deep", jinja::kMaxValueDepth);
-  if (!json.is_object()) return FieldError(kField, "is not a JSON object");
-  return jinja::FromJson(json).as_dict();
+  constexpr std::string_view kByteOrderMark = "\uFEFF";
+  if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
+  // One level more than a value may have, for the object that holds the values.
+  const absl::StatusOr<JsonValue> json = JsonValue::Parse(text, jinja::kMaxValueDepth + 1);
+  if (MessageOf(json.status()).find(" deep at byte ") != std::string_view::npos) {
+    return InvalidField(kField, "is nested more than {} deep", jinja::kMaxValueDepth);
+  }
+  if (!json.ok() || !json->is(JsonValue::Type::kObject)) {
+    return FieldError(kField, "is not a JSON object");
+  }
+  return TemplateValueReader(std::ssize(text), kField).ToDict(*json);
 }
 
 absl::StatusOr<Chat> ToChat(v1::Chat& message) {

@@ -110,6 +110,15 @@ TEST(RequestCodecTest, TemplateKwargsMustBeASmallShallowObject) {
   }
 }
 
+TEST(RequestCodecTest, ATemplateValueMayNest64Deep) {
+  const auto nested = [](int depth) {
+    return Field(3, Field(3, R"({"a":)" + Repeated("[", depth) + Repeated("]", depth) + "}"));
+  };
+  EXPECT_TRUE(RefusalOf(nested(64)).ok());
+  EXPECT_EQ(MessageOf(RefusalOf(nested(65))),
+            "chat.chat_template_kwargs: is nested more than 64 deep");
+}
+
 int64_t PeakResidentBytes() {
   std::ifstream status("/proc/self/status");
   for (std::string word; status >> word && word != "VmHWM:";) {
