@@ -52,6 +52,12 @@ JsonWriter& JsonWriter::Number(double number) {
 
 JsonWriter& JsonWriter::AddToString(std::string_view text) {
   while (!text.empty()) {
+    // Most text is ASCII that needs no escape, so that is copied a run at a time.
+    const auto is_plain = [](uint8_t byte) { return byte < 0x80 && !NeedsEscape(byte); };
+    const size_t num_plain = std::ranges::find_if_not(text, is_plain) - text.begin();
+    text_ += text.substr(0, num_plain);
+    text.remove_prefix(num_plain);
+    if (text.empty()) break;
     const std::string_view before = text;
     const char32_t character = PopFirstCharacter(text);
     if (NeedsEscape(character)) {
