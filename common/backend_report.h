@@ -9,7 +9,8 @@ namespace cistern {
 struct BackendReport {
   std::string description;  // The device and how it computes.
   std::string warning;      // Empty unless it runs worse than it should.
-  std::string memory;  // What its libraries took, which varies from start to start. May be empty.
+  // The memory that its libraries took, which varies from start to start. May be empty.
+  std::string memory;
 
   friend auto operator<=>(const BackendReport&, const BackendReport&) = default;
 };

@@ -1,4 +1,4 @@
-// The outside of HTTP/2's frames (RFC 9113, section 4.1).
+// The headers of HTTP/2's frames (RFC 9113, section 4.1).
 #pragma once
 
 #include <algorithm>
@@ -86,7 +86,7 @@ class FrameSplitter {
     return bytes_due_ == 0;
   }
 
-  // Of the last frame whose header was whole.
+  // The latest complete header.
   const FrameHeader& header() const { return header_; }
   size_t payload_bytes() const { return payload_bytes_; }
   size_t bytes_due() const { return bytes_due_; }

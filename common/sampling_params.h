@@ -7,7 +7,7 @@
 
 namespace cistern {
 
-// A worker's slot has fixed room for each of these.
+// A worker's slot has a fixed capacity for each of these.
 inline constexpr int kMaxTopLogprobs = 20;
 inline constexpr int kMaxLogitBiases = 512;
 inline constexpr int kMaxStopTokens = 128;

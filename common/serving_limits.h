@@ -8,11 +8,11 @@
 
 namespace cistern {
 
-// Bodies up to this size have a lane of their own.
+// Bodies up to this size are small: they have their own intake thread and reserved memory.
 inline constexpr int64_t kSmallBodyBytes = 64 * kKiB;
 
 // A body is charged only once it is whole or this much of it has come, so a sender that stalls
-// sooner holds no room.
+// sooner holds no body memory.
 inline constexpr int64_t kFirstBodyBytes = 2 * kKiB;
 
 // Bounds on what clients can make the scheduler hold. The memory plan counts each of them.
@@ -25,14 +25,14 @@ struct ServingLimits {
   int max_queued_requests = 4096;  // Accepted, and not yet given any blocks.
   bool tls = false;                // It makes every connection larger.
 
-  // So many connections on each port get wide socket buffers, and the rest narrow ones.
+  // This many connections on each port get large ("wide") socket buffers, and the rest small ones.
   int max_wide_connections = std::numeric_limits<int>::max();
 
   // How long a client may take to send its request, or leave a piece of its reply unread.
   std::chrono::milliseconds stall_timeout = std::chrono::seconds(30);
 
-  // Room for bodies that are being read or parsed. What is left over when it holds as many of the
-  // largest as it can is for small ones of known size.
+  // The memory for bodies that are being read or parsed: enough for three of the largest, and a
+  // remainder that is reserved for small bodies of known size.
   int64_t body_memory_bytes() const { return 3 * max_request_bytes + max_request_bytes / 2; }
 };
 

@@ -72,7 +72,7 @@ struct Release {
   std::vector<SequenceId> sequences;
 };
 
-// A worker's place among the ranks, for one epoch.
+// A worker's position among the ranks, for one epoch.
 struct Membership {
   int rank = 0;
   std::string host = "127.0.0.1";  // Its own address, where the other ranks can reach it.
@@ -81,7 +81,7 @@ struct Membership {
   std::chrono::milliseconds timeout = std::chrono::minutes(1);
 };
 
-// What a worker's own books say.
+// What a worker reports from its own accounting.
 struct WorkerState {
   int pid = 0;
   std::string device;

@@ -6,7 +6,7 @@
 
 namespace cistern {
 
-void TameAllocator() {
+void ConfigureAllocator() {
   mallopt(M_ARENA_MAX, 1);
   // Setting the threshold also stops glibc from raising it, up to 32 MiB, as buffers are freed.
   mallopt(M_MMAP_THRESHOLD, 128 * kKiB);

@@ -12,7 +12,7 @@
 namespace cistern {
 namespace {
 
-// Of "Bearer KEY", and otherwise empty.
+// The KEY of "Bearer KEY", or else an empty string.
 std::string_view KeyIn(std::string_view authorization) {
   constexpr absl::string_view kScheme = "Bearer ";
   const absl::string_view value(authorization.data(), authorization.size());

@@ -23,10 +23,12 @@ enum class Privilege : uint8_t {
 class AccessPolicy {
  public:
   struct Options {
-    std::vector<std::string> api_keys;    // With none, anyone may use the model.
-    std::vector<std::string> admin_keys;  // With none, whoever may use it may also inspect it...
-    std::string host = "127.0.0.1";       // ...and control it directly, if this is loopback.
-    bool needs_certificate = false;       // For all but probes.
+    std::vector<std::string> api_keys;  // If empty, anyone may use the model.
+    // If empty, whoever may use the model may also inspect the server, and may control it over a
+    // direct connection if `host` is loopback.
+    std::vector<std::string> admin_keys;
+    std::string host = "127.0.0.1";  // The address that the server listens on.
+    bool needs_certificate = false;  // Whether every caller but a probe needs a client certificate.
   };
 
   // Refuses a key that is in both lists.
@@ -53,7 +55,8 @@ class AccessPolicy {
   std::string host_;
   bool on_loopback_ = false;
   bool needs_certificate_ = false;
-  Digest secret_{};  // So that nobody can search for a certificate that has another's id.
+  // Salts the ids of certificates, so that nobody can search for one that has another's id.
+  Digest secret_{};
 };
 
 }  // namespace cistern

@@ -26,7 +26,7 @@ std::string Lowered(std::string_view text) {
   return absl::AsciiStrToLower({text.data(), text.size()});
 }
 
-// A name with no dot counts, as /etc/hosts gives loopback several.
+// A name with no dot may be this machine's, as /etc/hosts gives loopback several such names.
 bool MayNameThisMachine(const std::string& name) {
   if (IsIpAddress(name)) return IsLoopback(name) || name == "0.0.0.0" || name == "::";
   return name.find('.') == std::string::npos || name.ends_with(".localhost") ||

@@ -22,16 +22,18 @@ struct Caller {
   // server's certificate, wherever it is.
   std::string_view host;
 
-  bool relayed = false;    // It shows a sign of a proxy, such as a header that IsProxyHeader knows.
-  bool from_page = false;  // A browser sent it for a web page.
-  std::optional<Digest> certificate;  // Of one that the clients' authority signed.
+  // The request shows a sign of a proxy, such as a header that IsProxyHeader knows.
+  bool relayed = false;
+  bool from_page = false;             // A browser sent it for a web page.
+  std::optional<Digest> certificate;  // The digest of a client certificate that has been verified.
   const Descriptor* connection = nullptr;
 };
 
 // Whether proxies add a header of this name, and clients do not. `name` is in lower case.
 bool IsProxyHeader(std::string_view name);
 
-// Of "NAME:PORT" or "[ADDRESS]:PORT": the name or address alone, in lower case, with no final dot.
+// Takes "NAME:PORT" or "[ADDRESS]:PORT", and returns the name or address alone, in lower case and
+// with no final dot.
 std::string HostNameOf(std::string_view host);
 
 // These two take what HostNameOf gives. A private name is one that nobody can register in the

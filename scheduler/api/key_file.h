@@ -14,11 +14,11 @@ inline constexpr size_t kMaxKeysInFile = 10'000;
 
 // No error from either function quotes a key.
 
-// Whether a header can carry it.
+// Fails unless a header can carry the key.
 absl::Status CheckKey(std::string_view key);
 
-// A key a line, and at least one. Blank lines, lines that start with #, and the space around a key
-// are left out.
+// Reads one key from each line, and needs at least one. Blank lines, lines that start with #, and
+// the space around a key are ignored.
 absl::StatusOr<std::vector<std::string>> ReadKeyFile(const std::string& path);
 
 }  // namespace cistern

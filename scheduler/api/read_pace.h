@@ -54,7 +54,8 @@ class ReadPace {
   TimePoint::duration timeout_;
   int64_t taken_bytes_;
   TimePoint last_taken_;
-  TimePoint busy_until_;  // When a client at the slowest rate will have used all that it took.
+  // When a client reading at the slowest rate would have used all that it took.
+  TimePoint busy_until_;
 };
 
 }  // namespace cistern

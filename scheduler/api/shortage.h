@@ -4,8 +4,8 @@
 
 namespace cistern {
 
-// Whether what a slow reader's request holds is needed: request memory is nearly full, or a sleep
-// is waiting for every request to end.
+// Whether others need the memory that a slow reader's request holds: either request memory is
+// nearly full, or a sleep is waiting for every request to end.
 inline bool OthersNeedMemory(const Services& services, bool shutting_down) {
   const ByteBudget& results = services.memory.results();
   const bool sleep_waits = !shutting_down && services.engine.state() == ServerState::kDraining;

@@ -17,7 +17,7 @@
 namespace cistern {
 namespace {
 
-// More would hide a reader that has stopped.
+// If the kernel held more unsent bytes than this, a reader that has stopped would go unnoticed.
 constexpr int kKernelUnsentBytes = 16 * kKiB;
 
 constexpr size_t kSkipBytes = 64 * kKiB;
@@ -32,7 +32,8 @@ std::optional<size_t> BytesMoved(ssize_t result) {
   return std::nullopt;
 }
 
-// Of the call that has just failed. What it leaves in the thread's queue would mislead the next.
+// Returns the error of the call that has just failed, and clears the thread's queue of errors,
+// which would otherwise mislead the next call.
 int TakeError(const SSL* tls, int result) {
   const int error = SSL_get_error(tls, result);
   ERR_clear_error();
@@ -46,7 +47,7 @@ void ConfigureTls(const Security& security) {
   SSL_CTX* const context = security.tls.context.get();
   SSL_CTX_set_min_proto_version(context, TLS1_2_VERSION);
   SSL_CTX_set_cipher_list(context, "ECDHE+AESGCM:ECDHE+CHACHA20");  // For TLS 1.2.
-  // A connection keeps its buffers, so that it needs no more room once it is established.
+  // A connection keeps its buffers, so that it allocates nothing once it is established.
   SSL_CTX_set_mode(context, SSL_MODE_ENABLE_PARTIAL_WRITE | SSL_MODE_ACCEPT_MOVING_WRITE_BUFFER |
                                 SSL_MODE_NO_AUTO_CHAIN);
   SSL_CTX_set_max_send_fragment(context, kMaxSentRecordBytes);
@@ -57,7 +58,7 @@ void ConfigureTls(const Security& security) {
   SSL_CTX_set_num_tickets(context, 0);
   SSL_CTX_set_options(context, SSL_OP_NO_TICKET | SSL_OP_NO_RENEGOTIATION);
 
-  // Probes have no certificate, so it is each route that insists on one.
+  // Probes have no certificate, so the handshake allows that and each route checks for one.
   if (security.wants_client_certificates()) SSL_CTX_set_verify(context, SSL_VERIFY_PEER, nullptr);
 }
 

@@ -1,4 +1,4 @@
-// The few system calls that the HTTP server makes, with or without TLS. Nothing here blocks.
+// The few system calls that both servers make on a connection, with or without TLS. None blocks.
 #pragma once
 
 #include <cstddef>
@@ -30,11 +30,12 @@ class Socket {
   // To be repeated until it is done, before anything else. Without TLS it is done at once.
   Handshake ShakeHands();
 
-  // Its digest. One that the clients' authority did not sign fails the handshake.
+  // The digest of the client's certificate. One that the clients' authority did not sign fails the
+  // handshake.
   std::optional<Digest> client_certificate() const;
 
-  // The bytes moved, which is 0 if none can be now. Unset if the client has gone. After a write of
-  // none, the next must start with the same bytes.
+  // These return the bytes moved, which is 0 if none can be now, or nothing if the client has gone.
+  // After a write of 0 bytes, the next write must start with the same bytes.
   std::optional<size_t> Read(std::span<char> buffer);
   std::optional<size_t> Write(std::string_view bytes);
 
@@ -50,11 +51,11 @@ class Socket {
   // False if it must be repeated once the socket is writable.
   bool FinishWriting();
 
-  // Whether the client's system has all that was written.
+  // Whether the client has acknowledged all that was written.
   bool delivered() const { return IsDelivered(descriptor_); }
 
-  // Both count the bytes of TLS too. Taken ones have reached the client's system or, if that is
-  // this machine and it can be seen, its program.
+  // Both counts include TLS's own bytes. Bytes are taken once they have reached the client's kernel
+  // or, for a client on this machine whose socket can be seen, the client's program.
   int64_t written_bytes() const;
   int64_t TakenBytes() const;
 

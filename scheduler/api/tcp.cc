@@ -29,7 +29,7 @@ absl::StatusOr<Descriptor> Listen(std::string_view protocol, const std::string& 
   return OpenListener(protocol, host, port, kNarrowBufferBytes);
 }
 
-// Whenever one is widened, all the wide ones are among the `num_open`, so they need no count.
+// Wide connections need no count of their own: there cannot be more of them than `num_open`.
 void SizeBuffers(const Descriptor& connection, const ServingLimits& limits, size_t num_open) {
   if (std::cmp_greater_equal(num_open, limits.max_wide_connections)) return;
   SetBuffers(connection, kWideBufferBytes);

@@ -22,8 +22,8 @@ inline constexpr int64_t kWideSocketBytes = 400 * kKiB;
 // OpenListener, with narrow kernel buffers.
 absl::StatusOr<Descriptor> Listen(std::string_view protocol, const std::string& host, int port);
 
-// Widens a new connection's buffers, unless `num_open` others on its port may have all the wide
-// ones.
+// Widens a new connection's buffers, unless the `num_open` other connections on its port may
+// already have all the wide buffers that the plan allows.
 void SizeBuffers(const Descriptor& connection, const ServingLimits& limits, size_t num_open);
 
 // Holds one connection's writes to its send buffer. The kernel checks that buffer only when it

@@ -14,7 +14,7 @@ namespace cistern {
 struct TlsFiles {
   std::string certificate;  // With any intermediates after it.
   std::string key;
-  std::string peer_ca;  // Which must have signed the other end's certificate.
+  std::string peer_ca;  // The authority that must have signed the other end's certificate.
 };
 
 // Files that are known to parse, and to belong together.

@@ -17,11 +17,11 @@ struct BenchTarget {
   int timeout_seconds = 600;  // For one request.
 };
 
-// The first that /v1/models lists.
+// The first model that /v1/models lists.
 absl::StatusOr<std::string> AskForModelName(const BenchTarget& target);
 
 // Sends the next `num_requests`, each when it is due and fewer than `max_concurrency` are open. One
-// that is due at a set time is timed from then, even if it has to wait for room.
+// that is due at a set time is timed from then, even if it has to wait for another to end.
 std::vector<ReplyTrace> RunLoad(const BenchTarget& target, Workload& workload, int num_requests,
                                 int max_concurrency);
 

@@ -36,7 +36,7 @@ class TraceRecorder {
 
   ReplyTrace trace_;
   std::string line_;
-  std::string start_;  // Of the body, for an error's message.
+  std::string start_;  // The start of the body, for an error's message.
   bool finished_ = false;
 };
 

@@ -19,7 +19,7 @@ struct WorkloadOptions {
   LengthRange input_tokens{256, 256};
   LengthRange output_tokens{64, 64};
   bool ignore_eos = true;
-  std::optional<double> requests_per_second;  // Unset: each is due as soon as there is room.
+  std::optional<double> requests_per_second;  // If unset, each is due as soon as another ends.
   uint64_t seed = 0;
 };
 
@@ -42,7 +42,7 @@ class Workload {
 
   WorkloadOptions options_;
   std::mt19937_64 random_;
-  std::mt19937_64 arrivals_;  // Apart, so that the rate does not change the prompts.
+  std::mt19937_64 arrivals_;  // A separate generator, so that the rate does not change the prompts.
   double due_seconds_ = 0;
 };
 

@@ -93,8 +93,8 @@ void OpenStandardStreams() {
 
 int Main(int argc, char** argv) {
   OpenStandardStreams();
-  TameAllocator();
-  TameGrpc();
+  ConfigureAllocator();
+  LimitGrpcReads();
   CommandLine line;
   line.Add("serve", "Serve a model over gRPC and HTTP", AddServeFlags, RunServe);
   line.Add("batch", "Run a file of requests, or resume one", AddBatchFlags, RunBatch);

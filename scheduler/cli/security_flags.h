@@ -18,7 +18,7 @@ struct SecurityFlags {
 
 struct LoadedSecurity {
   Security security;
-  std::vector<std::string> warnings;  // Of what it leaves open to the network.
+  std::vector<std::string> warnings;  // About what the settings leave open to the network.
 };
 
 // Reads the files, for a server that will listen on `host`.

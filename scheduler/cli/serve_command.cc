@@ -37,7 +37,7 @@ absl::Status CheckPortsAreFree(const ServeFlags& flags) {
   return Listen("HTTP", flags.host, flags.http_port).status();
 }
 
-// What the two clients in the announcement need, to be let in.
+// The arguments that the two example clients in the announcement need for TLS and keys.
 struct ClientWords {
   std::string generate;
   std::string curl;

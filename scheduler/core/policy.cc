@@ -9,7 +9,7 @@
 namespace cistern {
 namespace {
 
-// The room that a sequence's start takes in a step's message, counted in token ids.
+// The size of a sequence's start in a step's message, counted in token ids.
 int StartSize(const Sequence& sequence) {
   const SamplingParams& sampling = *sequence.task().sampling;
   return sequence.num_tokens() +
@@ -19,7 +19,8 @@ int StartSize(const Sequence& sequence) {
 }  // namespace
 
 const StepPlan* Scheduler::Plan() {
-  // Nothing goes behind a step while there is a suspect, or a crash could be either step's.
+  // While any sequence is suspected of a crash, steps go one at a time. Otherwise the next crash
+  // could have been caused by either step.
   const bool is_ahead = !under_way_.empty();
   if (!epoch_is_live_ || std::cmp_equal(under_way_.size(), kMaxStepsUnderWay) ||
       (is_ahead && !suspects_.empty())) {
@@ -41,7 +42,7 @@ const StepPlan* Scheduler::Plan() {
   return &plan_;
 }
 
-// Suspects go first and one at a time, so that the next crash can be laid on one sequence.
+// Suspects run first and one at a time, so that the next crash can be blamed on one sequence.
 Scheduler::Entry* Scheduler::ChooseTrial() const {
   for (const auto& [choice, entry] : suspects_) {
     if (!entry->paused) return entry;
@@ -59,9 +60,10 @@ Scheduler::Entry* Scheduler::NextToAdmit() const {
 }
 
 // Gives a block to each sequence that has filled its last one. Preempted blocks cannot be used
-// until the workers acknowledge, so a sequence that finds none sits this step out, with a claim on
-// one that is releasing. Returns false if any did. Behind another step it preempts nothing: that
-// step may end some sequences, and its results are for their present admissions.
+// until the workers acknowledge, so a sequence that finds none skips this step, and claims a block
+// that is being released. Returns false if any sequence had to skip. While another step is under
+// way, this preempts nothing: that step may end some sequences, and its results belong to the
+// sequences as they are admitted now.
 bool Scheduler::GrowRunning() {
   int num_claims = 0;
   // Preempting erases other sequences from the queue, which leaves this iterator valid.
@@ -113,7 +115,7 @@ void Scheduler::PlanWaiting(int token_budget) {
     const auto hits = has_slot ? entry.sequence.FindHits(pool_) : std::vector<CachedBlock>();
     if (has_slot && IsBeingFilledFor(entry.sequence, static_cast<int>(hits.size()))) return;
     if (!has_slot || !TryAdmit(entry, hits)) {
-      // What is being released may be room enough. If not, a later plan comes back here.
+      // The blocks that are being released may be enough. If not, a later plan comes back here.
       Entry* paused = releasing_.empty() ? YoungestPaused() : nullptr;
       if (paused != nullptr && !paused->sequence.is_under_way()) Preempt(*paused);
       return;

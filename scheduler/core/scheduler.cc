@@ -1,4 +1,5 @@
-// The scheduler's books: how sequences come, go and move between queues. policy.cc has the choices.
+// The scheduler's accounting: how sequences come, go and move between queues. The choices of what
+// to run are in policy.cc.
 #include "scheduler/core/scheduler.h"
 
 #include <algorithm>
@@ -141,7 +142,7 @@ void Scheduler::Acknowledge(const Release& release) {
 }
 
 std::vector<ChoiceId> Scheduler::EndEpoch() {
-  // The result of the first step can be lost with a rank that died in the second.
+  // Both steps are suspect: a rank that died in the second may have lost the first one's result.
   std::set<ChoiceId> present;
   for (const SentStep& step : std::exchange(under_way_, {})) {
     for (const Planned& planned : step.chunks) present.insert(planned.choice);

@@ -32,7 +32,7 @@ struct StepProgress {
   std::optional<Ending> ending;           // If set, the sequence has been finished.
 };
 
-// Decides what each step computes, and keeps the books on sequences and blocks. It has no I/O,
+// Decides what each step computes, and keeps account of sequences and blocks. It has no I/O,
 // threads or clock: its owner carries the messages, in this loop:
 //
 //   Plan, send the step, and Apply its result; up to kMaxStepsUnderWay at a time, in order
@@ -57,18 +57,19 @@ class Scheduler {
   // A paused sequence is not computed, and is the first to be preempted.
   void SetPaused(ChoiceId choice, bool paused);
 
-  // Makes room for exactly this many generated tokens, so that the caller knows what they take.
+  // Reserves exactly this many generated tokens, so that the caller knows their size in memory.
   // Does nothing if the sequence is gone.
   void ReserveTokens(ChoiceId choice, int num_tokens);
 
-  // The next step, valid until the next call, or null if none can be sent yet. One that is planned
-  // behind another goes on with sequences that the other may end; that work is then thrown away.
+  // The next step, valid until the next call, or null if none can be sent yet. If another step is
+  // under way, this one continues sequences which that step may end. Such work is then thrown away.
   const StepPlan* Plan();
 
   // The sequences that the last Plan started.
   const std::vector<Started>& started() const { return started_; }
 
-  // Takes in the result of the oldest step under way. Changes nothing if it does not answer that.
+  // Applies the result of the oldest step under way. If the result does not match that step, this
+  // fails and changes nothing.
   absl::StatusOr<std::vector<StepProgress>> Apply(const StepResult& result);
 
   // The sequences that were finished or preempted since the last call.
@@ -106,7 +107,7 @@ class Scheduler {
     bool holds_others = false;
     Suspicion suspicion;
   };
-  using Queue = std::map<ChoiceId, Entry*>;  // From the oldest.
+  using Queue = std::map<ChoiceId, Entry*>;  // Oldest first.
 
   // Where a chunk came from, and the shape of its result.
   struct Planned {
@@ -153,7 +154,7 @@ class Scheduler {
   bool epoch_is_live_ = true;
   StepPlan plan_;
   std::vector<Planned> planned_;    // While planning: parallel to the plan's chunks.
-  std::deque<SentStep> under_way_;  // From the oldest.
+  std::deque<SentStep> under_way_;  // Oldest first.
   std::vector<Started> started_;
   SequenceId last_sequence_id_;
   uint64_t num_steps_ = 0;

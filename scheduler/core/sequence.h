@@ -31,20 +31,22 @@ struct Admission {
   int num_blocks_sent = 0;
   int num_computed_tokens = 0;
   int num_planned_tokens = 0;  // Computed, or in a step that is under way.
-  int num_awaited_tokens = 0;  // Those steps will sample them, and the workers will know them.
-  PrefixId published_prefix;   // Of its last full block.
-  StepId last_step;            // The last one sent that names it.
+  // Tokens that those steps will sample. The workers will know them before the scheduler does.
+  int num_awaited_tokens = 0;
+  PrefixId published_prefix;  // The prefix that ends with its last full block.
+  StepId last_step;           // The last step that was sent with this sequence.
 };
 
-// What the books need of a chunk once its result has come.
+// What the scheduler must remember of a chunk until its result has come.
 struct ChunkSpan {
   int position = 0;
   int num_tokens = 0;
   int num_scored = 0;
 };
 
-// One choice being computed. It has tokens known and tokens computed, and a step closes the gap:
-// prefill, decode and recomputation differ only in how wide that is.
+// One choice being computed. It has a number of tokens known and a number computed, and a step
+// closes the gap between them. Prefill, decode and recomputation differ only in the size of that
+// gap.
 class Sequence {
  public:
   // `task` must outlive the sequence. `choice` counts within the task.
@@ -63,7 +65,7 @@ class Sequence {
   // Whether its block of this index could be a hit, and has the tokens of `other`'s.
   bool WouldHit(const Sequence& other, int block_index) const;
 
-  // Takes the hits, and new blocks for the rest of its tokens. The pool must have room.
+  // Takes the hits, and new blocks for the rest of its tokens. The pool must have enough available.
   void Admit(SequenceId id, const std::vector<CachedBlock>& hits, BlockPool& pool);
   bool admitted() const { return admission_.has_value(); }
   Admission TakeAdmission();
@@ -73,7 +75,7 @@ class Sequence {
   int num_computed_tokens() const { return admission_->num_computed_tokens; }
   bool is_under_way() const { return admission_->num_planned_tokens > num_computed_tokens(); }
 
-  // These two take it that no step under way will end the sequence with a stop token.
+  // These two assume that no step under way will end the sequence with a stop token.
   int NumTokensToPlan() const;
   bool NeedsBlock() const;
 

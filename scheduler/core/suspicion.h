@@ -2,9 +2,10 @@
 
 namespace cistern {
 
-// What the workers' crashes say about one sequence. One that was in the step at two crashes is
-// tried alone, and is guilty if three more find it so. A few steps that take it further than it has
-// ever been clear it, so crashes with another cause do not add up against a long answer.
+// Tracks whether one sequence is what crashes the workers. A sequence that was in the step at two
+// crashes becomes a suspect, and runs alone. After three more crashes it is guilty. It is cleared
+// by a few steps that take it further than it has ever been, so crashes with another cause do not
+// add up against a long answer.
 class Suspicion {
  public:
   static constexpr int kCrashesToSuspect = 2;
@@ -14,7 +15,7 @@ class Suspicion {
   bool suspect() const { return num_crashes_ >= kCrashesToSuspect; }
   bool guilty() const { return num_crashes_ >= kCrashesToSuspect + kCrashesAloneToConvict; }
 
-  // Of a step that the sequence was in.
+  // Call this when the workers crash in a step that the sequence was in.
   void CountCrash() {
     ++num_crashes_;
     num_new_steps_ = 0;

@@ -14,21 +14,21 @@ class AdmissionGate {
  public:
   explicit AdmissionGate(int max_queued_requests) : max_queued_requests_(max_queued_requests) {}
 
-  // What the server is meant to be doing, which is never kRecovering. Once the mode has changed,
-  // every request that got in before is counted, so none slips in behind a Sleep.
+  // The state that the server has been asked to be in, which is never kRecovering. When SetMode
+  // returns, every request that was admitted earlier has been counted, so none can follow a Sleep.
   ServerState mode() const { return mode_; }
   void SetMode(ServerState mode) {
     const std::scoped_lock lock(mutex_);
     mode_ = mode;
   }
 
-  // For good, whatever the mode is or becomes.
+  // Refuses requests from now on, whatever the mode is or becomes.
   void Close() { closed_ = true; }
   bool closed() const { return closed_; }
 
   bool lets_in() const { return mode_ == ServerState::kServing && !closed_; }
 
-  // Requests still get in meanwhile.
+  // Requests are still admitted during a recovery.
   void SetRecovering(bool recovering) { recovering_ = recovering; }
 
   ServerState state() const {

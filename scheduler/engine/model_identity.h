@@ -10,8 +10,9 @@
 
 namespace cistern {
 
-// Names all that decides a model's answers, down to the last byte of its weights. The workers hash
-// those as they load, so it is unknown until they first have, and then never changes. Thread-safe.
+// A hash of everything that decides a model's answers, every byte of its weights included. The
+// workers hash the weights as they load them, so the identity is unknown until the first load has
+// finished. After that it never changes. Thread-safe.
 class ModelIdentity {
  public:
   void Set(std::string identity) {

@@ -18,7 +18,7 @@ struct ServerStatus {
   ServerState state = ServerState::kStarting;
   Epoch epoch;
   uint64_t num_steps = 0;
-  int num_requests_running = 0;  // With a sequence that holds blocks.
+  int num_requests_running = 0;  // Requests that have a sequence which holds blocks.
   int num_requests_waiting = 0;
   BlockCounts blocks;
   int64_t request_memory_total_bytes = 0;

@@ -6,7 +6,8 @@
 namespace cistern {
 namespace {
 
-// Of each kind, so that waiting Sleeps cannot keep out the Wake that would call them off.
+// Sleeps and Wakes each have this limit, so waiting Sleeps cannot keep out the Wake that would
+// cancel them.
 constexpr int kMaxQueuedCalls = 64;
 
 }  // namespace
@@ -60,7 +61,7 @@ void SleepControl::OnWorkersLost() { has_ordered_ = workers_asleep_ = false; }
 bool SleepControl::MayRestartWorkers() {
   AnswerThoseThatNeedNoWorker();
   if (gate_.mode() != ServerState::kAsleep || !calls_.empty()) return true;
-  return device_ == DeviceKind::kCpu && CheckRoomToWake().ok();
+  return device_ == DeviceKind::kCpu && CheckMemoryToWake().ok();
 }
 
 void SleepControl::FailAll(const absl::Status& reason) {
@@ -79,13 +80,14 @@ void SleepControl::DropAbandonedSleeps() {
   });
 }
 
-// Leaves at the front a Sleep, with the door shut for it, or a Wake that has room.
+// Afterwards the first call in the queue, if any, needs the workers. It is a Sleep, for which the
+// gate has been shut, or a Wake for which there is enough memory.
 void SleepControl::AnswerThoseThatNeedNoWorker() {
   DropAbandonedSleeps();
   while (true) {
     const bool sleep_is_next = !calls_.empty() && calls_.front().target == ServerState::kAsleep;
     if (!sleep_is_next && gate_.mode() == ServerState::kDraining) {
-      gate_.SetMode(ServerState::kServing);  // The Sleep that shut it has been called off.
+      gate_.SetMode(ServerState::kServing);  // The Sleep that shut the gate has been cancelled.
     }
     if (calls_.empty()) return;
 
@@ -96,7 +98,7 @@ void SleepControl::AnswerThoseThatNeedNoWorker() {
     } else if (sleep_is_next) {
       gate_.SetMode(ServerState::kDraining);
       return;
-    } else if (const absl::Status room = CheckRoomToWake(); !room.ok()) {
+    } else if (const absl::Status room = CheckMemoryToWake(); !room.ok()) {
       Answer(room);
     } else {
       return;
@@ -109,7 +111,7 @@ void SleepControl::Answer(const absl::StatusOr<int64_t>& bytes) {
   calls_.pop_front();
 }
 
-absl::Status SleepControl::CheckRoomToWake() const {
+absl::Status SleepControl::CheckMemoryToWake() const {
   if (device_ != DeviceKind::kCpu) return absl::OkStatus();
   const int64_t headroom_bytes = read_headroom_bytes_().value_or(slept_bytes_);
   if (headroom_bytes >= slept_bytes_) return absl::OkStatus();

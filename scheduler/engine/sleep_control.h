@@ -12,34 +12,35 @@
 
 namespace cistern {
 
-// Takes calls to Sleep and Wake one at a time, in order, and says what the workers must be told so
-// that they match the door's mode, after a restart too. Only the step loop may use it.
+// Takes calls to Sleep and Wake one at a time, in order. It says which order to send the workers so
+// that they match the gate's mode, after a restart too. Only the step loop may use it.
 class SleepControl {
  public:
   enum class Order : uint8_t { kSleep, kWake };
 
-  // The bytes that the workers' system has left, if it says. A kernel that is short of memory kills
-  // a process rather than refuse it a page, so this is asked first. A GPU just refuses.
+  // Returns the free bytes on the workers' host, if that is known. A kernel that is short of memory
+  // kills a process rather than refuse it a page, so this is checked before a wake. A GPU needs no
+  // such check, as its allocation simply fails.
   using ReadHeadroomBytes = std::function<std::optional<int64_t>()>;
 
   struct Call {
     ServerState target;  // kAsleep or kServing.
     Engine::Reply<int64_t> reply;
-    Engine::Hold::weak_type caller;  // Of a Sleep. It expires when the caller leaves.
+    Engine::Hold::weak_type caller;  // For a Sleep: expires when the caller disconnects.
   };
 
   SleepControl(AdmissionGate& gate, DeviceKind device, ReadHeadroomBytes read_headroom_bytes);
 
   void Queue(Call call);
 
-  // For workers that are up. `drained` is whether they hold nothing and no request waits. Each
-  // order is followed by OnOrderDone or OnWorkersLost.
+  // Call this while the workers are up. `drained` is whether they hold nothing and no request
+  // waits. Each order that it returns must be followed by OnOrderDone or OnWorkersLost.
   std::optional<Order> NextOrder(bool drained);
   void OnOrderDone(Order order, const absl::StatusOr<int64_t>& bytes);
   void OnWorkersLost();
 
-  // For workers that are down. New ones take all their memory before they can sleep, and a server
-  // that is asleep may have lent it to another program.
+  // Call this while the workers are down. New workers allocate all their memory before they can
+  // sleep, and another program may be using the memory that a sleeping server gave back.
   bool MayRestartWorkers();
 
   void FailAll(const absl::Status& reason);
@@ -49,7 +50,7 @@ class SleepControl {
   void DropAbandonedSleeps();
   void AnswerThoseThatNeedNoWorker();
   void Answer(const absl::StatusOr<int64_t>& bytes);
-  absl::Status CheckRoomToWake() const;
+  absl::Status CheckMemoryToWake() const;
 
   AdmissionGate& gate_;
   DeviceKind device_;
@@ -57,7 +58,7 @@ class SleepControl {
 
   std::deque<Call> calls_;
   bool has_ordered_ = false;
-  bool workers_asleep_ = false;  // All of them, for certain.
+  bool workers_asleep_ = false;  // Whether every worker is known to be asleep.
   int64_t slept_bytes_ = 0;
 };
 

@@ -22,10 +22,10 @@ StepLoop::StepLoop(Options options, WorkerGroup& workers, RequestMemory& memory,
       memory_(memory),
       metrics_(metrics),
       gate_(options_.max_queued_requests),
-      charger_(memory, [this] { Nudge(); }),
+      charger_(memory, [this] { RequestAdvance(); }),
       scheduler_(options_.capacity, Epoch(1), options_.cache),
       sleep_(gate_, options_.capacity.device, options_.read_headroom_bytes) {
-  metrics_.SetBooks(ReadBooks(), 0);
+  metrics_.SetStatus(SchedulerStatus(), 0);
 }
 
 void StepLoop::Start() {
@@ -34,7 +34,7 @@ void StepLoop::Start() {
 
 void StepLoop::RefuseRequests() {
   gate_.Close();
-  Nudge();  // To refresh the metrics.
+  RequestAdvance();  // To refresh the metrics.
 }
 
 void StepLoop::Stop(const absl::Status& reason) {
@@ -116,9 +116,9 @@ void StepLoop::Advance() {
   } else if (halted_.ok()) {
     const bool is_due = workers_are_ == Workers::kDown && num_epochs_ended_ > 0;
     if (sleep_.MayRestartWorkers() && is_due) BeginEpoch();
-    AnswerStatus(ReadBooks(), status_waiters_.size());
+    AnswerStatus(SchedulerStatus(), status_waiters_.size());
   }
-  metrics_.SetBooks(ReadBooks(), scheduler_.num_preemptions());
+  metrics_.SetStatus(SchedulerStatus(), scheduler_.num_preemptions());
 }
 
 // The oldest go first. A request that gets its memory at once misses no step.
@@ -153,10 +153,10 @@ void StepLoop::SendStep(const StepPlan& plan) {
 
 void StepLoop::SendOrder(SleepControl::Order order) {
   const auto on_done = InThisEpoch<absl::StatusOr<int64_t>>([=, this](const auto& bytes) {
-    // An order that a rank never answered is given again in the next epoch.
+    // If a rank never answered, the order is sent again in the next epoch.
     const bool lost = absl::IsUnavailable(bytes.status());
     if (!lost) sleep_.OnOrderDone(order, bytes);
-    // A worker that cannot wake stays asleep. Nothing is known of one that could not sleep.
+    // A worker that fails to wake stays asleep. One that fails to sleep is in an unknown state.
     if (lost || (!bytes.ok() && order == SleepControl::Order::kSleep)) EndEpoch(bytes.status());
   });
   if (order == SleepControl::Order::kSleep) {
@@ -264,7 +264,7 @@ void StepLoop::Halt(const absl::Status& reason) {
   AnswerStatus(reason, status_waiters_.size());
 }
 
-ServerStatus StepLoop::ReadBooks() const {
+ServerStatus StepLoop::SchedulerStatus() const {
   const int num_running = scheduler_.CountRunningRequests();
   return {.state = gate_.state(),
           .epoch = scheduler_.epoch(),
@@ -282,17 +282,17 @@ void StepLoop::GetStatus(Reply<ServerStatus> reply) {
   });
 }
 
-// One question at a time, for all who were waiting when it was asked, so no answer is older than
-// its call and no number of calls can load the workers.
+// Only one GetState is sent at a time, and it answers all the callers who were waiting when it was
+// sent. So no answer is older than its call, and many callers cannot overload the workers.
 void StepLoop::AskWorkersForState() {
   if (asking_workers_ || status_waiters_.empty()) return;
   asking_workers_ = true;
   workers_.GetState(InThisEpoch<absl::StatusOr<std::vector<WorkerState>>>(
-      [this, num_waiters = status_waiters_.size(), books = ReadBooks()](const auto& workers) {
+      [this, num_waiters = status_waiters_.size(), own = SchedulerStatus()](const auto& workers) {
         asking_workers_ = false;
         if (workers.ok()) {
           metrics_.SetWorkers(*workers);
-          ServerStatus status = books;
+          ServerStatus status = own;
           status.workers = *workers;
           AnswerStatus(status, num_waiters);
         } else if (absl::IsDeadlineExceeded(workers.status())) {
@@ -317,7 +317,7 @@ void StepLoop::FlushCache(Reply<Flushed> reply) {
 }
 
 Engine::Hold StepLoop::BeginSleep(Reply<int64_t> reply) {
-  Hold hold(nullptr, [this](void*) { Nudge(); });
+  Hold hold(nullptr, [this](void*) { RequestAdvance(); });
   Ask<int64_t>(std::move(reply),
                [this, caller = std::weak_ptr(hold)](const Reply<int64_t>& answer) {
                  sleep_.Queue({ServerState::kAsleep, answer, caller});

@@ -22,10 +22,10 @@
 
 namespace cistern {
 
-// The engine. One thread owns the scheduler and the live requests. Everything else reaches it as an
-// event, and after every event it sends whatever release and step are due. So a release depends on
-// no step, and no ending can forget it. Any trouble with the workers ends their epoch, and the next
-// computes the live sequences again.
+// The engine. One thread owns the scheduler and the live requests. Everything else reaches that
+// thread as an event, and after every event it sends whatever release and step are due. So a
+// release does not wait for a step, and no way of ending a request can forget it. Any trouble with
+// the workers ends their epoch, and the next epoch computes the live sequences again.
 class StepLoop final : public Engine {
  public:
   struct Options {
@@ -38,7 +38,7 @@ class StepLoop final : public Engine {
     std::function<void(absl::Status)> on_failure;
   };
 
-  // The references must outlive the loop, and the loop the workers' last callback.
+  // The references must outlive the loop, and the loop must outlive the workers' last callback.
   StepLoop(Options options, WorkerGroup& workers, RequestMemory& memory, Metrics& metrics);
   ~StepLoop() override { Stop(); }
 
@@ -63,9 +63,9 @@ class StepLoop final : public Engine {
  private:
   enum class Workers : uint8_t { kDown, kStarting, kUp };
 
-  // From any thread.
+  // Any thread may call these.
   bool Post(std::function<void()> event);
-  void Nudge() {
+  void RequestAdvance() {
     Post([] {});
   }  // Has the loop look again at all that it waits for.
   template <typename T>
@@ -88,7 +88,7 @@ class StepLoop final : public Engine {
   void EndEpoch(const absl::Status& cause);
   void Halt(const absl::Status& reason);
 
-  ServerStatus ReadBooks() const;
+  ServerStatus SchedulerStatus() const;
   void AskWorkersForState();
   void AnswerStatus(const absl::StatusOr<ServerStatus>& status, size_t num_waiters);
 
@@ -99,7 +99,8 @@ class StepLoop final : public Engine {
 
   AdmissionGate gate_;
   RequestCharger charger_;
-  std::atomic<int> num_unanswered_ = 0;  // Calls with a reply, which may outlive their clients.
+  // Calls that are still owed a reply. They may outlive their clients.
+  std::atomic<int> num_unanswered_ = 0;
 
   Scheduler scheduler_;
   std::map<RequestId, LiveRequest> requests_;

@@ -40,11 +40,11 @@ class HostedModel {
 
   const Services& services() const { return services_; }
 
-  // Starts the workers and waits until they are ready. Returns the reason, if there is one to shut
-  // down first.
+  // Starts the workers and waits until they are ready. If a signal or a failure comes first,
+  // returns that reason to shut down.
   std::optional<absl::Status> Start();
 
-  // For good. The accepted ones run on.
+  // Refuses new requests from now on. The accepted ones run on.
   void RefuseRequests() { engine_.RefuseRequests(); }
 
   // Ends every request with `reason`, and stops the workers. Idempotent.

@@ -28,7 +28,8 @@ absl::Status AddFile(const fs::path& path, absl::FunctionRef<void(std::string_vi
   return file.bad() ? SystemError(errno, path.string()) : absl::OkStatus();
 }
 
-// Without its layout, and without the notes on where and by what it was saved.
+// Returns a JSON file's settings, without its formatting or the fields that only record where and
+// by what it was saved.
 absl::StatusOr<std::string> ReadPlainSettings(const fs::path& path) {
   absl::StatusOr<nlohmann::json> settings = ReadJsonObject(path);
   if (absl::IsNotFound(settings.status())) return "{}";
@@ -39,7 +40,7 @@ absl::StatusOr<std::string> ReadPlainSettings(const fs::path& path) {
   return settings->dump();
 }
 
-// Those that the tokenizer is read from.
+// The files that the tokenizer is read from.
 std::vector<const char*> VocabularyFilesIn(const fs::path& dir) {
   std::error_code error;
   for (const char* name : {"tokenizer.json", "tokenizer.model"}) {

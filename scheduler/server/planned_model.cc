@@ -19,7 +19,7 @@ namespace fs = std::filesystem;
 // A driver that has to load itself first takes seconds for each GPU in the machine.
 constexpr std::chrono::seconds kProbeTimeout(60);
 
-// A generous size for a tokenizer that is not at hand.
+// A generous size to assume for a tokenizer whose files are missing.
 constexpr int64_t kAssumedTokenizerBaseBytes = kMiB;
 constexpr int64_t kAssumedBytesPerToken = 128;
 
@@ -31,8 +31,8 @@ absl::StatusOr<ServedModel> LoadText(const fs::path& dir, const ModelFlags& flag
   return served;
 }
 
-// Many a config.json says float32, or nothing, over weights of 16 bits. To take its word then would
-// refuse a model that fits.
+// Many a config.json says float32, or nothing, although the weights have 16 bits. Believing it
+// would refuse a model that fits, so the checkpoint's size overrules it.
 void NarrowToFit(int64_t checkpoint_bytes, ModelLayout& layout) {
   int64_t declared_bytes = 0;
   for (const Weight& weight : layout.weights) {
@@ -47,7 +47,7 @@ void NarrowToFit(int64_t checkpoint_bytes, ModelLayout& layout) {
   }
 }
 
-// Fails only if PlanToRun would, once the weights were there.
+// Checks a model before its weights are downloaded. Fails only if PlanToRun would fail afterwards.
 absl::Status CheckWithoutWeights(const fs::path& dir, int64_t checkpoint_bytes,
                                  const ModelFlags& flags, const Machine& host,
                                  DeviceChoice device) {

@@ -36,12 +36,12 @@ struct PlannedModel {
   uint64_t fingerprint = 0;  // Only for a model that is to run.
   ModelLayout layout;
 
-  // What a plan that is only shown had to assume. Without a tokenizer, `served` is empty.
+  // What `cistern plan` had to assume for lack of files. Without a tokenizer, `served` is empty.
   std::vector<std::string> assumptions;
 };
 
 // Chooses the device and downloads what is missing. Weights are downloaded only to run them, and
-// only once the other files have shown that the model is supported and fits. Reads none.
+// only once the other files have shown that the model is supported and fits. This reads no weights.
 // `check_before_download` lets the command refuse first for a reason of its own.
 absl::StatusOr<PlannedModel> PlanModel(
     const ModelFlags& flags, Purpose purpose,

@@ -11,8 +11,8 @@
 
 namespace cistern {
 
-// The reason for a server or a job to stop: a signal, which is OK, or a failure. The first one
-// counts. The signals are SIGINT, SIGTERM and, unless the process ignores it, SIGHUP.
+// Holds the reason for a server or a job to stop: OK for a signal, or else a failure. Only the
+// first reason is kept. The signals are SIGINT, SIGTERM and, unless the process ignores it, SIGHUP.
 // Thread-safe. Construct it before any other thread, since threads inherit a signal mask.
 class Shutdown {
  public:

@@ -5,7 +5,7 @@
 
 namespace cistern {
 
-// The usual soft limit of 1,024 files is under the plan's connections.
+// Raises the soft limit on open files. The usual 1,024 is fewer than the plan's connections.
 void AllowAllOpenFiles();
 
 // Makes SIGINT and SIGTERM exit with 0, until a Shutdown takes them over. Left to their default,

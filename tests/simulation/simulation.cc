@@ -192,7 +192,7 @@ class World {
     for (; const StepPlan* plan = scheduler_.Plan(); has_sent = true) SendStep(*plan);
     if (bug_ == PlantedBug::kReleaseWithNextStep && !has_sent) return;
     if (std::optional<Release> release = scheduler_.TakeRelease()) SendRelease(*release);
-    CheckBooks();
+    CheckAccounting();
     Require(down_ || !steps_.empty() || !releases_.empty() || !clients_.AnyCanRun(),
             "nothing runs, though it could");
   }
@@ -221,7 +221,7 @@ class World {
     releases_.push_back({std::move(release)});
   }
 
-  void CheckBooks() const {
+  void CheckAccounting() const {
     uint32_t in_use = 0;  // A bit for each block.
     uint32_t held = 0;
     for (const auto& [sequence, holding] : holdings_) {

@@ -148,13 +148,13 @@ TEST(ArenaTest, WorkerTakesWhatThePlanCountsAndAllOfItIsResident) {
   const TempDir dir;
   MakeCheckpoint().Write(dir.path());
   const auto model = LoadModel(dir.path(), kLargePool, 0, CpuDevice()).value();
-  const StepResult& result = *model->runner.Run({}, {}, model->books.blocks()).value();
+  const StepResult& result = *model->runner.Run({}, {}, model->accounting.blocks()).value();
   const int64_t result_bytes =
       static_cast<int64_t>((result.chunks.capacity() * sizeof(ChunkResult)) +
                            (result.logprobs.capacity() * sizeof(TokenLogprob)));
 
-  EXPECT_EQ(ResidentBytes(model->arena->bytes()) + ResidentBytes(model->books_memory->bytes()) +
-                result_bytes,
+  EXPECT_EQ(ResidentBytes(model->arena->bytes()) +
+                ResidentBytes(model->accounting_memory->bytes()) + result_bytes,
             WorkerMemoryFor(InspectModel(dir.path()).value(), kLargePool).total());
   EXPECT_EQ(reinterpret_cast<uintptr_t>(model->arena->bytes().data()) % (2 * kMiB), 0U);
 }

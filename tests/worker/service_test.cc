@@ -186,7 +186,7 @@ TEST_F(ServiceTest, AnotherSchedulerWaitsItsTurnAndCountsItsOwnEpochs) {
   EXPECT_THAT(StartRelease(0).get(), FailsWith("serves another scheduler"));
 }
 
-TEST_F(ServiceTest, StepOverGrpcsDefaultLimitIsJudgedByTheBooks) {
+TEST_F(ServiceTest, StepOverGrpcsDefaultLimitReachesTheWorkersOwnChecks) {
   ASSERT_THAT(Initialize(1), IsOk());
   Chunk chunk = FirstChunk(1, Prompt(5), {0});
   chunk.start->tokens.assign(500'000, -1);  // Ten bytes each.

@@ -11,8 +11,8 @@
 namespace cistern {
 
 // The worker's own record of each KV block: how many sequences hold it, and which tokens it is for.
-// It takes nothing on the scheduler's word, so a scheduling bug is a refused step and never one
-// request reading another's keys. Not thread-safe.
+// It checks all that the scheduler claims, so a scheduling bug causes a refused step and never lets
+// one request read another's keys. Not thread-safe.
 class BlockAccounting {
  public:
   BlockAccounting(std::span<std::byte> memory, const AccountingLayout& layout);

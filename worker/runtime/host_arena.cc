@@ -42,7 +42,8 @@ absl::Status Commit(std::span<std::byte> pages, int num_threads) {
   if (mprotect(pages.data(), pages.size(), PROT_READ | PROT_WRITE) != 0) {
     return OutOfMemory(errno, std::ssize(pages));
   }
-  // Pieces are small because no thread can get a stack while another is touching one.
+  // The pieces are small because a new thread cannot map its stack while another thread is faulting
+  // a piece in.
   constexpr size_t kPieceBytes = 4 * kHugePageBytes;
   std::atomic<size_t> next = 0;
   std::atomic<int> failure = 0;
@@ -97,7 +98,7 @@ class HostArena final : public Arena {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Arena>> MakeHostArena(Region releasable) {
-  // Only addresses so far. Those that alignment leaves over are never made writable.
+  // This only reserves addresses. Those that alignment leaves over are never made writable.
   const size_t size = releasable.end() + kHugePageBytes;
   void* start = mmap(nullptr, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (start == MAP_FAILED) return OutOfMemory(errno, releasable.end());

@@ -53,10 +53,10 @@ absl::StatusOr<std::unique_ptr<LoadedModel>> LoadModel(const std::filesystem::pa
   }
 
   const ArenaLayout layout = LayOutArena(model, capacity);
-  const AccountingLayout books_layout = LayOutAccounting(capacity);
+  const AccountingLayout accounting_layout = LayOutAccounting(capacity);
   ASSIGN_OR_RETURN(std::unique_ptr<Arena> arena, device.make_arena(layout.releasable));
-  ASSIGN_OR_RETURN(std::unique_ptr<Arena> books_memory,
-                   MakeHostArena({.offset = books_layout.size_bytes}));
+  ASSIGN_OR_RETURN(std::unique_ptr<Arena> accounting_memory,
+                   MakeHostArena({.offset = accounting_layout.size_bytes}));
   ASSIGN_OR_RETURN(
       std::unique_ptr<Backend> backend,
       device.make_backend(model.spec, capacity, layout.backend_scratch.In(arena->bytes()),
@@ -67,12 +67,12 @@ absl::StatusOr<std::unique_ptr<LoadedModel>> LoadModel(const std::filesystem::pa
   Decoder decoder(model.spec, std::move(weights), BuffersIn(arena->bytes(), layout, capacity),
                   *backend);
   RETURN_IF_ERROR(decoder.Prepare());
-  const SequenceAccounting books(books_memory->bytes(), books_layout, capacity,
-                                 model.spec.vocab_size);
-  StepRunner runner(books_memory->bytes(), books_layout, capacity, std::move(decoder));
+  const SequenceAccounting accounting(accounting_memory->bytes(), accounting_layout, capacity,
+                                      model.spec.vocab_size);
+  StepRunner runner(accounting_memory->bytes(), accounting_layout, capacity, std::move(decoder));
   return std::make_unique<LoadedModel>(dir, capacity, rank, layout.releasable.bytes, digest,
-                                       std::move(arena), std::move(books_memory),
-                                       std::move(backend), books, std::move(runner));
+                                       std::move(arena), std::move(accounting_memory),
+                                       std::move(backend), accounting, std::move(runner));
 }
 
 }  // namespace cistern

@@ -23,10 +23,10 @@ struct LoadedModel {
 
   // These two outlive the members below, which point into them.
   std::unique_ptr<Arena> arena;
-  std::unique_ptr<Arena> books_memory;
+  std::unique_ptr<Arena> accounting_memory;
 
   std::unique_ptr<Backend> backend;
-  SequenceAccounting books;
+  SequenceAccounting accounting;
   StepRunner runner;
 };
 

@@ -12,7 +12,7 @@ namespace {
 constexpr int kMaxInt = std::numeric_limits<int>::max();
 constexpr float kMaxFloat = std::numeric_limits<float>::max();
 
-// Keeps the first value that is out of its range. NaN always is.
+// Remembers the first value that is out of its range. NaN is always out of range.
 class Ranges {
  public:
   template <typename T>

@@ -1,4 +1,5 @@
-// The checks on what a scheduler sends that need no books. An error names the field.
+// The checks on a scheduler's messages that need none of the worker's accounting. An error names
+// the field.
 #pragma once
 
 #include "common/capacity.h"
@@ -14,7 +15,7 @@ absl::Status CheckStepSize(const StepPlan& plan, const Capacity& capacity);
 
 absl::Status CheckStart(const SequenceStart& start, int vocab_size, int max_model_len);
 
-// That the chunk takes up where the slot left off, and stays within its tokens and its blocks.
+// Checks that the chunk starts where the slot left off, and stays within its tokens and its blocks.
 absl::Status CheckChunk(const Chunk& chunk, const Slot& slot, int max_model_len);
 
 }  // namespace cistern

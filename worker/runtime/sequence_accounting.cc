@@ -92,8 +92,8 @@ std::span<SlotIndexEntry>::iterator SequenceAccounting::LowerBound(SequenceId se
                                   &SlotIndexEntry::sequence);
 }
 
-// The device waits for this, and the last step has left the caches cold. So what each chunk will
-// touch is fetched for all of them at once.
+// The device is idle until this returns, and the last step has left the CPU's caches cold. So the
+// memory that the chunks will touch is prefetched for all of them at once.
 void SequenceAccounting::FindSlots(const StepPlan& plan) {
   const auto end = index_.begin() + num_sequences_;
   auto entry = index_.begin();

@@ -12,15 +12,15 @@
 namespace cistern {
 
 // The sequences that a worker holds, and the blocks that they hold. Everything in a step is checked
-// here, so that the back end can trust every index. Lives in `memory`, and allocates only to word
-// an error. Not thread-safe.
+// here, so that the back end can trust every index. It lives in `memory`, and allocates only for an
+// error's message. Not thread-safe.
 class SequenceAccounting {
  public:
   SequenceAccounting(std::span<std::byte> memory, const AccountingLayout& layout,
                      const Capacity& capacity, int vocab_size);
 
-  // Enters a step's new sequences, blocks and tokens, and returns the slot of each chunk. After an
-  // error some chunks may have been entered, and the books must be cleared.
+  // Records a step's new sequences, blocks and tokens, and returns the slot of each chunk. After an
+  // error some chunks may have been recorded, so the caller must call Clear.
   absl::StatusOr<std::span<Slot* const>> BeginStep(const StepPlan& plan);
 
   // Records what that step computed and sampled.

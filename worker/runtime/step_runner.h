@@ -27,7 +27,7 @@ class StepRunner {
                                         const BlockAccounting& blocks);
 
  private:
-  // A list that is refilled for each step, in room that the books have for the largest.
+  // A list that is refilled for each step, in a buffer that was planned for the largest step.
   template <typename T>
   class Staged {
    public:

@@ -8,8 +8,8 @@
 namespace cistern {
 namespace {
 
-// Each parked release names a held sequence unless it is a repeat, so this is never reached by a
-// scheduler that works.
+// A release is parked while it waits for its step. Each one names a held sequence unless it is a
+// repeat, so a correct scheduler never reaches this limit.
 constexpr size_t kMaxParkedReleasesPerSlot = 16;
 
 template <typename... Args>
@@ -37,7 +37,7 @@ absl::StatusOr<std::string> Worker::Initialize(Epoch epoch, const std::filesyste
   }
   DropEverything();
   {
-    const std::scoped_lock books_lock(books_mutex_);
+    const std::scoped_lock accounting_lock(accounting_mutex_);
     if (loaded != nullptr) model_ = std::move(loaded);
     epoch_ = epoch;
     last_step_ = StepId();
@@ -66,7 +66,7 @@ absl::StatusOr<BackendReport> Worker::Connect(Epoch epoch, std::span<const std::
   }
   RETURN_IF_ERROR(model_->runner.WarmUp());
 
-  const std::scoped_lock books_lock(books_mutex_);
+  const std::scoped_lock accounting_lock(accounting_mutex_);
   epoch_is_live_ = true;
   return model_->backend->Describe();
 }
@@ -85,8 +85,8 @@ absl::Status Worker::Step(const StepPlan& plan, absl::FunctionRef<void(const Ste
   return absl::OkStatus();
 }
 
-StepResult Worker::RoomForResult() const {
-  const std::scoped_lock books_lock(books_mutex_);
+StepResult Worker::MakeResultBuffer() const {
+  const std::scoped_lock accounting_lock(accounting_mutex_);
   StepResult room;
   if (model_ == nullptr) return room;
   room.chunks.reserve(model_->capacity.max_num_seqs);
@@ -95,7 +95,7 @@ StepResult Worker::RoomForResult() const {
 }
 
 void Worker::FinishAndRelease(Release release, Acknowledge acknowledge) {
-  std::unique_lock books_lock(books_mutex_);
+  std::unique_lock accounting_lock(accounting_mutex_);
   absl::Status status = CheckEpochIsLive(release.epoch);
   if (status.ok() && !ReleaseIfDue(release)) {
     if (parked_.size() < kMaxParkedReleasesPerSlot * model_->capacity.num_slots()) {
@@ -104,7 +104,7 @@ void Worker::FinishAndRelease(Release release, Acknowledge acknowledge) {
     }
     status = absl::ResourceExhaustedError("too many releases are waiting for steps");
   }
-  books_lock.unlock();
+  accounting_lock.unlock();
   acknowledge(status);
 }
 
@@ -118,7 +118,7 @@ void Worker::ForgetEpochs() {
   InterruptUpTo(epoch());
   const std::scoped_lock compute_lock(compute_mutex_);
   DropEverything();
-  const std::scoped_lock books_lock(books_mutex_);
+  const std::scoped_lock accounting_lock(accounting_mutex_);
   epoch_ = Epoch();
 }
 
@@ -127,8 +127,8 @@ void Worker::Unload() {
   const std::scoped_lock compute_lock(compute_mutex_);
   DropEverything();
   asleep_ = false;
-  std::unique_ptr<LoadedModel> unloaded;  // Freed outside the books' lock, as that takes time.
-  const std::scoped_lock books_lock(books_mutex_);
+  std::unique_ptr<LoadedModel> unloaded;  // Freed outside the accounting's lock, as that is slow.
+  const std::scoped_lock accounting_lock(accounting_mutex_);
   unloaded.swap(model_);
 }
 
@@ -137,11 +137,11 @@ absl::StatusOr<int64_t> Worker::Sleep(Epoch epoch) {
   RETURN_IF_ERROR(CheckEpoch(epoch));
   if (asleep_) return 0;
   {
-    const std::scoped_lock books_lock(books_mutex_);
-    if (const int held = model_->books.num_sequences(); held > 0) {
+    const std::scoped_lock accounting_lock(accounting_mutex_);
+    if (const int held = model_->accounting.num_sequences(); held > 0) {
       return NotNow("the worker cannot sleep while it holds sequences: {}", held);
     }
-    model_->books.Clear();
+    model_->accounting.Clear();
   }
   RETURN_IF_ERROR(model_->arena->Release());
   asleep_ = true;
@@ -159,49 +159,49 @@ absl::StatusOr<int64_t> Worker::Wake(Epoch epoch) {
 
 WorkerState Worker::GetState() const {
   WorkerState state{.pid = getpid(), .device = device_.name};
-  const std::scoped_lock books_lock(books_mutex_);
+  const std::scoped_lock accounting_lock(accounting_mutex_);
   if (model_ != nullptr) {
-    state.num_sequences = model_->books.num_sequences();
-    state.num_blocks_held = model_->books.blocks().num_held();
+    state.num_sequences = model_->accounting.num_sequences();
+    state.num_blocks_held = model_->accounting.blocks().num_held();
     state.last_step = last_step_;
   }
   return state;
 }
 
 Epoch Worker::epoch() const {
-  const std::scoped_lock books_lock(books_mutex_);
+  const std::scoped_lock accounting_lock(accounting_mutex_);
   return epoch_;
 }
 
 WeightDigest Worker::weight_digest() const {
-  const std::scoped_lock books_lock(books_mutex_);
+  const std::scoped_lock accounting_lock(accounting_mutex_);
   return model_ == nullptr ? WeightDigest() : model_->digest;
 }
 
 void Worker::InterruptUpTo(Epoch last) {
-  const std::scoped_lock books_lock(books_mutex_);
+  const std::scoped_lock accounting_lock(accounting_mutex_);
   if (model_ == nullptr || epoch_ > last) return;
   if (Communicator* communicator = model_->backend->communicator()) communicator->Interrupt();
 }
 
 absl::StatusOr<const StepResult*> Worker::Compute(const StepPlan& plan) {
   ASSIGN_OR_RETURN(const std::span<Slot* const> slots, BeginStep(plan));
-  return model_->runner.Run(plan, slots, model_->books.blocks());
+  return model_->runner.Run(plan, slots, model_->accounting.blocks());
 }
 
 absl::StatusOr<std::span<Slot* const>> Worker::BeginStep(const StepPlan& plan) {
-  const std::scoped_lock books_lock(books_mutex_);
+  const std::scoped_lock accounting_lock(accounting_mutex_);
   RETURN_IF_ERROR(CheckEpochIsLive(plan.epoch));
   if (asleep_) return NotNow("the worker is asleep");
   if (plan.step.value() != last_step_.value() + 1) {
     return NotNow("out of order: the last was {}", last_step_.value());
   }
-  return model_->books.BeginStep(plan);
+  return model_->accounting.BeginStep(plan);
 }
 
 Worker::ParkedReleases Worker::FinishStep(const StepPlan& plan, const StepResult& result) {
-  const std::scoped_lock books_lock(books_mutex_);
-  model_->books.FinishStep(plan, result);
+  const std::scoped_lock accounting_lock(accounting_mutex_);
+  model_->accounting.FinishStep(plan, result);
   last_step_ = plan.step;
 
   ParkedReleases released;
@@ -216,8 +216,8 @@ void Worker::DropEverything() {
   has_offered_ = false;
   ParkedReleases abandoned;
   {
-    const std::scoped_lock books_lock(books_mutex_);
-    if (model_ != nullptr) model_->books.Clear();
+    const std::scoped_lock accounting_lock(accounting_mutex_);
+    if (model_ != nullptr) model_->accounting.Clear();
     epoch_is_live_ = false;
     abandoned.swap(parked_);
   }
@@ -241,13 +241,13 @@ absl::Status Worker::CheckEpochIsLive(Epoch epoch) const {
 bool Worker::ReleaseIfDue(const Release& release) {
   // A wrong `after_step` must not take a slot from under the step that is running.
   const auto is_running = [this](SequenceId sequence) {
-    const Slot* slot = model_->books.Find(sequence);
+    const Slot* slot = model_->accounting.Find(sequence);
     return slot != nullptr && slot->last_step > last_step_;
   };
   if (release.after_step > last_step_ || std::ranges::any_of(release.sequences, is_running)) {
     return false;
   }
-  for (const SequenceId sequence : release.sequences) model_->books.Drop(sequence);
+  for (const SequenceId sequence : release.sequences) model_->accounting.Drop(sequence);
   return true;
 }
 

@@ -47,8 +47,8 @@ class Worker {
   // that is refused or fails ends the epoch.
   absl::Status Step(const StepPlan& plan, absl::FunctionRef<void(const StepResult&)> reply);
 
-  // An empty result with room for any of this model's, so that copying one to it allocates nothing.
-  StepResult RoomForResult() const;
+  // An empty result with the capacity for any step's, so that copying one to it allocates nothing.
+  StepResult MakeResultBuffer() const;
 
   // Drops the sequences once `after_step` has run, and then calls `acknowledge`, exactly once:
   // now, or on the thread that finishes that step, or with an error if the epoch ends first.
@@ -84,13 +84,13 @@ class Worker {
   // Frees a step that waits for another rank, if the current epoch is `last` or an earlier one.
   void InterruptUpTo(Epoch last);
 
-  // These need `compute_mutex_`, and take `books_mutex_` themselves.
+  // These need `compute_mutex_`, and take `accounting_mutex_` themselves.
   absl::StatusOr<const StepResult*> Compute(const StepPlan& plan);
   absl::StatusOr<std::span<Slot* const>> BeginStep(const StepPlan& plan);
   ParkedReleases FinishStep(const StepPlan& plan, const StepResult& result);
   void DropEverything();
 
-  // These need `books_mutex_`; the first is content with either.
+  // These need `accounting_mutex_`. CheckEpoch may hold `compute_mutex_` instead.
   absl::Status CheckEpoch(Epoch epoch) const;
   absl::Status CheckEpochIsLive(Epoch epoch) const;
   bool ReleaseIfDue(const Release& release);
@@ -99,10 +99,10 @@ class Worker {
 
   std::mutex compute_mutex_;  // Held through a whole step. Always taken first.
   bool asleep_ = false;
-  bool has_offered_ = false;  // In this epoch, and has yet to connect.
+  bool has_offered_ = false;  // Initialize has succeeded in this epoch, and Connect has not.
 
   // Held only briefly. A step reads its own slots and tokens without it: no release touches them.
-  mutable std::mutex books_mutex_;
+  mutable std::mutex accounting_mutex_;
   ParkedReleases parked_;
 
   // Written under both mutexes.

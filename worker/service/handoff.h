@@ -8,14 +8,14 @@
 
 namespace cistern {
 
-// Passes values from one thread to another, and holds at most one. The sender gets a spent value
-// back for each, so that neither end need allocate or free when it is in a hurry.
+// Passes values from one thread to another, and holds at most one. The sender gets a used value
+// back for each one that it puts, so that neither thread need allocate or free between steps.
 template <typename T>
 class Handoff {
  public:
   explicit Handoff(T first_spent = T()) : value_(std::move(first_spent)) {}
 
-  // Waits for room. Once closed, it passes nothing.
+  // Waits until the last value has been taken. After Close, it passes nothing.
   void Put(T& value) {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [this] { return !is_full_ || closed_; });
@@ -38,7 +38,7 @@ class Handoff {
     return true;
   }
 
-  // Either end may.
+  // Either thread may call this.
   void Close() {
     const std::scoped_lock lock(mutex_);
     closed_ = true;

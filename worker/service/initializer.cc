@@ -25,7 +25,7 @@ constexpr int64_t kLaterRuntimeBytes = 32 * kMiB;
 constexpr int64_t kBytesPerByteOfPageTable = 256;
 
 // A kernel that is short of memory kills a process rather than refuse it a page.
-absl::Status CheckHostHasRoom(const ModelLayout& shard, const Capacity& capacity) {
+absl::Status CheckHostMemory(const ModelLayout& shard, const Capacity& capacity) {
   const WorkerMemory memory = WorkerMemoryFor(shard, capacity);
   const int64_t buffers =
       memory.total() - (NeedsOf(capacity.device).ArenaIsOnHost() ? 0 : memory.arena());
@@ -73,7 +73,7 @@ absl::Status Initializer::Run(const worker::v1::InitializeRequest& request,
 
   const std::scoped_lock lock(mutex_);
   Source source = held_ ? held_->source : Source();
-  // The worker refuses an old epoch, which must not cost it its model.
+  // The worker will refuse an old epoch, and such a call must not make it unload its model.
   const bool must_load = epoch > worker_.epoch() && !CanKeep(load, request);
   if (must_load) {
     ASSIGN_OR_RETURN(source, MakeRoomFor(load, FoldersFor(request)));
@@ -96,7 +96,7 @@ absl::Status Initializer::Run(const worker::v1::InitializeRequest& request,
   return absl::OkStatus();
 }
 
-// In the order to try them.
+// The folders that may hold the model, in the order to try them.
 std::vector<std::filesystem::path> Initializer::FoldersFor(
     const worker::v1::InitializeRequest& request) const {
   if (!options_.model_dir.empty()) return {options_.model_dir};
@@ -144,8 +144,8 @@ absl::StatusOr<Initializer::Source> Initializer::MakeRoomFor(
     worker_.Unload();
     held_.reset();
     ReturnFreeHeap();
-    // A scheduler has checked its own host.
-    if (!IsUnixAddress(options_.address)) RETURN_IF_ERROR(CheckHostHasRoom(shard, load.capacity));
+    // On a Unix socket the host is the scheduler's, which has checked its memory already.
+    if (!IsUnixAddress(options_.address)) RETURN_IF_ERROR(CheckHostMemory(shard, load.capacity));
     return source;
   }
   return failure;

@@ -14,8 +14,8 @@
 
 namespace cistern {
 
-// Answers Initialize: checks that this host has the scheduler's model and the room for its rank,
-// and has the worker give up whatever else it holds. Thread-safe.
+// Answers Initialize. It checks that this host has the scheduler's model and enough memory for its
+// rank, and has the worker unload any other model. Thread-safe.
 class Initializer {
  public:
   // The references must outlive it.

@@ -20,37 +20,37 @@ class SchedulerLease {
     }
   };
   // Held through a call. Null if the call is refused.
-  using Stay = std::unique_ptr<SchedulerLease, Leave>;
+  using Guard = std::unique_ptr<SchedulerLease, Leave>;
 
   // `on_change` runs when a scheduler takes over, before any of its calls goes on.
   explicit SchedulerLease(std::function<void(std::string_view scheduler)> on_change)
       : on_change_(std::move(on_change)) {}
 
-  // For a call that only the current tenant may make.
-  Stay Enter(std::string_view scheduler) {
+  // For a call that only the scheduler which holds the lease may make.
+  Guard Enter(std::string_view scheduler) {
     const std::scoped_lock lock(mutex_);
-    return EnterIfTenant(scheduler);
+    return EnterIfHolder(scheduler);
   }
 
-  Stay EnterOrTakeOver(std::string_view scheduler) {
+  Guard EnterOrTakeOver(std::string_view scheduler) {
     const std::scoped_lock lock(mutex_);
-    if (scheduler != tenant_ && num_calls_ == 0) {
-      tenant_ = scheduler;
+    if (scheduler != holder_ && num_calls_ == 0) {
+      holder_ = scheduler;
       on_change_(scheduler);
     }
-    return EnterIfTenant(scheduler);
+    return EnterIfHolder(scheduler);
   }
 
  private:
-  Stay EnterIfTenant(std::string_view scheduler) {
-    if (scheduler != tenant_) return nullptr;
+  Guard EnterIfHolder(std::string_view scheduler) {
+    if (scheduler != holder_) return nullptr;
     ++num_calls_;
-    return Stay(this);
+    return Guard(this);
   }
 
   std::function<void(std::string_view)> on_change_;
   std::mutex mutex_;
-  std::string tenant_;
+  std::string holder_;
   int num_calls_ = 0;
 };
 

@@ -33,7 +33,8 @@ proto::StepResponse Encode(const Reply& reply) {
   return response;
 }
 
-// No plan is reused: each chunk would keep room for the longest prompt that it ever carried.
+// Plans are not reused, as each chunk would keep the capacity of the longest prompt it ever
+// carried.
 void ReadPlans(StepStream& stream, Handoff<Plan>& plans) {
   for (proto::StepRequest request; stream.Read(&request);) {
     Plan plan = Decode(std::exchange(request, {}));
@@ -42,7 +43,7 @@ void ReadPlans(StepStream& stream, Handoff<Plan>& plans) {
   plans.Close();
 }
 
-// The calling thread will wait for a core when it is woken, rather than take its waker's.
+// When the calling thread is woken, it will wait for a free core rather than preempt its waker.
 void NeverPreempt() {
   const sched_param no_priority{};
   pthread_setschedparam(pthread_self(), SCHED_BATCH, &no_priority);
@@ -58,7 +59,7 @@ void WriteReplies(StepStream& stream, Handoff<Reply>& replies) {
 
 absl::Status Compute(Worker& worker, Handoff<Plan>& plans, Handoff<Reply>& replies) {
   Plan plan;
-  Reply reply = worker.RoomForResult();
+  Reply reply = worker.MakeResultBuffer();
   while (plans.Take([&](Plan& next) { std::swap(plan, next); })) {
     RETURN_IF_ERROR(plan.status());
     RETURN_IF_ERROR(worker.Step(*plan, [&](const StepResult& result) { reply = result; }));
@@ -71,13 +72,13 @@ absl::Status Compute(Worker& worker, Handoff<Plan>& plans, Handoff<Reply>& repli
 
 absl::Status RunSteps(Worker& worker, StepStream& stream) {
   Handoff<Plan> plans;
-  Handoff<Reply> replies(worker.RoomForResult());
+  Handoff<Reply> replies(worker.MakeResultBuffer());
   const std::jthread reader([&] { ReadPlans(stream, plans); });
   const std::jthread writer([&] { WriteReplies(stream, replies); });
 
   absl::Status status = Compute(worker, plans, replies);
   plans.Close();
-  // The status cannot be sent until the read returns, which takes the scheduler's leaving.
+  // The status cannot be sent until the read returns, which happens only when the scheduler leaves.
   if (!status.ok()) {
     Reply failure = status;
     replies.Put(failure);

@@ -19,10 +19,10 @@
 namespace cistern {
 namespace {
 
-// Past this, the oldest makes room.
+// Past this many connections, the oldest is closed.
 constexpr size_t kMaxCallers = 256;
 
-// For all up to the end of the first call's headers.
+// The limit on what a connection sends up to the end of its first call's headers.
 constexpr size_t kMaxOpeningBytes = 8 * kKiB;
 
 constexpr std::chrono::milliseconds kDescriptorWait(10);
@@ -42,7 +42,7 @@ struct FirstCall {
   std::string_view headers;
 };
 
-// Unset until its headers are all there.
+// Returns nothing until all of the call's headers have arrived.
 std::optional<FirstCall> FindFirstCall(std::string_view opening) {
   if (!opening.starts_with(kClientPreface)) return std::nullopt;
   opening.remove_prefix(kClientPreface.size());

@@ -24,7 +24,7 @@ namespace {
 constexpr int kExitUsage = 2;
 constexpr int kDeviceLostSignal = SIGUSR1;
 
-// For the reply that says why the device was lost.
+// How long to wait before exiting, so that the reply which says why the device was lost gets out.
 constexpr std::chrono::milliseconds kLastReplyTime(200);
 
 // Returns only if it cannot start.
@@ -74,7 +74,7 @@ absl::Status Run(const WorkerFlags& flags, const WorkerProgram& program) {
 }  // namespace
 
 int WorkerMain(std::span<char* const> argv, const WorkerProgram& program) {
-  TameAllocator();
+  ConfigureAllocator();
   absl::StatusOr<WorkerFlags> flags = ParseWorkerFlags(argv);
   if (flags.ok() && program.probe == nullptr && (flags->probe || flags->gpu != 0)) {
     flags = Invalid("--gpu and --probe are for cistern-worker-cuda");

@@ -149,11 +149,11 @@ class Service final
 
   // Runs `body` for a caller that has the token and is let in.
   grpc::Status Answer(const grpc::ServerContext& context,
-                      SchedulerLease::Stay (SchedulerLease::*enter)(std::string_view),
+                      SchedulerLease::Guard (SchedulerLease::*enter)(std::string_view),
                       absl::FunctionRef<absl::Status()> body) {
     if (const absl::Status token = CheckToken(context); !token.ok()) return ToGrpcStatus(token);
-    const SchedulerLease::Stay stay = (lease_.*enter)(HeaderOf(context, kSchedulerHeader));
-    if (stay == nullptr) return {grpc::UNAVAILABLE, "it serves another scheduler"};
+    const SchedulerLease::Guard guard = (lease_.*enter)(HeaderOf(context, kSchedulerHeader));
+    if (guard == nullptr) return {grpc::UNAVAILABLE, "it serves another scheduler"};
     const absl::Status status = body();
     if (absl::IsInternal(status)) options_.on_device_lost();
     return ToGrpcStatus(status);
@@ -236,10 +236,10 @@ std::shared_ptr<grpc::ServerCredentials> CredentialsFor(const WorkerCredentials&
 
 void SetConnectionRules(const WorkerServer::Options& options, grpc::ServerBuilder& builder) {
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);  // The scheduler's are welcome.
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);  // Allow any number of pings.
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
-  if (IsUnixAddress(options.address)) return;  // Which closes when the scheduler dies.
+  if (IsUnixAddress(options.address)) return;  // A Unix socket closes when the scheduler dies.
 
   const int half_ms = static_cast<int>(options.scheduler_timeout.count() / 2);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, half_ms);
@@ -280,7 +280,8 @@ class GrpcWorkerServer final : public WorkerServer {
   absl::Status Listen() {
     grpc::ServerBuilder builder;
     Descriptor gated_port;
-    // Otherwise the socket's permissions, or the handshake, keep strangers from the library.
+    // On a Unix socket its permissions keep strangers from the library, and with TLS the handshake
+    // does.
     if (!IsUnixAddress(options_.address) && !options_.credentials.uses_tls()) {
       ASSIGN_OR_RETURN(gated_port, OpenPort(options_.address));
     } else {

@@ -22,7 +22,7 @@ class WorkerServer {
     std::string collective_host;
     std::chrono::milliseconds scheduler_timeout = std::chrono::seconds(20);
 
-    // Only a new process can use the device after this. Must not block.
+    // Called when the device is lost, after which only a new process can use it. Must not block.
     std::function<void()> on_device_lost = [] {};
   };
 
@@ -32,7 +32,7 @@ class WorkerServer {
   // Cancels the calls that are open, and waits for a step that is running.
   virtual ~WorkerServer() = default;
 
-  // The one that it listens on, if that is on TCP.
+  // The port that it listens on, if that is on TCP.
   virtual int port() const = 0;
 };
 

@@ -22,7 +22,7 @@ class Body {
 
   virtual int64_t size() const = 0;
 
-  // Only once.
+  // Moves the bytes out. Call it only once.
   virtual std::string Take() = 0;
 };
 
@@ -31,7 +31,7 @@ class Call {
  public:
   virtual ~Call() = default;
 
-  // Asks for another message. The first one is read unasked.
+  // Asks for another message. The first one is read without this.
   virtual void Read() = 0;
 
   // Neither may be called until the last Write has been answered by OnWritten. The handler hears
@@ -43,7 +43,7 @@ class Call {
   virtual bool writable() const = 0;
   virtual KeyId key() const = 0;
 
-  // Its target is the handler. Not for use in the handler's constructor.
+  // For posting work back to the handler. Not for use in the handler's constructor.
   virtual Mailbox mailbox() const = 0;
 
   void Reply(absl::StatusOr<std::string> reply) {
@@ -60,8 +60,9 @@ class Handler {
   virtual void OnMessage(std::shared_ptr<Body> body) = 0;
   virtual void OnEndOfInput() { call_.Finish(Invalid("the call has no request message")); }
   virtual void OnWritten() {}
-  virtual void OnCut(const absl::Status& /*reason*/) {}  // The server is about to destroy it.
-  virtual void OnTick() {}                               // Ten times a second.
+  // The server is about to destroy the handler.
+  virtual void OnCut(const absl::Status& /*reason*/) {}
+  virtual void OnTick() {}  // Ten times a second.
 
  protected:
   Call& call() const { return call_; }
@@ -70,14 +71,14 @@ class Handler {
   Call& call_;
 };
 
-enum class Lane : uint8_t {
+enum class CallKind : uint8_t {
   kInference,  // Its message can be large, so it waits for a charge before it is read.
   kControl,    // Its message is tiny, and needs no charge.
 };
 
 struct Method {
   std::string path;  // "/package.Service/Method"
-  Lane lane = Lane::kControl;
+  CallKind kind = CallKind::kControl;
   std::function<std::unique_ptr<Handler>(Call&)> make_handler;
   Privilege privilege = Privilege::kUse;
 };

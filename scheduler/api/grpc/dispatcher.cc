@@ -16,8 +16,8 @@ namespace {
 
 constexpr auto kTick = std::chrono::milliseconds(100);
 
-// Newcomers that may have taken the places of calls that are still ending.
-constexpr int kMaxEarlyPlaces = 4;
+// How many new calls may be using the slots of calls that have not finished ending.
+constexpr int kMaxEarlySlots = 4;
 
 gpr_timespec ToDeadline(Clock::time_point time) {
   return gpr_time_from_nanos(std::chrono::nanoseconds(time - Clock::now()).count(), GPR_TIMESPAN);
@@ -116,42 +116,42 @@ absl::Status Dispatcher::Admit(ServerCall& call) {
   caller.certificate = connection->certificate();
   caller.connection = &connection->tcp();
   const absl::StatusOr<KeyId> key = security_.access.Check(method.privilege, caller);
-  absl::Status admission = key.ok() ? FindPlace(method.lane, *upload) : key.status();
+  absl::Status admission = key.ok() ? FindSlot(method.kind, *upload) : key.status();
   if (admission.ok()) {
     connection->filter().Admit(tag.stream);
-    CountPlaces(method.lane, call.NumPlaces(*upload));
+    CountSlots(method.kind, call.NumSlots(*upload));
     call.Serve(method, *key, std::move(upload));
-  } else if (method.lane == Lane::kInference) {
+  } else if (method.kind == CallKind::kInference) {
     services_.metrics.CountRejection(admission);
   }
   return admission;
 }
 
-absl::Status Dispatcher::FindPlace(Lane lane, const Upload& upload) {
-  const bool inference = lane == Lane::kInference;
+absl::Status Dispatcher::FindSlot(CallKind kind, const Upload& upload) {
+  const bool inference = kind == CallKind::kInference;
   if (inference && refusing_) return ShuttingDown();
   const int limit = inference ? services_.limits.max_grpc_calls : MaxControlCalls(services_.limits);
   const Clock::time_point now = relay_.clock().Now();
   const auto gives_way = [&](const auto& entry) {
     ServerCall& other = *entry.second;
-    return other.served() && other.lane() == lane && other.GiveWayTo(upload, now);
+    return other.served() && other.kind() == kind && other.GiveWayTo(upload, now);
   };
   const int count =
-      NumCallsIn(lane) + (inference ? CallsForOverdrafts(relay_.num_overdrafts()) : 0);
+      NumCallsIn(kind) + (inference ? CallsForOverdrafts(relay_.num_overdrafts()) : 0);
   if (count >= limit &&
-      (count >= limit + kMaxEarlyPlaces || std::ranges::none_of(calls_, gives_way))) {
+      (count >= limit + kMaxEarlySlots || std::ranges::none_of(calls_, gives_way))) {
     return absl::ResourceExhaustedError(fmt::format("the server has its limit of {} calls", limit));
   }
   return absl::OkStatus();
 }
 
-void Dispatcher::CountPlaces(Lane lane, int change) {
-  NumCallsIn(lane) += change;
-  relay_.set_num_free_places(std::max(0, services_.limits.max_grpc_calls - num_inference_calls_));
+void Dispatcher::CountSlots(CallKind kind, int change) {
+  NumCallsIn(kind) += change;
+  relay_.set_num_free_slots(std::max(0, services_.limits.max_grpc_calls - num_inference_calls_));
 }
 
 void Dispatcher::Remove(ServerCall& call) {
-  if (call.served()) CountPlaces(call.lane(), -call.NumPlaces(call.upload()));
+  if (call.served()) CountSlots(call.kind(), -call.NumSlots(call.upload()));
   calls_.erase(&call);
   if (calls_.empty()) no_calls_.notify_all();
 }

@@ -40,12 +40,12 @@ class Dispatcher {
   void Dispatch(void* tag, bool ok);
   void OnArrival(bool ok);
   absl::Status Admit(ServerCall& call);
-  absl::Status FindPlace(Lane lane, const Upload& upload);
-  void CountPlaces(Lane lane, int change);
+  absl::Status FindSlot(CallKind kind, const Upload& upload);
+  void CountSlots(CallKind kind, int change);
   void Tick(Clock::time_point now);
   void Remove(ServerCall& call);
-  std::atomic<int>& NumCallsIn(Lane lane) {
-    return lane == Lane::kInference ? num_inference_calls_ : num_control_calls_;
+  std::atomic<int>& NumCallsIn(CallKind kind) {
+    return kind == CallKind::kInference ? num_inference_calls_ : num_control_calls_;
   }
 
   const Services& services_;
@@ -58,7 +58,8 @@ class Dispatcher {
   grpc::Alarm inbox_alarm_;
   const ServerCall::Shared shared_;
 
-  std::unique_ptr<ServerCall> next_;  // Yet to arrive. Null once the server has been shut down.
+  // The call that is yet to arrive. Null once the server has been shut down.
+  std::unique_ptr<ServerCall> next_;
   std::atomic<int> num_inference_calls_ = 0;
   std::atomic<int> num_control_calls_ = 0;
   std::atomic<bool> refusing_ = false;

@@ -23,15 +23,14 @@ inline constexpr int kMaxMetadataEntries = 32;  // Each costs gRPC four times wh
 // A call with more metadata than this counts as two against the limit on calls.
 inline constexpr int64_t kMetadataBytesPerCall = 4 * kKiB;
 
-// Once the library has this many calls that have no place yet, each connection may add only one.
+// Once the library has this many calls that have no slot yet, each connection may add only one.
 inline constexpr int kMaxUnadmittedCalls = 16;
 
 // An overdraft is up to 64 KiB that a client sent, beyond its calls' windows, before it had read
-// our settings. The plan has room for a few. Each further one counts as two calls against the
-// limit.
+// our settings. The plan covers eight. Each further one counts as two calls against the limit.
 constexpr int CallsForOverdrafts(int num_overdrafts) { return 2 * std::max(0, num_overdrafts - 8); }
 
-// How long a call must have waited for its client before a newcomer may take its place.
+// How long a call must have waited for its client before a new call may take its slot.
 inline constexpr std::chrono::milliseconds kMinPauseToGiveWay(1000);
 
 // A connection has the client's socket, and both ends of the local one to the library.
@@ -39,7 +38,7 @@ inline constexpr int64_t kGrpcConnectionDescriptors = 3;
 inline constexpr int64_t kRelayKernelBytes = 40 * kKiB;
 
 // Health, reflection, admin and the other calls that carry no prompt are control calls. They have
-// places of their own: one for each connection's health watch, and some to spare.
+// slots of their own: one for each connection's health watch, and some to spare.
 inline constexpr int64_t kMaxControlMessageBytes = 4 * kKiB;
 constexpr int MaxControlCalls(const ServingLimits& limits) {
   return limits.max_grpc_connections + 32;
@@ -50,8 +49,8 @@ inline constexpr int64_t kMaxListedNumbers = 1 << 20;
 inline constexpr int64_t kMaxListedObjects = 10'000;  // Messages, strings and unknown fields.
 inline constexpr int64_t kMaxTemplateKwargsBytes = 32 * kKiB;
 
-// Measured, a connection takes 17 KiB, and a call up to this with kMetadataBytesPerCall and a full
-// window.
+// As measured: a connection takes 17 KiB, and a call takes up to this much when it has
+// kMetadataBytesPerCall of metadata and a full window.
 inline constexpr int64_t kGrpcCallBytes = 30 * kKiB;
 
 // For the parts of frames that connections hold while they wait for a peer.
@@ -59,7 +58,7 @@ constexpr int64_t RelayHeldBytes(const ServingLimits& limits) {
   return (limits.max_grpc_calls + MaxControlCalls(limits)) * (3 * kKiB);
 }
 
-// All of that with every limit reached, and the overdrafts and calls that have no place yet.
+// The total with every limit reached, including the overdrafts and the calls that have no slot yet.
 constexpr int64_t GrpcMemoryBytes(const ServingLimits& limits) {
   return (limits.max_grpc_calls + MaxControlCalls(limits)) * kGrpcCallBytes +
          limits.max_grpc_connections * (17 * kKiB) + RelayHeldBytes(limits) + kMiB;

@@ -46,7 +46,7 @@ void SetLimits(const ServingLimits& limits, grpc::ServerBuilder& builder) {
 
 }  // namespace
 
-void TameGrpc() { setenv("GRPC_EXPERIMENTS", "-tcp_read_chunks", /*replace=*/0); }
+void LimitGrpcReads() { setenv("GRPC_EXPERIMENTS", "-tcp_read_chunks", /*replace=*/0); }
 
 struct GrpcServer::Parts {
   Services services;

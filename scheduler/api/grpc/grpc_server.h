@@ -11,7 +11,7 @@ namespace cistern {
 
 // Makes gRPC keep to kSocketReadBytes, which it would otherwise ignore. It reads this setting from
 // the environment, once, so call this before any thread starts and before any other use of gRPC.
-void TameGrpc();
+void LimitGrpcReads();
 
 // Serves cistern.v1, grpc.health.v1 and reflection on one TCP port, on threads of its own.
 class GrpcServer {
@@ -25,8 +25,8 @@ class GrpcServer {
 
   int port() const;
 
-  // Refuses every later call with a prompt or tokens. It is drained once the earlier ones have
-  // ended, and their clients' systems have the replies.
+  // Refuses every later call with a prompt or tokens. The server is drained once the earlier calls
+  // have ended, and their clients have acknowledged the replies over TCP.
   void BeginDrain();
   bool drained() const;
 

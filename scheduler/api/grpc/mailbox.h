@@ -40,14 +40,14 @@ class Inbox {
   std::vector<Work> work_;
 };
 
-// The way back to an object that lives under the server's lock. Any thread may hold one, for any
-// length of time: it keeps nothing of the object alive.
+// Lets other threads post work to an object that lives under the server's lock. Any thread may hold
+// one, for any length of time, as it does not keep the object alive.
 class Mailbox {
  public:
   Mailbox(std::shared_ptr<Inbox> inbox, std::weak_ptr<void> target)
       : inbox_(std::move(inbox)), target_(std::move(target)) {}
 
-  // Runs `work` under that lock if the target still exists then, so it may point to it.
+  // Runs `work` under that lock, but only if the target still exists. So `work` may point to it.
   template <typename Work>
   void Post(Work work) const {
     inbox_->Post([target = target_, work = std::move(work)] {

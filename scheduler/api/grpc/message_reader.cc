@@ -13,7 +13,7 @@ namespace {
 // A flag for compression, and then the size.
 constexpr int64_t kPrefixBytes = 5;
 
-// Covers a message's place in the intake's queue, which it keeps even if its client leaves.
+// Covers a message's entry in the intake's queue, which stays even if the client leaves.
 constexpr int64_t kMinChargeBytes = kKiB;
 
 class ChargedBody final : public Body {
@@ -32,11 +32,11 @@ class ChargedBody final : public Body {
 
 }  // namespace
 
-MessageReader::MessageReader(const Shared& shared, Upload& upload, Lane lane)
-    : shared_(shared), upload_(upload), lane_(lane) {
+MessageReader::MessageReader(const Shared& shared, Upload& upload, CallKind kind)
+    : shared_(shared), upload_(upload), kind_(kind) {
   upload_.idle_since = shared_.clock.Now();
   deadline_ = *upload_.idle_since + shared_.limits.stall_timeout;
-  // Room comes back in one piece, and not after each of a stream's small messages.
+  // The window is topped up all at once, and not after each of a stream's small messages.
   if (upload_.window_bytes < kStreamWindowBytes / 2) upload_.AllowUpTo(kStreamWindowBytes);
 }
 
@@ -61,7 +61,7 @@ std::optional<MessageReader::Result> MessageReader::Advance() {
   }
   if (!message_bytes_) return std::nullopt;
 
-  if (state_ == State::kStarting && lane_ == Lane::kControl) {
+  if (state_ == State::kStarting && kind_ == CallKind::kControl) {
     StartReading();
   } else if (state_ == State::kStarting && (whole || size >= kFirstBodyBytes)) {
     state_ = State::kInLine;
@@ -71,13 +71,13 @@ std::optional<MessageReader::Result> MessageReader::Advance() {
   } else if (state_ == State::kStarting) {
     upload_.AllowUpTo(std::min(*message_bytes_, kFirstBodyBytes));
   }
-  if (state_ == State::kInLine && !behind_another()) AskForRoom();
+  if (state_ == State::kInLine && !behind_another()) AskForCharge();
   if (state_ == State::kReading && whole) return Result(TakeMessage());
   return std::nullopt;
 }
 
 absl::Status MessageReader::CheckPace(Clock::time_point now) const {
-  if (state_ == State::kInLine || state_ == State::kWaitingForRoom) return absl::OkStatus();
+  if (state_ == State::kInLine || state_ == State::kWaitingForCharge) return absl::OkStatus();
   if (pace_ && pace_->ShouldGiveWay(shared_.bodies, now)) {
     return absl::DeadlineExceededError("the request was sent too slowly while others waited");
   }
@@ -96,7 +96,7 @@ absl::Status MessageReader::ReadPrefix() {
   }
   const int64_t size = FromBigEndian(std::string_view(upload_.bytes).substr(1, kPrefixBytes - 1));
   const int64_t limit =
-      lane_ == Lane::kInference ? shared_.limits.max_request_bytes : kMaxControlMessageBytes;
+      kind_ == CallKind::kInference ? shared_.limits.max_request_bytes : kMaxControlMessageBytes;
   if (size > limit) {
     return absl::OutOfRangeError(fmt::format("the message is larger than {} bytes", limit));
   }
@@ -105,7 +105,7 @@ absl::Status MessageReader::ReadPrefix() {
   return absl::OkStatus();
 }
 
-// A message has the stall timeout afresh for each part of it, as a reply has.
+// The stall timeout starts again for each part of a message, as it does for a reply.
 void MessageReader::NoteInput() {
   const int64_t size = std::ssize(upload_.bytes);
   if (size <= bytes_seen_) return;
@@ -118,8 +118,8 @@ void MessageReader::NoteInput() {
   deadline_ = now + shared_.limits.stall_timeout;
 }
 
-void MessageReader::AskForRoom() {
-  state_ = State::kWaitingForRoom;
+void MessageReader::AskForCharge() {
+  state_ = State::kWaitingForCharge;
   const int64_t bytes =
       std::min(std::max(*message_bytes_, kMinChargeBytes), shared_.limits.max_request_bytes);
   const auto start = [this](Charge charge) {
@@ -135,7 +135,7 @@ void MessageReader::AskForRoom() {
 
 void MessageReader::StartReading() {
   const Clock::time_point now = shared_.clock.Now();
-  if (state_ == State::kWaitingForRoom) {
+  if (state_ == State::kWaitingForCharge) {
     pace_.emplace(charge_.bytes(), now);
     upload_.idle_since = now;
     deadline_ = now + shared_.limits.stall_timeout;

@@ -29,7 +29,7 @@ class MessageReader : public std::enable_shared_from_this<MessageReader> {
   using Result = absl::StatusOr<std::shared_ptr<Body>>;
 
   // Both references must outlive it.
-  MessageReader(const Shared& shared, Upload& upload, Lane lane);
+  MessageReader(const Shared& shared, Upload& upload, CallKind kind);
   MessageReader(const MessageReader&) = delete;
   MessageReader& operator=(const MessageReader&) = delete;
   ~MessageReader();
@@ -44,17 +44,17 @@ class MessageReader : public std::enable_shared_from_this<MessageReader> {
   bool behind_another() const;
 
  private:
-  enum class State : uint8_t { kStarting, kInLine, kWaitingForRoom, kReading };
+  enum class State : uint8_t { kStarting, kInLine, kWaitingForCharge, kReading };
 
   absl::Status ReadPrefix();
   void NoteInput();
-  void AskForRoom();
+  void AskForCharge();
   void StartReading();
   std::shared_ptr<Body> TakeMessage();
 
   const Shared& shared_;
   Upload& upload_;
-  const Lane lane_;
+  const CallKind kind_;
 
   State state_ = State::kStarting;
   std::optional<int64_t> message_bytes_;  // Known once the prefix has come.

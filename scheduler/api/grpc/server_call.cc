@@ -12,8 +12,8 @@
 namespace cistern::grpc_api {
 namespace {
 
-// A program's time goes by the message, and a token's is much shorter here than in JSON. So for the
-// pace of reading, a message counts as at least this.
+// A client's reading time depends on the number of messages, and a token's message is much shorter
+// here than in JSON. So ReadPace counts each message as at least this many bytes.
 constexpr int64_t kMinPacedBytes = 128;
 
 std::string_view ViewOf(const grpc::string_ref& text) { return {text.data(), text.size()}; }
@@ -39,14 +39,14 @@ ServerCall::~ServerCall() {
   if (upload_) upload_->on_change = nullptr;
 }
 
-// The relay's is the last, should the client have sent one of the same name.
+// If the client sent a header of the same name, the relay's is the last one.
 std::optional<StreamTag> ServerCall::stream_tag() const {
   const auto [first, end] =
       context_.client_metadata().equal_range({StreamTag::kName.data(), StreamTag::kName.size()});
   return first == end ? std::nullopt : StreamTag::Parse(ViewOf(std::prev(end)->second));
 }
 
-// gRPC limits only the bytes.
+// Checks the number of entries, as gRPC limits only their bytes.
 absl::Status ServerCall::CheckMetadata() const {
   const int64_t num_sent = std::ssize(context_.client_metadata()) - 1;  // Less the stream's tag.
   if (num_sent <= kMaxMetadataEntries) return absl::OkStatus();
@@ -55,7 +55,7 @@ absl::Status ServerCall::CheckMetadata() const {
 }
 
 // Headers can be larger as sent, since gRPC does not show them all, or once they are decompressed.
-int ServerCall::NumPlaces(const Upload& upload) const {
+int ServerCall::NumSlots(const Upload& upload) const {
   size_t bytes = context_.host().size();
   for (const auto& [name, value] : context_.client_metadata()) bytes += name.size() + value.size();
   return std::max(static_cast<int64_t>(bytes), upload.header_bytes) > kMetadataBytesPerCall ? 2 : 1;
@@ -72,7 +72,7 @@ Caller ServerCall::caller() const {
 }
 
 void ServerCall::Serve(const Method& method, KeyId key, std::shared_ptr<Upload> upload) {
-  lane_ = method.lane;
+  kind_ = method.kind;
   key_ = key;
   is_probe_ = method.privilege == Privilege::kNone;
   upload_ = std::move(upload);
@@ -115,7 +115,7 @@ bool ServerCall::GiveWayTo(const Upload& newcomer, Clock::time_point now) {
 
 void ServerCall::Read() {
   if (ending_) return;
-  reader_ = std::make_shared<MessageReader>(shared_, *upload_, lane_);
+  reader_ = std::make_shared<MessageReader>(shared_, *upload_, kind_);
   OnInput();
 }
 
@@ -163,7 +163,8 @@ void ServerCall::OnClosed() {
 
 void ServerCall::BeginSending() { sending_since_ = shared_.clock.Now(); }
 
-// False if it had already begun. Whatever the client has sent, or still sends, is dropped.
+// Returns false if the call was already ending. Whatever the client has sent, or still sends, is
+// dropped.
 bool ServerCall::BeginEnding() {
   if (std::exchange(ending_, true)) return false;
   if (upload_) upload_->Cancel();
@@ -180,7 +181,7 @@ void ServerCall::Cut(const absl::Status& reason) {
 }
 
 void ServerCall::CountRejection(const absl::Status& refusal) {
-  if (lane_ == Lane::kInference) shared_.metrics.CountRejection(refusal);
+  if (kind_ == CallKind::kInference) shared_.metrics.CountRejection(refusal);
 }
 
 }  // namespace cistern::grpc_api

@@ -45,19 +45,19 @@ class ServerCall final : public Call {
   const std::string& path() const { return context_.method(); }
   std::optional<StreamTag> stream_tag() const;
   absl::Status CheckMetadata() const;
-  int NumPlaces(const Upload& upload) const;  // How many calls it counts as.
-  Caller caller() const;                      // As far as its metadata shows.
+  int NumSlots(const Upload& upload) const;  // How many calls it counts as.
+  Caller caller() const;                     // As far as its metadata shows.
   void Serve(const Method& method, KeyId key, std::shared_ptr<Upload> upload);
   bool served() const { return upload_ != nullptr; }
-  Lane lane() const { return lane_; }
+  CallKind kind() const { return kind_; }
   const Upload& upload() const { return *upload_; }
 
   // For every event but kArrived.
   void OnEvent(Event event, bool ok);
   void OnTick(Clock::time_point now, bool crowded);
 
-  // Ends the call, if the server is doing no work for it and `newcomer` has a better use for its
-  // place. Returns whether it did.
+  // Ends the call if the server is doing no work for it and `newcomer` has a better use for its
+  // slot. Returns whether it did.
   bool GiveWayTo(const Upload& newcomer, Clock::time_point now);
 
   // Whether it can be destroyed.
@@ -88,7 +88,7 @@ class ServerCall final : public Call {
                   {this, Event::kFinished},
                   {this, Event::kClosed}};
 
-  Lane lane_ = Lane::kControl;
+  CallKind kind_ = CallKind::kControl;
   KeyId key_ = KeyId::kNone;
   bool is_probe_ = false;
   std::shared_ptr<Upload> upload_;

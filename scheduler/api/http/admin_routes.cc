@@ -26,8 +26,8 @@ ReplyCoroutine Ask(Exchange& exchange, void (Engine::*ask)(Engine::Reply<T>), Wr
   return ReplyWhenReady(exchange, std::move(pending), write);
 }
 
-// Scrapes have a budget of their own, so that they are answered when requests have taken all of
-// theirs, and fall back on the requests' when scrapers that do not read have taken this one.
+// Scrapes have a budget of their own, so that they are answered when request memory is full. If
+// scrapers that do not read have filled that budget, a scrape is charged to request memory.
 absl::StatusOr<Charge> ChargeScrape(RouteContext& context, int64_t bytes) {
   if (std::optional<Charge> charge = context.scrapes.TryCharge(bytes)) return *std::move(charge);
   return context.services.memory.ChargeResults(bytes);

@@ -15,7 +15,7 @@ namespace {
 constexpr uint64_t kMinReadBytes = 2 * kKiB;
 constexpr uint64_t kMaxReadBytes = 64 * kKiB;
 
-// Covers a body's place in the intake's queue, which it keeps even if its client leaves.
+// Covers a body's entry in the intake's queue, which stays even if the client leaves.
 constexpr int64_t kMinBodyChargeBytes = kKiB;
 
 // PowerShell and .NET start UTF-8 with it.
@@ -34,18 +34,18 @@ absl::Status KindOf(const HttpError& error) {
 
 }  // namespace
 
-Connection::Connection(Socket socket, RouteContext& context, ByteBudget& seats,
+Connection::Connection(Socket socket, RouteContext& context, ByteBudget& body_slots,
                        std::function<void()> wake)
     : socket_(std::move(socket)),
       context_(context),
-      seats_(seats),
+      body_slots_(body_slots),
       wake_(std::move(wake)),
       parser_(context.services.limits.max_request_bytes) {}
 
 Connection::Need Connection::need() const {
   if (state_ == State::kClosed) return Need::kClose;
   if (has_work_ || !unsent_.empty()) return Need::kWritable;
-  if (state_ == State::kWaitingForRoom || state_ == State::kReplying) return Need::kWake;
+  if (state_ == State::kWaitingForCharge || state_ == State::kReplying) return Need::kWake;
   const bool has_input = state_ != State::kLingering && socket_.has_buffered_input();
   return has_input ? Need::kWritable : Need::kReadable;
 }
@@ -56,7 +56,7 @@ void Connection::Advance() {
   if (state_ == State::kShakingHands) ShakeHands();
   if (state_ == State::kReadingHead) ReadHead();
   if (state_ == State::kReadingFirstBytes) ReadFirstBytes();
-  if (state_ == State::kWaitingForRoom) TakeRoom();
+  if (state_ == State::kWaitingForCharge) TakeCharge();
   if (state_ == State::kReadingBody) ReadBody();
   if (state_ == State::kReplying) WritePiece();
   if (state_ == State::kFlushing && unsent_.empty()) EndRequest();
@@ -64,7 +64,8 @@ void Connection::Advance() {
 }
 
 std::optional<Connection::TimePoint> Connection::idle_since() const {
-  if (replying() || state_ == State::kClosed || (request_ && request_->seat)) return std::nullopt;
+  if (replying() || state_ == State::kClosed || (request_ && request_->body_slot))
+    return std::nullopt;
   return since_;
 }
 
@@ -74,7 +75,7 @@ void Connection::Evict() {
 }
 
 bool Connection::is_owed_reply() const {
-  if (request_ && request_->seat) return true;
+  if (request_ && request_->body_slot) return true;
   return had_seat_ && (replying() || !socket_.delivered());
 }
 
@@ -118,17 +119,17 @@ void Connection::BeginRequest() {
   if (refusal) {
     Refuse(*std::move(refusal));
   } else if (!request.route->takes_body()) {
-    AskForBody(State::kReadingBody);  // It is thrown away as it comes, and needs no room.
+    AskForBody(State::kReadingBody);  // It is thrown away as it comes, so it needs no charge.
   } else if (head.expects_continue && head.content_bytes > kSmallBodyBytes) {
-    WaitForRoom();  // The client has offered to hold a large body back.
+    WaitForCharge();  // The client has offered to hold a large body back.
   } else {
     AskForBody(State::kReadingFirstBytes);
   }
 }
 
 std::optional<HttpError> Connection::TakeSeat() {
-  request_->seat = seats_.TryCharge(1);
-  if (!request_->seat) {
+  request_->body_slot = body_slots_.TryCharge(1);
+  if (!request_->body_slot) {
     return HttpError{429, "too many requests are open: try again, or raise --max-http-connections"};
   }
   had_seat_ = true;
@@ -150,11 +151,12 @@ void Connection::ReadFirstBytes() {
   if (!parser_->done()) Receive(&text);
   if (state_ != State::kReadingFirstBytes) return;
   text.shrink_to_fit();
-  if (parser_->done() || (std::ssize(text) >= kFirstBodyBytes && !TryReadAhead())) WaitForRoom();
+  if (parser_->done() || (std::ssize(text) >= kFirstBodyBytes && !TryReadAhead())) WaitForCharge();
 }
 
-// A body of unknown size needs room for the largest, and so waits behind large uploads. Most are
-// small, so a chunked one is read on until it ends or proves large. False if it must stop here.
+// A body of unknown size is charged as the largest, and so waits behind large uploads. Most are
+// small, so a chunked body is read on until it ends or proves large. Returns false if reading must
+// stop here.
 bool Connection::TryReadAhead() {
   const int64_t size = std::ssize(request_->exchange.body.text);
   if (!parser_->head().chunked || size > kSmallBodyBytes) return false;
@@ -165,9 +167,9 @@ bool Connection::TryReadAhead() {
   return true;
 }
 
-void Connection::WaitForRoom() {
+void Connection::WaitForCharge() {
   Request& request = *request_;
-  Enter(State::kWaitingForRoom);
+  Enter(State::kWaitingForCharge);
   last_read_ = since_;
   const RequestHead& head = parser_->head();
   const int64_t max_bytes = limits().max_request_bytes;
@@ -175,14 +177,14 @@ void Connection::WaitForRoom() {
   if (parser_->done()) bytes = std::ssize(request.exchange.body.text);
   request.place_in_line = context_.services.memory.bodies().ChargeWhenFree(
       std::min(std::max(bytes, kMinBodyChargeBytes), max_bytes),
-      request.room.emplace(request.exchange).callback());
+      request.pending_charge.emplace(request.exchange).callback());
 }
 
-void Connection::TakeRoom() {
-  std::optional<Pending<Charge>>& room = request_->room;
-  if (!room || !room->ready()) return;
+void Connection::TakeCharge() {
+  std::optional<Pending<Charge>>& pending = request_->pending_charge;
+  if (!pending || !pending->ready()) return;
   Body& body = request_->exchange.body;
-  body.charge = *std::move(room->result());
+  body.charge = *std::move(pending->result());
   body.text.reserve(body.charge.bytes());
   request_->read_ahead = {};
   room.reset();
@@ -248,7 +250,7 @@ void Connection::Refuse(HttpError error) {
   }
   const Body dropped = std::move(request_->exchange.body);
   request_->place_in_line = {};
-  request_->room.reset();
+  request_->pending_charge.reset();
   request_->reply = ReplyWithError(request_->exchange, std::move(error));
   Enter(State::kReplying);
 }

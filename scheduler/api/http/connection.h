@@ -29,28 +29,31 @@ class Connection {
     kClose,
   };
 
-  // A request with a body takes one of `seats` until its reply ends, or is refused.
-  Connection(Socket socket, RouteContext& context, ByteBudget& seats, std::function<void()> wake);
+  // A request with a body takes one of `body_slots` until its reply ends. If none is free, it is
+  // refused.
+  Connection(Socket socket, RouteContext& context, ByteBudget& body_slots,
+             std::function<void()> wake);
 
   Need need() const;
   void Advance();
 
   // What other clients need now, and a stalled one may be holding.
   struct Shortage {
-    bool seats = false;
-    bool memory = false;  // For requests; or the KV pool, which a sleep is waiting to give back.
+    bool body_slots = false;
+    bool memory = false;  // Request memory; or the KV pool, which a sleep is waiting to give back.
   };
 
   // Gives up on a client that has stalled, and keeps a quiet stream alive.
   void OnTick(Shortage shortage);
 
-  // When it last became idle: it holds no seat, and is not replying. Otherwise unset.
+  // When this connection last became idle, meaning that it holds no body slot and is not replying.
+  // Unset while it is busy.
   std::optional<TimePoint> idle_since() const;
 
-  // Whether the client's system has all that was written.
+  // Whether the client has acknowledged all that was written.
   bool delivered() const { return socket_.delivered(); }
 
-  // Closes it for another's sake, and frees what the kernel holds for it.
+  // Closes the connection so that another can open, and frees what the kernel holds for it.
   void Evict();
 
   bool replying() const { return state_ == State::kReplying || state_ == State::kFlushing; }
@@ -64,8 +67,9 @@ class Connection {
   enum class State : uint8_t {
     kShakingHands,
     kReadingHead,
-    kReadingFirstBytes,  // Of a body. A sender that stalls here holds none of the bodies' room.
-    kWaitingForRoom,
+    // The start of a body, before it is charged. A sender that stalls here holds no body memory.
+    kReadingFirstBytes,
+    kWaitingForCharge,
     kReadingBody,
     kReplying,
     kFlushing,   // The reply's last piece.
@@ -78,11 +82,11 @@ class Connection {
     explicit Request(RouteContext& context) : exchange{.context = context} {}
 
     const Route* route = nullptr;
-    std::optional<Charge> seat;
-    Charge read_ahead;  // For the start of a chunked body, until the body has its room.
-    std::optional<Pending<Charge>> room;
+    std::optional<Charge> body_slot;
+    Charge read_ahead;  // For the start of a chunked body, until the body is charged.
+    std::optional<Pending<Charge>> pending_charge;
     ChargeWaiter place_in_line;
-    std::optional<UploadPace> upload_pace;  // Set once the body has its room.
+    std::optional<UploadPace> upload_pace;  // Set once the body is charged.
     int64_t body_bytes_at_deadline = 0;     // When the body was last given more time.
     std::string cors_headers;
     Exchange exchange;
@@ -99,8 +103,8 @@ class Connection {
   void AskForBody(State state);
   void ReadFirstBytes();
   bool TryReadAhead();
-  void WaitForRoom();
-  void TakeRoom();
+  void WaitForCharge();
+  void TakeCharge();
   void ReadBody();
   void Receive(std::string* body);
   void ParseInput(std::string* body);
@@ -123,12 +127,13 @@ class Connection {
 
   Socket socket_;
   RouteContext& context_;
-  ByteBudget& seats_;
+  ByteBudget& body_slots_;
   const std::function<void()> wake_;
 
   State state_ = State::kShakingHands;
   TimePoint since_ = context_.clock.Now();  // When the client was last given something to do.
-  TimePoint last_read_ = since_;  // Of a body. Its first bytes count only once they are all there.
+  // When body bytes last came. The first kFirstBodyBytes count only once they are all there.
+  TimePoint last_read_ = since_;
   TimePoint last_write_ = since_;
   TimePoint next_pace_check_;
   ReadPace read_pace_{limits().stall_timeout};

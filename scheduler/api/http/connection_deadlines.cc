@@ -20,7 +20,7 @@ constexpr std::chrono::seconds kLongestSilence(10);
 constexpr std::string_view kComment = ": keep-alive\n";
 constexpr std::string_view kCommentAndBlankLine = ": keep-alive\n\n";
 
-// While seats are short, an upload may pause for this fraction of the stall timeout.
+// While body slots are short, an upload may pause for this fraction of the stall timeout.
 constexpr int kPausesPerTimeout = 30;
 
 }  // namespace
@@ -37,7 +37,7 @@ void Connection::OnTick(Shortage shortage) {
   }
 }
 
-// A body has the stall timeout afresh for each part of it, as a reply has.
+// The stall timeout starts again for each part of a body, as it does for a reply.
 void Connection::NoteUpload(size_t num_bytes) {
   std::optional<UploadPace>& pace = request_->upload_pace;
   if (!pace && request_->read_ahead.bytes() == 0) return;  // These are still its first bytes.
@@ -57,7 +57,7 @@ void Connection::CheckSender(TimePoint now, Shortage shortage) {
     return;
   }
   const bool kept_alive = state_ == State::kReadingHead && has_served_ && !parser_->begun();
-  if (state_ == State::kWaitingForRoom ||
+  if (state_ == State::kWaitingForCharge ||
       now - since_ < (kept_alive ? kKeepAliveTimeout : limits().stall_timeout)) {
     return;
   }
@@ -72,11 +72,11 @@ void Connection::CheckSender(TimePoint now, Shortage shortage) {
 }
 
 bool Connection::UploadMustGiveWay(TimePoint now, Shortage shortage) const {
-  if (!request_ || !request_->seat || parser_->done()) return false;
+  if (!request_ || !request_->body_slot || parser_->done()) return false;
   const std::optional<UploadPace>& pace = request_->upload_pace;
   const bool too_slow = pace && pace->ShouldGiveWay(context_.services.memory.bodies(), now);
   const bool paused =
-      shortage.seats && (now - last_read_) * kPausesPerTimeout >= limits().stall_timeout;
+      shortage.body_slots && (now - last_read_) * kPausesPerTimeout >= limits().stall_timeout;
   return (too_slow || paused) && !socket_.has_input();
 }
 
@@ -86,7 +86,7 @@ void Connection::CheckReader(TimePoint now, Shortage shortage) {
   if (now < std::max(since_ + period, next_pace_check_)) return;
   next_pace_check_ = now + period;
   read_pace_.NoteWhileBlocked(socket_.TakenBytes(), now);
-  const bool crowded = shortage.seats || shortage.memory;
+  const bool crowded = shortage.body_slots || shortage.memory;
   if (!read_pace_.HasStalled(since_, now, crowded)) return;
 
   if (state_ != State::kShakingHands) {

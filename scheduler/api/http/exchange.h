@@ -47,7 +47,8 @@ struct Body {
 // thread, so it must never block. It sets the status before it writes anything.
 struct Exchange {
   RouteContext& context;
-  std::function<void()> wake;  // Has the handler resumed. Any thread may call a copy, at any time.
+  // Asks for the handler to be resumed. Any thread may call a copy, at any time.
+  std::function<void()> wake;
   std::string path;
   const Dialect* dialect = nullptr;  // The route's, if it has one.
   std::string request_id;            // From X-Request-Id, and sent back in it.
@@ -72,8 +73,8 @@ inline ReplyCoroutine ReplyWithError(Exchange& exchange, const absl::Status& sta
   return ReplyWithError(exchange, ToHttpError(status));
 }
 
-// A result that another thread will give to a handler. If the client has left by then, and this is
-// gone, the result is destroyed on that thread.
+// A result that another thread will give to a handler. If the client has left by then, this object
+// is gone, and the result is destroyed on that other thread.
 template <typename T>
 class Pending {
   struct State {

@@ -24,7 +24,7 @@ namespace {
 using TimePoint = Connection::TimePoint;
 using Need = Connection::Need;
 
-// How often deadlines are checked, and the least that a connection is idle before it is evicted.
+// How often deadlines are checked. A connection must also be idle this long before it is evicted.
 constexpr std::chrono::milliseconds kTick(100);
 constexpr std::chrono::seconds kStopGrace(2);
 constexpr int kEventsPerTurn = 64;
@@ -34,7 +34,7 @@ int ProbeReserve(const ServingLimits& limits) {
   return std::min(16, limits.max_http_connections / 4);
 }
 
-// What an event is about. An id is never used twice, so a late event or wake finds nothing.
+// The ids in epoll's events. An id is never used twice, so a late event or wake finds nothing.
 constexpr uint64_t kListenerId = 0;
 constexpr uint64_t kMailboxId = 1;
 constexpr uint64_t kFirstConnectionId = 2;
@@ -77,7 +77,7 @@ class HttpServer::Listener {
  public:
   Listener(const Services& services, const Security& security, Log& log, Descriptor socket)
       : context_(services, security, log),
-        seats_(services.limits.max_http_connections - ProbeReserve(services.limits)),
+        body_slots_(services.limits.max_http_connections - ProbeReserve(services.limits)),
         socket_(std::move(socket)),
         port_(LocalPort(socket_)) {}
 
@@ -117,7 +117,7 @@ class HttpServer::Listener {
     LimitThreadTlsHeap(HttpTlsBytes(context_.services.limits));
     while (!stopping_) {
       Turn();
-      if (context_.draining && !drained_ && seats_.used_bytes() == 0) {
+      if (context_.draining && !drained_ && body_slots_.used_bytes() == 0) {
         drained_ = std::ranges::none_of(connections_, [](const auto& entry) {
           return entry.second.connection->is_owed_reply();
         });
@@ -157,7 +157,7 @@ class HttpServer::Listener {
 
   void Accept() {
     const size_t max_connections = context_.services.limits.max_http_connections;
-    // Only the first client is known to be there, so only it is worth evicting another for.
+    // Only the first client is known to be waiting, so only that one may evict another connection.
     for (int count = 0; count < kEventsPerTurn; ++count) {
       while (connections_.size() >= max_connections || !ThreadTlsHeapHasRoom()) {
         if (count > 0 || !MakeRoom()) return;
@@ -173,8 +173,8 @@ class HttpServer::Listener {
       if (!Watch(EPOLL_CTL_ADD, client.get(), id, EPOLLIN)) continue;
       auto wake = [mailbox = mailbox_, id] { mailbox->Post(id); };
       Socket socket(std::move(client), context_.security);
-      connections_[id] = {std::make_unique<Connection>(std::move(socket), context_, seats_, wake),
-                          EPOLLIN};
+      connections_[id] = {
+          std::make_unique<Connection>(std::move(socket), context_, body_slots_, wake), EPOLLIN};
       Serve(id, EPOLLIN);
     }
   }
@@ -222,7 +222,7 @@ class HttpServer::Listener {
   }
 
   Connection::Shortage CurrentShortage() const {
-    return {.seats = seats_.used_bytes() == seats_.total_bytes(),
+    return {.body_slots = body_slots_.used_bytes() == body_slots_.total_bytes(),
             .memory = OthersNeedMemory(context_.services, context_.draining)};
   }
 
@@ -262,7 +262,7 @@ class HttpServer::Listener {
   }
 
   RouteContext context_;
-  ByteBudget seats_;
+  ByteBudget body_slots_;
   Descriptor socket_;
   const int port_;
   const Descriptor epoll_{epoll_create1(EPOLL_CLOEXEC)};

@@ -24,8 +24,9 @@ class HttpServer {
 
   int port() const;
 
-  // Refuses every later request with a body, and keeps no connection alive after its reply. It is
-  // drained once the earlier ones have ended, and their clients' systems have the replies.
+  // Refuses every later request with a body, and keeps no connection alive after its reply. The
+  // server is drained once the earlier requests have ended, and their clients have acknowledged the
+  // replies over TCP.
   void BeginDrain();
   bool drained() const;
 

@@ -18,7 +18,7 @@ using BeastView = boost::beast::string_view;
 constexpr size_t kMaxMethodBytes = 15;
 constexpr size_t kMaxPathBytes = 255;
 
-// Of "/path?query" or, as a proxy may send it, "http://host/path?query".
+// The path in "/path?query" or, as a proxy may send it, in "http://host/path?query".
 std::string_view PathOf(std::string_view target) {
   target = target.substr(0, target.find('?'));
   if (target.starts_with("http://") || target.starts_with("https://")) {

@@ -52,7 +52,7 @@ class RequestParser {
   std::optional<HttpError> Feed(std::string_view& input);
 
   std::unique_ptr<Beast> beast_;
-  std::string line_;     // Of the head, so far. It is cut one byte past its limit.
+  std::string line_;     // The current line of the head. It is cut one byte past its limit.
   std::string framing_;  // The lines that Beast has yet to take.
   size_t head_bytes_ = 0;
   bool after_cr_ = false;

@@ -11,9 +11,9 @@ struct Route {
   enum class Kind : uint8_t {
     kProbe,      // Answered at once, whatever the load.
     kInfo,       // About the model. Also answered at once.
-    kStatus,     // Asks the engine.
-    kControl,    // Tells it.
-    kTokenizer,  // This and the next have a body.
+    kStatus,     // Asks the engine for its state.
+    kControl,    // Changes the engine's state.
+    kTokenizer,  // This kind and the next have a body.
     kInference,
   };
 

@@ -21,8 +21,8 @@ bool MayBeRebound(const std::string& name, const Security& security) {
 }
 
 // The server has no pages of its own, so an origin that matches the Host is as foreign as any.
-// Browsers name the origin in every request but a GET or a HEAD. Of those they leave it out when
-// the reply is for a tag such as img, and when the page's origin is the one that it calls.
+// Browsers name the origin in every request but a GET or a HEAD. In those two they leave it out if
+// the request is for a tag such as img, or if the page calls its own origin.
 std::optional<std::string> WhyForeign(const RequestHead& head, const Security& security) {
   const SenderHeaders& sender = head.sender;
   if (!sender.origin.empty()) {

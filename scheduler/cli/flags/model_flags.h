@@ -52,7 +52,7 @@ inline void AddRankFlags(CLI::App& command, ModelFlags& flags) {
       ->type_name("ADDR,...");
 }
 
-// What depends on more than one flag.
+// Makes the checks and choices that depend on more than one flag.
 inline void SettleModelFlags(const CLI::App& command, ModelFlags& flags) {
   if (flags.device == Device::kCpu && flags.sizing.gpu_memory_bytes) {
     throw CLI::ValidationError("--gpu-memory", "cannot go with --device cpu");

@@ -6,8 +6,9 @@
 
 namespace cistern {
 
-// A line for each flag among `words`, which a command could not place. One of vLLM's gets what to
-// use here. Values are never repeated, as one may be a key. Empty if no word is a flag.
+// Returns a line for each flag among `words`, which are those that a command did not recognise. For
+// one of vLLM's flags, the line says what to use here. Values are never repeated, as one may be a
+// key. Empty if no word is a flag.
 //
 // `has_flag` says whether the command takes a flag, such as "--memory".
 std::string ExplainUnknownFlags(std::span<const std::string> words,

@@ -110,7 +110,7 @@ void ByteBudget::Count(int64_t bytes, int sign) {
 
 void ByteBudget::Shrink(int64_t from_bytes, int64_t to_bytes) {
   std::unique_lock lock(mutex_);
-  // A charge that only shrinks gives back what it never used.
+  // Only a charge that ends has used its memory. One that shrinks had taken more than it needed.
   if (to_bytes == 0) untrimmed_bytes_ += from_bytes;
   if (untrimmed_bytes_ >= options_.trim_bytes) {
     untrimmed_bytes_ = 0;

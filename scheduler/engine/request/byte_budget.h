@@ -33,7 +33,7 @@ class Charge {
   int64_t bytes_ = 0;
 };
 
-// A place in the queue for a budget, given up when this is destroyed.
+// A waiter's entry in a budget's queue. Destroying this leaves the queue.
 class ChargeWaiter {
  public:
   ChargeWaiter() = default;
@@ -44,7 +44,8 @@ class ChargeWaiter {
  private:
   friend class ByteBudget;
 
-  // The queue is sorted by this: a small charge's size or else the largest number, then a serial.
+  // The queue's sort key: the size of a small charge, or the largest integer for a large one, and
+  // then a serial number. So small charges go smallest first, and large ones in order of arrival.
   using Ticket = std::pair<int64_t, uint64_t>;
 
   ChargeWaiter(ByteBudget* budget, Ticket ticket) : budget_(budget), ticket_(std::move(ticket)) {}
@@ -57,9 +58,9 @@ class ChargeWaiter {
 class ByteBudget {
  public:
   struct Options {
-    // Charges up to this size go before larger ones, smallest first, as long as they leave room for
-    // the first large one in the queue, which therefore cannot starve. Large ones together never
-    // take the reserve.
+    // Charges up to this size are small. They overtake large ones, smallest first, as long as they
+    // leave enough free bytes for the first large one in the queue, which therefore cannot starve.
+    // Large charges together never take the reserve.
     int64_t small_bytes = 0;
     int64_t small_reserve_bytes = 0;
 
@@ -78,12 +79,12 @@ class ByteBudget {
   // Takes the bytes if they are free now, whoever is waiting.
   std::optional<Charge> TryCharge(int64_t bytes);
 
-  // Calls `on_charged` once the bytes, which must fit an empty budget, are taken: in turn, now or
-  // on the thread that frees them. That can race with the waiter's destruction, so the callback
-  // must hold its target weakly, and only schedule work.
+  // Waits in the queue for the bytes, which must fit an empty budget, and then calls `on_charged`:
+  // at once, or later on the thread that frees them. That call can race with the waiter's
+  // destruction, so the callback must hold its target weakly, and only schedule work.
   [[nodiscard]] ChargeWaiter ChargeWhenFree(int64_t bytes, std::function<void(Charge)> on_charged);
 
-  // Whether giving back a charge of this size would bring a waiter closer to its own.
+  // Whether freeing a charge of this size would help a charge that is waiting.
   bool IsWanted(int64_t charged_bytes) const;
 
   int64_t total_bytes() const { return total_bytes_; }

@@ -1,10 +1,10 @@
 // Charging a request for its output as that grows.
 //
 // A request with no max_tokens may fill the context, but few do. So a request whose output could
-// dwarf the rest of it starts with room for a few tokens, and is charged for more as it needs them.
-// If the memory is full then, it is paused. It still finishes, because such requests share a
-// reserve that can hold the longest output of any of them. The reserve is lent to one at a time,
-// which runs to its end and gives it back for the next.
+// dwarf the rest of it is first charged for only a few tokens, and then for more as it needs them.
+// If the memory is full at that point, the request is paused. It still finishes, because such
+// requests share a reserve that can hold the longest output of any of them. The reserve is lent to
+// one request at a time, which runs to its end and then returns it for the next.
 #pragma once
 
 #include <absl/functional/function_ref.h>
@@ -20,11 +20,11 @@
 
 namespace cistern {
 
-// The most that a request holds.
+// The most memory that a request can hold.
 struct RequestSize {
   int64_t fixed_bytes = 0;
   int64_t max_output_bytes = 0;
-  int64_t bytes_per_token = 0;  // Of output, when every choice gains one token.
+  int64_t bytes_per_token = 0;  // Output bytes, when every choice gains one token.
 };
 
 class OutputReserve;
@@ -49,8 +49,8 @@ class RequestCharge {
   int token_allowance_ = kUnlimited;
   Charge fixed_;
   Charge output_;
-  std::shared_ptr<OutputReserve> reserve_;  // While the allowance is limited.
-  std::shared_ptr<void> loan_;              // Of the reserve, in place of `output_`.
+  std::shared_ptr<OutputReserve> reserve_;  // Held while the allowance is limited.
+  std::shared_ptr<void> loan_;              // Set while the reserve stands in for `output_`.
 };
 
 // Thread-safe. It must outlive the charges that it makes.
@@ -69,7 +69,8 @@ class RequestCharger {
   RequestMemory& memory_;
   const std::function<void()> on_reserve_returned_;
   std::mutex mutex_;
-  // By size, a power of two. Each is freed with the last request that shares it.
+  // The reserves by size, which is a power of two. Each is freed with the last request that shares
+  // it.
   std::map<int64_t, std::weak_ptr<OutputReserve>> reserves_;
 };
 

@@ -8,14 +8,14 @@
 
 namespace cistern {
 
-// The memory that requests may hold, in budgets. A request waits, unread, for room for its body and
-// is refused without room for its results, so none ever waits while it holds a charge, and no
-// cycle of waiting can form. Thread-safe.
+// The memory that requests may hold, divided into budgets. A request waits, unread, until its body
+// can be charged. If its results cannot be charged, it is refused rather than made to wait. So no
+// request waits while it holds a charge, and requests cannot deadlock. Thread-safe.
 class RequestMemory {
  public:
   explicit RequestMemory(const ServingLimits& limits);
 
-  // How much that requests have freed can still be resident, beyond total_bytes().
+  // How many bytes that requests have freed can still be resident, on top of total_bytes().
   static int64_t UntrimmedBytes(const ServingLimits& limits);
 
   // For a body, from before its first byte is read until it has been parsed and freed.
@@ -24,12 +24,12 @@ class RequestMemory {
   // For the start of a chunked body, which is read to learn whether the body is a small one.
   ByteBudget& read_ahead() { return read_ahead_; }
 
-  // For whatever outlives the body: tokens, output, a reply that is being written. Fails with
-  // RESOURCE_EXHAUSTED if there is no room now, or OUT_OF_RANGE if there never will be.
+  // Charges for whatever outlives the body: tokens, output, a reply that is being written. Fails
+  // with RESOURCE_EXHAUSTED if the bytes are not free now, or OUT_OF_RANGE if they never will be.
   absl::StatusOr<Charge> ChargeResults(int64_t bytes);
   const ByteBudget& results() const { return results_; }
 
-  // The refusal for want of room in that budget.
+  // The RESOURCE_EXHAUSTED error for a results budget that is full.
   static absl::Status Full();
 
   int64_t total_bytes() const {

@@ -10,8 +10,8 @@
 
 namespace cistern {
 
-// Follows a body that is being read under a charge, and says when its sender is so slow that the
-// room should go to a body that is waiting. While none is waiting, any pace will do.
+// Tracks how fast a request's body arrives, and says when its sender is so slow that the body's
+// memory should go to another body that is waiting. While none is waiting, any pace will do.
 class UploadPace {
  public:
   using Clock = std::chrono::steady_clock;
@@ -21,13 +21,13 @@ class UploadPace {
   UploadPace(int64_t charged_bytes, Clock::time_point now)
       : charged_bytes_(charged_bytes), due_(now + max_pause()) {}
 
-  // Bytes earn time, but no more than one pause can be saved up.
+  // Moves the deadline on for the bytes received, but never more than one allowed pause from now.
   void OnBytes(int64_t bytes, Clock::time_point now) {
     const std::chrono::microseconds earned(1'000'000 * bytes / kMinBytesPerSecond);
     due_ = std::min(std::max(due_, now) + earned, now + max_pause());
   }
 
-  // For time in which the server was not reading.
+  // Moves the deadline on by the time for which the server was not reading.
   void Excuse(Clock::duration time) { due_ += time; }
 
   bool ShouldGiveWay(const ByteBudget& bodies, Clock::time_point now) const {
@@ -40,7 +40,7 @@ class UploadPace {
   }
 
   int64_t charged_bytes_;
-  Clock::time_point due_;  // When the next bytes must have come.
+  Clock::time_point due_;  // The deadline for the next bytes.
 };
 
 }  // namespace cistern

@@ -253,13 +253,13 @@ void Metrics::CountRestart() { series_->restarts.Increment(); }
 
 void Metrics::ObserveRelease(Seconds latency) { series_->release.Observe(latency.count()); }
 
-void Metrics::SetBooks(const ServerStatus& books, uint64_t num_preemptions) {
+void Metrics::SetStatus(const ServerStatus& status, uint64_t num_preemptions) {
   for (size_t i = 0; i < kStates.size(); ++i) {
-    series_->states[i]->Set(books.state == kStates[i] ? 1 : 0);
+    series_->states[i]->Set(status.state == kStates[i] ? 1 : 0);
   }
-  const BlockCounts& blocks = books.blocks;
-  series_->running.Set(books.num_requests_running);
-  series_->waiting.Set(books.num_requests_waiting);
+  const BlockCounts& blocks = status.blocks;
+  series_->running.Set(status.num_requests_running);
+  series_->waiting.Set(status.num_requests_waiting);
   series_->free_blocks.Set(blocks.free);
   series_->cached_blocks.Set(blocks.cached);
   series_->used_blocks.Set(blocks.in_use);

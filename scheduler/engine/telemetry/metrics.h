@@ -41,7 +41,7 @@ struct MetricsOptions {
 // Thread-safe, and nothing here waits for a step.
 class Metrics {
  public:
-  // The prefix must pass IsValidPrefix, and the log outlive this.
+  // The prefix must pass IsValidPrefix, and the log must outlive this object.
   Metrics(const MetricsOptions& options, const MemoryPlan& plan, Log& log);
   ~Metrics();
 
@@ -61,7 +61,7 @@ class Metrics {
   void CountComputed(int num_tokens);
   void CountRestart();
   void ObserveRelease(Seconds latency);
-  void SetBooks(const ServerStatus& books, uint64_t num_preemptions);
+  void SetStatus(const ServerStatus& status, uint64_t num_preemptions);
   void SetWorkers(std::span<const WorkerState> workers);
 
   // The text exposition format.

@@ -40,8 +40,8 @@ std::vector<char*> EnvironmentWithoutSecrets() {
 }
 
 // Runs between fork and exec, so it may only make system calls.
-[[noreturn]] void Become(const char* const* arguments, char* const* environment, pid_t parent,
-                         int output, int errors) {
+[[noreturn]] void ExecChild(const char* const* arguments, char* const* environment, pid_t parent,
+                            int output, int errors) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (getppid() != parent) _exit(1);
   // A signal to the parent's group, such as Ctrl-C, is for the parent to act on.
@@ -65,12 +65,13 @@ absl::StatusOr<std::unique_ptr<ChildProcess>> ChildProcess::Start(
   std::vector<const char*> pointers(arguments.size() + 1);
   for (size_t i = 0; i < arguments.size(); ++i) pointers[i] = arguments[i].c_str();
 
-  std::signal(SIGCHLD, SIG_DFL);  // If it was inherited as ignored, no ending could be read.
+  // If SIGCHLD was inherited as ignored, no exit status could be read.
+  std::signal(SIGCHLD, SIG_DFL);
   const std::vector<char*> environment = EnvironmentWithoutSecrets();
   const pid_t parent = getpid();
   const pid_t pid = fork();
   if (pid < 0) return SystemError(errno, "cannot start " + program);
-  if (pid == 0) Become(pointers.data(), environment.data(), parent, output, errors);
+  if (pid == 0) ExecChild(pointers.data(), environment.data(), parent, output, errors);
   return std::unique_ptr<ChildProcess>(new ChildProcess(pid));
 }
 

@@ -32,7 +32,7 @@ class ChildProcess {
   // Returns whether it has ended, as soon as it has or after the timeout.
   bool WaitFor(std::chrono::milliseconds timeout);
 
-  // How it ended, in words, if it has.
+  // If the process has ended, a phrase that says how.
   std::optional<std::string> Ending();
 
   // Its exit status, once it is known to have ended with one.

@@ -25,7 +25,8 @@ using std::chrono::milliseconds;
 
 constexpr milliseconds kMaxPingPeriod(5000);
 
-// The ranks' own timeout also bounds connecting and warming up, and only backs up the scheduler's.
+// The scheduler's own deadline normally fires first. This one is a fallback in the ranks, and it
+// also bounds connecting and warming up.
 constexpr milliseconds kMinCollectiveTimeout(60000);
 
 std::shared_ptr<grpc::Channel> MakeChannel(const std::string& target,
@@ -34,10 +35,11 @@ std::shared_ptr<grpc::Channel> MakeChannel(const std::string& target,
   arguments.SetMaxReceiveMessageSize(-1);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
-  arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);  // Its pings would double a step's messages.
+  arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);  // These probes would double a step's messages.
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
-  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);  // Not an old epoch's connection.
+  // Never reuse an old epoch's connection.
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS,
                    std::clamp(settings.step_timeout / 2, milliseconds(1), kMaxPingPeriod).count());
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, settings.step_timeout.count());

@@ -16,21 +16,21 @@
 
 namespace cistern {
 
-// What every rank is told and shown, in every epoch.
+// The settings that every rank is sent, in every epoch.
 struct GroupSettings {
-  std::string model_dir;           // With no links in it.
+  std::string model_dir;           // With symbolic links resolved.
   std::string fallback_model_dir;  // As the user named it.
   uint64_t model_fingerprint = 0;
   Capacity capacity;
   bool workers_choose_threads = false;
   std::chrono::milliseconds step_timeout{};
   WorkerCredentials credentials;
-  std::string scheduler_id;  // Unlike any other scheduler's.
+  std::string scheduler_id;  // Unique to this scheduler.
 };
 
 struct RankAddress {
-  std::string target;  // For gRPC.
-  std::string name;    // Starts each of its errors, unless it is empty.
+  std::string target;  // The address, as gRPC takes it.
+  std::string name;    // If not empty, a prefix for this rank's errors.
 };
 
 // One epoch's gRPC connections, one to each rank. A call goes to every rank, and its reply comes

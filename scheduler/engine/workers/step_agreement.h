@@ -7,8 +7,9 @@
 
 namespace cistern {
 
-// Whether two ranks can go on together after a step: each appends what it sampled by itself. Only
-// tokens count, as ranks on different processors may round a logprob differently.
+// Whether two ranks sampled the same tokens in a step. They must, as each feeds itself its own
+// sample. Logprobs are not compared, since ranks on different processors may round them
+// differently.
 inline bool Agree(const StepResult& first, const StepResult& second) {
   if (first.step != second.step || first.chunks.size() != second.chunks.size() ||
       first.logprobs.size() != second.logprobs.size()) {

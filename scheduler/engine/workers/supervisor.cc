@@ -14,8 +14,8 @@ using std::chrono::seconds;
 using BackendReports = RankConnections::BackendReports;
 using Strings = RankConnections::Strings;
 
-// A recovery gives up early after so many attempts that found another model or another release.
-// Whatever else is wrong may pass, as when a volume is away.
+// A recovery gives up early after this many attempts have found another model or another release.
+// Any other fault may be temporary, such as a volume that is not mounted.
 constexpr int kMaxMismatches = 8;
 constexpr milliseconds kFirstBackOff(100);
 constexpr milliseconds kMaxBackOff(2000);
@@ -31,7 +31,7 @@ constexpr seconds kStateTimeout(10);
 constexpr milliseconds kEndingDelay(20);
 constexpr seconds kKillTimeout(10);
 
-// The tries of a release that waits for a slow step must outlast that step's own deadline.
+// A release can be waiting for a slow step, so its retries must outlast that step's own deadline.
 constexpr int kReleaseTimeoutsPerStep = 2;
 
 // A remote worker can be replaced by one on other hardware, which rounds in its own way.
@@ -143,7 +143,7 @@ std::optional<Supervisor::Listeners> Supervisor::AwaitBeginEpoch() {
   return closing_ ? std::nullopt : std::exchange(next_epoch_, std::nullopt);
 }
 
-// The first start waits for remote workers without end, and otherwise does not try twice.
+// The first start waits for remote workers indefinitely, but does not retry any other failure.
 absl::Status Supervisor::StartWithBackOff() {
   const Clock::time_point began = Now();
   std::string last_logged;
@@ -187,7 +187,7 @@ absl::Status Supervisor::TryToStart() {
   }
   ranks_ = std::make_unique<RankConnections>(addresses, options_.group, Epoch(epoch_.value() + 1));
 
-  // No rank is disturbed, and no epoch used up, until all of them answer.
+  // Waits until every rank answers, before it changes any rank's state or takes an epoch number.
   RETURN_IF_ERROR(Await<std::vector<WorkerState>>([this](auto reply) {
                     ranks_->GetState(is_remote() ? kRemoteAnswerTimeout : kMinListenTimeout,
                                      /*wait=*/!is_remote(), std::move(reply));
@@ -224,7 +224,7 @@ absl::StatusOr<Strings> Supervisor::LoadRanks() {
 }
 
 absl::StatusOr<std::vector<RankAddress>> Supervisor::StartProcesses() {
-  // The plan has room for one set of workers.
+  // The plan covers only one set of workers, so the old ones must be gone first.
   for (size_t rank = 0; rank < processes_.size(); ++rank) {
     if (processes_[rank]->child().WaitFor(kKillTimeout)) continue;
     return absl::InternalError(fmt::format("{} outlives SIGKILL", NameOf(rank)));
@@ -251,7 +251,7 @@ absl::StatusOr<std::vector<RankAddress>> Supervisor::StartProcesses() {
   return addresses;
 }
 
-// Makes a call of the start-up, and waits for its reply unless a local worker ends first.
+// Makes one of the start-up calls, and waits for its reply unless a local worker exits first.
 template <typename T>
 absl::StatusOr<T> Supervisor::Await(const std::function<void(Reply<T>)>& call) {
   const auto promise = std::make_shared<std::promise<absl::StatusOr<T>>>();
@@ -306,7 +306,7 @@ absl::Status Supervisor::WatchEpoch(const Listeners& listeners) {
   return std::exchange(ending_, std::nullopt).value_or(absl::OkStatus());
 }
 
-// A local worker's death says more than the broken connection that showed it.
+// Reports a local worker's death in place of the broken connection that it caused.
 absl::Status Supervisor::WithEndings(const absl::Status& cause) {
   if (!absl::IsUnavailable(cause)) return cause;
   const Clock::time_point deadline = Clock::now() + kEndingDelay;

@@ -19,8 +19,8 @@
 
 namespace cistern {
 
-// The workers, through any number of epochs. A thread of its own starts the ranks or attaches to
-// them, tries again with back-off, and watches each step's deadline.
+// Keeps the workers running, through any number of epochs. A thread of its own starts the ranks or
+// attaches to them, retries with back-off, and watches each step's deadline.
 class Supervisor final : public WorkerGroup {
  public:
   struct Options {
@@ -80,7 +80,7 @@ class Supervisor final : public WorkerGroup {
 
   const Options options_;
   Log& log_;
-  Epoch epoch_;  // The last that the ranks were told of.
+  Epoch epoch_;  // The latest epoch that the ranks were told of.
   bool has_started_ = false;
   WeightsCheck weights_;
   std::vector<BackendReport> backends_;  // By rank, in the latest epoch.
@@ -98,7 +98,7 @@ class Supervisor final : public WorkerGroup {
   Reply<StepResult> on_result_;         // While an epoch is live and has reported no error.
   absl::Status failure_while_starting_;
   int num_steps_under_way_ = 0;
-  std::optional<Clock::time_point> step_deadline_;  // Of the oldest.
+  std::optional<Clock::time_point> step_deadline_;  // For the oldest step under way.
 
   std::thread thread_;  // The kernel kills the local workers if it ends.
 };

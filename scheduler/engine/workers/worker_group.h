@@ -9,9 +9,9 @@
 
 namespace cistern {
 
-// All the ranks, spoken to as one: a call goes to each, and is done when each has answered. No call
-// blocks. Its callback runs at most once, on any thread, and must not block either; after EndEpoch
-// it may never run.
+// Treats all the ranks as one: a call goes to each, and is done when each has answered. No call
+// blocks. A call's callback runs at most once, on any thread, and must not block either. After
+// EndEpoch it may never run.
 class WorkerGroup {
  public:
   template <typename T>
@@ -20,12 +20,12 @@ class WorkerGroup {
 
   virtual ~WorkerGroup() = default;
 
-  // Starts or attaches to the ranks, for as long as that may yet succeed, so an error is final.
-  // They are then awake and hold nothing. `on_result` gets each step's result in order, and an
-  // error if a rank dies or stalls, whether or not a step is under way.
+  // Starts the ranks or attaches to them. It retries for as long as that may succeed, so an error
+  // is final. On success the ranks are awake and hold nothing. `on_result` gets each step's result
+  // in order, and an error if a rank dies or stalls, whether or not a step is under way.
   virtual void BeginEpoch(Reply<Epoch> on_begun, Reply<StepResult> on_result) = 0;
 
-  // Lets go of the ranks, and kills those that this process started.
+  // Disconnects from the ranks, and kills those that this process started.
   virtual void EndEpoch(const absl::Status& cause) = 0;
 
   // The rest are for an epoch that has begun.
@@ -38,7 +38,8 @@ class WorkerGroup {
   // DEADLINE_EXCEEDED if a rank is slow to answer.
   virtual void GetState(Reply<std::vector<WorkerState>> reply) = 0;
 
-  // Each replies with the bytes that changed hands. After a failure, some ranks may have obeyed.
+  // Each replies with the bytes that were freed or taken. After a failure, some ranks may have
+  // obeyed.
   virtual void Sleep(Reply<int64_t> reply) = 0;
   virtual void Wake(Reply<int64_t> reply) = 0;
 };

@@ -14,7 +14,7 @@ namespace fs = std::filesystem;
 // A socket's whole path has 107 bytes.
 constexpr size_t kMaxTempPathBytes = 80;
 
-// In the first place that can be written to.
+// Makes the folder in the first temporary directory that is writable.
 absl::StatusOr<fs::path> MakePrivateFolder() {
   std::error_code error;
   const fs::path chosen = fs::absolute(fs::temp_directory_path(error), error);

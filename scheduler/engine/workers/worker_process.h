@@ -30,7 +30,7 @@ class WorkerProcess {
   // this process is killed.
   bool TakeSocket();
 
-  // Once the socket has been taken. It stays valid, for reconnecting.
+  // Valid once TakeSocket has succeeded, and for reconnecting after that.
   std::string address() const { return fmt::format("unix:/proc/self/fd/{}", socket_); }
 
   ChildProcess& child() { return *child_; }

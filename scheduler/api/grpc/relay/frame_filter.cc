@@ -11,7 +11,7 @@
 namespace cistern::grpc_api {
 namespace {
 
-// Each stream's window bounds what is held, so the connection's need never be in the way.
+// Each stream's window bounds what is held, so the connection's window can be too large to matter.
 constexpr int64_t kConnectionWindowBytes = 1 << 29;
 
 // What a client may send in all before it has read our settings.
@@ -130,7 +130,7 @@ size_t FrameFilter::TakeData(std::string_view piece) {
     padding_bytes_ = static_cast<uint8_t>(piece.front());
     if (padding_bytes_ >= client_.payload_bytes()) failed_ = true;
     const auto bytes = static_cast<int64_t>(padding_bytes_) + 1;
-    AddCredit(-2 * bytes);  // It was first counted as useful.
+    AddCredit(-2 * bytes);  // These bytes were counted as useful, but are filler.
     if (OpenUpload(header.stream) != nullptr) window_owed_[header.stream] += bytes;
     return 1;
   }
@@ -151,11 +151,12 @@ size_t FrameFilter::TakeData(std::string_view piece) {
 }
 
 // Many clients start to send before they have read our settings, with HTTP/2's default window.
-// Waiting is the last resort: the rest of a message that already has its memory may lie behind.
+// Pausing the connection is the last resort, because the rest of a message that has already been
+// charged may be queued behind these bytes.
 bool FrameFilter::Overdraw(Upload& upload, size_t size) {
   upload.overdraft = overdraft_.lock();
   if (!upload.overdraft) {
-    if (CallsForOverdrafts(shared_.num_overdrafts + 1) > shared_.num_free_places) return false;
+    if (CallsForOverdrafts(shared_.num_overdrafts + 1) > shared_.num_free_slots) return false;
     ++shared_.num_overdrafts;
     upload.overdraft.reset(&shared_.num_overdrafts, [](int* count) { --*count; });
     overdraft_ = upload.overdraft;
@@ -241,8 +242,8 @@ void FrameFilter::RefuseHeaders() {
               to_client_);
 }
 
-// The library would keep a call that was reset before we had seen it, and we could not count it. So
-// such a call is left to arrive, and is refused then.
+// The library would keep a call that was reset before the dispatcher had seen it, and we could not
+// count it. So such a call is allowed to arrive, and is refused then.
 void FrameFilter::ResetStream() {
   const uint32_t stream = client_.header().stream;
   if (unadmitted_.contains(stream)) {
@@ -259,7 +260,7 @@ void FrameFilter::PassOnControlFrame() {
     if (!header.has(kAckFlag)) {
       if (++num_unanswered_ > kMaxUnanswered) failed_ = true;
     } else if (header.type == FrameType::kSettings && !std::exchange(acknowledged_, true)) {
-      return;  // NoteLibraryFrame has answered in the client's place.
+      return;  // NoteLibraryFrame has already sent the acknowledgement.
     }
   }
   AppendFrame(header, held_, to_library_);

@@ -40,10 +40,10 @@ class FrameFilter {
   // What the filters of one server share.
   struct Shared {
     AwakeClock clock;
-    int num_unadmitted = 0;  // Streams that the library has, and whose calls have no place yet.
+    int num_unadmitted = 0;  // Streams that the library has, and whose calls have no slot yet.
     int num_overdrafts = 0;  // See CallsForOverdrafts.
-    int num_free_places =
-        0;  // The limit on inference calls, less the calls. The dispatcher sets it.
+    // The limit on inference calls, less the calls that are open. The dispatcher sets it.
+    int num_free_slots = 0;
   };
 
   // `wake` asks for FromClient and to_client to be called again soon.
@@ -67,17 +67,17 @@ class FrameFilter {
   std::shared_ptr<Upload> FindUnadmitted(uint32_t stream) const;
   void Admit(uint32_t stream);
 
-  bool started() const { return started_; }  // The client's input must wait until then.
+  bool started() const { return started_; }  // The client's input must wait until this is true.
   bool has_preface() const { return preface_due_.empty(); }
   bool failed() const { return failed_; }  // The client has broken a rule, or a limit.
   bool has_streams() const { return !uploads_.empty(); }
   bool has_unadmitted() const { return !unadmitted_.empty(); }
   size_t held_bytes() const { return held_.size() + to_client_.size() + to_library_.size(); }
 
-  // So many of the client's next bytes are sure to be taken at once.
+  // How many of the client's next bytes are sure to be taken at once.
   size_t message_bytes_due() const;
 
-  // When it last had work for the server, or input for a call. Unset while it has work.
+  // When the connection last had work for the server, or input for a call. Unset while it has work.
   std::optional<Clock::time_point> idle_since() const;
 
  private:

@@ -18,16 +18,17 @@
 namespace cistern::grpc_api {
 namespace {
 
-// Also the least that a connection with no call is idle before it is closed for a newcomer.
+// How often deadlines are checked. A connection with no call must also be idle for this long before
+// it is closed for a new one.
 constexpr std::chrono::milliseconds kTick(100);
 constexpr std::chrono::seconds kStopGrace(1);
 constexpr int kEventsPerTurn = 16;
 
-// Connections that the library has yet to let go of, beyond the limit.
+// How many closed connections the library may still hold, beyond the limit on connections.
 constexpr size_t kMaxClosing = 8;
 
-// What an event is about. A connection's id has the top bit set and the lowest clear, and its local
-// socket has the next number.
+// The ids in epoll's events. A connection's id has the top bit set and the lowest clear, and its
+// local socket has the next number.
 constexpr uint64_t kListenerId = 0;
 constexpr uint64_t kBellId = 2;
 constexpr uint64_t kConnectionBit = uint64_t{1} << 63;
@@ -207,7 +208,7 @@ Relay::Room Relay::MakeRoom() {
     if (!since) continue;
     room = Room::kSoon;
     const bool has_calls = connection.filter().has_streams();
-    // One that has not said a word yet may be in the middle of its handshake.
+    // A connection that has sent nothing yet may be in the middle of its TLS handshake.
     const bool at_rest = !has_calls && connection.filter().has_preface();
     if (now - *since < (at_rest ? kTick : kMinPauseToGiveWay)) continue;
     const std::tuple rank(has_calls, *since, id);

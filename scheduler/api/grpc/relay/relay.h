@@ -15,8 +15,8 @@
 namespace cistern::grpc_api {
 
 // Owns the gRPC port and its connections, on a thread of its own. The library sees none of them:
-// each is relayed to it over a local socket, after TLS and a FrameFilter. At the limit of
-// connections, the one that has been idle longest makes room.
+// each is relayed to it over a local socket, after TLS and a FrameFilter. At the limit on
+// connections, the one that has been idle longest is closed.
 class Relay {
  public:
   Relay(Descriptor listener, const ServingLimits& limits, const Security& security);
@@ -26,17 +26,17 @@ class Relay {
   absl::Status Start(RelayConnection::Serve serve);
   void StopAccepting();
   void Stop();          // Gives connections a moment to deliver what the library has written.
-  bool AllDelivered();  // Whether every client's system has all that was written to it.
+  bool AllDelivered();  // Whether every client has acknowledged all that was written to it.
   int port() const { return port_; }
 
   // Guards the connections, their uploads, and the calls and handlers that those lead to.
   FairMutex& mutex() { return mutex_; }
 
-  // These need the mutex. A connection that has closed is null.
+  // These need the mutex. Find returns null for a connection that has closed.
   RelayConnection* Find(uint64_t connection_id);
   AwakeClock& clock() { return shared_.clock; }
   int num_overdrafts() const { return shared_.num_overdrafts; }
-  void set_num_free_places(int count) { shared_.num_free_places = count; }
+  void set_num_free_slots(int count) { shared_.num_free_slots = count; }
   void set_crowded(bool crowded) { crowded_ = crowded; }  // See ReadPace.
 
  private:

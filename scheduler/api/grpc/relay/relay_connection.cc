@@ -31,7 +31,7 @@ constexpr int kFromLibraryBufferBytes = 8 * kKiB;
 
 bool WouldBlock(ssize_t result) { return result < 0 && (errno == EAGAIN || errno == EINTR); }
 
-// A slow reader's system still acknowledges what it is sent, if only to say that it has no room.
+// A slow reader's kernel still answers what it is sent, if only to say that its window is full.
 bool HasVanished(const Descriptor& connection, std::chrono::milliseconds timeout) {
   tcp_info info{};
   socklen_t size = sizeof info;
@@ -120,8 +120,8 @@ bool RelayConnection::delivered() {
   return unread_bytes == 0 && filter().to_client().empty() && client_->socket.delivered();
 }
 
-// A call that was refused stays in the library until the refusal can be written. It may have the
-// metadata of two.
+// A call that was refused stays in the library until the refusal can be written. Its metadata may
+// be as large as that of two calls.
 int64_t RelayConnection::held_bytes() {
   const bool holds_call = client_is_full_ && filter().has_unadmitted();
   return static_cast<int64_t>(filter().held_bytes() + client_->unparsed.size()) +
@@ -157,7 +157,7 @@ bool RelayConnection::ReadLibrary() {
     const ssize_t size = recv(library_.get(), buffer.data(), buffer.size(), 0);
     if (WouldBlock(size)) return true;
     if (size <= 0) {
-      // The library has ended the connection. Its last words are left for the kernel to deliver.
+      // The library has ended the connection. The kernel delivers whatever it wrote last.
       client_.reset();
       return false;
     }

@@ -42,12 +42,12 @@ class RelayConnection {
   bool open() const { return client_.has_value(); }
   bool gone() const { return !client_ && !library_.valid(); }
 
-  // These need it to be open.
+  // These need the connection to be open.
   bool serving() const { return library_.valid(); }
   FrameFilter& filter() { return client_->filter; }
   const Descriptor& tcp() const { return client_->socket.tcp(); }
   const std::optional<Digest>& certificate() const { return certificate_; }
-  bool delivered();  // Whether the client's system has all that the library wrote.
+  bool delivered();  // Whether the client has acknowledged all that the library wrote.
   int64_t held_bytes();
 
  private:

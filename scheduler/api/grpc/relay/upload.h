@@ -19,21 +19,22 @@ using Clock = std::chrono::steady_clock;
 // MessageReader empties it. Either may outlive the other.
 struct Upload {
   std::string bytes;  // Messages with their prefixes, from the first that has not been taken.
-  int64_t header_bytes = 0;  // As they were sent.
+  int64_t header_bytes = 0;  // Their size on the wire.
   bool ended = false;
   bool cancelled = false;
-  int64_t reply_bytes_taken = 0;  // So far, by the connection, in the other direction.
+  int64_t reply_bytes_taken = 0;  // How much of the call's reply the connection has taken so far.
 
   // How much more HTTP/2's flow control lets the client send. It is negative after a client has
   // sent more before it knew our settings, and `overdraft` then keeps the excess counted.
   int64_t window_bytes = kStreamWindowBytes;
   std::shared_ptr<void> overdraft;
 
-  // Set while the server is doing no work for the call, which may therefore be closed for a
-  // newcomer. It is when the client last sent anything on it.
+  // When the client last sent anything on this call. Set only while the server is doing no work for
+  // the call, which may therefore be closed for a new one.
   std::optional<Clock::time_point> idle_since;
 
-  // The connection's uploads that have a large message to send. Only the first may ask for room.
+  // The connection's uploads that have a large message to send. Only the first may wait for a
+  // charge.
   std::shared_ptr<std::list<Upload*>> large_uploads;
 
   std::function<void()> on_change;           // Set while the call exists.
@@ -50,7 +51,7 @@ struct Upload {
     overdraft.reset();
   }
 
-  // Unlike std::string's own, this never rounds up.
+  // Unlike std::string::reserve, this never rounds up.
   void Reserve(size_t size) {
     if (size <= bytes.capacity()) return;
     std::string larger;

@@ -119,7 +119,7 @@ class RunBatchRow final : public InferenceHandler {
 }  // namespace
 
 Method BatchRowMethod(const Services& services) {
-  return MethodOf<RunBatchRow>("/cistern.v1.InferenceService/RunBatchRow", Lane::kInference,
+  return MethodOf<RunBatchRow>("/cistern.v1.InferenceService/RunBatchRow", CallKind::kInference,
                                services);
 }
 

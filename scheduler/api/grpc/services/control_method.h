@@ -43,7 +43,7 @@ Method ControlMethod(std::string path, std::function<void(const Asked<Request>&,
     const decltype(serve)& serve_;
     std::shared_ptr<void> hold_;
   };
-  return {std::move(path), Lane::kControl,
+  return {std::move(path), CallKind::kControl,
           [serve = std::move(serve)](Call& call) { return std::make_unique<Unary>(call, serve); }};
 }
 

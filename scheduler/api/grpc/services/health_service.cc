@@ -71,7 +71,7 @@ void AddHealthMethods(const Services& services, std::vector<Method>& methods) {
   methods.push_back(
       Needing(Privilege::kNone, ControlMethod<HealthCheckRequest>(service + "Check", check)));
   methods.push_back(
-      Needing(Privilege::kNone, MethodOf<Watch>(service + "Watch", Lane::kControl, services)));
+      Needing(Privilege::kNone, MethodOf<Watch>(service + "Watch", CallKind::kControl, services)));
 }
 
 }  // namespace cistern::grpc_api

@@ -222,13 +222,13 @@ v1::AbortResponse AbortResponse(int num_aborted) {
 
 void AddInferenceMethods(const Services& services, std::vector<Method>& methods) {
   const std::string service = "/cistern.v1.InferenceService/";
-  methods.push_back(MethodOf<Generate>(service + "Generate", Lane::kInference, services));
-  methods.push_back(MethodOf<Score>(service + "Score", Lane::kInference, services));
+  methods.push_back(MethodOf<Generate>(service + "Generate", CallKind::kInference, services));
+  methods.push_back(MethodOf<Score>(service + "Score", CallKind::kInference, services));
   methods.push_back(BatchRowMethod(services));
   methods.push_back(
-      MethodOf<TextHandler<Tokenize>>(service + "Tokenize", Lane::kInference, services));
+      MethodOf<TextHandler<Tokenize>>(service + "Tokenize", CallKind::kInference, services));
   methods.push_back(
-      MethodOf<TextHandler<Detokenize>>(service + "Detokenize", Lane::kInference, services));
+      MethodOf<TextHandler<Detokenize>>(service + "Detokenize", CallKind::kInference, services));
   methods.push_back(ControlMethod<v1::GetModelInfoRequest>(
       service + "GetModelInfo", [&services](const auto& /*asked*/, const Respond& respond) {
         respond(ModelInfo(services).SerializeAsString());

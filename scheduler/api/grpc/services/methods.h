@@ -23,8 +23,8 @@ Method BatchRowMethod(const Services& services);  // One of the inference method
 
 // A method whose every call gets a `MethodHandler(call, services)`.
 template <typename MethodHandler>
-Method MethodOf(std::string path, Lane lane, const Services& services) {
-  return {std::move(path), lane,
+Method MethodOf(std::string path, CallKind kind, const Services& services) {
+  return {std::move(path), kind,
           [&services](Call& call) { return std::make_unique<MethodHandler>(call, services); }};
 }
 

@@ -100,7 +100,7 @@ void AddReflectionMethods(std::vector<Method>& methods) {
   for (const char* version : {"v1", "v1alpha"}) {
     methods.push_back(
         {fmt::format("/grpc.reflection.{}.ServerReflection/ServerReflectionInfo", version),
-         Lane::kControl, [](Call& call) { return std::make_unique<Reflection>(call); }});
+         CallKind::kControl, [](Call& call) { return std::make_unique<Reflection>(call); }});
   }
 }
 

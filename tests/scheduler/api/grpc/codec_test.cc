@@ -143,7 +143,7 @@ TEST(RequestCodecTest, CostliestRequestIsParsedWithinThePlan) {
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
   GTEST_SKIP() << "a sanitizer's own memory is resident too";
 #endif
-  TameAllocator();
+  ConfigureAllocator();
   for (const int64_t size : {kSmallBodyBytes, 4 * kMiB}) {
     const std::string bytes = CostliestRequest(size);
     ASSERT_TRUE(RefusalOf(bytes).ok());  // Also loads the code.

@@ -114,7 +114,7 @@ TEST(FrameFilter, AClientThatOutrunsEveryWindowOrItsAnswersFails) {
 
 TEST(FrameFilter, EarlyBytesWaitOnlyWhenTheLimitOnCallsLeavesNoRoomForThem) {
   FrameFilter::Shared shared;
-  shared.num_free_places = 4;
+  shared.num_free_slots = 4;
   const std::string early = Headers(1) + Frame(FrameType::kData, 0, 1, std::string(9000, 'x'));
   std::list<Peer> peers;
   for (int count = 0; count < 10; ++count) EXPECT_TRUE(peers.emplace_back(shared).Send(early));
@@ -130,8 +130,8 @@ class Readers : public testing::Test {
     Upload& upload = *uploads_.emplace_back(peer.Open(stream));
     peer.Send(Frame(FrameType::kData, 0, stream,
                     '\0' + ToBigEndian(size) + std::string(sent_bytes, 'x')));
-    MessageReader& reader =
-        *readers_.emplace_back(std::make_shared<MessageReader>(shared_, upload, Lane::kInference));
+    MessageReader& reader = *readers_.emplace_back(
+        std::make_shared<MessageReader>(shared_, upload, CallKind::kInference));
     upload.on_change = [&reader] { reader.Advance(); };
     reader.Advance();
     for (const Inbox::Work& work : shared_.inbox->Take()) work();
