@@ -16,7 +16,7 @@ SCHEDULER = [
     ["scheduler/plan", "scheduler/client"],
     ["scheduler/api/grpc", "scheduler/api/http"],
     ["scheduler/api"],
-    ["scheduler/dialects/openai", "scheduler/dialects/sglang"],
+    [f"scheduler/dialects/{each.name}" for each in (REPOSITORY / "scheduler/dialects").glob("*/")],
     ["scheduler/dialects"],
     ["scheduler/engine"],
     ["scheduler/core", "scheduler/text"],
