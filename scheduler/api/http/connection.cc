@@ -187,7 +187,7 @@ void Connection::TakeCharge() {
   body.charge = *std::move(pending->result());
   body.text.reserve(body.charge.bytes());
   request_->read_ahead = {};
-  room.reset();
+  pending.reset();
   AskForBody(State::kReadingBody);
   request_->upload_pace.emplace(body.charge.bytes(), since_);
 }
