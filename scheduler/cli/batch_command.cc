@@ -70,6 +70,12 @@ class BatchRun {
 
     ProgressMeter progress({earlier_.num_rows, earlier_.num_failed}, input_.num_rows(),
                            /*draws_bar=*/isatty(STDERR_FILENO) == 1 && !output_.is_terminal());
+    if (!earlier_.mended_item.empty()) {
+      progress.PrintLine(fmt::format(
+          "Warning: items that failed have since been edited, the first at {}. Their error rows "
+          "stay: to run them, put them in a new file.",
+          earlier_.mended_item));
+    }
     absl::Status status = has_work ? RunRows(progress) : absl::OkStatus();
     if (status.ok()) status = output_.Finish();
     RETURN_IF_ERROR(WithResumeAdvice(status, output_, flags_.overwrite));

@@ -31,7 +31,7 @@ absl::Status InvalidEncoding(std::string_view encoding) {
   }
   return Invalid(
       "the row is not valid UTF-8: if the file is in another encoding, such as Windows-1252 or "
-      "Latin-1, name that with --encoding");
+      "ISO-8859-1, name that with --encoding");
 }
 
 absl::Status ReadCustomId(JsonValue id, Row& row) {
@@ -182,6 +182,7 @@ absl::Status Parse(const RowText& text, const RowDefaults& defaults, int64_t max
 
 Row ParseRow(const RowText& text, const RowDefaults& defaults, int64_t max_bytes) {
   Row row{.number = text.number,
+          .is_item = text.is_item,
           .location = text.is_item ? fmt::format("line {}, item {}", text.line, text.number)
                                    : fmt::format("line {}", text.line),
           .custom_id = fmt::format("line-{}", text.is_item ? text.number : text.line)};

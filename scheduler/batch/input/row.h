@@ -20,6 +20,7 @@ struct RowDefaults {
 // A parsed row of the input: either a request to run, or an error.
 struct Row {
   int64_t number = 0;
+  bool is_item = false;  // As in RowText.
   std::string location;  // For messages, such as "line 7".
   std::string custom_id;
   uint64_t digest = 0;  // A hash of its number, id and text, which the output stores.

@@ -2,6 +2,7 @@
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/match.h>
+#include <absl/strings/str_replace.h>
 
 #include <algorithm>
 #include <array>
@@ -16,8 +17,6 @@ namespace {
 // Stands for one invalid code unit. Row digests cover it, so stored output depends on it.
 constexpr char kNeverInUtf8 = '\xFF';
 
-bool IsOpen(iconv_t converter) { return reinterpret_cast<intptr_t>(converter) != -1; }
-
 // iconv takes an empty name for the locale's encoding, and what follows a slash for options.
 bool IsPlainName(std::string_view name) {
   return !name.empty() && absl::ascii_isalnum(name.front()) &&
@@ -28,24 +27,20 @@ bool IsPlainName(std::string_view name) {
 
 absl::StatusOr<TextDecoder> TextDecoder::Open(std::string_view encoding) {
   const std::string name(encoding);
-  std::string compact_name = name;
-  std::erase_if(compact_name, [](char c) { return c == '-' || c == '_'; });
-  if (absl::EqualsIgnoreCase(compact_name, "UTF8")) return TextDecoder(nullptr);
-
-  for (const std::string& spelling : {name, compact_name}) {
-    if (!IsPlainName(spelling)) break;
-    iconv_t converter = iconv_open("UTF-8", spelling.c_str());
-    if (!IsOpen(converter)) continue;
-    TextDecoder decoder(converter);
-    // Four zero bytes are one character in UTF-32, two in UTF-16, and four in other encodings.
-    const size_t num_characters = decoder.Decode(std::string(4, '\0'), /*is_last=*/true).size();
-    if (num_characters == 1 || num_characters == 2) decoder.code_unit_bytes_ = 4 / num_characters;
-    return decoder;
+  if (absl::EqualsIgnoreCase(name, "UTF-8")) return TextDecoder(nullptr);
+  iconv_t converter = IsPlainName(name) ? iconv_open("UTF-8", name.c_str()) : nullptr;
+  if (converter == nullptr || reinterpret_cast<intptr_t>(converter) == -1) {
+    return Invalid(
+        "\"{}\" is not an encoding that this system knows: give a name that `iconv -l` lists, such "
+        "as windows-1252, latin1, Shift_JIS or UTF-16LE",
+        name);
   }
-  return Invalid(
-      "\"{}\" is not an encoding that this system knows: give a name that `iconv -l` lists, such "
-      "as windows-1252, Shift_JIS or UTF-16LE",
-      name);
+  TextDecoder decoder(converter);
+  // Four zero bytes are one character in UTF-32, two in UTF-16, and four in other encodings.
+  const size_t num_characters = decoder.Decode(std::string(4, '\0'), /*is_last=*/true).size();
+  if (num_characters == 1 || num_characters == 2) decoder.code_unit_bytes_ = 4 / num_characters;
+  decoder.is_shift_jis_ = decoder.Decode("\\~", /*is_last=*/true) == "¥‾";
+  return decoder;
 }
 
 std::string TextDecoder::Decode(std::string_view bytes, bool is_last) {
@@ -72,6 +67,9 @@ std::string TextDecoder::Decode(std::string_view bytes, bool is_last) {
   // Some converters keep the last letter, in case an accent follows it.
   if (is_last) Convert(nullptr, nullptr, text);
   pending_.erase(0, pending_.size() - num_left);
+  // In Shift JIS, iconv reads the bytes of \ and ~ as ¥ and ‾. That would turn JSON's escapes into
+  // other text. Windows, Python and browsers all read them as ASCII.
+  if (is_shift_jis_) absl::StrReplaceAll({{"¥", "\\"}, {"‾", "~"}}, &text);
   return text;
 }
 

@@ -19,7 +19,7 @@ inline constexpr std::string_view kDefaultEncoding = "UTF-8";
 // they leave invalid UTF-8 in the result. So the row that holds them fails, and no other row does.
 class TextDecoder {
  public:
-  // `encoding` is a name that `iconv -l` lists, or Python's spelling of one, such as "latin-1".
+  // `encoding` is a name that `iconv -l` lists.
   static absl::StatusOr<TextDecoder> Open(std::string_view encoding);
 
   // Holds back an incomplete character for the next call, unless `is_last`.
@@ -34,6 +34,7 @@ class TextDecoder {
 
   Converter converter_;  // Null for UTF-8, which needs no conversion.
   size_t code_unit_bytes_ = 1;
+  bool is_shift_jis_ = false;
   std::string pending_;
 };
 

@@ -55,6 +55,7 @@ absl::StatusOr<EarlierWork> Scan(const std::string& path, std::streambuf& file, 
                                  ResumingJob job, const std::function<bool()>& should_stop) {
   EarlierWork work;
   int64_t num_bytes = 0;
+  absl::Status mismatch;  // The first since the last row that matched.
   for (int64_t line_number = 1; file.sgetc() != EOF; ++line_number) {
     const OutputLine line = ReadOutputLine(file);
     num_bytes += line.num_bytes;
@@ -79,7 +80,16 @@ absl::StatusOr<EarlierWork> Scan(const std::string& path, std::streambuf& file, 
       rows.PutBack(*std::move(row));
       break;
     }
-    RETURN_IF_ERROR(Refusal(path, match));
+    // A mistake in an item of an array can make the whole file unreadable, so an item that failed
+    // may be mended. A later row must then match, to show that no item was added or removed.
+    if (match.ok()) {
+      mismatch = absl::OkStatus();
+    } else if (row && row->is_item && line.failed) {
+      mismatch.Update(match);
+      if (work.mended_item.empty()) work.mended_item = row->location;
+    } else {
+      return Refusal(path, match);
+    }
     ++work.num_rows;
     work.num_bytes = num_bytes;
     work.lacks_newline = !line.has_newline;
@@ -89,6 +99,7 @@ absl::StatusOr<EarlierWork> Scan(const std::string& path, std::streambuf& file, 
       work.successes.Add(*row);
     }
   }
+  RETURN_IF_ERROR(Refusal(path, mismatch));
   return work;
 }
 

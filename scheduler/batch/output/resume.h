@@ -19,6 +19,7 @@ struct EarlierWork {
   int64_t num_failed = 0;
   int64_t num_bytes = 0;       // The size of those rows. Any bytes after them will be dropped.
   bool lacks_newline = false;  // The last row is whole, except for its newline.
+  std::string mended_item;     // The location of the first item that was edited after it failed.
   std::optional<JobStamp> stamp;
   SuccessHistory successes;
 };

@@ -62,7 +62,7 @@ def test_a_way_of_saving_changes_nothing(results, way, extension):
 
 
 @pytest.mark.parametrize("extension", CLEAN)
-@pytest.mark.parametrize("encoding", ["utf-16-le", "gb18030"])
+@pytest.mark.parametrize("encoding", ["utf-16le", "gb18030"])
 def test_a_named_encoding_changes_nothing(results, encoding, extension):
     clean = results("clean" + extension, CLEAN[extension].encode())
     saved = CLEAN[extension].encode(encoding)

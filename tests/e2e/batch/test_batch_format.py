@@ -52,6 +52,19 @@ def test_released_output_resumes(make_job, fixed_model, extension, version, enco
     assert answers(job.rows())[-1] == answers([json.loads(last)])[0]
 
 
+def test_released_output_resumes_past_an_item_that_must_now_be_mended(make_job, fixed_model):
+    job = make_job(model=fixed_model, name="in.json")
+    broken = (RELEASED / "1.json").read_text()
+    *kept, last = (RELEASED / "1.json.out").read_bytes().splitlines(keepends=True)
+    job.output.write_bytes(b"".join(kept))
+    job.input.write_text(broken)
+    assert "mend it near line 3" in job.run(*FLAGS, status=1)
+    job.input.write_text(broken.replace('a" b', "a b"))
+    assert "edited, the first at line 3, item 2" in job.run(*FLAGS, status=3)
+    assert job.output.read_bytes().startswith(b"".join(kept))
+    assert answers(job.rows()) == answers(map(json.loads, [*kept, last]))
+
+
 def test_version_1_is_checked_by_its_sample_of_the_weights_on_a_server_too(
     make_job, serve, fixed_model, tiny_server
 ):

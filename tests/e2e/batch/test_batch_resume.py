@@ -130,6 +130,23 @@ def test_it_refuses_the_output_of_anything_else_until_told_to_overwrite(make_job
     assert len(job.rows()) == 3
 
 
+def test_an_edited_row_is_refused_unless_it_is_a_failed_item_before_a_matching_row(served_job):
+    good, other = prompts(2)
+    bad, worse, mended = {"prompt": 1}, {"prompt": 2}, {"prompt": "3"}
+    served_job.write([good, bad, other, bad, worse])
+    served_job.run(status=3)
+    made = served_job.output.read_bytes()
+    for text, status in [
+        (json.dumps([good, mended, other, bad, worse]), 3),
+        (as_lines([good, mended, other, bad, worse]), 1),
+        (json.dumps([mended, bad, other, bad, worse]), 1),
+        (json.dumps([good, bad, other, worse, mended]), 1),  # An item has been removed.
+    ]:
+        served_job.input.write_text(text)
+        assert ("edited" if status == 3 else "another input") in served_job.run(status=status)
+        assert served_job.output.read_bytes() == made
+
+
 def test_overwrite_loses_nothing_if_the_model_cannot_start(make_job):
     job = make_job("--memory", "1MiB")
     job.write(prompts(1))

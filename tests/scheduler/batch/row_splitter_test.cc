@@ -159,10 +159,16 @@ TEST(RowSplitter, AZeroByteInOneRowOfJsonIsLeftToThatRow) {
 // The bytes are from Python's codecs.
 TEST(RowSplitter, ANamedEncodingIsConverted) {
   EXPECT_THAT(LinesIn("windows-1252", "caf\xE9 \x80\r\nb"), ElementsAre("café €", "b"));
-  EXPECT_THAT(LinesIn("latin-1", "caf\xE9"), ElementsAre("café"));
+  EXPECT_THAT(LinesIn("latin1", "caf\xE9"), ElementsAre("café"));
   EXPECT_THAT(LinesIn("shift_jis", "\x95\x5C\x8E\xA6\nb"), ElementsAre("表示", "b"));
   EXPECT_THAT(LinesIn("ISO-2022-JP", "\x1B$BI=<(\x1B(B\nb"), ElementsAre("表示", "b"));
   EXPECT_THAT(LinesIn("cp1255", "\xF9\xEC\xE5\xED"), ElementsAre("\u05E9\u05DC\u05D5\u05DD"));
+}
+
+// The second byte of 表 is that of a backslash, and 0x818F is the full-width yen sign.
+TEST(RowSplitter, ShiftJisKeepsBackslashesAndTildes) {
+  EXPECT_THAT(LinesIn("Shift_JIS", "\x95\x5C\\n~\x81\x8F"), ElementsAre("表\\n~￥"));
+  EXPECT_THAT(LinesIn("latin1", "\xA5\\"), ElementsAre("¥\\"));
 }
 
 TEST(RowSplitter, ARowThatGrowsInConversionIsWhole) {
