@@ -91,7 +91,7 @@ absl::StatusOr<RemoteFile> HubClient::Describe(const std::string& revision,
     }
     file.size_bytes = size_bytes;
   }
-  // A mirror's ETag may not be a hash of the file.
+  // A mirror's ETag is not always a hash of the file.
   etag = ValueOfEtag(etag);
   if (IsHash(etag)) {
     file.hash = etag;

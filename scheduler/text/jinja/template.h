@@ -25,7 +25,7 @@ class Template {
  public:
   struct Output {
     std::string text;
-    std::vector<ByteRange> foreign;  // The ranges that came from the variables. See text.h.
+    std::vector<ByteRange> foreign;  // The ranges that are not authored. See text.h.
   };
 
   // The names of the variables that a template reads, and its string literals and plain text.

@@ -1,6 +1,6 @@
-// Strings that track the origin of each byte. A byte is "authored" if it comes from the template,
-// and "foreign" if it comes from a variable, such as a user's message. Only authored bytes may be
-// encoded as special tokens, so a message cannot forge one.
+// Strings that track the origin of each byte. A byte is "authored" if it comes from the template or
+// from a trusted variable such as bos_token, and "foreign" otherwise, as in a user's message. Only
+// authored bytes may be encoded as special tokens, so a message cannot forge one.
 #pragma once
 
 #include <cstddef>

@@ -15,8 +15,8 @@ namespace cistern::tokenizer {
 namespace {
 
 // Compiled patterns backtrack within 32 KiB of stack, but PCRE2's interpreter backtracks on the
-// heap, with no useful limit by default. This prefix gives it 1 MiB. The usual patterns take 20
-// KiB.
+// heap, with no useful limit by default. This prefix limits it to 1 MiB, of which the usual
+// patterns take 20 KiB.
 constexpr const char* kInterpreterLimit = "(*LIMIT_HEAP=1024)";
 
 PCRE2_SPTR UnitsOf(std::string_view text) { return reinterpret_cast<PCRE2_SPTR>(text.data()); }

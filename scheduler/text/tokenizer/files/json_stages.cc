@@ -47,8 +47,8 @@ std::vector<TokenId> NamedTokenIds(const Setting& files, std::string_view name,
 
 // Applies add_bos_token and add_eos_token. With a tokenizer.json, transformers 4 applies both and
 // transformers 5 neither. A model that was trained with BOS answers worse without it, so BOS is
-// added if either file asks for it. add_eos_token is not applied, since an EOS would end the
-// prompt.
+// added if either file asks for it. add_eos_token is applied only to a vocab.json: with a
+// tokenizer.json, an EOS that it does not add itself would end the prompt.
 absl::Status ApplyBosAndEosSettings(const Setting& files, bool from_vocab_files, Stages& stages) {
   const Setting config = files["tokenizer_config"];
   PostProcessor& post_processor = stages.post_processor;
