@@ -3,7 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "common/json_file.h"
-#include "common/model/formats/file_names.h"
+#include "common/model/formats/file_formats.h"
 
 namespace cistern {
 namespace {
@@ -63,20 +63,21 @@ absl::Status ModelFiles::FetchSettings(bool needs_tokenizer) const {
 }
 
 absl::StatusOr<std::set<std::string>> ModelFiles::FindWeights() const {
-  for (const CheckpointNames* names : kCheckpointNames) {
-    ASSIGN_OR_RETURN(const bool is_one_file, LookUp(exists, names->single_file));
-    if (is_one_file) return std::set<std::string>{names->single_file};
-    ASSIGN_OR_RETURN(const bool is_sharded, LookUp(fetch, names->index));
+  for (const FileFormat* format : kFileFormats) {
+    ASSIGN_OR_RETURN(const bool is_one_file, LookUp(exists, format->single_file));
+    if (is_one_file) return std::set<std::string>{format->single_file};
+    ASSIGN_OR_RETURN(const bool is_sharded, LookUp(fetch, format->index));
     if (!is_sharded) continue;
-    ASSIGN_OR_RETURN(std::set<std::string> shards, ShardsIn(snapshot / names->index));
+    ASSIGN_OR_RETURN(std::set<std::string> shards, ShardsIn(snapshot / format->index));
     for (const std::string& shard : shards) {
       ASSIGN_OR_RETURN(const bool found, LookUp(exists, shard));
       if (!found) return Missing(source_name, shard);
     }
     return shards;
   }
-  return Missing(source_name, fmt::format("{}, {} or index of either",
-                                          kSafetensorsNames.single_file, kTorchNames.single_file));
+  return Missing(source_name,
+                 fmt::format("{}, {} or index of either", kSafetensorsFormat.single_file,
+                             kTorchFormat.single_file));
 }
 
 absl::Status ModelFiles::Fetch(const std::set<std::string>& names) const {

@@ -7,9 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "common/json_file.h"
-#include "common/model/formats/file_names.h"
-#include "common/model/formats/safetensors.h"
-#include "common/model/formats/torch_file.h"
+#include "common/model/formats/file_formats.h"
 #include "common/model/input_file.h"
 #include "common/units.h"
 
@@ -17,8 +15,6 @@ namespace cistern {
 namespace {
 
 namespace fs = std::filesystem;
-
-using FileReader = absl::StatusOr<StoredTensors> (*)(const fs::path&);
 
 bool Exists(const fs::path& path) {
   std::error_code ignored;
@@ -98,32 +94,31 @@ bool HasAnyShard(const fs::path& index_path) {
 }  // namespace
 
 bool HasCheckpoint(const fs::path& dir) {
-  return std::ranges::any_of(kCheckpointNames, [&](const CheckpointNames* names) {
-    return Exists(dir / names->index) || Exists(dir / names->single_file);
+  return std::ranges::any_of(kFileFormats, [&](const FileFormat* format) {
+    return Exists(dir / format->index) || Exists(dir / format->single_file);
   });
 }
 
 absl::StatusOr<Catalog> ListTensors(const fs::path& dir) {
-  for (const CheckpointNames* names : kCheckpointNames) {
-    const FileReader read = names == &kTorchNames ? ReadTorchFile : ReadSafetensorsHeader;
-    const fs::path index = dir / names->index;
-    const fs::path single_file = dir / names->single_file;
+  for (const FileFormat* format : kFileFormats) {
+    const fs::path index = dir / format->index;
+    const fs::path single_file = dir / format->single_file;
     if (Exists(single_file)) {
-      ASSIGN_OR_RETURN(Catalog catalog, ListSingleFile(single_file, read));
+      ASSIGN_OR_RETURN(Catalog catalog, ListSingleFile(single_file, format->read));
       if (HasAnyShard(index)) {
         catalog.notices.push_back(fmt::format(
             "{} is loaded, as in transformers, and not the shards that {} names; move it away to "
             "load those",
-            single_file.string(), names->index));
+            single_file.string(), format->index));
       }
       return catalog;
     }
-    if (Exists(index)) return ListShards(index, read);
+    if (Exists(index)) return ListShards(index, format->read);
   }
   return absl::NotFoundError(fmt::format(
       "{}: has no {}, {} or index of either; weights must be in the safetensors format or "
       "PyTorch's",
-      dir.string(), kSafetensorsNames.single_file, kTorchNames.single_file));
+      dir.string(), kSafetensorsFormat.single_file, kTorchFormat.single_file));
 }
 
 absl::StatusOr<bool> AreSameTensor(const Catalog& catalog, const Catalog::Entry& first,

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "common/model/formats/file_names.h"
+#include "common/model/formats/file_formats.h"
 #include "common/model/input_file.h"
 
 namespace cistern {
@@ -33,7 +33,7 @@ bool IsGgufFile(const fs::path& path) {
 
 absl::Status RefuseOtherLayouts(std::string_view what, std::span<const std::string> names) {
   const auto has = [names](std::string_view name) { return std::ranges::count(names, name) > 0; };
-  const bool has_checkpoint = std::ranges::any_of(kCheckpointNames, [&](const auto* format) {
+  const bool has_checkpoint = std::ranges::any_of(kFileFormats, [&](const auto* format) {
     return has(format->single_file) || has(format->index);
   });
   if (has("adapter_config.json")) {
