@@ -8,11 +8,10 @@ namespace cistern {
 
 // One rank's part of a model. Its spec has only the rank's heads and MLP columns, but still the
 // whole vocabulary, and its weights are slices of the same files. Fails, for every rank alike, if
-// some rank would have nothing to do. Fails for this rank if its columns would split a block.
+// some rank would have nothing to do. Fails for this rank if its columns would cut a StorageBlock.
 //
 // - KV heads are divided together with their query groups, so some ranks may have one more. With
-// more
-//   ranks than KV heads, each is copied to several ranks, which divide its group.
+//   more ranks than KV heads, each is copied to several ranks, which divide its group.
 // - A matrix over the vocabulary has VocabularyShare() rows on every rank, the last one's ending in
 //   zeros.
 // - A bias on a sum that the ranks add up is on rank 0 alone.

@@ -11,6 +11,7 @@
 #include "tests/worker/test_worker.h"
 #include "worker/model/convert.h"
 #include "worker/model/weight_loader.h"
+#include "worker/runtime/loaded_model.h"
 #include "worker/service/cpu_device.h"
 
 namespace cistern {
@@ -141,6 +142,22 @@ TEST_F(LoaderTest, FileThatShrinksAfterInspectionIsNamed) {
   Inspect(MakeCheckpoint());
   std::filesystem::resize_file(dir_.path() / "model.safetensors", 5000);
   EXPECT_THAT(Load(), FailsWith("model.safetensors: cut short"));
+}
+
+// The kernels abort on such types, and a scheduler can send any.
+TEST_F(LoaderTest, TypesThatTheCpuCannotRunAreRefused) {
+  Inspect(MakeCheckpoint());
+  const auto load = [&](DType activation_dtype, KvFormat kv_format) {
+    Capacity capacity = kTestCapacity;
+    capacity.activation_dtype = activation_dtype;
+    capacity.kv_format = kv_format;
+    return LoadModel(dir_.path(), capacity, /*rank=*/0, CpuDevice()).status();
+  };
+  const auto is_refused = FailsWith("activation type and KV format");
+  EXPECT_THAT(load(DType::kF32, KvFormat::kF16), IsOk());
+  EXPECT_THAT(load(DType::kF32, KvFormat::kBf16), is_refused);
+  EXPECT_THAT(load(DType::kF16, KvFormat::kF16), is_refused);
+  EXPECT_THAT(load(DType::kBf16, KvFormat::kF32), is_refused);
 }
 
 TEST(ComputeTest, SmallestCapacityGivesTheSameBitsATokenAtATime) {

@@ -133,7 +133,8 @@ ResidualDelta Decoder::RunMlp(int index, const ResidualDelta& delta, Tensor hidd
 }
 
 Tensor Decoder::Project(Tensor x, const Linear& linear) {
-  const Tensor out = View(buffers_.projected, buffers_.operand_dtype, x.rows, linear.matrix.rows);
+  const Tensor out =
+      View(buffers_.projected, buffers_.activation_dtype, x.rows, linear.matrix.rows);
   backend_.MatMul(x, linear.matrix, linear.bias, out);
   return out;
 }
@@ -174,7 +175,7 @@ Tensor Decoder::Angles(size_t rope, int rows) const {
 }
 
 Tensor Decoder::Operand(int rows, int cols) const {
-  return View(buffers_.operand, buffers_.operand_dtype, rows, cols);
+  return View(buffers_.operand, buffers_.activation_dtype, rows, cols);
 }
 
 }  // namespace cistern

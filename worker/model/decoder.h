@@ -19,9 +19,8 @@ struct DecoderBuffers {
   std::span<float> logits_tile;
   std::span<TokenId> pool_tokens;
   std::span<std::byte> kv_pool;  // Each layer's blocks in turn.
-  DType operand_dtype = DType::kF32;
-  KvFormat kv_format =
-      KvFormat::kF16;  // The plan's. A back end may choose another of the same size.
+  DType activation_dtype = DType::kF32;
+  KvFormat kv_format = KvFormat::kF16;  // As planned: see Backend::KvFormatFor.
 };
 
 // The forward pass, for every family and device. It never allocates, and trusts its arguments.

@@ -20,7 +20,8 @@ absl::Status CheckDeviceRuns(const Device& device, const ModelLayout& model,
   }
   const DeviceNeeds& needs = NeedsOf(device.kind);
   if (!needs.RunsTypes(model.spec, capacity)) {
-    return Invalid("the plan's KV type is not one that {} keeps for this model", device.name);
+    return Invalid("{} cannot run this model with the plan's activation type and KV format",
+                   device.name);
   }
   return needs.CheckRuns(model.spec);
 }
@@ -34,7 +35,7 @@ DecoderBuffers BuffersIn(std::span<std::byte> arena, const ArenaLayout& layout,
           .logits_tile = layout.logits_tile.In<float>(arena),
           .pool_tokens = layout.pool_tokens.In<TokenId>(arena),
           .kv_pool = layout.kv_pool.In(arena),
-          .operand_dtype = capacity.activation_dtype,
+          .activation_dtype = capacity.activation_dtype,
           .kv_format = capacity.kv_format};
 }
 

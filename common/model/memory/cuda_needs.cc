@@ -52,25 +52,23 @@ absl::Status CheckLayer(const LayerSpec& layer, const ModelSpec& spec) {
   return absl::OkStatus();
 }
 
-absl::Status CheckShape(const ModelSpec& spec) {
-  for (const LayerSpec& layer : spec.layers) RETURN_IF_ERROR(CheckLayer(layer, spec));
-  for (const RopeSpec& rope : spec.ropes) {
-    if (rope.size % (2 * kNumbersPerLoad) == 0) continue;
-    return Invalid(
-        "the CUDA kernels turn a multiple of {} of a head's elements, and this model's "
-        "partial_rotary_factor leaves {}",
-        2 * kNumbersPerLoad, rope.size);
-  }
-  if (spec.vocab_size > kMaxVocabSize) {
-    return Invalid("the CUDA kernels take a vocab_size of up to {}, and this model's is {}",
-                   kMaxVocabSize, spec.vocab_size);
-  }
-  return absl::OkStatus();
-}
-
 class Cuda final : public DeviceNeeds {
  public:
-  absl::Status CheckRuns(const ModelSpec& spec) const override { return CheckShape(spec); }
+  absl::Status CheckRuns(const ModelSpec& spec) const override {
+    for (const LayerSpec& layer : spec.layers) RETURN_IF_ERROR(CheckLayer(layer, spec));
+    for (const RopeSpec& rope : spec.ropes) {
+      if (rope.size % (2 * kNumbersPerLoad) == 0) continue;
+      return Invalid(
+          "the CUDA kernels turn a multiple of {} of a head's elements, and this model's "
+          "partial_rotary_factor leaves {}",
+          2 * kNumbersPerLoad, rope.size);
+    }
+    if (spec.vocab_size > kMaxVocabSize) {
+      return Invalid("the CUDA kernels take a vocab_size of up to {}, and this model's is {}",
+                     kMaxVocabSize, spec.vocab_size);
+    }
+    return absl::OkStatus();
+  }
 
   bool RunsTypes(const ModelSpec& spec, const Capacity& capacity) const override {
     const DType dtype = capacity.activation_dtype;

@@ -262,6 +262,19 @@ TEST(ConfigTest, GemmaIsNeverRunInHalfPrecisionOnAGpu) {
             DType::kBf16);
 }
 
+TEST(ConfigTest, GpuRunsOnlyOne16BitTypeThatTheActivationsFit) {
+  const auto runs = [](std::string_view family, DType activation_dtype, KvFormat kv_format) {
+    return CudaNeeds().RunsTypes(SpecAs(family, R"("torch_dtype": "float16")"),
+                                 {.activation_dtype = activation_dtype, .kv_format = kv_format});
+  };
+  EXPECT_TRUE(runs("llama", DType::kF16, KvFormat::kF16));
+  EXPECT_FALSE(runs("llama", DType::kF16, KvFormat::kBf16));
+  EXPECT_FALSE(runs("llama", DType::kBf16, KvFormat::kF32));
+  EXPECT_FALSE(runs("llama", DType::kF32, KvFormat::kF32));
+  EXPECT_TRUE(runs("gemma3_text", DType::kBf16, KvFormat::kBf16));
+  EXPECT_FALSE(runs("gemma3_text", DType::kF16, KvFormat::kF16));
+}
+
 TEST(ConfigTest, GpuRefusesAPartOfAHeadThatItCannotTurn) {
   EXPECT_THAT(
       CudaNeeds().CheckRuns(SpecAs("phi3", R"("head_dim": 128, "partial_rotary_factor": 0.75)")),
