@@ -3,10 +3,10 @@
 #include <memory>
 #include <optional>
 #include <utility>
-#include <variant>
 
 #include "common/field_error.h"
 #include "scheduler/dialects/chat_fields.h"
+#include "scheduler/dialects/choice_text.h"
 #include "scheduler/dialects/openai/reply.h"
 #include "scheduler/dialects/openai/request.h"
 #include "scheduler/dialects/server_events.h"
@@ -30,19 +30,8 @@ class ChatWriter final : public Writer {
       json.Key("message").BeginObject().Key("role").String("assistant");
     }
     json.Key("content").BeginString();
-
     std::optional<FinishEvent> finish;
-    const EventHandlers handlers{
-        [&](const TextEvent& event) { return AddToLongString(json, event.text); },
-        [&](const FinishEvent& event) {
-          finish = event;
-          return ReplyCoroutine();
-        }};
-    OutputEvents events = reply.generation.reader(choice).Read(output);
-    while (const std::optional<OutputEvent> event = events.Next()) {
-      co_yield std::visit(handlers, *event);
-    }
-
+    co_yield AddChoiceText(json, reply.generation.reader(choice), output, finish);
     json.EndString().EndObject().Key("logprobs");
     if (reply.request().wants_logprobs()) {
       co_yield WriteChatLogprobs(reply, options(), output);

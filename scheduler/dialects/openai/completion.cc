@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "common/utf8.h"
+#include "scheduler/dialects/choice_text.h"
 #include "scheduler/dialects/common_fields.h"
 #include "scheduler/dialects/openai/reply.h"
 #include "scheduler/dialects/openai/request.h"
@@ -60,19 +61,8 @@ class CompletionWriter final : public Writer {
       echo = echoed_prompts_[reply.request().PromptOf(choice)];
       co_yield AddPromptText(reply, choice, *echo);
     }
-
     std::optional<FinishEvent> finish;
-    const EventHandlers handlers{
-        [&](const TextEvent& event) { return AddToLongString(json, event.text); },
-        [&](const FinishEvent& event) {
-          finish = event;
-          return ReplyCoroutine();
-        }};
-    OutputEvents events = reply.generation.reader(choice).Read(output);
-    while (const std::optional<OutputEvent> event = events.Next()) {
-      co_yield std::visit(handlers, *event);
-    }
-
+    co_yield AddChoiceText(json, reply.generation.reader(choice), output, finish);
     json.EndString().Key("logprobs");
     if (reply.request().wants_logprobs()) {
       co_yield WriteCompletionLogprobs(reply, options(), choice, echo, output, progress.cursor);

@@ -1,9 +1,9 @@
 #include "scheduler/dialects/sglang/reply.h"
 
-#include <variant>
 #include <vector>
 
 #include "common/utf8.h"
+#include "scheduler/dialects/choice_text.h"
 #include "scheduler/dialects/positions.h"
 #include "scheduler/dialects/server_events.h"
 
@@ -74,20 +74,9 @@ ReplyCoroutine WriteChoice(const ReplyContext& reply, const ReplyOptions& option
   const ValidRequest& request = reply.request();
   const Task& task = request.TaskOf(choice);
   json.BeginObject().Key("text").BeginString();
-
   std::optional<FinishEvent> finish;
-  const EventHandlers handlers{
-      [&](const TextEvent& event) { return AddToLongString(json, event.text); },
-      [&](const FinishEvent& event) {
-        finish = event;
-        return ReplyCoroutine();
-      }};
   ChoiceReader reader(request);  // A new one, because a stream repeats the text from its start.
-  OutputEvents events = reader.Read(output);
-  while (const std::optional<OutputEvent> event = events.Next()) {
-    co_yield std::visit(handlers, *event);
-  }
-
+  co_yield AddChoiceText(json, reader, output, finish);
   json.EndString().Key("output_ids");
   co_yield WriteTokenIds(json, output.tokens);
   if (request.stream() && options.batch) json.Key("index").Int(choice);
