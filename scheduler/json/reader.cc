@@ -1,5 +1,6 @@
 #include "scheduler/json/reader.h"
 
+#include <absl/strings/cord.h>
 #include <absl/strings/numbers.h>
 
 #include <algorithm>
@@ -18,6 +19,8 @@ constexpr std::string_view kEscapedBytes = "\"\\/\b\f\n\r\t";
 
 // A longer key is not repeated in an error.
 constexpr size_t kMaxNamedKeyBytes = 64;
+
+constexpr char kTooDeepPayload[] = "cistern/too-deep";
 
 bool IsSpace(char byte) { return byte == ' ' || byte == '\n' || byte == '\r' || byte == '\t'; }
 
@@ -87,9 +90,11 @@ class SyntaxChecker {
     }
     const size_t offset = text_.size() - rest_.size();
     const std::string_view mistake = problem_.empty() ? NameJsonMistake(text_, offset) : "";
-    return InvalidField(field_.empty() ? "body" : field_, "{} at byte {}{}{}",
-                        problem_.empty() ? "invalid JSON" : problem_, offset,
-                        mistake.empty() ? "" : ": ", mistake);
+    absl::Status error = InvalidField(field_.empty() ? "body" : field_, "{} at byte {}{}{}",
+                                      problem_.empty() ? "invalid JSON" : problem_, offset,
+                                      mistake.empty() ? "" : ": ", mistake);
+    if (too_deep_) error.SetPayload(kTooDeepPayload, absl::Cord());
+    return error;
   }
 
  private:
@@ -115,7 +120,8 @@ class SyntaxChecker {
   }
 
   bool CheckItems(char closer, int depth) {
-    if (depth > max_depth_) return Fail(fmt::format("nested more than {} deep", max_depth_));
+    too_deep_ = depth > max_depth_;
+    if (too_deep_) return Fail(fmt::format("nested more than {} deep", max_depth_));
     SkipSpace(rest_);
     if (Skip(rest_, closer)) return true;
     do {
@@ -165,6 +171,7 @@ class SyntaxChecker {
   std::string_view text_;
   std::string_view rest_;
   int max_depth_;
+  bool too_deep_ = false;
   std::string_view field_;
   std::string problem_;  // Empty for a plain error of syntax.
 };
@@ -203,6 +210,10 @@ absl::StatusOr<JsonValue> JsonValue::Parse(std::string_view text, int max_depth)
   SkipSpace(text);
   while (IsSpace(text.back())) text.remove_suffix(1);
   return JsonValue(text);
+}
+
+bool IsJsonTooDeep(const absl::Status& status) {
+  return status.GetPayload(kTooDeepPayload).has_value();
 }
 
 JsonValue::Type JsonValue::type() const {

@@ -75,4 +75,7 @@ class JsonValue::Iterator {
   JsonValue value_;
 };
 
+// Whether JsonValue::Parse failed because the text is nested deeper than `max_depth`.
+bool IsJsonTooDeep(const absl::Status& status);
+
 }  // namespace cistern

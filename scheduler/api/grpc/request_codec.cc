@@ -23,7 +23,7 @@ absl::StatusOr<jinja::Dict> ToTemplateKwargs(std::string_view text) {
   if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
   // One level more than a value may have, for the object that holds the values.
   const absl::StatusOr<JsonValue> json = JsonValue::Parse(text, jinja::kMaxValueDepth + 1);
-  if (MessageOf(json.status()).find(" deep at byte ") != std::string_view::npos) {
+  if (IsJsonTooDeep(json.status())) {
     return InvalidField(kField, "is nested more than {} deep", jinja::kMaxValueDepth);
   }
   if (!json.ok() || !json->is(JsonValue::Type::kObject)) {

@@ -119,6 +119,11 @@ TEST(RequestCodecTest, ATemplateValueMayNest64Deep) {
             "chat.chat_template_kwargs: is nested more than 64 deep");
 }
 
+TEST(RequestCodecTest, ATemplateVariablesNameDoesNotChangeWhichErrorItGets) {
+  EXPECT_EQ(MessageOf(RefusalOf(Field(3, Field(3, R"({"nested more than 65 deep at byte 1":})")))),
+            "chat.chat_template_kwargs: is not a JSON object");
+}
+
 int64_t PeakResidentBytes() {
   std::ifstream status("/proc/self/status");
   for (std::string word; status >> word && word != "VmHWM:";) {
