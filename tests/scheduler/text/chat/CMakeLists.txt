@@ -8,5 +8,5 @@ cistern_test(render_memory_test
 
 cistern_test_program(chat_driver
   SOURCES chat_driver.cc
-  DEPS cistern_chat)
+  DEPS cistern_dialects)
 cistern_use_headers(chat_driver cistern_unoptimized_tests)

@@ -2,16 +2,23 @@
 #include <iostream>
 #include <nlohmann/json.hpp>
 
+#include "scheduler/dialects/template_values.h"
 #include "scheduler/text/chat/chat_template.h"
-#include "scheduler/text/jinja/from_json.h"
 
 namespace cistern {
 namespace {
 
 using Json = nlohmann::ordered_json;
 
+// Converts as the server does, so that the comparison with transformers covers that too.
+jinja::Value ToValue(const Json& json) {
+  const std::string text = json.dump();
+  const JsonValue parsed = JsonValue::Parse(text, jinja::kMaxValueDepth + 1).value();
+  return TemplateValueReader(std::ssize(text), "value").ToValue(parsed).value();
+}
+
 Chat ReadChat(const Json& request) {
-  Chat chat{.template_kwargs = jinja::FromJson(request.at("kwargs")).as_dict(),
+  Chat chat{.template_kwargs = ToValue(request.at("kwargs")).as_dict(),
             .add_generation_prompt = request.at("add_generation_prompt").get<bool>(),
             .continue_final_message = request.at("continue_final_message")};
   for (const Json& fields : request.at("messages")) {
@@ -22,7 +29,7 @@ Chat ReadChat(const Json& request) {
       } else if (name == "content" && value.is_string()) {
         message.content = value;
       } else {
-        message.other_fields.emplace_back(name, jinja::FromJson(value));
+        message.other_fields.emplace_back(name, ToValue(value));
       }
     }
   }

@@ -5,9 +5,7 @@
 #include <pthread.h>
 
 #include <functional>
-#include <nlohmann/json.hpp>
 
-#include "scheduler/text/jinja/from_json.h"
 #include "tests/support/status_matchers.h"
 
 namespace cistern::jinja {
@@ -200,7 +198,9 @@ TEST(Template, DeepVariablesAreRefusedWithinThePromisedStack) {
   const auto nested = [](int depth) { return Repeat("[", depth) + Repeat("]", depth); };
   RunOnPromisedStack([&] {
     const auto render = [&](int depth) {
-      return Render("{{ x }}", {{"x", FromJson(nlohmann::ordered_json::parse(nested(depth)))}});
+      Value list = List();
+      for (int i = 1; i < depth; ++i) list = List(1, list);
+      return Render("{{ x }}", {{"x", list}});
     };
     EXPECT_EQ(render(kMaxValueDepth).value_or(""), nested(kMaxValueDepth));
     EXPECT_THAT(render(kMaxValueDepth + 1), FailsWith("'x' is nested more than 64 deep"));
