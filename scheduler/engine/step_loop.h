@@ -24,7 +24,7 @@ namespace cistern {
 
 // The engine. One thread owns the scheduler and the live requests. Everything else reaches that
 // thread as an event, and after every event it sends whatever release and step are due. So a
-// release does not wait for a step, and no way of ending a request can forget it. Any trouble with
+// release needs no later step, and no way of ending a request can forget it. Any trouble with
 // the workers ends their epoch, and the next epoch computes the live sequences again.
 class StepLoop final : public Engine {
  public:
@@ -65,9 +65,9 @@ class StepLoop final : public Engine {
 
   // Any thread may call these.
   bool Post(std::function<void()> event);
-  void RequestAdvance() {
+  void RequestAdvance() {  // Has the loop look again at all that it waits for.
     Post([] {});
-  }  // Has the loop look again at all that it waits for.
+  }
   template <typename T>
   void Ask(Reply<T> reply, std::function<void(Reply<T>)> event);
 

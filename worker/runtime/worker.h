@@ -90,7 +90,7 @@ class Worker {
   ParkedReleases FinishStep(const StepPlan& plan, const StepResult& result);
   void DropEverything();
 
-  // These need `accounting_mutex_`. CheckEpoch may hold `compute_mutex_` instead.
+  // These need `accounting_mutex_`. For CheckEpoch, `compute_mutex_` will also do.
   absl::Status CheckEpoch(Epoch epoch) const;
   absl::Status CheckEpochIsLive(Epoch epoch) const;
   bool ReleaseIfDue(const Release& release);
@@ -99,7 +99,7 @@ class Worker {
 
   std::mutex compute_mutex_;  // Held through a whole step. Always taken first.
   bool asleep_ = false;
-  bool has_offered_ = false;  // Initialize has succeeded in this epoch, and Connect has not.
+  bool has_offered_ = false;  // Initialize has succeeded in this epoch, and Connect is next.
 
   // Held only briefly. A step reads its own slots and tokens without it: no release touches them.
   mutable std::mutex accounting_mutex_;

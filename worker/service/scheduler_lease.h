@@ -14,9 +14,9 @@ namespace cistern {
 class SchedulerLease {
  public:
   struct Leave {
-    void operator()(SchedulerLease* tenancy) const {
-      const std::scoped_lock lock(tenancy->mutex_);
-      --tenancy->num_calls_;
+    void operator()(SchedulerLease* lease) const {
+      const std::scoped_lock lock(lease->mutex_);
+      --lease->num_calls_;
     }
   };
   // Held through a call. Null if the call is refused.

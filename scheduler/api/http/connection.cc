@@ -76,7 +76,7 @@ void Connection::Evict() {
 
 bool Connection::is_owed_reply() const {
   if (request_ && request_->body_slot) return true;
-  return had_seat_ && (replying() || !socket_.delivered());
+  return had_body_slot_ && (replying() || !socket_.delivered());
 }
 
 void Connection::Enter(State state) {
@@ -115,7 +115,7 @@ void Connection::BeginRequest() {
   request.exchange.request_id = std::move(head.request_id);
   std::optional<HttpError> refusal = Admit(head, request.route, socket_, request.exchange);
   const SenderHeaders dropped = std::move(head.sender);
-  if (!refusal && request.route->takes_body()) refusal = TakeSeat();
+  if (!refusal && request.route->takes_body()) refusal = TakeBodySlot();
   if (refusal) {
     Refuse(*std::move(refusal));
   } else if (!request.route->takes_body()) {
@@ -127,12 +127,12 @@ void Connection::BeginRequest() {
   }
 }
 
-std::optional<HttpError> Connection::TakeSeat() {
+std::optional<HttpError> Connection::TakeBodySlot() {
   request_->body_slot = body_slots_.TryCharge(1);
   if (!request_->body_slot) {
     return HttpError{429, "too many requests are open: try again, or raise --max-http-connections"};
   }
-  had_seat_ = true;
+  had_body_slot_ = true;
   return std::nullopt;
 }
 

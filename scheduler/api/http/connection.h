@@ -99,7 +99,7 @@ class Connection {
   void ShakeHands();
   void ReadHead();
   void BeginRequest();
-  std::optional<HttpError> TakeSeat();
+  std::optional<HttpError> TakeBodySlot();
   void AskForBody(State state);
   void ReadFirstBytes();
   bool TryReadAhead();
@@ -139,7 +139,7 @@ class Connection {
   ReadPace read_pace_{limits().stall_timeout};
   bool has_work_ = false;  // Advance would get further with no more input.
   bool has_served_ = false;
-  bool had_seat_ = false;
+  bool had_body_slot_ = false;
   std::string unparsed_;
   std::string unsent_;
   std::optional<RequestParser> parser_;

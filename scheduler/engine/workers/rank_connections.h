@@ -16,7 +16,7 @@
 
 namespace cistern {
 
-// The settings that every rank is sent, in every epoch.
+// How to reach the ranks and what to tell them, in every epoch.
 struct GroupSettings {
   std::string model_dir;           // With symbolic links resolved.
   std::string fallback_model_dir;  // As the user named it.

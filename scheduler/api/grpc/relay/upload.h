@@ -19,7 +19,7 @@ using Clock = std::chrono::steady_clock;
 // MessageReader empties it. Either may outlive the other.
 struct Upload {
   std::string bytes;  // Messages with their prefixes, from the first that has not been taken.
-  int64_t header_bytes = 0;  // Their size on the wire.
+  int64_t header_bytes = 0;  // The size of the call's headers on the wire.
   bool ended = false;
   bool cancelled = false;
   int64_t reply_bytes_taken = 0;  // How much of the call's reply the connection has taken so far.
