@@ -7,6 +7,9 @@
 
 namespace cistern {
 
+// Windows programs, such as PowerShell and Notepad, may start UTF-8 text with this.
+inline constexpr std::string_view kByteOrderMark = "\uFEFF";
+
 // Strict: overlong forms, surrogates and values past U+10FFFF are invalid.
 bool IsValidUtf8(std::string_view text);
 

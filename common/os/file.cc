@@ -7,6 +7,7 @@
 
 #include <array>
 #include <cerrno>
+#include "common/utf8.h"
 
 namespace cistern {
 
@@ -37,7 +38,6 @@ absl::StatusOr<std::string> ReadTextFile(const std::filesystem::path& path) {
   if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
     return Invalid("{}: is saved as UTF-16; save it as UTF-8", path.string());
   }
-  constexpr std::string_view kByteOrderMark = "\uFEFF";
   if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
   return text;
 }

@@ -6,6 +6,7 @@
 
 #include "cistern/v1/inference.pb.h"
 #include "common/field_error.h"
+#include "common/utf8.h"
 #include "scheduler/api/grpc/grpc_memory.h"
 #include "scheduler/api/grpc/parse_message.h"
 #include "scheduler/dialects/template_values.h"
@@ -19,7 +20,6 @@ absl::StatusOr<jinja::Dict> ToTemplateKwargs(std::string_view text) {
   if (std::ssize(text) > kMaxTemplateKwargsBytes) {
     return InvalidField(kField, "is longer than {} bytes", kMaxTemplateKwargsBytes);
   }
-  constexpr std::string_view kByteOrderMark = "\uFEFF";
   if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
   // One level more than a value may have, for the object that holds the values.
   const absl::StatusOr<JsonValue> json = JsonValue::Parse(text, jinja::kMaxValueDepth + 1);

@@ -4,6 +4,7 @@
 #include <array>
 #include <utility>
 
+#include "common/utf8.h"
 #include "scheduler/api/http/admission.h"
 #include "scheduler/api/http/response_head.h"
 #include "scheduler/api/http/web_pages.h"
@@ -17,9 +18,6 @@ constexpr uint64_t kMaxReadBytes = 64 * kKiB;
 
 // Covers a body's entry in the intake's queue, which stays even if the client leaves.
 constexpr int64_t kMinBodyChargeBytes = kKiB;
-
-// PowerShell and .NET start UTF-8 with it.
-constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 
 // For the count of rejections.
 absl::Status KindOf(const HttpError& error) {

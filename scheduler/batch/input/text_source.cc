@@ -4,13 +4,13 @@
 
 #include <array>
 #include <cstdint>
+#include "common/utf8.h"
 
 namespace cistern {
 namespace {
 
 using namespace std::string_view_literals;
 
-constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 constexpr std::string_view kNoBreakSpace = "\xC2\xA0";
 
 struct Signature {
