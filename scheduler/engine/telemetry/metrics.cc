@@ -172,6 +172,8 @@ Metrics::Metrics(const MetricsOptions& options, const MemoryPlan& plan, Log& log
   for (size_t i = 0; i < kStates.size(); ++i) {
     series_->states[i] = &series_->server_state.Add({{"state", std::string(NameOf(kStates[i]))}});
   }
+  // Every rank has its series from the first scrape, which can come before any rank has reported.
+  SetWorkers(std::vector<WorkerState>(plan.capacity.num_ranks));
   series_->OneGauge("start_time_seconds", "When the server started, in Unix time.")
       .SetToCurrentTime();
   Family<Gauge>& planned = series_->Gauges("memory_planned_bytes", "The parts of the memory plan.");
