@@ -70,7 +70,7 @@ class GenerationHandler : public InferenceHandler {
 };
 
 Positions PromptPositions(const Generation& generation) {
-  const Scoring& scoring = *generation.request().tasks().front().scoring;
+  const Scoring& scoring = *generation.request().TaskOf(0).scoring;
   return {generation.prompt_logprobs(0), scoring.num_top, scoring.start};
 }
 
