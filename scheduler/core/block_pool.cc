@@ -80,9 +80,11 @@ void BlockPool::EndRelease(std::span<const BlockId> blocks) {
 }
 
 int BlockPool::Flush() {
-  const int num_freed = counts_.cached;
+  int num_freed = 0;
   for (BlockId block; !cache_.empty(); ++block) {
-    if (cache_.Contains(block)) Update(block, [&](Block&) { cache_.Erase(block); });
+    if (!cache_.Contains(block)) continue;
+    if (keep_idle_blocks_ && blocks_[block.value()].num_holders == 0) ++num_freed;
+    Update(block, [&](Block&) { cache_.Erase(block); });
   }
   return num_freed;
 }

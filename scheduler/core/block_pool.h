@@ -50,7 +50,8 @@ class BlockPool {
   PrefixId Publish(const BlockKey& key, BlockId block) { return cache_.Insert(key, block); }
   std::optional<CachedBlock> Find(const BlockKey& key) const { return cache_.Find(key); }
 
-  // Unpublishes every block. Returns how many cached ones that freed.
+  // Unpublishes every block. Returns how many that frees: the cached ones, and the releasing ones
+  // that would have become cached. So the count does not depend on when the workers acknowledge.
   int Flush();
 
  private:

@@ -91,5 +91,21 @@ TEST(BlockPool, FlushFreesCachedBlocksAndHidesHeldOnes) {
   EXPECT_FALSE(pool.Find(Key(2)));
 }
 
+TEST(BlockPool, FlushCountsTheSameBeforeAndAfterAReleaseIsAcknowledged) {
+  for (const bool keep_idle_blocks : {true, false}) {
+    for (const bool acknowledged : {true, false}) {
+      BlockPool pool(2, {.keep_idle_blocks = keep_idle_blocks});
+      const Blocks full_and_partial = {pool.Allocate(), pool.Allocate()};
+      pool.Publish(Key(1), full_and_partial.front());
+      pool.BeginRelease(full_and_partial);
+      if (acknowledged) pool.EndRelease(full_and_partial);
+
+      EXPECT_EQ(pool.Flush(), keep_idle_blocks ? 1 : 0) << "acknowledged: " << acknowledged;
+      if (!acknowledged) pool.EndRelease(full_and_partial);
+      EXPECT_EQ(pool.counts(), BlockCounts{.free = 2});
+    }
+  }
+}
+
 }  // namespace
 }  // namespace cistern
