@@ -144,6 +144,10 @@ class RawConnection:
     def widen(self, stream: int, size: int) -> None:
         self._send_frame(WINDOW_UPDATE, 0, stream, struct.pack(">I", size))
 
+    def receive(self, stream: int, size: int) -> None:
+        """Reads until the call's reply has this many bytes in all, or has ended."""
+        self._read_until(lambda: len(self._received[stream]) >= size or stream in self._endings)
+
     def messages(self, stream: int) -> Iterator[bytes]:
         """Those that have been read from the socket so far."""
         data = self._received[stream]
@@ -168,6 +172,11 @@ class RawConnection:
     def has_ended(self, stream: int) -> bool:
         self.num_ended()
         return stream in self._endings
+
+    def settle(self) -> None:
+        """Waits for the server's answers so far, and has TCP acknowledge them without its delay."""
+        self.num_ended()
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
 
     def drop_all_packets(self) -> None:
         """From now on its system acknowledges nothing, as if its network had gone."""

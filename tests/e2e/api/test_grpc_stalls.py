@@ -193,10 +193,12 @@ def test_stalled_uploads_give_up_their_places_for_calls(serve):
 def test_longest_idle_connection_gives_way_and_a_busy_one_never(serve, stack):
     server = serve(*PATIENT, "--max-grpc-connections", 4)
     expected = server.client.generate("abc", max_tokens=2, **GREEDY)
+    server.wait_until_idle()
     with server.frozen():
         held = server.client.start("abc", max_tokens=2, **GREEDY)
         server.wait_for_requests(1)
         idle = [stack.enter_context(connect(server)) for _ in range(3)]
+        idle[0].settle()  # A connection is spared while it has bytes on their way.
         with Client(server.grpc_address) as client:
             health = health_pb2_grpc.HealthStub(client.channel)
             health.Check(health_pb2.HealthCheckRequest(), timeout=DEADLINE_SECONDS)
@@ -221,7 +223,7 @@ def test_reader_that_is_slow_but_never_stops_is_served_to_the_end(serve):
         stream = connection.open(GENERATE)
         request = generate_request("abc", **BULKY).SerializeToString()
         connection.send(stream, framed(request), end=True)
-        server.wait_until_paused(1)
+        connection.receive(stream, 64 * KIB)
         time.sleep(1.5)
         connection.widen(stream, 1 << 20)
         connection.ending(stream)
@@ -235,7 +237,8 @@ def test_one_long_reply_may_take_many_timeouts_to_read(serve):
         stream = connection.open(TOKENIZE)
         request = pb.TokenizeRequest(text="\1" * 100_000).SerializeToString()
         connection.send(stream, framed(request), end=True)
-        for _ in range(7):
+        for num_windows in range(1, 8):
+            connection.receive(stream, num_windows * 16 * KIB)
             time.sleep(0.25)
             connection.widen(stream, 16 * KIB)
         connection.ending(stream)
