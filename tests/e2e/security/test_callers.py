@@ -81,11 +81,10 @@ def test_a_proxy_that_leaves_no_trace_is_known_by_its_account(tiny_server, user,
 def test_the_account_counts_over_grpc_too(tiny_server, user, allowed):
     # By descriptor, as that user may be unable to enter the build's folder.
     with tiny_server.binary.open("rb") as binary:
-        command = [f"/proc/self/fd/{binary.fileno()}", "flush"]
+        # With `user=`, subprocess would run gRPC's fork handlers, which can hang the child.
+        command = ["setpriv", f"--reuid={user}", f"/proc/self/fd/{binary.fileno()}", "flush"]
         command += ["--server", tiny_server.grpc_address]
-        result = subprocess.run(
-            command, user=user, pass_fds=[binary.fileno()], capture_output=True, text=True
-        )
+        result = subprocess.run(command, pass_fds=[binary.fileno()], capture_output=True, text=True)
     assert (result.returncode == 0, "account" in result.stderr) == (allowed, not allowed)
 
 

@@ -107,6 +107,7 @@ def test_a_key_is_checked_before_a_body_is_read_or_charged(server):
     """Three senders take all the room for large bodies, so a charge would have to wait."""
     large = (f"Content-Length: {4 * MIB}", "Expect: 100-continue")
     known = head("POST", COMPLETIONS, f"Authorization: Bearer {KEY_A}", *large)
+    server.wait_until_idle()
     with (
         RawConnection(server, known) as first,
         RawConnection(server, known) as second,

@@ -214,6 +214,7 @@ def test_a_batch_runs_on_a_server_with_keys_and_mutual_tls(mutual, secrets, tmp_
     rows, output = tmp_path / "rows.txt", tmp_path / "out.jsonl"
     rows.write_text("one\ntwo\n")
     command = [mutual.binary, "batch", "-i", rows, "-o", output, "--max-tokens", "2"]
+    command += ["--temperature", "0"]
     command += ["--server", mutual.grpc_address, "--tls-ca", secrets.authority.certificate]
     command += ["--tls-cert", secrets.client.certificate, "--tls-key", secrets.client.key]
     refused = subprocess.run(command, env={}, capture_output=True, timeout=DEADLINE_SECONDS)
