@@ -37,8 +37,7 @@ def test_work_stops_when_a_whole_replys_client_leaves_running_or_queued(serve, h
         server.wait_for_requests(2)
         for connection in connections:
             getattr(connection, how)()
-        # By the second answer the server's one I/O thread has seen all that came before the first.
-        assert [server.get("/health").status for _ in range(2)] == [200, 200]
+        server.wait_for_requests(0)
     assert server.wait_until_idle()["steps"] <= 2
     server.wait_until_clean()
 

@@ -1,11 +1,14 @@
 """Which slow clients the server waits for, and which it gives up on."""
 
 import json
+import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
 
+from tests.e2e.models import random_tokens
 from tests.e2e.raw_http import BULKY_STREAM, COMPLETIONS, RawConnection, chunked, head, post
 from tests.e2e.server import KIB, MIB, Server, wait_for
 
@@ -21,6 +24,16 @@ def server(build_dir, tiny_model_dir):
         yield server
 
 
+def read_to_end(connection):
+    with connection.socket.makefile("rb") as rest:
+        return rest.read()
+
+
+def let_catch_up(server):
+    """By the second answer the server's one I/O thread has seen all that came before the first."""
+    assert [server.get("/health").status for _ in range(2)] == [200, 200]
+
+
 def test_a_slow_reader_that_never_stops_is_served_to_the_end(server):
     """One sips, which its kernel hides. The other gulps, as libraries do, and then is silent."""
     request = post(COMPLETIONS, BULKY_STREAM, version="1.0")
@@ -31,10 +44,11 @@ def test_a_slow_reader_that_never_stops_is_served_to_the_end(server):
         for _ in range(40):
             sipped += sips.socket.recv(KIB)
             time.sleep(TIMEOUT / 10)
-        for connection, data in ((sips, sipped), (gulps, gulped)):
-            with connection.socket.makefile("rb") as rest:
-                data += rest.read()
-            assert data.endswith(b"data: [DONE]\n\n") and b'"finish_reason":"length"' in data
+        # Both at once, so that neither runs out of time while the other's tokens are generated.
+        with ThreadPoolExecutor(2) as readers:
+            rests = list(readers.map(read_to_end, (sips, gulps)))
+    for data in (sipped + rests[0], gulped + rests[1]):
+        assert data.endswith(b"data: [DONE]\n\n") and b'"finish_reason":"length"' in data
 
 
 def test_a_reader_that_stops_is_cut_off_and_logged_as_that(server):
@@ -66,13 +80,16 @@ def test_a_slow_sender_that_never_stops_is_served(server, in_chunks):
 def test_time_in_which_the_server_was_suspended_is_not_held_against_clients(serve):
     server = serve("--stall-timeout", 2 * TIMEOUT)
     request = post(COMPLETIONS, SMALL)
+    # The first event alone fills the buffers, so the reader's time starts when that event begins.
+    bulky = BULKY_STREAM | {"prompt": random_tokens(800, seed=1), "echo": True, "max_tokens": 100}
     with ExitStack() as stack:
-        reader = RawConnection(server, post(COMPLETIONS, BULKY_STREAM), small_buffer=True)
+        reader = RawConnection(server, post(COMPLETIONS, bulky), small_buffer=True)
         stack.enter_context(reader)
-        server.wait_until_paused(1)
+        # Reading it would earn more time.
+        wait_for(lambda: b"data: " in reader.socket.recv(KIB, socket.MSG_PEEK), "the first event")
         cuts = [0, 10, len(request) - 1]
         senders = [stack.enter_context(RawConnection(server, request[:cut])) for cut in cuts]
-        assert [server.get("/health").status for _ in range(2)] == [200, 200]
+        let_catch_up(server)
         with server.unresponsive():
             for sender, cut in zip(senders, cuts):
                 sender.send(request[cut:])
@@ -148,7 +165,10 @@ def test_chunked_bodies_that_cannot_be_read_ahead_wait_for_room(patient):
 def test_stalled_uploads_give_up_their_connections_when_none_is_left(serve):
     server = serve("--max-http-connections", 8, "--stall-timeout", 60)
     with ExitStack() as stack:
-        stalled = [stack.enter_context(RawConnection(server, CHUNKED)) for _ in range(6)]
-        stalled[0].socket.settimeout(30)
-        assert stalled[0].read().status == 408
+        oldest = stack.enter_context(RawConnection(server, CHUNKED))
+        let_catch_up(server)  # Otherwise it might read another first, and that one would give way.
+        for _ in range(5):
+            stack.enter_context(RawConnection(server, CHUNKED))
+        oldest.socket.settimeout(30)
+        assert oldest.read().status == 408
         assert server.post(COMPLETIONS, SMALL).status == 200

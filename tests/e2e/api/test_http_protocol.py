@@ -3,12 +3,14 @@
 import gzip
 import json
 import socket
-from contextlib import ExitStack
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
 from tests.e2e.raw_http import BULKY_STREAM, COMPLETIONS, RawConnection, chunked, head, post
-from tests.e2e.server import MIB, wait_for
+from tests.e2e.server import KIB, MIB, wait_for
 
 LIMIT = 4 * MIB
 HEALTH = head("GET", "/health")
@@ -106,6 +108,25 @@ def test_a_request_id_cannot_add_a_header(tiny_server):
     assert (reply.status, reply.headers["Injected"]) == (200, None)
 
 
+@contextmanager
+def uploading(connections):
+    """Keeps their bodies coming, as a sender that pauses loses its room to one that waits."""
+    done = threading.Event()
+
+    def send():
+        while not done.wait(0.1):
+            for connection in connections:
+                connection.send(b" " * 24 * KIB)
+
+    with ThreadPoolExecutor(1) as thread:
+        sending = thread.submit(send)
+        try:
+            yield
+        finally:
+            done.set()
+        sending.result()
+
+
 def test_a_body_waits_unread_for_room_and_gives_up_its_place_by_leaving(serve):
     server = serve()
     largest = head("POST", COMPLETIONS, "Expect: 100-continue", f"Content-Length: {LIMIT}")
@@ -116,14 +137,15 @@ def test_a_body_waits_unread_for_room_and_gives_up_its_place_by_leaving(serve):
 
         holders = [ask(largest) for _ in range(3)]
         assert [holder.read_head().status for holder in holders] == [100] * 3
-        leaver, stayer = ask(largest + b" " * 9000), ask(largest)
-        assert server.post(COMPLETIONS, SMALL).status == 200
-        server.wait_for_status(lambda status: status["request_memory"]["used"] == 3 * LIMIT)
+        with uploading(holders):
+            leaver, stayer = ask(largest + b" " * 9000), ask(largest)
+            assert server.post(COMPLETIONS, SMALL).status == 200
+            server.wait_for_status(lambda status: status["request_memory"]["used"] == 3 * LIMIT)
 
-        # Only the sending side, so that the server's closing can be seen.
-        leaver.socket.shutdown(socket.SHUT_WR)
-        with pytest.raises(ConnectionResetError):
-            leaver.is_closed()
+            # Only the sending side, so that the server's closing can be seen.
+            leaver.socket.shutdown(socket.SHUT_WR)
+            with pytest.raises(ConnectionResetError):
+                leaver.is_closed()
         holders[0].close()
         assert stayer.read_head().status == 100
     server.wait_until_idle()
