@@ -25,7 +25,9 @@ constexpr int kExitUsage = 2;
 constexpr int kDeviceLostSignal = SIGUSR1;
 
 // How long to wait before exiting, so that the reply which says why the device was lost gets out.
+// A scheduler kills its own worker once it has read that reply, so there a long wait costs nothing.
 constexpr std::chrono::milliseconds kLastReplyTime(200);
+constexpr std::chrono::milliseconds kLocalLastReplyTime(5000);
 
 // Returns only if it cannot start.
 absl::Status Serve(const WorkerFlags& flags, const WorkerProgram& program) {
@@ -59,7 +61,7 @@ absl::Status Serve(const WorkerFlags& flags, const WorkerProgram& program) {
   // A worker holds nothing worth saving, so it does not wait for its step.
   if (!on_tcp) unlink(flags.listen.substr(kUnixScheme.size()).c_str());
   const bool is_lost = received == kDeviceLostSignal;
-  if (is_lost) std::this_thread::sleep_for(kLastReplyTime);
+  if (is_lost) std::this_thread::sleep_for(on_tcp ? kLastReplyTime : kLocalLastReplyTime);
   FlushQueuedStreams();
   _exit(is_lost ? EXIT_FAILURE : EXIT_SUCCESS);
 }

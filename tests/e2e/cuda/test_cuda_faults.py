@@ -2,10 +2,13 @@
 
 import os
 import re
+import subprocess
+import time
 from pathlib import Path
 
 import pytest
 
+from tests.e2e.choices import DEADLINE_SECONDS
 from tests.e2e.client import GREEDY
 from tests.e2e.cuda_server import cuda_flags, cuda_prompt, simulator_env
 from tests.e2e.server import MIB, wait_for
@@ -129,6 +132,23 @@ def test_matmuls_that_depend_on_the_batch(refused):
 )
 def test_failure_at_start_up(refused, call, cause):
     assert cause in refused(fail=call)
+
+
+def test_local_worker_leaves_a_late_scheduler_time_to_read_why_it_failed(
+    refusal, build_dir, cuda_model_dir, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)  # A socket's path must be short.
+    command = [build_dir / "bin" / "cistern-worker-cuda", "--listen", "unix:socket"]
+    flags = cuda_flags("--workers", "unix:socket", "--gpu-memory", "4GiB", "--kv-cache-tokens", 256)
+    with subprocess.Popen(command, env=simulator_env(build_dir, fail="cuMemMap:1")) as worker:
+        try:
+            wait_for(Path("socket").exists, "the socket")
+            began = time.monotonic()
+            assert "the GPU refused the worker" in refusal(cuda_model_dir, *flags)
+            assert worker.wait(DEADLINE_SECONDS) == 1
+            assert time.monotonic() - began >= 5
+        finally:
+            worker.kill()
 
 
 @pytest.mark.parametrize(
