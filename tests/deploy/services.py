@@ -98,6 +98,7 @@ def ask_prometheus(route: str, **parameters: str) -> Any:
         return json.load(reply)["data"]
 
 
-def query(expression: str) -> list[float]:
-    """The value of each series, now."""
-    return [float(each["value"][1]) for each in ask_prometheus("query", query=expression)["result"]]
+def query(expression: str, at: float | None = None) -> list[float]:
+    """The value of each series, at that Unix time or now."""
+    answer = ask_prometheus("query", query=expression, **({"time": f"{at:.3f}"} if at else {}))
+    return [float(each["value"][1]) for each in answer["result"]]

@@ -12,7 +12,7 @@ from tests.deploy.cgroup import memory_cgroup, why_no_cgroups
 from tests.deploy.chart import Release, run
 from tests.e2e.cuda_server import CUDA_MODEL
 from tests.e2e.models import random_tokens
-from tests.e2e.server import GIB, MIB
+from tests.e2e.server import GIB, MIB, wait_for
 
 
 @pytest.fixture
@@ -39,7 +39,8 @@ def refusal_of(node, release):
 
 def load_heavily(pod):
     """With long scored prompts, and bodies at the edge of what it takes."""
-    body_bytes = float(re.search(r"bodies of ([\d.]+) MiB", pod.log())[1]) * MIB
+    printed = wait_for(lambda: re.search(r"bodies of ([\d.]+) MiB", pod.log()), "the plan")
+    body_bytes = float(printed[1]) * MIB
     context = pod.call("/v1/models").json()["data"][0]["max_model_len"]
 
     def send(seed):

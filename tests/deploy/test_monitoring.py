@@ -77,14 +77,18 @@ def test_every_panel_and_alert_has_data_from_a_loaded_server(node, small_values,
     }
     with prometheus(tmp_path, config):
         send_load(pod)
-        tokens = f"{prefix}generation_tokens_total"
-        wait_for(lambda: query(tokens) == [16 * 20], "the load to be scraped")
+        # A later scrape may time out, and every series is then missing until the next.
+        tokens, releases = (
+            prefix + name for name in ("generation_tokens_total", "release_latency_seconds_count")
+        )
+        whole_load = f"timestamp({tokens}) and {tokens} == {16 * 20} and {releases} > 0"
+        (scraped_at,) = wait_for(lambda: query(whole_load), "the load to be scraped")
         queries = queries_of(dashboard, instance)
         assert len(queries) > 30
         for rule in rules_of(release["PrometheusRule"]["spec"]):
             queries += re.findall(r"[\w:]+\{.*?\}", rule["expr"])
         for expression in queries:
-            values = query(expression)
+            values = query(expression, at=scraped_at)
             assert values and all(map(math.isfinite, values)), expression
 
         def firing():

@@ -6,6 +6,7 @@ import threading
 from contextlib import closing
 from http.server import ThreadingHTTPServer
 
+import psutil
 import pytest
 
 from tests.deploy.chart import NAMESPACE, Release, run
@@ -144,6 +145,7 @@ def test_worker_pod_has_a_rank_for_each_gpu_and_ends_with_any_of_them(node, gpu_
 
     last_rank = worker.main_process().children()[-1]
     last_rank.suspend()
+    wait_for(lambda: last_rank.status() == psutil.STATUS_STOPPED, "the rank to stop")
     assert not worker.passes("liveness"), "a pod with a frozen rank must be restarted"
 
     last_rank.kill()

@@ -41,11 +41,17 @@ class Load:
         """From the first request to the last token."""
         return max(stream.arrivals[-1][0] for stream in self.streams)
 
-    def decode(self) -> tuple[float, float]:
-        """Tokens a second while every stream is decoding, and their mean place in their answers."""
+    def overlap(self) -> tuple[float, float] | None:
+        """The period in which every stream was seen decoding, if there was one."""
         begin = max(stream.arrivals[0][0] for stream in self.streams)
         end = min(stream.arrivals[-1][0] for stream in self.streams)
-        assert begin < end, "the streams never all ran at once"
+        return (begin, end) if begin < end else None
+
+    def decode(self) -> tuple[float, float]:
+        """Tokens a second while every stream is decoding, and their mean place in their answers."""
+        overlap = self.overlap()
+        assert overlap, "the streams never all ran at once"
+        begin, end = overlap
 
         def received_by(moment: float) -> int:
             return sum(n for stream in self.streams for at, n in stream.arrivals if at <= moment)

@@ -72,7 +72,7 @@ class StageProcess:
             yield Check("error", Outcome.FAILED, note=note)
         else:
             self._process.terminate()  # It logs where it was.
-            self._process.join(1)
+            self._process.join(5)
             yield Check("deadline", Outcome.FAILED, note=f"stopped after {seconds:.0f} seconds")
 
     def _log_tails(self, scratch: Path) -> str:

@@ -33,6 +33,7 @@ def test_auto_is_bfloat16_exactly_where_the_cpu_has_it(serve):
     assert answer(auto) == answer(rounded if UNIT else exact)
     assert backend(auto) == ((UNIT, "bfloat16") if UNIT else backend(exact))
     assert (backend(exact)[1], backend(rounded)[1]) == ("float32", "bfloat16")
+    rounded.stop()  # Its log is whole once it has exited.
     assert ("is slower than auto" in rounded.log()) == (UNIT is None)
 
 
@@ -66,7 +67,7 @@ def test_bfloat16_narrows_a_wider_checkpoint_as_pytorch_does(serve, tmp_path):
     expected = serve("--dtype", "bfloat16", model=narrow)
     assert answer(server) == answer(expected)
     assert server.plan | {"notices": []} == expected.plan
-    assert "weights are narrowed to bf16 on the CPU" in server.log()
+    wait_for(lambda: "weights are narrowed to bf16 on the CPU" in server.log(), "the notice")
 
 
 @pytest.mark.parametrize(

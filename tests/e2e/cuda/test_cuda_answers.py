@@ -27,6 +27,7 @@ def test_other_checkpoints_are_near_fp32(serve_cuda, tmp_path, family, dtype, ti
     model = replace(CUDA_MODEL, family=family, dtype=dtype, tied=tied).write(tmp_path)
     server = serve_cuda(model=model)
     assert_near_fp32(model, ragged_answers(server))
+    server.stop()  # Its log is whole once it has exited.
     assert ("narrowed to bf16" in server.log()) == (dtype == "float32")
     assert f"on the GPU in {'f16' if dtype == 'float16' else 'bf16'}" in server.output()
 
@@ -34,6 +35,7 @@ def test_other_checkpoints_are_near_fp32(serve_cuda, tmp_path, family, dtype, ti
 def test_dtype_chooses_the_16_bit_type(serve_cuda):
     server = serve_cuda("--dtype", "float16")
     assert_near_fp32(server.model, ragged_answers(server))
+    server.stop()  # Its log is whole once it has exited.
     assert "narrowed to f16" in server.log() and "gpusim, f16, portable attention" in server.log()
 
 

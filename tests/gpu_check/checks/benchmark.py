@@ -125,7 +125,13 @@ class _Timer:
             Request(self._new_tokens(case.prompt_tokens), case.answer_tokens, case.top_p)
             for _ in range(case.streams)
         ]
-        loads = [self._run(requests, case.streams) for _ in range(self._num_rounds)]
+
+        def run_round() -> Load:
+            load = self._run(requests, case.streams)
+            # A client that is held up for a whole answer gets it in one piece, and times nothing.
+            return load if load.overlap() else self._run(requests, case.streams)
+
+        loads = [run_round() for _ in range(self._num_rounds)]
         rate, answered = statistics.median_low(load.decode() for load in loads)
         return self._meter.decode(case, case.streams / rate, case.prompt_tokens + answered), loads
 
