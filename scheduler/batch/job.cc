@@ -62,10 +62,9 @@ void Job::ReadRows(const std::stop_token& stop) {
 }
 
 absl::Status Job::Loop() {
-  std::optional<absl::Status> input_end;
-  while (!input_end || !window_.empty()) {
+  while (!input_end_ || !window_.empty()) {
     JobInbox::Events events = inbox_->Take(kTickPeriod);
-    if (events.input_end) input_end = events.input_end;
+    if (events.input_end) input_end_ = events.input_end;
     if (window_.empty() || !events.ended.empty()) last_response_at_ = Clock::now();
     for (Row& row : events.rows) Admit(std::move(row));
     absl::Status status = options_.check_stop();
@@ -79,7 +78,7 @@ absl::Status Job::Loop() {
     RETURN_IF_ERROR(ProbeIfSilent());
     progress_.ShowIfDue();
   }
-  return *input_end;
+  return *input_end_;
 }
 
 void Job::Admit(Row row) {
@@ -161,7 +160,9 @@ absl::StatusOr<bool> Job::MayWriteFront() const {
   RETURN_IF_ERROR(CheckForJobFault(front.row, successes_, runner_.model()));
   const auto other = std::ranges::find_if_not(window_, HasServerError, &Slot::row);
   RETURN_IF_ERROR(CheckServerErrors(front.row, other - window_.begin()));
-  return other == window_.end() || other->is_answered;
+  if (other != window_.end()) return other->is_answered;
+  // Whatever feeds a pipe may be waiting for this row's answer before it sends the next.
+  return input_end_.has_value() || !rows_.input().is_file() || inbox_->IsFull();
 }
 
 absl::Status Job::WriteAnsweredRows() {

@@ -5,6 +5,7 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <set>
 #include <stop_token>
 
@@ -67,6 +68,7 @@ class Job {
   SuccessHistory& successes_;
 
   const std::shared_ptr<JobInbox> inbox_;  // Shared, as an attempt may end after the job has.
+  std::optional<absl::Status> input_end_;  // Set once the window has had the last row.
   std::deque<Slot> window_;
   std::set<int64_t> unstarted_;  // Row numbers.
   int64_t last_started_ = 0;

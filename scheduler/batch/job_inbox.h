@@ -40,11 +40,18 @@ class JobInbox {
   void AddRow(Row row, const std::stop_token& stop) {
     const int64_t bytes = BytesOf(row);
     std::unique_lock lock(mutex_);
-    has_free_bytes_.wait(lock, stop,
-                         [&] { return used_bytes_ == 0 || used_bytes_ + bytes <= window_bytes_; });
+    waiting_bytes_ = bytes;
+    has_free_bytes_.wait(lock, stop, [&] { return Fits(bytes); });
+    waiting_bytes_ = 0;
     used_bytes_ += bytes;
     events_.rows.push_back(std::move(row));
     has_events_.notify_one();
+  }
+
+  // Whether Take will return no further row until some bytes are released.
+  bool IsFull() const {
+    const std::scoped_lock lock(mutex_);
+    return events_.rows.empty() && waiting_bytes_ > 0 && !Fits(waiting_bytes_);
   }
 
   void Release(int64_t bytes) {
@@ -75,12 +82,17 @@ class JobInbox {
   }
 
  private:
+  bool Fits(int64_t bytes) const {
+    return used_bytes_ == 0 || used_bytes_ + bytes <= window_bytes_;
+  }
+
   const int64_t window_bytes_;
-  std::mutex mutex_;
+  mutable std::mutex mutex_;
   std::condition_variable has_events_;
   std::condition_variable_any has_free_bytes_;
   Events events_;
   int64_t used_bytes_ = 0;
+  int64_t waiting_bytes_ = 0;  // Of the row that AddRow is waiting to add.
 };
 
 }  // namespace cistern

@@ -22,6 +22,12 @@ def prompts(count: int, **fields: object) -> list[dict[str, Any]]:
     return [{"custom_id": f"row-{i}", "prompt": f"prompt {i}", **fields} for i in range(count)]
 
 
+def feed(process: "subprocess.Popen[bytes]", rows: Iterable[object]) -> None:
+    assert process.stdin
+    process.stdin.write(as_lines(rows).encode())
+    process.stdin.flush()
+
+
 def answers(rows: Iterable[Any]) -> list[Any]:
     """All of each row that must not depend on when or how it was run."""
     return [
@@ -77,11 +83,11 @@ class Job:
         assert text.endswith("\n") or not text
         return [json.loads(line) for line in text.splitlines()]
 
+    def count_rows(self) -> int:
+        return self.output.read_bytes().count(b"\n") if self.output.exists() else 0
+
     def wait_for_rows(self, count: int) -> None:
-        wait_for(
-            lambda: self.output.exists() and self.output.read_bytes().count(b"\n") >= count,
-            f"{count} rows",
-        )
+        wait_for(lambda: self.count_rows() >= count, f"{count} rows")
 
 
 def uninterrupted(job: Job, *flags: object) -> list[Any]:

@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 import pytest
 
-from tests.e2e.batch.jobs import as_lines, prompts
+from tests.e2e.batch.jobs import as_lines, feed, prompts
 from tests.e2e.choices import DEADLINE_SECONDS
 from tests.e2e.models import TinyModel
 from tests.e2e.ports import reserve_port
@@ -20,6 +20,7 @@ from tests.e2e.server import wait_for
 
 CHAT = {"messages": [{"role": "user", "content": "hello"}], "max_tokens": 2}
 POISON = 300
+GOOD, BAD = {"prompt": [POISON + 1]}, {"prompt": [POISON]}
 
 
 def test_rows_that_name_another_model_stop_it_at_the_first(either_job):
@@ -55,15 +56,39 @@ def test_a_chat_with_no_template_stops_it_unless_a_row_has_succeeded(make_job, t
     assert [row["response"]["status_code"] for row in job.rows()] == [200, 400, 200]
 
 
-def test_a_few_server_errors_are_error_rows_and_many_stop_it(make_job, serve, tmp_path):
+@pytest.fixture
+def poisoned_job(make_job, serve, tmp_path):
+    """Its model gives BAD a server error."""
     weights = TinyModel().weights()
     weights["model.embed_tokens.weight"][POISON] = np.nan
-    job = make_job(server=serve(model=TinyModel().write(tmp_path / "poisoned", weights)))
-    good, bad = {"prompt": [POISON + 1]}, {"prompt": [POISON]}
-    job.write([bad, bad, good, *[bad] * 30])
-    log = job.run("--max-tokens", 1, status=1)
+    server = serve(model=TinyModel().write(tmp_path / "poisoned", weights))
+    return make_job(server=server)
+
+
+def statuses(job):
+    return [row["response"]["status_code"] for row in job.rows()]
+
+
+@pytest.mark.parametrize("num_blank_lines", [0, 2_000_000], ids=["at once", "slow to read"])
+def test_a_few_server_errors_are_error_rows_and_many_stop_it(poisoned_job, num_blank_lines):
+    first, rest = as_lines([BAD, BAD, GOOD, BAD]), as_lines([BAD] * 29)
+    poisoned_job.input.write_text(first + "\n" * num_blank_lines + rest)
+    log = poisoned_job.run("--max-tokens", 1, status=1)
     assert "starting at line 4: the model's logits" in log
-    assert [row["response"]["status_code"] for row in job.rows()] == [500, 500, 200]
+    assert statuses(poisoned_job) == [500, 500, 200]
+
+
+def test_a_server_error_is_written_if_no_later_row_can_come_first(poisoned_job):
+    # No two of these fit in the job's window.
+    poisoned_job.write({"custom_id": letter * 3_500_000, **BAD} for letter in "ab")
+    poisoned_job.run("--max-tokens", 1, status=3)
+    assert statuses(poisoned_job) == [500, 500]
+
+    poisoned_job.output.unlink()
+    with dataclasses.replace(poisoned_job, input="-").started(stdin=subprocess.PIPE) as process:
+        feed(process, [BAD])
+        poisoned_job.wait_for_rows(1)
+    assert statuses(poisoned_job) == [500]
 
 
 def test_an_output_of_only_error_rows_is_run_again(make_job, served_job):
@@ -121,8 +146,7 @@ def test_a_server_that_comes_back_different_stops_it(
     job = dataclasses.replace(make_job(server=server), input="-")
     rows = prompts(4, model="tiny", max_tokens=20)
     with job.started(stdin=subprocess.PIPE) as process:
-        process.stdin.write(as_lines(rows[:2]).encode())
-        process.stdin.flush()
+        feed(process, rows[:2])
         job.wait_for_rows(2)
         server.stop()
         model = retouched_model if cause == "another model" else tiny_model_dir
