@@ -1,23 +1,13 @@
-add_executable(ops_bench ops_bench.cc)
-target_link_libraries(ops_bench PRIVATE benchmark::benchmark cistern_cpu_backend)
-
-add_executable(scheduler_bench scheduler_bench.cc)
-target_link_libraries(scheduler_bench PRIVATE benchmark::benchmark cistern_core)
-
-add_executable(paced_worker paced_worker.cc)
-target_link_libraries(paced_worker PRIVATE cistern_worker_service)
+cistern_test_program(ops_bench SOURCES ops_bench.cc DEPS benchmark::benchmark cistern_cpu_backend)
+cistern_test_program(scheduler_bench SOURCES scheduler_bench.cc
+  DEPS benchmark::benchmark cistern_core)
+cistern_test_program(paced_worker SOURCES paced_worker.cc DEPS cistern_worker_service)
 
 # The ceilings are the hardware's, so this one program is compiled for the CPU that builds it.
-add_executable(machine_ceilings machine_ceilings.cc)
+cistern_test_program(machine_ceilings SOURCES machine_ceilings.cc DEPS cistern_worker_runtime)
 target_compile_options(machine_ceilings PRIVATE -O3 -march=native -ffp-contract=fast)
-target_link_libraries(machine_ceilings PRIVATE cistern_worker_runtime)
-
-set_target_properties(machine_ceilings ops_bench paced_worker scheduler_bench
-  PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test-bin)
 
 if(CISTERN_HAS_CUDA)
-  add_executable(cuda_ops_bench cuda_ops_bench.cc cuda_read.cu)
-  target_link_libraries(cuda_ops_bench PRIVATE cistern_cuda_backend)
-  set_target_properties(cuda_ops_bench
-    PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test-bin)
+  cistern_test_program(cuda_ops_bench SOURCES cuda_ops_bench.cc cuda_read.cu
+    DEPS cistern_cuda_backend)
 endif()

@@ -7,6 +7,4 @@ cistern_use_headers(cistern_test_support cistern_unoptimized_tests)
 add_library(cistern_heap_use OBJECT heap_use.cc)
 target_include_directories(cistern_heap_use PUBLIC ${PROJECT_SOURCE_DIR})
 
-add_executable(planted_bug planted_bug.cc)
-set_target_properties(planted_bug PROPERTIES
-                      RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test-bin)
+cistern_test_program(planted_bug SOURCES planted_bug.cc)
