@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import psutil
 import pytest
 
-from tests.e2e.batch.jobs import answers, as_lines, prompts, uninterrupted
+from tests.e2e.batch.jobs import answers, as_lines, feed, prompts, uninterrupted
 from tests.e2e.choices import DEADLINE_SECONDS
 from tests.e2e.remote_worker import RemoteWorker, write_token
 from tests.e2e.server import wait_for
@@ -25,11 +25,6 @@ def finish(process):
     log = process.communicate(timeout=DEADLINE_SECONDS)[1].decode()
     assert ("Done" in log) == (process.returncode == 0), log
     return process.returncode, log
-
-
-def feed(process, rows):
-    process.stdin.write(as_lines(rows).encode())
-    process.stdin.flush()
 
 
 @contextmanager
@@ -52,6 +47,12 @@ def change_in_place(path, old, new):
     with path.open("r+b") as file:
         file.seek(path.read_bytes().index(old))
         file.write(new)
+
+
+def write_over(path, text):
+    """Does not empty the file first, which a job that looked just then would take for a cut."""
+    with path.open("r+") as file:
+        file.write(text)
 
 
 def append(path, text):
@@ -159,7 +160,7 @@ INPUT_CHANGES = {
     "emptied": (lambda path: os.truncate(path, 0), "cut short"),
     "cut in a row": (lambda path: os.truncate(path, path.stat().st_size - 20), "cut short"),
     "changed in place": (lambda path: change_in_place(path, b"prompt 5", b"prompt X"), "changed"),
-    "written again": (lambda path: path.write_text(as_lines([*ROWS[::-1], *ROWS])), "changed"),
+    "written again": (lambda path: write_over(path, as_lines([*ROWS[::-1], *ROWS])), "changed"),
     "saved by rename": (
         lambda path: save_by_rename(path, path.read_bytes().replace(b"5", b"X")),
         "changed",

@@ -11,12 +11,12 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from tests.e2e.batch.jobs import answers, as_lines, peak_bytes_until_exit, prompts
+from tests.e2e.batch.jobs import answers, as_lines, feed, peak_bytes_until_exit, prompts
 from tests.e2e.choices import DEADLINE_SECONDS
 from tests.e2e.models import TinyModel
 from tests.e2e.ports import reserve_port
 from tests.e2e.remote_worker import RemoteWorker, write_token
-from tests.e2e.server import MIB, wait_for
+from tests.e2e.server import KIB, MIB, proc_number, wait_for
 
 pytestmark = pytest.mark.long
 
@@ -30,9 +30,25 @@ def peak_of(job, *flags, status=0):
     return peak
 
 
+def piped(job, *flags):
+    """Starts it on stdin, so that it cannot end before the test closes that."""
+    return dataclasses.replace(job, input="-").started(*flags, stdin=subprocess.PIPE)
+
+
+def peak_of_short(job, rows, *flags):
+    """For a job so short that `peak_of` could see only its start."""
+    with piped(job, *flags) as process:
+        feed(process, rows)
+        job.wait_for_rows(len(rows))
+        pids = [process.pid, *(each.pid for each in psutil.Process(process.pid).children())]
+        peak = sum(proc_number(pid, "status", "VmHWM") for pid in pids) * KIB
+        log = process.communicate(timeout=DEADLINE_SECONDS)[1]
+        assert process.returncode == 0, log
+    return peak
+
+
 def test_a_hundred_thousand_rows_peak_where_a_thousand_do(job):
-    job.write(prompts(1000))
-    few = peak_of(job, "--max-tokens", 1)
+    few = peak_of_short(job, prompts(1000), "--max-tokens", 1)
     job.write(prompts(100_000))
     many = peak_of(job, "--max-tokens", 1)
     print(f"peaks: {few / MIB:.1f} and {many / MIB:.1f} MiB")
@@ -57,10 +73,10 @@ def test_the_largest_rows_behind_a_slow_one_stay_under_the_budget(make_job):
 
 def test_large_replies_from_a_server_are_not_held_in_memory(served_job):
     scored = {"prompt": "ab " * 500, "echo": True, "logprobs": 20, "max_tokens": 0}
-    served_job.write([scored] * 2)
-    few = peak_of(served_job)
+    few = peak_of_short(served_job, [scored] * 2)
     served_job.write([{"prompt": "x", "max_tokens": 1000, "ignore_eos": True}, *[scored] * 120])
     many = peak_of(served_job)
+    print(f"peaks: {few / MIB:.1f} and {many / MIB:.1f} MiB")
     assert served_job.output.stat().st_size > 32 * MIB
     assert many - few < 16 * MIB
     assert len({str(choices) for _, _, choices in answers(served_job.rows())[1:]}) == 1
@@ -72,12 +88,19 @@ def test_the_workers_hold_nothing_after_the_last_row_while_the_job_still_runs(
     token = write_token(tmp_path)
     with RemoteWorker(build_dir, "--token-file", token) as worker:
         job = make_job("--workers", worker.address, "--worker-token-file", token)
-        with dataclasses.replace(job, input="-").started(stdin=subprocess.PIPE) as process:
-            rows = prompts(20, max_tokens=300, ignore_eos=True)
-            process.stdin.write(as_lines(rows).encode())
-            process.stdin.flush()
-            wait_for(lambda: worker.state().num_blocks_held, "the worker to hold blocks")
-            job.wait_for_rows(20)
+        with piped(job) as process:
+            num_fed = 0
+
+            def holds_blocks():
+                """Gives the job more rows whenever it has none left."""
+                nonlocal num_fed
+                if job.count_rows() == num_fed:
+                    feed(process, [{"prompt": "x", "max_tokens": 300, "ignore_eos": True}] * 20)
+                    num_fed += 20
+                return worker.state().num_blocks_held
+
+            wait_for(holds_blocks, "the worker to hold blocks")
+            job.wait_for_rows(num_fed)
             worker.wait_until_empty()
             assert process.poll() is None
             log = process.communicate(timeout=DEADLINE_SECONDS)[1]
@@ -106,13 +129,14 @@ def test_overload_is_retried(make_job, serve, expected, limit):
 
 
 def test_a_killed_worker_is_only_a_pause(make_job, expected):
-    job = make_job("--max-num-seqs", 2)
-    job.write(prompts(300))
-    with job.started(*FLAGS) as process:
+    job, rows = make_job("--max-num-seqs", 2), prompts(300)
+    with piped(job, *FLAGS) as process:
+        feed(process, rows[:250])
         job.wait_for_rows(1)
         psutil.Process(process.pid).children()[0].kill()
-        assert process.wait(DEADLINE_SECONDS) == 0
-        assert b"the workers failed" in process.stderr.read()
+        log = process.communicate(as_lines(rows[250:]).encode(), DEADLINE_SECONDS)[1]
+    assert process.returncode == 0
+    assert b"the workers failed" in log
     assert answers(job.rows()) == expected
 
 
@@ -135,15 +159,17 @@ def test_a_server_that_is_killed_and_replaced(make_job, serve, expected, same_mo
     port = reserve_port()
     server = serve("--max-num-seqs", 1, "--grpc-port", port)
     job = make_job(server=server)
-    job.write(prompts(300))
-    with job.started(*FLAGS) as process:
+    with piped(job, *FLAGS) as process:
+        feed(process, prompts(250))
         job.wait_for_rows(1)
         server.expected_exit = -9
         server.process.kill()
         server.process.wait()
+        feed(process, prompts(300)[250:])
         serve("--grpc-port", port, model=TinyModel(seed=0 if same_model else 1))
-        assert process.wait(DEADLINE_SECONDS) == (0 if same_model else 1)
-        assert same_model or b"another model" in process.stderr.read()
+        log = process.communicate(timeout=DEADLINE_SECONDS)[1]
+    assert process.returncode == (0 if same_model else 1)
+    assert same_model or b"another model" in log
     rows = answers(job.rows())
     assert rows == (expected if same_model else expected[: len(rows)])
 

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import math
 import re
 import threading
+import time
 from collections import defaultdict
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -70,7 +72,7 @@ class Handler(BaseHTTPRequestHandler):
         hub.requests.append(
             Request(at_store, self.command, name, asked["Range"], asked["Authorization"])
         )
-        if hub.forced_reply:
+        if hub.forced_reply and time.time() < hub.forced_until:
             return self.reply(*hub.forced_reply)
         if model != MODEL:
             return self.reply(404, {"X-Error-Code": "RepoNotFound"})
@@ -129,6 +131,7 @@ class MockHub:
         self.faults = defaultdict(list)  # By file name; each is used once.
         self.header_overrides = {}  # By file name.
         self.forced_reply = None  # A status and headers for every request.
+        self.forced_until = math.inf  # The time.time() at which that ends.
         self.lists_files = False
         self.hides_sizes = False  # Of the files that are not in LFS.
         self.after_lookup = lambda: None

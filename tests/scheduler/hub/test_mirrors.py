@@ -2,7 +2,7 @@
 
 import base64
 import hashlib
-import threading
+import math
 import time
 from email.utils import formatdate
 
@@ -16,14 +16,13 @@ SECRET = "hunter2"
 
 @pytest.mark.parametrize("form", ["seconds", "date", "ratelimit"])
 def test_the_wait_that_the_hub_asks_for_is_kept(client, hub, form):
-    seconds = 2 if form == "date" else 1  # A date is rounded down.
+    hub.forced_until = time.time() + 1
     headers = {
-        "seconds": {"Retry-After": seconds},
-        "date": {"Retry-After": formatdate(time.time() + seconds, usegmt=True)},
-        "ratelimit": {"RateLimit": f'"resolvers";r=0;t={seconds}'},
+        "seconds": {"Retry-After": 1},
+        "date": {"Retry-After": formatdate(math.ceil(hub.forced_until), usegmt=True)},
+        "ratelimit": {"RateLimit": '"resolvers";r=0;t=1'},
     }[form]
     hub.forced_reply = (429, headers)
-    threading.Timer(1, lambda: setattr(hub, "forced_reply", None)).start()
     assert contents(client.resolve()) == FILES
 
 

@@ -58,7 +58,10 @@ def start_and_pause(client, hub, sent_bytes, total_bytes=None):
     process = client.start()
 
     def has_paused():
-        sizes = [path.stat().st_size for path in client.blobs.glob(f"{HASH}*.incomplete")]
+        try:
+            sizes = [path.stat().st_size for path in client.blobs.glob(f"{HASH}*.incomplete")]
+        except FileNotFoundError:  # It has just removed the file that it resumed from.
+            return False
         return (total_bytes or sent_bytes) in sizes
 
     wait_for(has_paused, "the first bytes of the weights")
