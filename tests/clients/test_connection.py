@@ -3,6 +3,7 @@
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from tests.clients.programs import ENDLESS
@@ -50,6 +51,9 @@ def test_a_proxy_in_the_environment_catches_only_other_hosts(program, server):
 def test_overload_is_retried_until_every_prompt_has_run(cistern, serve, limit):
     server = serve(limit, 4, "--max-num-seqs", 4)
     prompts = [random_tokens(4, seed) for seed in range(60)]
+    # These come first, as they are not retried, and a call keeps its slot a little past its reply.
+    expected = [server.client.generate(prompt, **GREEDY).tokens for prompt in prompts]
+    expected_sum = server.client.score(prompts[0]).sum
     with cistern.connect(server.grpc_address) as client, ThreadPoolExecutor() as threads:
         with server.frozen():
             batch = threads.submit(client, prompts, keep_going=True, **GREEDY)
@@ -57,10 +61,9 @@ def test_overload_is_retried_until_every_prompt_has_run(cistern, serve, limit):
             stream = client.stream(prompts[0], **GREEDY)
             score = threads.submit(client.score, prompts[0])
         results, chunks, score = batch.result(), list(stream), score.result()
-    expected = [server.client.generate(prompt, **GREEDY).tokens for prompt in prompts]
     assert [result["token_ids"] for result in results] == expected
     assert [token for chunk in chunks for token in chunk["token_ids"]] == expected[0]
-    assert score["sum"] == server.client.score(prompts[0]).sum
+    assert score["sum"] == expected_sum
 
 
 def test_a_lost_connection_repeats_a_call_but_fails_a_stream_that_has_begun(cistern, server):
@@ -106,3 +109,25 @@ def test_a_server_that_stays_away_fails_a_batch_even_under_keep_going(cistern, s
         with pytest.raises(cistern.UnavailableError, match="no gRPC server answers") as raised:
             client(["a"] * 100, keep_going=True)
     assert raised.value.index == 0
+
+
+def test_a_server_that_stops_makes_an_idle_client_print_nothing(program, serve):
+    code = """
+        import sys, cistern
+        client = cistern.connect(sys.argv[1])
+        print("connected")
+        sys.stdin.read()
+        try:
+            client.status()
+        except cistern.UnavailableError:
+            print("gone")
+    """
+    server = serve("--grpc-port", reserve_port(), "--drain-timeout", 300)
+    script = program(code, server.grpc_address)
+    assert script.read_line() == "connected"
+    python = psutil.Process(script.process.pid)
+    python.suspend()  # Or it could hang up before it has read all that the server says.
+    wait_for(lambda: python.status() == psutil.STATUS_STOPPED, "the client to stop")
+    server.stop()
+    python.resume()
+    assert (script.finish(), script.stderr()) == ("gone\n", "")

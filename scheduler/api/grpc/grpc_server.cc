@@ -104,6 +104,8 @@ void GrpcServer::Stop() {
   parts_->relay->StopAccepting();
   // gRPC's own grace period would also wait for idle clients to hang up.
   parts_->dispatcher->WaitForCalls(kStopGrace);
+  // The library's GOAWAY has an error code, which a gRPC client reports on its stderr.
+  parts_->relay->SendAwayIdle();
   parts_->server->Shutdown(std::chrono::system_clock::now());
   parts_->thread.join();
   parts_->relay->Stop();

@@ -91,6 +91,18 @@ void Relay::StopAccepting() {
   }
 }
 
+void Relay::SendAwayIdle() {
+  const std::scoped_lock lock(mutex_);
+  for (auto next = connections_.begin(); next != connections_.end();) {
+    const auto entry = next++;
+    RelayConnection& connection = *entry->second.connection;
+    if (!connection.open() || connection.filter().has_streams() || !connection.delivered())
+      continue;
+    connection.SendAway();
+    Rewatch(entry);
+  }
+}
+
 void Relay::Stop() {
   if (!thread_.joinable()) return;
   {

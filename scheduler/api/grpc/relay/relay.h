@@ -25,6 +25,7 @@ class Relay {
   // These are for any thread, and take the mutex themselves.
   absl::Status Start(RelayConnection::Serve serve);
   void StopAccepting();
+  void SendAwayIdle();  // Closes the connections that have no call and nothing left to receive.
   void Stop();          // Gives connections a moment to deliver what the library has written.
   bool AllDelivered();  // Whether every client has acknowledged all that was written to it.
   int port() const { return port_; }
