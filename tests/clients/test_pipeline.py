@@ -134,6 +134,8 @@ def test_the_server_ends_with_python_during_a_download(program, tmp_path, number
     code = """
         import signal, sys, cistern
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        wait = cistern._loop.wait  # From here on, Python knows of the server that it has started.
+        cistern._loop.wait = lambda future: print("waiting") or wait(future)
         try:
             cistern.pipeline("some/model", device="cpu")
         except KeyboardInterrupt:
@@ -142,6 +144,7 @@ def test_the_server_ends_with_python_during_a_download(program, tmp_path, number
     with socket.create_server(("127.0.0.1", 0)) as silent_hub:
         hub = {"HF_ENDPOINT": f"http://127.0.0.1:{silent_hub.getsockname()[1]}"}
         script = program(code, HF_HUB_CACHE=str(tmp_path), HF_HUB_OFFLINE="0", no_proxy="*", **hub)
+        assert script.read_line() == "waiting"
         with silent_hub.accept()[0]:
             processes = script.descendants()
             os.killpg(script.process.pid, number)
@@ -181,3 +184,20 @@ def test_a_fork_is_refused_the_client_and_does_its_parent_no_harm(program, tiny_
             print(sum(len(chunk["token_ids"]) for chunk in stream))
     """
     assert program(code, tiny_model_dir).finish().split() == ["1", *["True"] * 3, "0", "50", "500"]
+
+
+def test_a_fork_may_drop_the_client(program, server):
+    code = """
+        import os, signal, sys, warnings, cistern
+        warnings.simplefilter("ignore", DeprecationWarning)  # Of any fork beside threads.
+        client = cistern.connect(sys.argv[1])
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            del client
+            sys.exit()
+        print(os.waitpid(child, 0)[1])
+        print(client.info()["name"])
+    """
+    script = program(code, server.grpc_address)
+    assert script.read_line() == "0"
+    assert script.finish() == "long\n"

@@ -20,7 +20,7 @@ from ._errors import (
     ModelChangedError,
     UnavailableError,
 )
-from ._fork import claim_grpc, is_forked
+from ._fork import claim_grpc, is_forked, keep_for_ever
 from ._options import ConnectOptions, check_names
 from ._proto import PACKAGE, pb
 from ._retry_line import RetryLine
@@ -56,6 +56,7 @@ async def _release(channel: Any, server: ServerProcess | None) -> None:
 class Connection:
     """Belongs to the event loop that it was made on. It keeps its `server`, if any, running."""
 
+    _channel: Any = None
     _is_closed = True  # Until it has a channel.
 
     def __init__(
@@ -103,7 +104,9 @@ class Connection:
         await self._channel.close()
 
     def __del__(self) -> None:
-        if not (self._is_closed or self._loop.is_closed() or is_forked()):
+        if is_forked():
+            keep_for_ever(self._channel)
+        elif not (self._is_closed or self._loop.is_closed()):
             channel, server, loop = self._channel, self.server, self._loop
             loop.call_soon_threadsafe(lambda: loop.create_task(_release(channel, server)))
 

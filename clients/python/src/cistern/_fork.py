@@ -1,5 +1,6 @@
 """gRPC's threads do not survive a fork, and a child that used it would hang. So it is refused."""
 
+import ctypes
 import os
 
 from ._errors import Error
@@ -10,6 +11,11 @@ _grpc_pid: int | None = None
 def is_forked() -> bool:
     """Whether this process is a fork of one that had made a client."""
     return _grpc_pid not in (None, os.getpid())
+
+
+def keep_for_ever(channel: object) -> None:
+    """A fork that freed its last channel would wait for a thread that only its parent has."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(channel))
 
 
 def claim_grpc() -> None:
