@@ -65,8 +65,13 @@ def test_a_failed_prompt_cancels_the_rest_of_its_batch(cistern, client, server):
 
 
 def test_a_timeout_cancels(cistern, server):
+    async def connect():
+        while True:
+            with suppress(cistern.DeadlineError):  # The timeout limits connecting too.
+                return await cistern.aio.connect(server.grpc_address, timeout=2)
+
     async def call():
-        async with cistern.aio.connect(server.grpc_address, timeout=2) as client:
+        async with await connect() as client:
             with server.frozen(), pytest.raises(cistern.DeadlineError, match="in 2 s"):
                 await client("a", **ENDLESS)
             await asyncio.to_thread(server.wait_until_idle)

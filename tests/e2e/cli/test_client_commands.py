@@ -96,6 +96,7 @@ def test_interrupt_stops_an_answer_and_a_second_leaves_the_chat(tiny_server):
     # A shell's background job ignores SIGINT, and its children inherit that.
     command = ["env", "--default-signal=INT", tiny_server.binary, "chat", *FLAGS]
     command += ["--server", tiny_server.grpc_address]
+    tiny_server.wait_until_idle()  # The metrics count an earlier request a little past its reply.
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as chat:
         try:
             with tiny_server.frozen():

@@ -203,7 +203,7 @@ def test_budget_that_is_too_small_is_refused_with_one_that_works(refusal, serve,
 def test_context_is_lowered_to_the_pool_with_a_notice(serve, refusal, model):
     server = serve("--kv-cache-tokens", 256, model=model)
     assert server.plan["max_model_len"] == 256
-    assert "lowered" in server.output() + server.log()
+    wait_for(lambda: "lowered" in server.output() + server.log(), "the notice")
     assert "--max-model-len" in refusal(model, "--kv-cache-tokens", 256, "--max-model-len", 512)
 
 
