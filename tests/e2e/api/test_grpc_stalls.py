@@ -11,6 +11,7 @@ from tests.e2e import raw_http
 from tests.e2e.bystander import Bystander
 from tests.e2e.choices import DEADLINE_SECONDS
 from tests.e2e.client import BULKY, GREEDY, Client, collect, generate_request, pb
+from tests.e2e.models import random_tokens
 from tests.e2e.raw_grpc import (
     CONTINUATION,
     DATA,
@@ -219,16 +220,18 @@ def test_health_watches_do_not_shut_out_a_health_check(serve, stack):
 def test_reader_that_is_slow_but_never_stops_is_served_to_the_end(serve):
     """As a client library does, it takes a window at once and then is silent while it reads."""
     server = serve("--stall-timeout", 0.5)
+    # The prompt's logprobs fill the window at once, however slowly the tokens come.
+    prompt, fields = random_tokens(500, seed=1), {**BULKY, "prompt_logprobs": {"top": 20}}
+    request = generate_request(prompt, **fields).SerializeToString()
     with connect(server, window=64 * KIB) as connection:
         stream = connection.open(GENERATE)
-        request = generate_request("abc", **BULKY).SerializeToString()
         connection.send(stream, framed(request), end=True)
         connection.receive(stream, 64 * KIB)
         time.sleep(1.5)
         connection.widen(stream, 1 << 20)
         connection.ending(stream)
         parts = map(pb.GenerateResponse.FromString, connection.messages(stream))
-        assert collect(parts) == [server.client.generate("abc", **BULKY)]
+        assert collect(parts) == [server.client.generate(prompt, **fields)]
 
 
 def test_one_long_reply_may_take_many_timeouts_to_read(serve):
