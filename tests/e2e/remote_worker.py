@@ -78,6 +78,17 @@ class RemoteWorker:
 
         wait_for(is_empty, "the worker to drop everything")
 
+    def wait_until_free(self) -> None:
+        """Waits until it would serve a new scheduler, which is a little after it is empty."""
+
+        def is_let_in() -> bool:
+            # The stream names no epoch, so it ends at once if it is let in.
+            metadata = [("cistern-token", TOKEN), ("cistern-scheduler", "test")]
+            call = self.stub.Step(iter([]), metadata=metadata, timeout=DEADLINE_SECONDS)
+            return bool(call.code() == grpc.StatusCode.INVALID_ARGUMENT)
+
+        wait_for(is_let_in, "the worker to let its scheduler go")
+
     def as_its_scheduler(self, epoch: int) -> list[tuple[str, str]]:
         """The metadata that its scheduler's calls had in that epoch."""
         *_, scheduler = re.findall(r"serving scheduler (\w+)", self.log())

@@ -119,6 +119,13 @@ class Metrics:
         return sum(values)
 
 
+def suspend(pid: int) -> None:
+    """Sends SIGSTOP and waits for it to act: until one thread has taken it, the others run on."""
+    process = psutil.Process(pid)
+    process.suspend()
+    wait_for(lambda: process.status() == psutil.STATUS_STOPPED, "the process to stop")
+
+
 @contextmanager
 def _suspended(processes: list[psutil.Process]) -> Iterator[None]:
     for process in processes:
@@ -337,7 +344,9 @@ class Server:
 
         def paused(status: Any) -> bool:
             seen.append((status["requests"]["running"], status["steps"]))
-            return seen[-5:] == [(num_running, status["steps"])] * 5
+            # Steps also stand still while a worker has yet to begin the first of them.
+            begun = all(worker["sequences"] >= num_running for worker in status["workers"])
+            return begun and seen[-5:] == [(num_running, status["steps"])] * 5
 
         return self.wait_for_status(paused)
 
@@ -409,7 +418,8 @@ class Server:
         self.process.kill()
         self.process.wait()
         for worker in filter(is_alive, self._workers):
-            worker.kill()
+            with suppress(psutil.NoSuchProcess):  # It is dying with the scheduler.
+                worker.kill()
         if failed:
             print(f"The log of cistern serve {self.flags}:\n{self.log_tail()}", file=sys.stderr)
         self._folder.cleanup()

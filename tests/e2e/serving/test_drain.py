@@ -76,7 +76,7 @@ def test_queued_requests_and_whole_replies_finish_too(serve):
     assert [len(collect(call)[0].tokens) for call in calls] == [20] * 3
 
 
-@pytest.mark.parametrize("max_tokens", [10, 900], ids=["in the kernel", "in the server"])
+@pytest.mark.parametrize("max_tokens", [15, 900], ids=["in the kernel", "in the server"])
 def test_an_ended_request_is_waited_for_until_its_reply_has_been_read(serve, max_tokens):
     server = serve(*PATIENT)
     request = {**BULKY_STREAM, "stream": False, "max_tokens": max_tokens, "n": 2}

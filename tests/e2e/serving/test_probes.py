@@ -11,7 +11,7 @@ from tests.e2e.choices import DEADLINE_SECONDS
 from tests.e2e.client import Client, error_of
 from tests.e2e.credentials import ANONYMOUS, KEY_A
 from tests.e2e.raw_http import COMPLETIONS, RawConnection, head, post
-from tests.e2e.server import MIB
+from tests.e2e.server import MIB, wait_for
 
 NUM_CONNECTIONS, NUM_SEATS, NUM_CALLS, NUM_READS = 64, 48, 16, 3
 LIMITS = ("--max-http-connections", NUM_CONNECTIONS, "--max-grpc-calls", NUM_CALLS)
@@ -59,4 +59,5 @@ def test_probes_are_answered_under_full_load(serve, secrets, secured):
         fill(server, stack)
         for probe, target in probes * 10:
             assert probe(target)
-        assert server.metrics()("num_requests_waiting") > 0, "the probes waited for the load to end"
+        # For the first few steps every request has a block. None waits once the load has ended.
+        wait_for(lambda: server.metrics()("num_requests_waiting"), "the load to outlast the probes")

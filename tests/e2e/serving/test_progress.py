@@ -1,6 +1,7 @@
 """Whatever is accepted finishes, however tight the pool, long the queue or slow the reader."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import grpc
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from tests.e2e.bystander import Bystander
 from tests.e2e.client import BULKY, GREEDY, SMALL_WINDOW, Client, collect, error_of
 from tests.e2e.models import random_tokens
+from tests.e2e.raw_http import COMPLETIONS, RawConnection, post
 from tests.e2e.server import wait_for
 
 pytestmark = pytest.mark.long
@@ -32,14 +34,24 @@ def test_prompt_near_the_size_of_the_pool_completes_or_is_refused(serve, n):
 
 def test_requests_that_outgrow_the_pool_finish_with_little_recomputing(serve, record_property):
     server = serve("--kv-cache-tokens", 1024)
-    requests = [(random_tokens(400, seed), {**GREEDY, "max_tokens": 400}) for seed in range(8)]
-    together = server.run_together(requests)
+    # Whole replies, as a stream that is written late is paused, and then preempted for that.
+    fields = {**GREEDY, "max_tokens": 400, "return_token_ids": True}
+    requests = [{"prompt": random_tokens(400, seed), **fields} for seed in range(8)]
+    with ExitStack() as stack:
+        connections = []
+        with server.frozen():
+            for request in requests:
+                connections.append(
+                    stack.enter_context(RawConnection(server, post(COMPLETIONS, request)))
+                )
+                server.wait_for_requests(len(connections))
+        together = [connection.read().json()["choices"] for connection in connections]
     metrics = server.metrics()
     recomputed_share = metrics("computed_tokens_total") / (8 * 799) - 1
     record_property("recomputed_share", recomputed_share)
     assert metrics("num_preemptions_total") > 0
     assert recomputed_share < 0.5
-    assert together == [[server.client.generate(prompt, **fields)] for prompt, fields in requests]
+    assert together == [server.post(COMPLETIONS, each).json()["choices"] for each in requests]
     server.wait_until_clean()
 
 

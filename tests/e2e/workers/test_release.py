@@ -253,6 +253,7 @@ def test_deadline_swept_across_the_final_step_gives_one_ending(server):
         timeout *= 0.9 if completed[request_id] else 1.1
     assert set(completed.values()) == {True, False}
 
+    server.client.tokenize("last")  # It arrives behind any request that expired on its way.
     server.wait_until_clean()
     server.client.generate(PROMPT, request_id="after-the-sweep", max_tokens=1)
     wait_for(lambda: "after-the-sweep" in server.log(), "the log to be written")

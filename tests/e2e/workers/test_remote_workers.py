@@ -17,7 +17,7 @@ from tests.e2e.models import TinyModel, random_tokens
 from tests.e2e.ports import reserve_address
 from tests.e2e.reference import table
 from tests.e2e.remote_worker import TOKEN, RemoteWorker, worker_pb, write_token
-from tests.e2e.server import wait_for
+from tests.e2e.server import suspend, wait_for
 from tests.e2e.workers.answer import answer
 
 
@@ -35,6 +35,7 @@ def test_late_worker_is_waited_for_and_a_dead_one_attached_again(start_worker, a
     expected = undisturbed(server, 2)
     with live_streams(server, 2) as choices:
         late.process.kill()
+        late.process.wait()  # Until then it may hold the port.
         first.wait_until_empty()
         replacement = start_worker(listen=late_address)
     assert choices == expected
@@ -69,6 +70,8 @@ def test_lost_scheduler_is_forgotten_and_the_next_may_differ(start_worker, attac
         for worker in workers:
             worker.wait_until_empty()
         old.process.kill()
+    for worker in workers:
+        worker.wait_until_free()  # A scheduler that is turned away tries again in a later epoch.
 
     other = TinyModel(seed=1, layers=3)
     new = attach(workers[::-1], "--kv-cache-tokens", 512, model=other)
@@ -79,7 +82,7 @@ def test_lost_scheduler_is_forgotten_and_the_next_may_differ(start_worker, attac
 def test_rank_that_waits_for_a_frozen_one_notices_that_the_scheduler_died(start_worker, attach):
     waiting, frozen = start_worker(), start_worker()
     server = attach([waiting, frozen])
-    frozen.process.send_signal(signal.SIGSTOP)
+    suspend(frozen.process.pid)
     call = server.client.start("abc", max_tokens=4)
     wait_for(lambda: waiting.state().num_sequences, "the step to begin")
     server.expected_exit = -signal.SIGKILL
@@ -125,7 +128,7 @@ def test_gpu_that_waits_for_a_killed_rank_lives_and_joins_the_next(
     expected = server.client.generate("a", **fields)
     server.wait_until_idle()
 
-    doomed.process.send_signal(signal.SIGSTOP)
+    suspend(doomed.process.pid)
     call = server.client.start("a", **fields)
     wait_for(lambda: survivor.state().num_sequences, "the step to begin")
     doomed.process.kill()

@@ -10,7 +10,7 @@ import pytest
 from tests.e2e.choices import DEADLINE_SECONDS
 from tests.e2e.client import GREEDY, collect
 from tests.e2e.models import TinyModel
-from tests.e2e.server import wait_for
+from tests.e2e.server import suspend, wait_for
 from tests.e2e.workers.answer import answer
 
 pytestmark = pytest.mark.long
@@ -85,14 +85,15 @@ def test_timeouts_do_not_count_a_suspension(serve, tmp_path):
     recovering.workers()[0].kill()
     wait_for(lambda: "config.json: No such file" in recovering.log(), "an attempt to fail")
     with recovering.unresponsive(), stepping.frozen():
+        # Ready for the next attempt, so that few are needed in the time that is left.
+        folder.mkdir()
+        (folder / "config.json").write_text("[]")
         call = stepping.client.start("abc", max_tokens=4, **GREEDY)
         stepping.wait_for_requests(1)
         with stepping.unresponsive():
             time.sleep(4.5)
         stepping.wait_for_requests(1)
 
-    folder.mkdir()
-    (folder / "config.json").write_text("[]")
     wait_for(lambda: "expected a JSON object" in recovering.log(), "another attempt to fail")
     shutil.rmtree(folder)
     away.rename(folder)
@@ -106,7 +107,7 @@ def test_ping_fails_for_a_frozen_worker(build_dir, start_worker):
     command = [build_dir / "bin" / "cistern-worker"]
     command += [f"--ping={worker.address.split(':')[1]}" for worker in workers]
     assert subprocess.run(command).returncode == 0
-    workers[1].process.send_signal(signal.SIGSTOP)
+    suspend(workers[1].process.pid)
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 1
     assert f"port {workers[1].address.split(':')[1]} did not react" in result.stderr
