@@ -1,16 +1,16 @@
 """Reaching a server: addresses, proxies, overload and outages."""
 
+import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
 from tests.clients.programs import ENDLESS
 from tests.e2e.models import random_tokens
 from tests.e2e.ports import reserve_port
 from tests.e2e.relay import Relay
-from tests.e2e.server import wait_for
+from tests.e2e.server import suspend, wait_for
 
 GREEDY = {"temperature": 0, "max_tokens": 16, "ignore_eos": True}
 
@@ -125,9 +125,7 @@ def test_a_server_that_stops_makes_an_idle_client_print_nothing(program, serve):
     server = serve("--grpc-port", reserve_port(), "--drain-timeout", 300)
     script = program(code, server.grpc_address)
     assert script.read_line() == "connected"
-    python = psutil.Process(script.process.pid)
-    python.suspend()  # Or it could hang up before it has read all that the server says.
-    wait_for(lambda: python.status() == psutil.STATUS_STOPPED, "the client to stop")
+    suspend(script.process.pid)  # Or it could hang up before it has read all that the server says.
     server.stop()
-    python.resume()
+    script.process.send_signal(signal.SIGCONT)
     assert (script.finish(), script.stderr()) == ("gone\n", "")

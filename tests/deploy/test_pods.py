@@ -6,14 +6,13 @@ import threading
 from contextlib import closing
 from http.server import ThreadingHTTPServer
 
-import psutil
 import pytest
 
 from tests.deploy.chart import NAMESPACE, Release, run
 from tests.deploy.network import NODE_ADDRESS
 from tests.deploy.node import Pod
 from tests.e2e.live_streams import POOL_TOKENS, live_streams, undisturbed
-from tests.e2e.server import wait_for
+from tests.e2e.server import suspend, wait_for
 from tests.scheduler.hub.mock_hub import MODEL, Fault, Handler, MockHub
 
 COMPLETION = json.dumps({"prompt": "A cistern", "max_tokens": 3, "ignore_eos": True})
@@ -144,8 +143,7 @@ def test_worker_pod_has_a_rank_for_each_gpu_and_ends_with_any_of_them(node, gpu_
     assert_completes(server)
 
     last_rank = worker.main_process().children()[-1]
-    last_rank.suspend()
-    wait_for(lambda: last_rank.status() == psutil.STATUS_STOPPED, "the rank to stop")
+    suspend(last_rank.pid)
     assert not worker.passes("liveness"), "a pod with a frozen rank must be restarted"
 
     last_rank.kill()

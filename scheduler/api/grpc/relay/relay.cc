@@ -96,8 +96,9 @@ void Relay::SendAwayIdle() {
   for (auto next = connections_.begin(); next != connections_.end();) {
     const auto entry = next++;
     RelayConnection& connection = *entry->second.connection;
-    if (!connection.open() || connection.filter().has_streams() || !connection.delivered())
+    if (!connection.open() || connection.filter().has_streams() || !connection.delivered()) {
       continue;
+    }
     connection.SendAway();
     Rewatch(entry);
   }
