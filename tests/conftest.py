@@ -1,5 +1,6 @@
 """Fixtures for every Python test: where the binaries are, and files from the Hugging Face hub."""
 
+import gc
 import os
 import signal
 from pathlib import Path
@@ -31,11 +32,20 @@ def pytest_configure():
     # The same goes for SIGINT, in a script's background job.
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+    # With torch imported, a full collection can stop a test for longer than the timeouts that it
+    # gave its server. So those run only between files.
+    gc.set_threshold(*gc.get_threshold()[:2], 1 << 30)
 
 
 def pytest_collection_modifyitems(items):
     """Starts the long files first, so that no process is left to run one alone at the end."""
     items.sort(key=lambda item: item.get_closest_marker("long") is None)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _collect_garbage():
+    gc.collect()
+    gc.freeze()  # Later collections pass over what has survived.
 
 
 @pytest.fixture(scope="session")
