@@ -7,6 +7,7 @@
 
 #include <array>
 #include <cerrno>
+
 #include "common/utf8.h"
 
 namespace cistern {

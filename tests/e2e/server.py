@@ -128,13 +128,9 @@ def suspend(pid: int) -> None:
 
 @contextmanager
 def _suspended(processes: list[psutil.Process]) -> Iterator[None]:
-    for process in processes:
-        process.suspend()
     try:
-        wait_for(
-            lambda: all(each.status() == psutil.STATUS_STOPPED for each in processes),
-            "the processes to stop",
-        )
+        for process in processes:
+            suspend(process.pid)
         yield
     finally:
         for process in processes:

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+
 #include "common/utf8.h"
 
 namespace cistern {

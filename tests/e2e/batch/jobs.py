@@ -3,7 +3,7 @@
 import json
 import subprocess
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -76,6 +76,12 @@ class Job:
                 yield process
             finally:
                 process.kill()
+
+    def piped(
+        self, *flags: object, **options: Any
+    ) -> AbstractContextManager["subprocess.Popen[bytes]"]:
+        """Starts it on stdin, so that it cannot end before the test closes that."""
+        return replace(self, input=Path("-")).started(*flags, stdin=subprocess.PIPE, **options)
 
     def rows(self) -> list[Any]:
         """The output, which must be whole rows by even the widest idea of a line ending."""

@@ -31,8 +31,7 @@ def finish(process):
 def half_done(job, *flags, **options):
     """A job that has written three rows, and waits for more on stdin."""
     job.write(ROWS)
-    piped = dataclasses.replace(job, input="-")
-    with piped.started(*FLAGS, *flags, stdin=subprocess.PIPE, **options) as process:
+    with job.piped(*FLAGS, *flags, **options) as process:
         feed(process, ROWS[:3])
         job.wait_for_rows(3)
         yield process

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import signal
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -85,7 +84,7 @@ def test_a_server_error_is_written_if_no_later_row_can_come_first(poisoned_job):
     assert statuses(poisoned_job) == [500, 500]
 
     poisoned_job.output.unlink()
-    with dataclasses.replace(poisoned_job, input="-").started(stdin=subprocess.PIPE) as process:
+    with poisoned_job.piped() as process:
         feed(process, [BAD])
         poisoned_job.wait_for_rows(1)
     assert statuses(poisoned_job) == [500]
@@ -143,9 +142,9 @@ def test_a_server_that_comes_back_different_stops_it(
     }[cause]
     port = reserve_port()
     server = serve(*name, "--grpc-port", port)
-    job = dataclasses.replace(make_job(server=server), input="-")
+    job = make_job(server=server)
     rows = prompts(4, model="tiny", max_tokens=20)
-    with job.started(stdin=subprocess.PIPE) as process:
+    with job.piped() as process:
         feed(process, rows[:2])
         job.wait_for_rows(2)
         server.stop()

@@ -12,7 +12,7 @@ import time
 import psutil
 import pytest
 
-from tests.e2e.batch.jobs import answers, as_lines, prompts, uninterrupted
+from tests.e2e.batch.jobs import answers, as_lines, feed, prompts, uninterrupted
 from tests.e2e.choices import DEADLINE_SECONDS
 from tests.e2e.models import TinyModel
 from tests.e2e.server import is_alive, wait_for
@@ -26,13 +26,10 @@ def test_twenty_kills_at_random_moments_change_nothing(make_job):
     job, lengths, num_kills = make_job("--max-num-seqs", 8), random.Random(1), 20
     rows = [row | {"max_tokens": lengths.randint(1, 40), "logprobs": 5} for row in prompts(1500)]
     job.write(rows)
-    # Rows are fed to it through a pipe that stays open, so no run can finish before its kill.
-    piped = dataclasses.replace(job, input="-")
     done = []
     for kill in range(num_kills):
-        with piped.started("--seed", 9, stdin=subprocess.PIPE) as process:
-            process.stdin.write(as_lines(rows[: 70 * (kill + 1)]).encode())
-            process.stdin.flush()
+        with job.piped("--seed", 9) as process:
+            feed(process, rows[: 70 * (kill + 1)])
             if kill % 4:  # The others come during start-up, or while it checks the earlier rows.
                 job.wait_for_rows(done[-1] + 1)
             time.sleep(lengths.uniform(0, 0.08))
@@ -40,7 +37,7 @@ def test_twenty_kills_at_random_moments_change_nothing(make_job):
             process.kill()
             assert process.wait() == -signal.SIGKILL
         wait_for(lambda left=workers: not any(map(is_alive, left)), "the workers to exit")
-        done.append(job.output.read_bytes().count(b"\n") if job.output.exists() else 0)
+        done.append(job.count_rows())
     assert done == sorted(done)
     assert len(set(done)) >= 15
 
@@ -170,9 +167,8 @@ def test_the_input_is_never_the_output(job, link):
 
 def test_two_jobs_cannot_share_an_output(served_job):
     served_job.write(prompts(2))
-    with dataclasses.replace(served_job, input="-").started(stdin=subprocess.PIPE) as process:
-        process.stdin.write(as_lines(prompts(1)).encode())
-        process.stdin.flush()
+    with served_job.piped() as process:
+        feed(process, prompts(1))
         served_job.wait_for_rows(1)
         assert "another job is writing" in served_job.run("--overwrite", status=1)
 

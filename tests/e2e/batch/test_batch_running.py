@@ -1,11 +1,9 @@
 """Memory, release, retries and the progress report."""
 
-import dataclasses
 import fcntl
 import os
 import pty
 import re
-import subprocess
 from contextlib import suppress
 
 import psutil
@@ -30,14 +28,9 @@ def peak_of(job, *flags, status=0):
     return peak
 
 
-def piped(job, *flags):
-    """Starts it on stdin, so that it cannot end before the test closes that."""
-    return dataclasses.replace(job, input="-").started(*flags, stdin=subprocess.PIPE)
-
-
 def peak_of_short(job, rows, *flags):
     """For a job so short that `peak_of` could see only its start."""
-    with piped(job, *flags) as process:
+    with job.piped(*flags) as process:
         feed(process, rows)
         job.wait_for_rows(len(rows))
         pids = [process.pid, *(each.pid for each in psutil.Process(process.pid).children())]
@@ -88,7 +81,7 @@ def test_the_workers_hold_nothing_after_the_last_row_while_the_job_still_runs(
     token = write_token(tmp_path)
     with RemoteWorker(build_dir, "--token-file", token) as worker:
         job = make_job("--workers", worker.address, "--worker-token-file", token)
-        with piped(job) as process:
+        with job.piped() as process:
             num_fed = 0
 
             def holds_blocks():
@@ -130,7 +123,7 @@ def test_overload_is_retried(make_job, serve, expected, limit):
 
 def test_a_killed_worker_is_only_a_pause(make_job, expected):
     job, rows = make_job("--max-num-seqs", 2), prompts(300)
-    with piped(job, *FLAGS) as process:
+    with job.piped(*FLAGS) as process:
         feed(process, rows[:250])
         job.wait_for_rows(1)
         psutil.Process(process.pid).children()[0].kill()
@@ -159,7 +152,7 @@ def test_a_server_that_is_killed_and_replaced(make_job, serve, expected, same_mo
     port = reserve_port()
     server = serve("--max-num-seqs", 1, "--grpc-port", port)
     job = make_job(server=server)
-    with piped(job, *FLAGS) as process:
+    with job.piped(*FLAGS) as process:
         feed(process, prompts(250))
         job.wait_for_rows(1)
         server.expected_exit = -9

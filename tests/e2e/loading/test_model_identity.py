@@ -15,7 +15,7 @@ from tests.e2e.client import GREEDY, error_of, pb
 from tests.e2e.cuda_server import CUDA_MODEL
 from tests.e2e.models import TinyModel, write_json
 from tests.e2e.ports import reserve_address
-from tests.e2e.server import MIB, proc_number, wait_for
+from tests.e2e.server import MIB, proc_number, suspend, wait_for
 
 # These rows lie between the samples that a quick look at the file takes.
 TOKENS = list(range(400, 410))
@@ -120,8 +120,7 @@ def suspend_worker_while_it_loads(scheduler):
     (worker,) = wait_for(psutil.Process(scheduler.pid).children, "the worker")
     while proc_number(worker.pid, "io", "rchar") < 6 * MIB:
         assert scheduler.poll() is None
-    worker.suspend()
-    wait_for(lambda: worker.status() == psutil.STATUS_STOPPED, "the worker to stop")
+    suspend(worker.pid)
     return worker if proc_number(worker.pid, "io", "rchar") < 60 * MIB else None
 
 
