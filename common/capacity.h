@@ -47,6 +47,7 @@ struct Capacity {
   DeviceKind device = DeviceKind::kCpu;
   CpuArithmetic cpu_arithmetic = CpuArithmetic::kF32;
   CudaOptions cuda;
+  bool takes_masks = false;  // Whether a chunk may be masked.
 
   // A sequence that has ended keeps its slot on the worker until its release is acknowledged. The
   // second half lets a full batch be replaced without waiting for that.

@@ -25,6 +25,9 @@ struct ServingLimits {
   int max_queued_requests = 4096;  // Accepted, and not yet given any blocks.
   bool tls = false;                // It makes every connection larger.
 
+  // All that the grammar process may hold. With 0 there is none, and no request is constrained.
+  int64_t grammar_process_bytes = 0;
+
   // This many connections on each port get large ("wide") socket buffers, and the rest small ones.
   int max_wide_connections = std::numeric_limits<int>::max();
 

@@ -8,6 +8,7 @@
 
 #include "common/ids.h"
 #include "common/sampling_params.h"
+#include "common/token_mask.h"
 
 namespace cistern {
 
@@ -42,12 +43,27 @@ struct Chunk {
 
   // Choose the next token. Only when the chunk ends at the last known token.
   bool sample = false;
+
+  // Choose it from a mask, which follows the step in its StepMasks.
+  bool masked = false;
 };
 
 struct StepPlan {
   Epoch epoch;
   StepId step;
   std::vector<Chunk> chunks;
+};
+
+// A mask depends on the token that the step before samples, so it is sent after its own step, and a
+// worker waits for it only before it samples. They are sent for each step that has a masked chunk,
+// once every earlier step has been answered.
+struct StepMasks {
+  Epoch epoch;
+  StepId step;
+
+  // For each masked chunk, in the plan's order. A null one allows every token: its mask was late,
+  // and the scheduler throws its result away.
+  std::vector<TokenMask> masks;
 };
 
 struct ChunkResult {

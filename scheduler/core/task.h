@@ -27,6 +27,7 @@ struct Task {
   int max_tokens = 0;
   std::optional<Scoring> scoring;
   Tenant tenant{};
+  bool constrained = false;  // Each of its tokens is chosen from a mask.
 };
 
 }  // namespace cistern

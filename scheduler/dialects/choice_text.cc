@@ -8,6 +8,9 @@ ReplyCoroutine AddChoiceText(JsonWriter& json, ChoiceReader& reader, const Choic
                              std::optional<FinishEvent>& finish) {
   const EventHandlers handlers{
       [&](const TextEvent& event) { return AddToLongString(json, event.text); },
+      [&](const ReasoningEvent&) { return ReplyCoroutine(); },
+      [&](const ToolCallEvent&) { return ReplyCoroutine(); },
+      [&](const ToolArgumentsEvent&) { return ReplyCoroutine(); },
       [&](const FinishEvent& event) {
         finish = event;
         return ReplyCoroutine();

@@ -15,6 +15,7 @@
 namespace cistern {
 
 class ChatEncoder;
+class ReplyFormat;
 struct ModelSpec;
 
 // All that the scheduler knows of a model. It never sees the weights.
@@ -26,6 +27,7 @@ struct ServedModel {
   std::unique_ptr<const Tokenizer> tokenizer;
   std::unique_ptr<const ChatTemplate> chat_template;  // Null if the model has none.
   std::shared_ptr<const ChatEncoder> chat_encoder;    // For that template.
+  std::shared_ptr<const ReplyFormat> reply_format;    // How it writes reasoning and calls.
   std::map<std::string, std::string> named_tokens;    // Such as {"bos_token", "<s>"}.
   std::vector<TokenId> eos_tokens;
   std::optional<TokenId> end_of_turn;  // One more end token, used only for chats.

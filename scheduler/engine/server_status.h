@@ -4,6 +4,7 @@
 #include <string_view>
 #include <vector>
 
+#include "common/grammar.h"
 #include "common/step.h"
 #include "scheduler/core/block_counts.h"
 
@@ -24,6 +25,7 @@ struct ServerStatus {
   int64_t request_memory_total_bytes = 0;
   int64_t request_memory_used_bytes = 0;
   std::vector<WorkerState> workers;  // By rank, each as that worker reported it.
+  GrammarState grammars;
 };
 
 // What a flush freed.

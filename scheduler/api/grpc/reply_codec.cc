@@ -41,6 +41,7 @@ void SetUsage(const Finish& finish, v1::Usage& usage) {
 v1::FinishReason ToProto(FinishReason reason) {
   switch (reason) {
     case FinishReason::kStop:
+    case FinishReason::kToolCalls:
       return v1::FINISH_REASON_STOP;
     case FinishReason::kLength:
       return v1::FINISH_REASON_LENGTH;
@@ -86,6 +87,8 @@ std::string EncodeDelta(Generation& generation, const Delta& delta, std::string_
 
   const EventHandlers handlers{
       [&](const TextEvent& event) { message.mutable_text()->append(event.text); },
+      [&](const ReasoningEvent&) {}, [&](const ToolCallEvent&) {},
+      [&](const ToolArgumentsEvent&) {},
       [&](const FinishEvent& event) { SetFinish(event, message); }};
   OutputEvents events = generation.reader(delta.choice).Read(delta);
   while (const std::optional<OutputEvent> event = events.Next()) std::visit(handlers, *event);

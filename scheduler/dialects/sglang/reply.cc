@@ -75,7 +75,7 @@ ReplyCoroutine WriteChoice(const ReplyContext& reply, const ReplyOptions& option
   const Task& task = request.TaskOf(choice);
   json.BeginObject().Key("text").BeginString();
   std::optional<FinishEvent> finish;
-  ChoiceReader reader(request);  // A new one, because a stream repeats the text from its start.
+  ChoiceReader reader(request, 0);  // A new one, because a stream repeats the text from its start.
   co_yield AddChoiceText(json, reader, output, finish);
   json.EndString().Key("output_ids");
   co_yield WriteTokenIds(json, output.tokens);

@@ -11,7 +11,8 @@
 
 namespace cistern {
 
-enum class FinishReason : uint8_t { kStop, kLength, kAbort };
+// Only a ChoiceReader gives kToolCalls, in place of kStop, as only it knows what the tokens say.
+enum class FinishReason : uint8_t { kStop, kLength, kAbort, kToolCalls };
 
 constexpr std::string_view NameOf(FinishReason reason) {
   switch (reason) {
@@ -19,6 +20,8 @@ constexpr std::string_view NameOf(FinishReason reason) {
       return "stop";
     case FinishReason::kLength:
       return "length";
+    case FinishReason::kToolCalls:
+      return "tool_calls";
     case FinishReason::kAbort:
       break;
   }

@@ -24,12 +24,33 @@ struct TextEvent {
   std::string_view text;  // Valid UTF-8, and never empty. It lasts until the next event is read.
 };
 
+// More of the reasoning, which comes before the answer and any call. Its text is as TextEvent's.
+struct ReasoningEvent {
+  std::string_view text;
+};
+
+// A tool call begins. The views last until the next event is read.
+struct ToolCallEvent {
+  int index = 0;  // Counts the choice's calls.
+  std::string_view id;
+  std::string_view name;
+};
+
+// More of the latest call's arguments. Together they are the text of a JSON object, unless the
+// choice is cut short.
+struct ToolArgumentsEvent {
+  int index = 0;
+  std::string_view text;  // As TextEvent's.
+};
+
 // A choice's last event.
 struct FinishEvent : Finish {
   std::optional<std::string_view> stop_string;  // Set if one ended it. A view into the request.
+  int num_reasoning_tokens = 0;                 // Among those generated.
 };
 
-using OutputEvent = std::variant<TextEvent, FinishEvent>;
+using OutputEvent =
+    std::variant<TextEvent, ReasoningEvent, ToolCallEvent, ToolArgumentsEvent, FinishEvent>;
 
 // A visitor with one handler for each kind of event. Give it no catch-all handler: a new kind of
 // event must fail to compile until every writer deals with it.
@@ -61,7 +82,8 @@ class OutputEvents {
 // Reads one choice from its start. The request must outlive it. Not thread-safe.
 class ChoiceReader {
  public:
-  explicit ChoiceReader(const ValidRequest& request) : stream_(request.text_rules()) {}
+  ChoiceReader(const ValidRequest& request, [[maybe_unused]] int choice)
+      : stream_(request.text_rules()) {}
 
   // `output` is all of the choice, or its next part. It and the reader must outlive the result.
   // Take all of one part's events before reading the next part.

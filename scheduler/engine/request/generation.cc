@@ -8,7 +8,7 @@ namespace cistern {
 
 Generation::Generation(std::shared_ptr<RequestState> state) : state_(std::move(state)) {
   readers_.reserve(request().num_choices());
-  for (int i = 0; i < request().num_choices(); ++i) readers_.emplace_back(request());
+  for (int i = 0; i < request().num_choices(); ++i) readers_.emplace_back(request(), i);
 }
 
 Generation::Generation(Generation&&) noexcept = default;
@@ -20,6 +20,8 @@ Generation::~Generation() {
 void Generation::Cancel(absl::Status reason) { state_->Cancel(std::move(reason)); }
 
 const ValidRequest& Generation::request() const { return state_->request(); }
+
+bool Generation::confirmed() const { return state_->confirmed(); }
 
 std::optional<Delta> Generation::Next() { return state_->TakeDelta(); }
 

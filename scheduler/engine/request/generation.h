@@ -32,6 +32,10 @@ class Generation {
 
   const ValidRequest& request() const;
 
+  // Whether the request can no longer be refused. A grammar is checked after Submit has returned,
+  // so a stream's head waits for this, or for the ending. The listener is called when it changes.
+  bool confirmed() const;
+
   // For a stream: the next delta, if there is one now. A choice that gets too far ahead of its
   // client is paused until the client catches up.
   std::optional<Delta> Next();

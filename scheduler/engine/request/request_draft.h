@@ -13,6 +13,7 @@
 #include "common/ids.h"
 #include "scheduler/engine/request/key_id.h"
 #include "scheduler/text/chat/chat.h"
+#include "scheduler/text/reply/constraint.h"
 
 namespace cistern {
 
@@ -51,6 +52,8 @@ struct RequestDraft {
   std::optional<bool> add_special_tokens;  // Unset: yes for text, no for a chat.
   SamplingDraft sampling;
   std::optional<PromptLogprobsDraft> prompt_logprobs;
+  std::optional<Constraint> constraint;
+  std::optional<int64_t> thinking_token_budget;  // For a chat.
   std::string request_id;  // For Abort and the log. Empty: the validator makes one up.
   std::string cache_salt;  // Requests share cached blocks only under the same salt and key.
   KeyId key = KeyId::kNone;

@@ -87,6 +87,16 @@ void RequestState::ReserveOutput() {
   }
 }
 
+void RequestState::Confirm() {
+  std::unique_lock lock(mutex_);
+  if (!std::exchange(confirmed_, true) && request_.stream()) Notify(std::move(lock));
+}
+
+bool RequestState::confirmed() const {
+  const std::scoped_lock lock(mutex_);
+  return confirmed_;
+}
+
 void RequestState::AddPromptLogprobs(int prompt, std::span<const TokenLogprob> logprobs) {
   const std::scoped_lock lock(mutex_);
   scores_[prompt].insert(scores_[prompt].end(), logprobs.begin(), logprobs.end());

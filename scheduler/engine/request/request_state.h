@@ -43,6 +43,7 @@ class RequestState {
   int TokenAllowance(int choice) const;
   bool TryGrow(absl::FunctionRef<void()> reallocate);
 
+  void Confirm();
   void AddPromptLogprobs(int prompt, std::span<const TokenLogprob> logprobs);
 
   // `sampled` is one token followed by its alternatives, or is empty. Returns true if the choice
@@ -54,6 +55,7 @@ class RequestState {
 
   // For the Generation, which documents them.
 
+  bool confirmed() const;
   std::optional<Delta> TakeDelta();
   std::optional<absl::Status> ending() const;
   const ChoiceOutput& output(int choice) const { return choices_[choice].unread; }
@@ -80,6 +82,7 @@ class RequestState {
   std::vector<std::vector<TokenLogprob>> scores_;  // By prompt.
   std::deque<int> readable_;  // A stream's choices that have unread output, oldest first.
   std::optional<absl::Status> ending_;
+  bool confirmed_ = request_.grammar() == nullptr;
   bool notified_ = false;
 };
 

@@ -5,12 +5,15 @@
 #include <string>
 #include <vector>
 
+#include "common/grammar.h"
 #include "common/sampling_params.h"
 #include "scheduler/core/task.h"
 #include "scheduler/engine/request/key_id.h"
 #include "scheduler/text/text_stream.h"
 
 namespace cistern {
+
+class ReplyRules;
 
 // A request that can be run to its end. Only the validator can make one, and nothing can change it
 // afterwards, so any number of threads may read it.
@@ -24,6 +27,12 @@ class ValidRequest {
   std::span<const Task> tasks() const { return tasks_; }  // One for each prompt.
   const SamplingParams& sampling() const { return *tasks_.front().sampling; }
   const TextRules& text_rules() const { return *text_rules_; }
+  const std::shared_ptr<const Grammar>& grammar() const { return grammar_; }  // Null if free.
+  int vocab_size() const { return vocab_size_; }
+
+  // How reasoning and tool calls are told from the answer. Null if all of the text is the answer.
+  const ReplyRules* reply_rules() const { return reply_rules_.get(); }
+
   bool stream() const { return stream_; }
   bool wants_logprobs() const { return wants_logprobs_; }
 
@@ -46,6 +55,9 @@ class ValidRequest {
   KeyId key_ = KeyId::kNone;
   std::vector<Task> tasks_;
   std::unique_ptr<const TextRules> text_rules_;
+  std::shared_ptr<const Grammar> grammar_;
+  std::shared_ptr<const ReplyRules> reply_rules_;
+  int vocab_size_ = 0;
   bool stream_ = true;
   bool wants_logprobs_ = false;
 };

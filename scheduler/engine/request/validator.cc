@@ -152,6 +152,7 @@ absl::StatusOr<ValidRequest> Validator::Validate(RequestDraft draft) const {
   request.id_ = draft.request_id.empty() ? fmt::format("{:016x}{:016x}", random(), random())
                                          : std::move(draft.request_id);
   request.key_ = draft.key;
+  request.vocab_size_ = model_.vocab_size;
   request.text_rules_ = std::make_unique<TextRules>(*model_.tokenizer, std::move(text_options));
   request.wants_logprobs_ = draft.sampling.logprobs.has_value();
   request.stream_ = draft.stream;

@@ -88,6 +88,8 @@ void Supervisor::Step(const StepPlan& plan) {
   ranks_->Step(plan);
 }
 
+void Supervisor::SendMasks(const StepMasks&) {}
+
 void Supervisor::FinishAndRelease(const Release& release, Done done) {
   ranks_->FinishAndRelease(release, options_.group.step_timeout / kReleaseTimeoutsPerStep,
                            std::move(done));

@@ -44,6 +44,7 @@ class Supervisor final : public WorkerGroup {
   void BeginEpoch(Reply<Epoch> on_begun, Reply<StepResult> on_result) override;
   void EndEpoch(const absl::Status& cause) override;
   void Step(const StepPlan& plan) override;
+  void SendMasks(const StepMasks& masks) override;
   void FinishAndRelease(const Release& release, Done done) override;
   void GetState(Reply<std::vector<WorkerState>> reply) override;
   void Sleep(Reply<int64_t> reply) override;

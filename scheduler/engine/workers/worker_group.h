@@ -31,6 +31,7 @@ class WorkerGroup {
   // The rest are for an epoch that has begun.
 
   virtual void Step(const StepPlan& plan) = 0;
+  virtual void SendMasks(const StepMasks& masks) = 0;
 
   // Fails if the call or its answer is lost.
   virtual void FinishAndRelease(const Release& release, Done done) = 0;

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "scheduler/text/chat/tools.h"
 #include "scheduler/text/jinja/value.h"
 
 namespace cistern {
@@ -30,6 +31,7 @@ struct Chat {
   bool opens_reply() const { return add_generation_prompt.value_or(!continue_final_message); }
 
   std::vector<ChatMessage> messages;
+  ToolUse tool_use;
   jinja::Dict template_kwargs;  // More variables for the template, `tools` among them.
   std::optional<bool> add_generation_prompt;      // As the client gave it. Use opens_reply().
   bool continue_final_message = false;            // End the prompt inside the last message.

@@ -21,6 +21,10 @@ class ChatMarkers;
 struct ChatTemplateOptions {
   std::optional<std::string> override_template;  // A file's path, or the template itself.
   bool allow_special_tokens = false;             // Let a client's text hold markers.
+
+  // How the model writes calls and reasoning. "auto" finds that from the template.
+  std::string tool_call_parser = "auto";
+  std::string reasoning_parser = "auto";
 };
 
 struct RenderOptions {

@@ -30,6 +30,7 @@ struct ScriptedWorkers final : WorkerGroup {
     steps.clear();
     sleep = wake = nullptr;
   }
+  void SendMasks(const StepMasks&) override {}
   void Step(const StepPlan& plan) override { steps.push_back(plan); }
   void FinishAndRelease(const Release& release, Done done) override {
     releases.emplace_back(release, std::move(done));

@@ -47,7 +47,7 @@ TEST_F(ChoiceReaderTest, TheEventsAreTheSameWhereverTheOutputIsCutInTwo) {
   const ValidRequest request = RequestWith({.stop = {"END"}});
   for (const Case& each : cases) {
     for (size_t cut = 0; cut < each.bytes.size(); ++cut) {
-      ChoiceReader reader(request);
+      ChoiceReader reader(request, 0);
       const EventsRead first = ReadEvents(reader, OutputOf(each.bytes.substr(0, cut)));
       const EventsRead last = ReadEvents(reader, OutputOf(each.bytes.substr(cut), each.finish));
       EXPECT_EQ(first.text + last.text, each.text) << cut;
@@ -60,7 +60,7 @@ TEST_F(ChoiceReaderTest, TheEventsAreTheSameWhereverTheOutputIsCutInTwo) {
 TEST_F(ChoiceReaderTest, ALongOutputComesInShortEventsAndTheFinishIsLast) {
   const ValidRequest request = RequestWith({});
   const ChoiceOutput output = OutputOf(std::string(10'000, 'x'), Finish{FinishReason::kLength});
-  ChoiceReader reader(request);
+  ChoiceReader reader(request, 0);
   OutputEvents events = reader.Read(output);
   for (size_t num_read = 0; num_read < output.tokens.size();) {
     const std::string_view text = std::get<TextEvent>(events.Next().value()).text;
