@@ -7,6 +7,8 @@
 //   while (const std::optional<OutputEvent> event = events.Next()) std::visit(handlers, *event);
 #pragma once
 
+#include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -61,6 +63,8 @@ struct EventHandlers : Handlers... {
 template <typename... Handlers>
 EventHandlers(Handlers...) -> EventHandlers<Handlers...>;
 
+class ChoiceReader;
+
 // The events of one ChoiceOutput. Each is made when it is asked for, so a long output's text is
 // never held whole.
 class OutputEvents {
@@ -70,10 +74,13 @@ class OutputEvents {
 
  private:
   friend class ChoiceReader;
-  OutputEvents(TextStream& stream, const ChoiceOutput& output)
-      : stream_(stream), unread_tokens_(output.tokens), unread_finish_(output.finish) {}
+  OutputEvents(ChoiceReader& reader, const ChoiceOutput& output)
+      : reader_(reader), unread_tokens_(output.tokens), unread_finish_(output.finish) {}
 
-  TextStream& stream_;
+  std::optional<OutputEvent> NextOfPlainReply();
+  std::optional<OutputEvent> NextOfSplitReply();
+
+  ChoiceReader& reader_;
   std::span<const TokenId> unread_tokens_;
   std::optional<Finish> unread_finish_;
   std::string text_;
@@ -82,15 +89,31 @@ class OutputEvents {
 // Reads one choice from its start. The request must outlive it. Not thread-safe.
 class ChoiceReader {
  public:
-  ChoiceReader(const ValidRequest& request, [[maybe_unused]] int choice)
-      : stream_(request.text_rules()) {}
+  ChoiceReader(const ValidRequest& request, int choice);
+  ChoiceReader(ChoiceReader&&) noexcept;
+  ChoiceReader& operator=(ChoiceReader&&) noexcept;
+  ~ChoiceReader();
+
+  // The most that one reader holds, itself included.
+  static int64_t MemoryBytes(const ValidRequest& request);
 
   // `output` is all of the choice, or its next part. It and the reader must outlive the result.
   // Take all of one part's events before reading the next part.
-  OutputEvents Read(const ChoiceOutput& output) { return {stream_, output}; }
+  OutputEvents Read(const ChoiceOutput& output) { return {*this, output}; }
+
+  // In place of Read, for the step loop: takes the next token, and makes no events. Returns true
+  // once the answer has a stop string in it. Reasoning and calls are not searched.
+  bool FindsStopString(TokenId token);
 
  private:
-  TextStream stream_;
+  friend class OutputEvents;
+  struct Split;
+
+  TextStream answer_;
+  std::unique_ptr<Split> split_;  // Null if all of the text is the answer.
 };
+
+// The heap that a request's ReplyRules hold, if it has any.
+int64_t ReplyRulesBytes(const ValidRequest& request);
 
 }  // namespace cistern
