@@ -1,6 +1,6 @@
 cistern_library(cistern_dialects
   SOURCES accept_request.cc chat_fields.cc choice_text.cc common_fields.cc fields.cc http_error.cc
-          positions.cc server_events.cc status_json.cc template_values.cc tokenizer_request.cc
+          positions.cc server_events.cc status_json.cc tokenizer_request.cc tool_fields.cc
           openai/batch_request.cc openai/chat_completion.cc openai/completion.cc openai/logprobs.cc
           openai/reply.cc openai/request.cc
           sglang/generate.cc sglang/reply.cc

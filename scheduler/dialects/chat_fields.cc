@@ -2,21 +2,19 @@
 
 #include <algorithm>
 #include <array>
+#include <optional>
 #include <string>
 #include <utility>
 
 #include "common/field_error.h"
-#include "scheduler/dialects/template_values.h"
+#include "scheduler/dialects/tool_fields.h"
 #include "scheduler/engine/request/validator.h"
-#include "scheduler/text/chat/tool_calls.h"
+#include "scheduler/text/chat/chat_builder.h"
 
 namespace cistern {
 namespace {
 
 using Type = JsonValue::Type;
-
-constexpr int64_t kValueBytes = TemplateValueReader::kValueBytes;
-constexpr int64_t kMessageBytes = TemplateValueReader::kMessageBytes;
 
 // A string, or text parts, which are joined with newlines as vLLM joins them.
 absl::StatusOr<std::string> ToContent(JsonValue content, const Fields& message) {
@@ -40,99 +38,88 @@ absl::StatusOr<std::string> ToContent(JsonValue content, const Fields& message) 
   return text;
 }
 
-// A message whose text is under a wrong name, such as "text" or "parts", would otherwise be taken
-// as empty.
-bool HasMisplacedText(const ChatMessage& message) {
-  if (message.content || message.role == "assistant") return false;
-  return std::ranges::any_of(message.other_fields, [](const auto& field) {
-    const std::string_view name = field.first.as_string();
-    return name != "name" && name != "tool_call_id" && name != "tools";
-  });
+// Unset unless the call has OpenAI's form, with nothing but what OpenAI's clients add to it.
+std::optional<PastCall> ToPastCall(JsonValue json) {
+  Fields fields(json);
+  Fields function(fields.Take("function"));
+  PastCall call;
+  fields.Read("id", call.id);
+  fields.AllowNeutral({"type"}, {R"("function")"});
+  fields.Ignore({"index"});
+  function.Read("name", call.name);
+  function.Read("arguments", call.arguments);
+  function.Ignore({"parsed_arguments"});
+  if (!fields.Finish().ok() || !function.Finish().ok() || call.name.empty()) return std::nullopt;
+  return call;
 }
 
-// Builds a chat, and counts what each part will take before it makes that part.
-class ChatBuilder {
- public:
-  explicit ChatBuilder(int64_t body_bytes)
-      : body_bytes_(body_bytes), values_(body_bytes, "messages") {}
+// Calls in any other form go to the template as they are, since it may know that form.
+absl::Status AddCalls(JsonValue calls, ChatBuilder& builder) {
+  bool are_plain = calls.is(Type::kArray);
+  for (const JsonValue call : calls) are_plain = are_plain && ToPastCall(call).has_value();
+  if (!are_plain) return builder.AddField("tool_calls", calls);
+  for (const JsonValue call : calls) RETURN_IF_ERROR(builder.AddToolCall(*ToPastCall(call)));
+  return absl::OkStatus();
+}
 
-  absl::Status AddMessages(JsonValue messages, const Fields& body, Chat& chat) {
-    if (messages.is(Type::kNull)) return FieldError("messages", "is required");
-    if (!messages.is(Type::kArray)) return WrongType(messages, "messages", "a list");
-    const size_t count = messages.CountItems();
-    if (const int64_t most = values_.budget_bytes() / kMessageBytes;
-        std::cmp_greater(count, most)) {
-      return absl::OutOfRangeError(
-          fmt::format("messages: has {} messages, and the limit for a body of {} bytes is {}. Join "
-                      "short messages",
-                      count, body_bytes_, most));
-    }
-    RETURN_IF_ERROR(values_.Spend(count * kMessageBytes));
-    chat.messages.reserve(count);
-    for (const JsonValue item : messages) {
-      Fields fields = body.Inner(item, fmt::format("messages[{}]", chat.messages.size()));
-      ASSIGN_OR_RETURN(chat.messages.emplace_back(), ToMessage(fields));
-      RETURN_IF_ERROR(ParseArguments(chat));
-    }
-    return absl::OkStatus();
+// A client sends back an assistant's message as it got it, with what its library added.
+absl::Status AddAssistantFields(Fields& fields, ChatBuilder& builder) {
+  fields.Ignore({"parsed", "annotations"});
+  JsonValue reasoning = fields.Take("reasoning_content");
+  const JsonValue other_name = fields.Take("reasoning");
+  if (reasoning.is(Type::kNull)) reasoning = other_name;
+  if (!reasoning.is(Type::kNull)) RETURN_IF_ERROR(builder.AddField("reasoning_content", reasoning));
+  const JsonValue calls = fields.Take("tool_calls");
+  return calls.is(Type::kNull) ? absl::OkStatus() : AddCalls(calls, builder);
+}
+
+absl::Status AddMessage(Fields fields, ChatBuilder& builder) {
+  std::optional<std::string> role;
+  fields.Read("role", role);
+  if (!role) fields.Update(FieldError(fields.PathOf("role"), "is required"));
+  fields.Refuse({"audio"}, {"null"});
+  fields.Refuse({"images"}, {"[]"});
+  JsonValue content = fields.Take("content");
+  // An assistant that declined to answer has its words in `refusal`.
+  if (content.is(Type::kNull)) content = fields.Take("refusal");
+  if (!role) return fields.Finish();
+
+  std::optional<std::string> text;
+  if (!content.is(Type::kNull)) {
+    ASSIGN_OR_RETURN(text, ToContent(content, fields));
   }
-
-  absl::Status AddTemplateKwargs(JsonValue kwargs, Chat& chat) {
-    constexpr std::string_view kField = "chat_template_kwargs";
-    values_.set_field(kField);
-    if (kwargs.is(Type::kNull)) return absl::OkStatus();
-    if (!kwargs.is(Type::kObject)) return WrongType(kwargs, kField, "an object");
-    ASSIGN_OR_RETURN(chat.template_kwargs, values_.ToDict(kwargs));
-    return absl::OkStatus();
-  }
-
- private:
-  // Parses the arguments of the last message's tool calls. A model wrote them, so text that is not
-  // a JSON object is no error: it stays text.
-  absl::Status ParseArguments(Chat& chat) {
-    const auto calls = ToolCallsOf(chat.messages.back());
-    for (size_t call = 0; call < calls.size(); ++call) {
-      const jinja::Value* arguments = FindFunctionField(calls[call], "arguments");
-      if (arguments == nullptr || !arguments->is(jinja::Value::Kind::kString)) continue;
-      const std::string_view text = arguments->as_string();
-      const absl::StatusOr<JsonValue> json = JsonValue::Parse(text.empty() ? "{}" : text);
-      if (!json.ok() || !json->is(Type::kObject)) continue;
-      RETURN_IF_ERROR(values_.Spend(text.size() + 2 * kValueBytes));
-      ASSIGN_OR_RETURN(jinja::Dict object, values_.ToDict(*json));
-      chat.parsed_arguments.push_back({chat.messages.size() - 1, call, std::move(object)});
+  const bool is_assistant = role == "assistant";
+  RETURN_IF_ERROR(builder.AddMessage(*std::move(role), std::move(text)));
+  if (is_assistant) RETURN_IF_ERROR(AddAssistantFields(fields, builder));
+  for (auto& [name, value] : fields.TakeRest()) {
+    // A message whose text is under a wrong name, such as "parts", would otherwise be empty.
+    const bool may_be_text = name != "name" && name != "tool_call_id" && name != "tools";
+    if (content.is(Type::kNull) && !is_assistant && may_be_text) {
+      fields.Update(FieldError(fields.PathOf("content"), "is required"));
     }
-    return absl::OkStatus();
+    RETURN_IF_ERROR(builder.AddField(std::move(name), value));
   }
+  return fields.Finish();
+}
 
-  absl::StatusOr<ChatMessage> ToMessage(Fields& fields) {
-    std::optional<std::string> role;
-    fields.Read("role", role);
-    if (!role) fields.Update(FieldError(fields.PathOf("role"), "is required"));
-    fields.Refuse({"audio"}, {"null"});
-    fields.Refuse({"images"}, {"[]"});
-    JsonValue content = fields.Take("content");
-    // An assistant that declined to answer has its words in `refusal`.
-    if (content.is(Type::kNull)) content = fields.Take("refusal");
-    auto others = fields.TakeRest();
-    RETURN_IF_ERROR(fields.Finish());
-
-    ChatMessage message{.role = *std::move(role)};
-    if (!content.is(Type::kNull)) {
-      ASSIGN_OR_RETURN(message.content, ToContent(content, fields));
-    }
-    RETURN_IF_ERROR(values_.Spend(others.size() * 2 * kValueBytes));
-    message.other_fields.reserve(others.size());
-    for (auto& [name, json] : others) {
-      ASSIGN_OR_RETURN(jinja::Value value, values_.ToValue(json));
-      message.other_fields.emplace_back(std::move(name), std::move(value));
-    }
-    if (HasMisplacedText(message)) return FieldError(fields.PathOf("content"), "is required");
-    return message;
+absl::StatusOr<Chat> BuildChat(JsonValue messages, Fields& body, int64_t body_bytes) {
+  if (messages.is(Type::kNull)) return FieldError("messages", "is required");
+  if (!messages.is(Type::kArray)) return WrongType(messages, "messages", "a list");
+  ChatBuilder builder(body_bytes);
+  RETURN_IF_ERROR(builder.ReserveMessages(messages.CountItems()));
+  int index = 0;
+  for (const JsonValue item : messages) {
+    RETURN_IF_ERROR(AddMessage(body.Inner(item, fmt::format("messages[{}]", index++)), builder));
   }
+  RETURN_IF_ERROR(ReadTools(body, builder));
 
-  int64_t body_bytes_;
-  TemplateValueReader values_;
-};
+  constexpr std::string_view kKwargs = "chat_template_kwargs";
+  if (const JsonValue kwargs = body.Take(kKwargs); !kwargs.is(Type::kNull)) {
+    if (!kwargs.is(Type::kObject)) return WrongType(kwargs, kKwargs, "an object");
+    RETURN_IF_ERROR(builder.SetTemplateKwargs(kwargs, kKwargs));
+  }
+  return std::move(builder).Finish();
+}
 
 // How Mistral's, DeepSeek's and Moonshot's clients ask to go on with the last message.
 bool EndsWithPrefix(const Chat& chat) {
@@ -159,15 +146,15 @@ void ReadReasoningEffort(Fields& fields, Chat& chat) {
 }  // namespace
 
 Chat ReadChat(JsonValue messages, Fields& fields, int64_t body_bytes) {
-  Chat chat;
-  ChatBuilder builder(body_bytes);
-  fields.Update(builder.AddMessages(messages, fields, chat));
-  fields.Update(builder.AddTemplateKwargs(fields.Take("chat_template_kwargs"), chat));
+  absl::StatusOr<Chat> built = BuildChat(messages, fields, body_bytes);
+  fields.Update(built.status());
+  Chat chat = std::move(built).value_or(Chat());
+  ReadToolChoice(fields, chat.tool_use);
   fields.Read("add_generation_prompt", chat.add_generation_prompt);
   chat.continue_final_message = EndsWithPrefix(chat) && !chat.add_generation_prompt.value_or(false);
   fields.Read("continue_final_message", chat.continue_final_message);
   ReadReasoningEffort(fields, chat);
-  fields.Refuse({"tools", "functions", "documents"}, {"[]"});
+  fields.Refuse({"functions", "documents"}, {"[]"});
   return chat;
 }
 

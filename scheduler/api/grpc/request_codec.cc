@@ -9,7 +9,7 @@
 #include "common/utf8.h"
 #include "scheduler/api/grpc/grpc_memory.h"
 #include "scheduler/api/grpc/parse_message.h"
-#include "scheduler/dialects/template_values.h"
+#include "scheduler/text/chat/template_values.h"
 
 namespace cistern::grpc_api {
 namespace {

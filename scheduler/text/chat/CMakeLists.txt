@@ -1,4 +1,4 @@
 cistern_library(cistern_chat
-  SOURCES chat_config.cc chat_encoder.cc chat_markers.cc chat_probe.cc chat_template.cc
-          tool_calls.cc
-  DEPS cistern_jinja)
+  SOURCES chat_builder.cc chat_config.cc chat_encoder.cc chat_markers.cc chat_probe.cc
+          chat_template.cc template_values.cc tool_calls.cc
+  DEPS cistern_jinja cistern_json)

@@ -24,8 +24,8 @@ struct ParsedArguments {
 };
 
 // A conversation as a client sent it, before the model's template makes a prompt of it. Every API
-// only fills this in. The defaults are here and the checks are in ChatEncoder, so that a chat gives
-// the same tokens however it arrives.
+// only fills this in, through a ChatBuilder. The defaults are here and the checks are in
+// ChatEncoder, so that a chat gives the same tokens however it arrives.
 struct Chat {
   // Whether the prompt ends by opening the assistant's turn.
   bool opens_reply() const { return add_generation_prompt.value_or(!continue_final_message); }
@@ -33,9 +33,10 @@ struct Chat {
   std::vector<ChatMessage> messages;
   ToolUse tool_use;
   jinja::Dict template_kwargs;  // More variables for the template, `tools` among them.
-  std::optional<bool> add_generation_prompt;      // As the client gave it. Use opens_reply().
-  bool continue_final_message = false;            // End the prompt inside the last message.
-  std::string reasoning_effort;                   // Empty if unset.
+  std::optional<bool> add_generation_prompt;  // As the client gave it. Use opens_reply().
+  bool continue_final_message = false;        // End the prompt inside the last message.
+  std::string reasoning_effort;               // Empty if unset.
+  bool asks_to_reason = false;  // With no effort given: turn reasoning on, if it has a switch.
   std::vector<ParsedArguments> parsed_arguments;  // In order.
 };
 

@@ -5,7 +5,11 @@
 #include <string>
 #include <vector>
 
+#include "scheduler/text/jinja/value.h"
+
 namespace cistern {
+
+inline constexpr int kMaxTools = 512;
 
 struct Tool {
   std::string name;
@@ -13,6 +17,7 @@ struct Tool {
   std::string parameters;  // A JSON Schema's text. Empty: it takes none.
   bool strict = false;     // Refuse the request unless all of the schema can be enforced.
   std::string field;       // The request's field that `parameters` came from, for errors.
+  jinja::Value schema;     // `parameters`, as a template reads it. ChatBuilder fills it in.
 };
 
 enum class ToolChoice : uint8_t { kAuto, kNone, kRequired, kNamed };
@@ -25,6 +30,9 @@ struct ToolUse {
   ToolChoice choice = ToolChoice::kAuto;
   std::string chosen_name;  // For kNamed.
   bool parallel = true;     // Whether one reply may make several calls.
+
+  // If not empty, only these may be called. The prompt still describes all of the tools.
+  std::vector<std::string> allowed_names;
 };
 
 }  // namespace cistern

@@ -2,8 +2,8 @@
 #include <iostream>
 #include <nlohmann/json.hpp>
 
-#include "scheduler/dialects/template_values.h"
 #include "scheduler/text/chat/chat_template.h"
+#include "scheduler/text/chat/template_values.h"
 
 namespace cistern {
 namespace {

@@ -1,4 +1,4 @@
-#include "scheduler/dialects/template_values.h"
+#include "scheduler/text/chat/template_values.h"
 
 #include <absl/container/flat_hash_map.h>
 

@@ -1,0 +1,114 @@
+#include "scheduler/dialects/tool_fields.h"
+
+#include <string>
+#include <utility>
+
+#include "common/field_error.h"
+
+namespace cistern {
+namespace {
+
+using Type = JsonValue::Type;
+
+// The inner object of {"type": "function", "function": {...}}.
+absl::StatusOr<Fields> FunctionOf(Fields wrapper) {
+  wrapper.Refuse({"type"}, {R"("function")"});
+  wrapper.Ignore({"cache_control"});
+  const JsonValue function = wrapper.Take("function");
+  RETURN_IF_ERROR(wrapper.Finish());
+  if (function.is(Type::kNull)) return FieldError(wrapper.PathOf("function"), "is required");
+  return wrapper.Inner(function, wrapper.PathOf("function"));
+}
+
+// Also finishes `function`.
+absl::StatusOr<std::string> TakeName(Fields& function) {
+  std::string name;
+  function.Read("name", name);
+  RETURN_IF_ERROR(function.Finish());
+  if (name.empty()) return FieldError(function.PathOf("name"), "is required");
+  return name;
+}
+
+absl::StatusOr<std::string> ToName(Fields wrapper) {
+  ASSIGN_OR_RETURN(Fields function, FunctionOf(std::move(wrapper)));
+  return TakeName(function);
+}
+
+absl::StatusOr<Tool> ToTool(Fields wrapper) {
+  ASSIGN_OR_RETURN(Fields function, FunctionOf(std::move(wrapper)));
+  Tool tool{.field = function.PathOf("parameters")};
+  function.Read("description", tool.description);
+  function.Read("strict", tool.strict);
+  const JsonValue parameters = function.Take("parameters");
+  ASSIGN_OR_RETURN(tool.name, TakeName(function));
+  if (parameters.is(Type::kNull)) return tool;
+  if (!parameters.is(Type::kObject)) return WrongType(parameters, tool.field, "an object");
+  tool.parameters = parameters.text();
+  return tool;
+}
+
+absl::Status ReadAllowedTools(Fields allowed, ToolUse& tool_use) {
+  std::string mode = "auto";
+  allowed.Read("mode", mode);
+  const JsonValue tools = allowed.Take("tools");
+  RETURN_IF_ERROR(allowed.Finish());
+  if (mode != "auto" && mode != "required") {
+    return FieldError(allowed.PathOf("mode"), R"(must be "auto" or "required")");
+  }
+  tool_use.choice = mode == "auto" ? ToolChoice::kAuto : ToolChoice::kRequired;
+
+  const std::string path = allowed.PathOf("tools");
+  if (!tools.is(Type::kArray)) return WrongType(tools, path, "a list");
+  if (const size_t count = tools.CountItems(); count == 0 || std::cmp_greater(count, kMaxTools)) {
+    return InvalidField(path, "must have from 1 to {} tools", kMaxTools);
+  }
+  std::vector<std::string>& names = tool_use.allowed_names;
+  for (const JsonValue item : tools) {
+    Fields wrapper = allowed.Inner(item, fmt::format("{}[{}]", path, names.size()));
+    ASSIGN_OR_RETURN(names.emplace_back(), ToName(std::move(wrapper)));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ReadChoiceObject(Fields choice, ToolUse& tool_use) {
+  if (!choice.AllowNeutral({"type"}, {R"("allowed_tools")"})) {
+    tool_use.choice = ToolChoice::kNamed;
+    ASSIGN_OR_RETURN(tool_use.chosen_name, ToName(std::move(choice)));
+    return absl::OkStatus();
+  }
+  const JsonValue allowed = choice.Take("allowed_tools");
+  RETURN_IF_ERROR(choice.Finish());
+  return ReadAllowedTools(choice.Inner(allowed, choice.PathOf("allowed_tools")), tool_use);
+}
+
+}  // namespace
+
+absl::Status ReadTools(Fields& body, ChatBuilder& builder) {
+  const JsonValue tools = body.Take("tools");
+  if (tools.is(Type::kNull)) return absl::OkStatus();
+  if (!tools.is(Type::kArray)) return WrongType(tools, "tools", "a list");
+  int index = 0;
+  for (const JsonValue item : tools) {
+    ASSIGN_OR_RETURN(Tool tool, ToTool(body.Inner(item, fmt::format("tools[{}]", index++))));
+    RETURN_IF_ERROR(builder.AddTool(std::move(tool)));
+  }
+  return absl::OkStatus();
+}
+
+void ReadToolChoice(Fields& body, ToolUse& tool_use) {
+  body.Read("parallel_tool_calls", tool_use.parallel);
+  body.AllowNeutral({"tool_choice"}, {R"("auto")"});
+  if (body.AllowNeutral({"tool_choice"}, {R"("none")"})) tool_use.choice = ToolChoice::kNone;
+  // "any" is Mistral's word for it.
+  if (body.AllowNeutral({"tool_choice"}, {R"("required")", R"("any")"})) {
+    tool_use.choice = ToolChoice::kRequired;
+  }
+  const JsonValue choice = body.Take("tool_choice");
+  if (choice.is(Type::kObject)) {
+    body.Update(ReadChoiceObject(body.Inner(choice, "tool_choice"), tool_use));
+  } else if (!choice.is(Type::kNull)) {
+    body.Update(FieldError("tool_choice", R"(must be "auto", "none", "required" or an object)"));
+  }
+}
+
+}  // namespace cistern
