@@ -19,6 +19,7 @@ add_subdirectory(proto)
 add_subdirectory(common)
 add_subdirectory(kernels)
 add_subdirectory(worker)
+add_subdirectory(grammar)
 add_subdirectory(scheduler)
 
 include(cmake/install.cmake)

@@ -12,7 +12,7 @@ boost_package=libboost-dev
 if grep -qsx VERSION_CODENAME=bookworm /etc/os-release; then boost_package=libboost1.81-dev; fi
 
 product_packages=(
-  ca-certificates ccache cmake g++ mold ninja-build pkgconf
+  ca-certificates ccache cmake g++ mold ninja-build pkgconf python3-pip
   grpc-proto libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc
   "$boost_package" libabsl-dev libcli11-dev libcurl4-openssl-dev libfmt-dev libgloo-dev
   libhwy-dev libpcre2-dev libspdlog-dev libssl-dev libutf8proc-dev nlohmann-json3-dev

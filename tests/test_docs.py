@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-FOLDERS = "clients|cmake|common|deploy|docs|kernels|proto|scheduler|scripts|tests|worker"
+FOLDERS = "clients|cmake|common|deploy|docs|grammar|kernels|proto|scheduler|scripts|tests|worker"
 GENERATED = {"__pycache__", "build", "seeds"}
 
 

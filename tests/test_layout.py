@@ -28,9 +28,10 @@ WORKER = [
     ["worker/model"],
     ["kernels"],
 ]
+GRAMMAR = [["grammar"], ["grammar/pieces"]]
 COMMON = [["common/rpc"], ["common/model"], ["common"]]
 
-STACKS = [SCHEDULER + COMMON, WORKER + COMMON]
+STACKS = [SCHEDULER + COMMON, WORKER + COMMON, GRAMMAR + COMMON]
 FOLDERS = {folder for stack in STACKS for row in stack for folder in row}
 SOURCE_SUFFIXES = {".h", ".cc", ".cuh", ".cu"}
 
@@ -49,7 +50,7 @@ def may_include(source, header):
 
 
 def wrong_includes(root):
-    for top in ("common", "kernels", "scheduler", "worker"):
+    for top in ("common", "grammar", "kernels", "scheduler", "worker"):
         for file in sorted((root / top).rglob("*")):
             if file.suffix not in SOURCE_SUFFIXES:
                 continue
@@ -76,6 +77,8 @@ def test_every_include_points_down():
         ("scheduler/api/a.h", "scheduler/api/grpc/b.h"),
         ("scheduler/plan/a.cc", "worker/model/b.h"),
         ("kernels/cuda/a.cu", "scheduler/core/b.h"),
+        ("scheduler/engine/a.cc", "grammar/b.h"),
+        ("grammar/pieces/a.cc", "grammar/b.h"),
         ("common/a.h", "common/model/b.h"),
         ("scheduler/cli/a.cc", "tests/support/b.h"),
         ("scheduler/new/a.cc", "common/b.h"),

@@ -1,0 +1,69 @@
+# XGrammar, which no distribution packages. Its makers publish its source as a Python package, so pip
+# fetches it, from whichever index pip is set to use.
+
+set(CISTERN_XGRAMMAR_ARCHIVE "" CACHE FILEPATH "XGrammar's source package, to build without fetching it")
+
+set(xgrammar_version 0.2.9)
+set(xgrammar_sha256 87b466bca2475e29bb0323abc62c6c33cbcbcff47e5fb800a3e2099ac9620b90)
+set(xgrammar_downloads ${PROJECT_BINARY_DIR}/xgrammar)
+set(xgrammar_source ${xgrammar_downloads}/xgrammar-${xgrammar_version})
+
+function(download_xgrammar)
+  find_package(Python3 REQUIRED COMPONENTS Interpreter)
+  file(WRITE ${xgrammar_downloads}/requirements.txt
+       "xgrammar==${xgrammar_version} --hash=sha256:${xgrammar_sha256}\n")
+  execute_process(
+    COMMAND ${Python3_EXECUTABLE} -m pip download --quiet --no-deps --no-binary xgrammar
+            --requirement requirements.txt
+    WORKING_DIRECTORY ${xgrammar_downloads} RESULT_VARIABLE failed)
+  if(failed)
+    message(FATAL_ERROR "pip could not fetch xgrammar ${xgrammar_version}. To build without it, pass "
+                        "-DCISTERN_XGRAMMAR_ARCHIVE=/path/to/xgrammar-${xgrammar_version}.tar.gz")
+  endif()
+endfunction()
+
+function(unpack_xgrammar archive)
+  file(SHA256 ${archive} sha256)
+  if(NOT sha256 STREQUAL xgrammar_sha256)
+    message(FATAL_ERROR "${archive} is not the source package of xgrammar ${xgrammar_version}")
+  endif()
+  file(ARCHIVE_EXTRACT INPUT ${archive} DESTINATION ${xgrammar_downloads})
+  file(TOUCH ${xgrammar_source}/unpacked)
+endfunction()
+
+if(NOT EXISTS ${xgrammar_source}/unpacked)
+  if(CISTERN_XGRAMMAR_ARCHIVE)
+    unpack_xgrammar(${CISTERN_XGRAMMAR_ARCHIVE})
+  else()
+    download_xgrammar()
+    unpack_xgrammar(${xgrammar_source}.tar.gz)
+  endif()
+endif()
+
+# Its own CMake files force -Werror and link-time optimisation, so they are not used.
+add_library(xgrammar STATIC)
+target_include_directories(xgrammar SYSTEM PUBLIC ${xgrammar_source}/include
+                           ${xgrammar_source}/3rdparty/picojson ${xgrammar_source}/3rdparty/dlpack/include)
+target_compile_definitions(xgrammar PUBLIC XGRAMMAR_ENABLE_CPPTRACE=0)
+target_compile_options(xgrammar PRIVATE -w)
+set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17)
+
+# Compiles several of its files as one, so that their headers are compiled only once.
+function(add_xgrammar_unit name optimization)
+  list(TRANSFORM ARGN REPLACE "(.+)" "${xgrammar_source}/cpp/\\1.cc" OUTPUT_VARIABLE patterns)
+  file(GLOB sources ${patterns})
+  list(TRANSFORM sources REPLACE "(.+)" "#include \"\\1\"\n")
+  string(JOIN "" includes ${sources})
+  file(CONFIGURE OUTPUT ${xgrammar_downloads}/${name}.cc CONTENT "${includes}" @ONLY)
+  target_sources(xgrammar PRIVATE ${xgrammar_downloads}/${name}.cc)
+  set_source_files_properties(${xgrammar_downloads}/${name}.cc PROPERTIES COMPILE_OPTIONS ${optimization})
+endfunction()
+
+# The linker keeps the first copy of a template that it meets, so the best optimised comes first.
+add_xgrammar_unit(matching -O2 earley_parser grammar_matcher grammar_compiler compiled_grammar)
+add_xgrammar_unit(automata -O1 fsm fsm_builder grammar_functor grammar_builder suffix_automata
+                  tokenizer_info)
+add_xgrammar_unit(parsing -O1 grammar grammar_parser grammar_printer regex_converter structural_tag
+                  config support/*)
+add_xgrammar_unit(schemas -O1 json_schema_converter)
+add_xgrammar_unit(seldom_used -O0 lark_converter testing converter_ext/*)
