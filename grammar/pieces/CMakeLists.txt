@@ -1,0 +1,3 @@
+cistern_library(cistern_grammar_pieces
+  SOURCES piece_format.cc
+  DEPS cistern_common)
