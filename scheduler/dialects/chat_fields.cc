@@ -9,7 +9,6 @@
 #include "common/field_error.h"
 #include "scheduler/dialects/tool_fields.h"
 #include "scheduler/engine/request/validator.h"
-#include "scheduler/text/chat/chat_builder.h"
 
 namespace cistern {
 namespace {
@@ -112,13 +111,7 @@ absl::StatusOr<Chat> BuildChat(JsonValue messages, Fields& body, int64_t body_by
     RETURN_IF_ERROR(AddMessage(body.Inner(item, fmt::format("messages[{}]", index++)), builder));
   }
   RETURN_IF_ERROR(ReadTools(body, builder));
-
-  constexpr std::string_view kKwargs = "chat_template_kwargs";
-  if (const JsonValue kwargs = body.Take(kKwargs); !kwargs.is(Type::kNull)) {
-    if (!kwargs.is(Type::kObject)) return WrongType(kwargs, kKwargs, "an object");
-    RETURN_IF_ERROR(builder.SetTemplateKwargs(kwargs, kKwargs));
-  }
-  return std::move(builder).Finish();
+  return FinishChat(std::move(builder), body);
 }
 
 // How Mistral's, DeepSeek's and Moonshot's clients ask to go on with the last message.
@@ -145,14 +138,24 @@ void ReadReasoningEffort(Fields& fields, Chat& chat) {
 
 }  // namespace
 
+absl::StatusOr<Chat> FinishChat(ChatBuilder builder, Fields& fields) {
+  constexpr std::string_view kKwargs = "chat_template_kwargs";
+  if (const JsonValue kwargs = fields.Take(kKwargs); !kwargs.is(Type::kNull)) {
+    if (!kwargs.is(Type::kObject)) return WrongType(kwargs, kKwargs, "an object");
+    RETURN_IF_ERROR(builder.SetTemplateKwargs(kwargs, kKwargs));
+  }
+  ASSIGN_OR_RETURN(Chat chat, std::move(builder).Finish());
+  fields.Read("add_generation_prompt", chat.add_generation_prompt);
+  chat.continue_final_message = EndsWithPrefix(chat) && !chat.add_generation_prompt.value_or(false);
+  fields.Read("continue_final_message", chat.continue_final_message);
+  return chat;
+}
+
 Chat ReadChat(JsonValue messages, Fields& fields, int64_t body_bytes) {
   absl::StatusOr<Chat> built = BuildChat(messages, fields, body_bytes);
   fields.Update(built.status());
   Chat chat = std::move(built).value_or(Chat());
   ReadToolChoice(fields, chat.tool_use);
-  fields.Read("add_generation_prompt", chat.add_generation_prompt);
-  chat.continue_final_message = EndsWithPrefix(chat) && !chat.add_generation_prompt.value_or(false);
-  fields.Read("continue_final_message", chat.continue_final_message);
   ReadReasoningEffort(fields, chat);
   fields.Refuse({"functions", "documents"}, {"[]"});
   return chat;

@@ -22,6 +22,7 @@ using Prompt = std::variant<std::string, std::vector<TokenId>, Chat>;
 // Whatever is unset comes from the model's generation_config.json, or else is neutral.
 struct SamplingDraft {
   std::optional<int64_t> max_tokens;  // Unset: until the context is full. 0 only scores.
+  bool clamp_max_tokens = false;      // Cut it to what the context has left, and do not refuse it.
   std::optional<int64_t> min_tokens;
   std::optional<int64_t> n;
   std::optional<double> temperature;

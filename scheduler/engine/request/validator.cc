@@ -43,8 +43,9 @@ absl::StatusOr<TextOptions> CheckTextOptions(SamplingDraft& draft, int min_token
 absl::StatusOr<int> CheckMaxTokens(const SamplingDraft& draft, std::optional<int> model_default,
                                    int num_prompt_tokens, const Capacity& capacity) {
   const int num_left = capacity.max_model_len - num_prompt_tokens;
-  const int64_t max_tokens =
+  int64_t max_tokens =
       draft.max_tokens.value_or(std::max(1, std::min(num_left, model_default.value_or(num_left))));
+  if (draft.clamp_max_tokens) max_tokens = std::min<int64_t>(max_tokens, std::max(1, num_left));
   if (max_tokens < 0) {
     return InvalidField("max_tokens", "must not be negative. Leave it out for the default");
   }

@@ -58,6 +58,9 @@ class ChatBuilder {
   // `kwargs` is an object, from the request's `field`.
   absl::Status SetTemplateKwargs(JsonValue kwargs, std::string_view field);
 
+  // Counts heap that the caller holds while it builds.
+  absl::Status Spend(size_t bytes) { return values_.Spend(bytes); }
+
   // The caller then sets the plain fields, such as tool_use.choice and reasoning_effort.
   absl::StatusOr<Chat> Finish() &&;
 
