@@ -25,7 +25,9 @@ absl::StatusOr<Accepted> Accept(const Services& services, ParsedRequest request,
                                 Generation::Listener listener, int64_t transport_bytes) {
   const ReplyWriter& writer = *request.writer;
   const auto reply_bytes = [&](const ValidRequest& valid) {
-    return WritingBytes(services.model, valid) + writer.HeldBytes(valid) + transport_bytes;
+    return ReplySize{
+        WritingBytes(services.model, valid) + writer.HeldBytes(valid) + transport_bytes,
+        writer.HeldBytesPerToken(valid)};
   };
   ASSIGN_OR_RETURN(Generation generation, Submit(services, std::move(request.draft), body_bytes,
                                                  reply_bytes, std::move(listener)));

@@ -38,6 +38,10 @@ class ReplyWriter {
   // charged before anything is written.
   virtual int64_t HeldBytes(const ValidRequest& request) const = 0;
 
+  // What it holds on top of that for each token that a choice has generated. This is charged as the
+  // output grows.
+  virtual int64_t HeldBytesPerToken(const ValidRequest& /*request*/) const { return 0; }
+
   // For a request that is not a stream, once it has ended OK.
   virtual ReplyCoroutine WriteWhole(const ReplyContext& reply) = 0;
 

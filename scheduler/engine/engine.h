@@ -7,6 +7,7 @@
 
 #include "common/status.h"
 #include "scheduler/engine/request/generation.h"
+#include "scheduler/engine/request/reply_size.h"
 #include "scheduler/engine/request/valid_request.h"
 #include "scheduler/engine/server_status.h"
 
@@ -26,9 +27,9 @@ class Engine {
 
   virtual ~Engine() = default;
 
-  // Charges the request's memory, plus `reply_bytes`, and queues it. The APIs call this only
+  // Charges the request's memory, and its reply's, and queues it. The APIs call this only
   // through Submit, in submit.h.
-  virtual absl::StatusOr<Generation> Enqueue(ValidRequest request, int64_t reply_bytes,
+  virtual absl::StatusOr<Generation> Enqueue(ValidRequest request, ReplySize reply,
                                              Generation::Listener listener) = 0;
 
   // Ends the unfinished choices of every request with this key and id, and replies with how many

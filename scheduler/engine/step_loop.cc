@@ -73,11 +73,10 @@ std::function<void(Result)> StepLoop::InThisEpoch(Event event) {
   };
 }
 
-absl::StatusOr<Generation> StepLoop::Enqueue(ValidRequest request, int64_t reply_bytes,
+absl::StatusOr<Generation> StepLoop::Enqueue(ValidRequest request, ReplySize reply,
                                              Generation::Listener listener) {
   if (!gate_.lets_in()) return gate_.Refusal();
-  ASSIGN_OR_RETURN(RequestCharge charge,
-                   charger_.ChargeFor(RequestState::SizeOf(request, reply_bytes)));
+  ASSIGN_OR_RETURN(RequestCharge charge, charger_.ChargeFor(RequestState::SizeOf(request, reply)));
   ASSIGN_OR_RETURN(const RequestId id, gate_.Enter());
 
   RequestState::Controls controls{

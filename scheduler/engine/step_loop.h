@@ -51,7 +51,7 @@ class StepLoop final : public Engine {
   // Ends every request with `reason`, and then the thread. Idempotent.
   void Stop(const absl::Status& reason = ShuttingDown());
 
-  absl::StatusOr<Generation> Enqueue(ValidRequest request, int64_t reply_bytes,
+  absl::StatusOr<Generation> Enqueue(ValidRequest request, ReplySize reply,
                                      Generation::Listener listener) override;
   void Abort(KeyId key, std::string request_id, Reply<int> reply) override;
   ServerState state() const override { return gate_.state(); }

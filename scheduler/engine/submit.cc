@@ -17,8 +17,8 @@ absl::StatusOr<Generation> Submit(const Services& services, RequestDraft draft, 
     for (const auto& [ours, clients] : field_names) refusal = RenameField(refusal, ours, clients);
     return refusal;
   }
-  const int64_t bytes = reply_bytes(*request);
-  return services.engine.Enqueue(*std::move(request), bytes, std::move(listener));
+  const ReplySize reply = reply_bytes(*request);
+  return services.engine.Enqueue(*std::move(request), reply, std::move(listener));
 }
 
 }  // namespace cistern

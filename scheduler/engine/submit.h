@@ -6,14 +6,14 @@
 
 #include "common/status.h"
 #include "scheduler/engine/request/generation.h"
+#include "scheduler/engine/request/reply_size.h"
 #include "scheduler/engine/request/request_draft.h"
 #include "scheduler/engine/services.h"
 
 namespace cistern {
 
-// How many bytes the caller will hold for a request until it drops the Generation, beyond what
-// every connection is allowed.
-using ReplyBytes = absl::FunctionRef<int64_t(const ValidRequest&)>;
+// What the caller will hold for a request until it drops the Generation.
+using ReplyBytes = absl::FunctionRef<ReplySize(const ValidRequest&)>;
 
 // The only way into the engine, for HTTP, gRPC and batch rows alike. It validates the draft,
 // charges the memory of the request and its reply, and queues it. `body_bytes` is the size of the

@@ -27,7 +27,7 @@ void MoveFront(std::vector<T>& from, size_t count, std::vector<T>& to) {
 
 }  // namespace
 
-RequestSize RequestState::SizeOf(const ValidRequest& request, int64_t reply_bytes) {
+RequestSize RequestState::SizeOf(const ValidRequest& request, ReplySize reply) {
   constexpr int64_t kTokenBytes = sizeof(TokenId);
   constexpr int64_t kLogprobBytes = sizeof(TokenLogprob);
   const SamplingParams& sampling = request.sampling();
@@ -36,10 +36,11 @@ RequestSize RequestState::SizeOf(const ValidRequest& request, int64_t reply_byte
   const int64_t text_bytes = 2 * request.text_rules().stream_bytes();
 
   // The scheduler keeps every token. A stream keeps a window of output, and a whole reply all.
-  const int64_t token_bytes = kTokenBytes + (request.stream() ? 0 : output_token_bytes);
+  const int64_t token_bytes =
+      kTokenBytes + reply.bytes_per_token + (request.stream() ? 0 : output_token_bytes);
 
   RequestSize size{.bytes_per_token = request.num_choices() * token_bytes};
-  size.fixed_bytes = kBytesPerRequest + reply_bytes + request.text_rules().memory_bytes() +
+  size.fixed_bytes = kBytesPerRequest + reply.fixed_bytes + request.text_rules().memory_bytes() +
                      std::ssize(sampling.logit_bias) * int64_t{sizeof(LogitBias)} +
                      std::ssize(sampling.stop_tokens) * kTokenBytes;
   for (const Task& task : request.tasks()) {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "scheduler/engine/request/generation.h"
+#include "scheduler/engine/request/reply_size.h"
 #include "scheduler/engine/request/request_charge.h"
 
 namespace cistern {
@@ -27,8 +28,8 @@ class RequestState {
   };
 
   // The most that the request holds in the engine and the scheduler, from now until it is gone,
-  // plus the `reply_bytes` that its client's API holds.
-  static RequestSize SizeOf(const ValidRequest& request, int64_t reply_bytes);
+  // plus what its client's API holds for the reply.
+  static RequestSize SizeOf(const ValidRequest& request, ReplySize reply);
 
   RequestState(ValidRequest request, RequestCharge charge, Generation::Listener listener,
                Controls controls);

@@ -96,7 +96,7 @@ class StepLoopTest : public testing::Test {
 
   absl::StatusOr<Generation> Submit(RequestDraft draft) {
     absl::StatusOr<Generation> generation =
-        loop_.Enqueue(*validator_.Validate(std::move(draft)), /*reply_bytes=*/0, [] {});
+        loop_.Enqueue(*validator_.Validate(std::move(draft)), ReplySize(), [] {});
     Settle();
     return generation;
   }

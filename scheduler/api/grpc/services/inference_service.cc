@@ -37,8 +37,11 @@ class GenerationHandler : public InferenceHandler {
       const int64_t body_bytes = body->size();
       absl::StatusOr<RequestDraft> draft = decode(body->Take());
       if (draft.ok()) draft->key = key;
+      const auto reply_size = [&](const ValidRequest& valid) {
+        return ReplySize{reply_bytes(valid)};
+      };
       absl::StatusOr<Generation> generation =
-          draft.ok() ? Submit(services, *std::move(draft), body_bytes, reply_bytes, listener)
+          draft.ok() ? Submit(services, *std::move(draft), body_bytes, reply_size, listener)
                      : draft.status();
       if (!generation.ok()) services.metrics.CountRejection(generation.status());
       return generation;
