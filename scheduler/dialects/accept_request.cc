@@ -10,7 +10,8 @@ namespace {
 // What writing any reply holds: the coroutines' frames, a delta's text, and a ChoiceReader.
 int64_t WritingBytes(const ServedModel& model, const ValidRequest& request) {
   const int64_t delta_bytes = kMaxDeltaTokens * model.tokenizer->max_token_bytes();
-  return 4 * kKiB + delta_bytes + 3 * request.text_rules().stream_bytes();
+  return 4 * kKiB + delta_bytes + 2 * request.text_rules().stream_bytes() +
+         ChoiceReader::MemoryBytes(request);
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "common/field_error.h"
+#include "scheduler/dialects/constraint_fields.h"
 #include "scheduler/engine/request/validator.h"
 
 namespace cistern {
@@ -68,6 +69,17 @@ void ReadSampling(Fields& fields, SamplingDraft& sampling) {
   ReadOtherSamplers(fields, sampling);
 }
 
+void ReadVllmFields(Fields& fields, RequestDraft& draft) {
+  fields.Read("min_tokens", draft.sampling.min_tokens);
+  fields.Read("include_stop_str_in_output", draft.sampling.include_stop_str_in_output);
+  fields.Read("add_special_tokens", draft.add_special_tokens);
+  fields.Read("request_id", draft.request_id);
+  fields.Read("cache_salt", draft.cache_salt);
+  fields.AllowNeutral({"thinking_token_budget"}, {"-1"});  // No limit.
+  fields.Read("thinking_token_budget", draft.thinking_token_budget);
+  ReadConstraintFields(fields, draft.constraint);
+}
+
 void ReadOtherServersFields(Fields& fields) {
   // Labels, and hints about caching, scheduling and routing.
   fields.Ignore({"user",
@@ -94,7 +106,7 @@ void ReadOtherServersFields(Fields& fields) {
                  "conversation_id",
                  "provider",
                  "usage"});
-  // Reasoning stays in the reply's text, as on a vLLM or SGLang server with no reasoning parser.
+  // How reasoning is presented. The server's --reasoning-parser decides that.
   fields.Ignore(
       {"include_reasoning", "separate_reasoning", "stream_reasoning", "reasoning_format"});
   fields.AllowNeutral({"no_stop_trim", "return_hidden_states", "safe_prompt"}, {"false"});

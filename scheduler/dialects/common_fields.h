@@ -19,8 +19,11 @@ absl::Status UnknownModel(std::string_view served_name);
 // Reads the sampling fields that OpenAI, vLLM and SGLang all spell the same way.
 void ReadSampling(Fields& fields, SamplingDraft& sampling);
 
+// Reads what vLLM adds to each of OpenAI's routes, and every field that gives a constraint.
+void ReadVllmFields(Fields& fields, RequestDraft& draft);
+
 // Takes what clients send for other servers, where it cannot change the answer. Refuses what would
-// constrain the answer, even on a server that ignores unknown fields.
+// constrain the answer and has not been read, even on a server that ignores unknown fields.
 void ReadOtherServersFields(Fields& fields);
 
 absl::StatusOr<std::vector<TokenId>> ToTokenIds(JsonValue list, std::string_view field);

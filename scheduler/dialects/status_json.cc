@@ -26,6 +26,12 @@ void WriteStatus(JsonWriter& json, const ServerStatus& status) {
     json.Key("blocks_held").Int(worker.num_blocks_held).EndObject();
   }
   json.EndArray();
+
+  const GrammarState& grammars = status.grammars;
+  json.Key("grammars").BeginObject().Key("pid").Int(grammars.pid);
+  json.Key("requests").Int(grammars.num_requests).Key("matchers").Int(grammars.num_matchers);
+  json.Key("cached").Int(grammars.num_cached).Key("cached_bytes").Int(grammars.cached_bytes);
+  json.EndObject();
 }
 
 }  // namespace cistern

@@ -100,6 +100,11 @@ void Connection::CheckReader(TimePoint now, Shortage shortage) {
 
 // A stream only ever waits between two events.
 void Connection::KeepStreamAlive(TimePoint now) {
+  if (request_->exchange.holds_stream && now - since_ >= kLongestSilence) {
+    request_->exchange.holds_stream = false;
+    Advance();
+    return;
+  }
   const bool is_stream = request_->head_sent && request_->exchange.content_type == kEventStreamType;
   if (!is_stream || now - last_write_ < kLongestSilence) return;
   AddToBody(parser_->head().from_go_sdk ? kComment : kCommentAndBlankLine);

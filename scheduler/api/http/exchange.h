@@ -56,6 +56,10 @@ struct Exchange {
   Body body;
   absl::Status cut;  // Set just before the handler is destroyed, if the server cuts the client off.
 
+  // Set by a handler while it waits to learn whether its stream is refused. The server clears it
+  // and resumes the handler if the client would otherwise hear nothing for too long.
+  bool holds_stream = false;
+
   int status = 200;
   std::string_view content_type = kJsonType;
   JsonWriter json;

@@ -54,14 +54,31 @@ ReplyCoroutine WriteStream(const ReplyContext& reply, ReplyWriter& writer) {
   co_yield writer.WriteStreamEnd(reply, ending);
 }
 
-// The reply to a request that is a stream, or has ended.
-ReplyCoroutine WriteReply(Exchange& exchange, const ReplyContext& reply, ReplyWriter& writer) {
-  if (reply.request().stream()) {
-    exchange.content_type = kEventStreamType;
-    return WriteStream(reply, writer);
+// A stream's head says 200, so it waits for as long as the request may yet be refused.
+ReplyCoroutine ServeStream(Exchange& exchange, const ReplyContext& reply, ReplyWriter& writer) {
+  const Generation& generation = reply.generation;
+  exchange.holds_stream = true;
+  while (exchange.holds_stream && !generation.confirmed() && !generation.ending()) {
+    co_yield Progress::kWaiting;
   }
+  exchange.holds_stream = false;
+  const absl::Status ending = generation.ending().value_or(absl::OkStatus());
+  if (!ending.ok() && !generation.confirmed()) {
+    co_yield ReplyWithError(exchange, ending);
+    co_return;
+  }
+  exchange.content_type = kEventStreamType;
+  co_yield WriteStream(reply, writer);
+}
+
+ReplyCoroutine ServeWhole(Exchange& exchange, const ReplyContext& reply, ReplyWriter& writer) {
+  while (!reply.generation.ending()) co_yield Progress::kWaiting;
   const absl::Status ending = *reply.generation.ending();
-  return ending.ok() ? writer.WriteWhole(reply) : ReplyWithError(exchange, ending);
+  if (ending.ok()) {
+    co_yield writer.WriteWhole(reply);
+  } else {
+    co_yield ReplyWithError(exchange, ending);
+  }
 }
 
 }  // namespace
@@ -80,8 +97,8 @@ ReplyCoroutine ServeInference(Exchange& exchange) {
   const absl::Cleanup cancel_with_reason = [&exchange, &reply] {
     if (!exchange.cut.ok()) reply.generation.Cancel(exchange.cut);
   };
-  while (!reply.request().stream() && !reply.generation.ending()) co_yield Progress::kWaiting;
-  co_yield WriteReply(exchange, reply, *accepted->writer);
+  const auto serve = reply.request().stream() ? ServeStream : ServeWhole;
+  co_yield serve(exchange, reply, *accepted->writer);
 }
 
 }  // namespace cistern

@@ -7,13 +7,14 @@
 namespace cistern::openai {
 namespace {
 
-void WriteUsage(JsonWriter& json, const Usage& usage) {
+// Leaves the object open.
+void BeginUsage(JsonWriter& json, const Usage& usage) {
   json.Key("usage").BeginObject();
   json.Key("prompt_tokens").Int(usage.num_prompt_tokens);
   json.Key("completion_tokens").Int(usage.num_generated_tokens);
   json.Key("total_tokens").Int(usage.num_prompt_tokens + usage.num_generated_tokens);
   json.Key("prompt_tokens_details").BeginObject();
-  json.Key("cached_tokens").Int(usage.num_cached_tokens).EndObject().EndObject();
+  json.Key("cached_tokens").Int(usage.num_cached_tokens).EndObject();
 }
 
 }  // namespace
@@ -33,7 +34,7 @@ ReplyCoroutine Writer::WriteWhole(const ReplyContext& reply) {
   }
   json.EndArray();
   co_yield WriteAfterChoices(reply);
-  WriteUsage(json, UsageOf(reply.generation));
+  WriteFinalUsage(reply, UsageOf(reply.generation));
   json.EndObject();
 }
 
@@ -43,23 +44,21 @@ ReplyCoroutine Writer::WriteDelta(const ReplyContext& reply, const Delta& delta)
   ChoiceProgress& progress = choices_[delta.choice];
   if (!progress.begun) co_yield WriteBeforeFirstDelta(reply, delta);
 
-  BeginServerEvent(json);
-  BeginEnvelope(reply);
+  BeginChunk(reply);
   co_yield WriteChoice(reply, delta.choice, delta, progress);
   json.EndArray();
   progress.begun = true;
   progress.num_tokens += static_cast<int>(delta.tokens.size());
-  WriteRunningUsage(reply, delta, progress.num_tokens);
-  EndServerEvent(json.EndObject());
+  EndChunk(reply, delta.choice, delta, progress.num_tokens);
   if (delta.finish) usage_.Add(reply.request(), delta.choice, *delta.finish);
 }
 
 ReplyCoroutine Writer::WriteStreamEnd(const ReplyContext& reply, const absl::Status& ending) {
   JsonWriter& json = reply.json;
   if (options_.include_usage && ending.ok()) {
-    BeginServerEvent(json);
-    BeginEnvelope(reply);
-    WriteUsage(json.EndArray(), usage_);
+    BeginChunk(reply);
+    json.EndArray();
+    WriteFinalUsage(reply, usage_);
     EndServerEvent(json.EndObject());
   }
   return WriteLastServerEvents(json, ending);
@@ -75,17 +74,33 @@ void Writer::BeginEnvelope(const ReplyContext& reply) const {
   json.Key("choices").BeginArray();
 }
 
-void Writer::WriteRunningUsage(const ReplyContext& reply, const Delta& delta,
-                               int num_tokens) const {
-  if (!options_.include_usage) return;
-  if (!options_.continuous_usage) {
-    reply.json.Key("usage").Null();
-    return;
+void Writer::BeginChunk(const ReplyContext& reply) const {
+  BeginServerEvent(reply.json);
+  BeginEnvelope(reply);
+}
+
+void Writer::EndChunk(const ReplyContext& reply, int choice, const ChoiceOutput& output,
+                      int num_tokens) const {
+  JsonWriter& json = reply.json;
+  if (options_.include_usage && options_.continuous_usage) {
+    BeginUsage(json, {.num_prompt_tokens = std::ssize(reply.request().TaskOf(choice).prompt),
+                      .num_cached_tokens = output.finish ? output.finish->num_cached_tokens : 0,
+                      .num_generated_tokens = num_tokens});
+    json.EndObject();
+  } else if (options_.include_usage) {
+    json.Key("usage").Null();
   }
-  const Task& task = reply.request().TaskOf(delta.choice);
-  WriteUsage(reply.json, {.num_prompt_tokens = std::ssize(task.prompt),
-                          .num_cached_tokens = delta.finish ? delta.finish->num_cached_tokens : 0,
-                          .num_generated_tokens = num_tokens});
+  EndServerEvent(json.EndObject());
+}
+
+void Writer::WriteFinalUsage(const ReplyContext& reply, const Usage& usage) const {
+  JsonWriter& json = reply.json;
+  BeginUsage(json, usage);
+  if (reply.request().reply_rules() != nullptr) {
+    json.Key("completion_tokens_details").BeginObject();
+    json.Key("reasoning_tokens").Int(num_reasoning_tokens_).EndObject();
+  }
+  json.EndObject();
 }
 
 ReplyCoroutine Writer::WritePromptFields(const ReplyContext& reply, int choice) const {
@@ -100,7 +115,7 @@ ReplyCoroutine Writer::WritePromptFields(const ReplyContext& reply, int choice) 
 }
 
 ReplyCoroutine Writer::EndChoice(const ReplyContext& reply, const ChoiceOutput& output,
-                                 const std::optional<FinishEvent>& finish) const {
+                                 const std::optional<FinishEvent>& finish) {
   JsonWriter& json = reply.json;
   if (options_.return_token_ids) {
     json.Key("token_ids");
@@ -111,6 +126,7 @@ ReplyCoroutine Writer::EndChoice(const ReplyContext& reply, const ChoiceOutput& 
     json.Null().EndObject();
     co_return;
   }
+  num_reasoning_tokens_ += finish->num_reasoning_tokens;
   // vLLM's `stop_reason` is the client's stop string or token, and null for the model's own.
   json.String(NameOf(finish->reason)).Key("stop_reason");
   const std::vector<TokenId>& eos = reply.model.eos_tokens;

@@ -32,6 +32,7 @@ class Writer : public ReplyWriter {
   // How much of a choice has been written.
   struct ChoiceProgress {
     bool begun = false;
+    bool has_answer = false;  // Whether a chat has had text or a call.
     int num_tokens = 0;
     TextCursor cursor;
   };
@@ -53,23 +54,31 @@ class Writer : public ReplyWriter {
 
   const ReplyOptions& options() const { return options_; }
 
-  // Opens the outermost object, and writes its fields up to the start of the list `choices`.
-  void BeginEnvelope(const ReplyContext& reply) const;
+  // Opens an event of a stream, up to the start of the list `choices`.
+  void BeginChunk(const ReplyContext& reply) const;
 
-  // In a stream, the `usage` of an event whose choice has `num_tokens` so far.
-  void WriteRunningUsage(const ReplyContext& reply, const Delta& delta, int num_tokens) const;
+  // Closes it, after that list. Its choice has `num_tokens` so far, and `output` is the latest
+  // part.
+  void EndChunk(const ReplyContext& reply, int choice, const ChoiceOutput& output,
+                int num_tokens) const;
 
   // vLLM's `prompt_token_ids` and `prompt_logprobs`, if the request asked for them.
   ReplyCoroutine WritePromptFields(const ReplyContext& reply, int choice) const;
 
   // Writes a choice's last fields, `token_ids` and those about its finish, and closes its object.
   ReplyCoroutine EndChoice(const ReplyContext& reply, const ChoiceOutput& output,
-                           const std::optional<FinishEvent>& finish) const;
+                           const std::optional<FinishEvent>& finish);
 
  private:
+  // Opens the outermost object, and writes its fields up to the start of the list `choices`.
+  void BeginEnvelope(const ReplyContext& reply) const;
+
+  void WriteFinalUsage(const ReplyContext& reply, const Usage& usage) const;
+
   Names names_;
   ReplyOptions options_;
   std::time_t created_ = std::time(nullptr);
+  int64_t num_reasoning_tokens_ = 0;  // Of the choices that have been written to their end.
 
   // Only for a stream.
   std::vector<ChoiceProgress> choices_;

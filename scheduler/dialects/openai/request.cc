@@ -27,12 +27,8 @@ void ReadSharedFields(Fields& fields, std::string_view model_name, RequestDraft&
   ReadModel(fields, model_name);
   ReadStreaming(fields, draft, options);
   ReadSampling(fields, draft.sampling);
+  ReadVllmFields(fields, draft);
   fields.Read("max_tokens", draft.sampling.max_tokens);
-  fields.Read("min_tokens", draft.sampling.min_tokens);
-  fields.Read("include_stop_str_in_output", draft.sampling.include_stop_str_in_output);
-  fields.Read("add_special_tokens", draft.add_special_tokens);
-  fields.Read("request_id", draft.request_id);
-  fields.Read("cache_salt", draft.cache_salt);
   fields.Read("return_token_ids", options.return_token_ids);
   fields.Read("return_tokens_as_token_ids", options.tokens_as_ids);
 
@@ -52,7 +48,6 @@ void ReadSharedFields(Fields& fields, std::string_view model_name, RequestDraft&
 
   const std::string num_choices = std::to_string(draft.sampling.n.value_or(1));
   fields.Refuse({"best_of"}, {num_choices});
-  fields.Refuse({"response_format"}, {R"({"type":"text"})"});
   fields.Refuse({"use_beam_search", "early_stopping"}, {"false"});
   fields.Refuse({"length_penalty"}, {"1"});
   fields.Refuse({"bad_words", "logits_processors"}, {"[]"});

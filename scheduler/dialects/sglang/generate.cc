@@ -5,6 +5,7 @@
 
 #include "common/field_error.h"
 #include "scheduler/dialects/common_fields.h"
+#include "scheduler/dialects/constraint_fields.h"
 #include "scheduler/dialects/fields.h"
 #include "scheduler/dialects/sglang/reply.h"
 
@@ -13,7 +14,8 @@ namespace {
 
 constexpr int64_t kDefaultMaxNewTokens = 128;
 
-absl::Status ReadSamplingParams(Fields& body, SamplingDraft& sampling) {
+absl::Status ReadSamplingParams(Fields& body, RequestDraft& draft) {
+  SamplingDraft& sampling = draft.sampling;
   const JsonValue object = body.Take("sampling_params");
   sampling.max_tokens = kDefaultMaxNewTokens;
   if (object.is(JsonValue::Type::kNull)) return absl::OkStatus();
@@ -23,6 +25,7 @@ absl::Status ReadSamplingParams(Fields& body, SamplingDraft& sampling) {
   fields.Read("min_new_tokens", sampling.min_tokens);
   fields.Read("sampling_seed", sampling.seed);
   fields.Read("no_stop_trim", sampling.include_stop_str_in_output);
+  ReadConstraintFields(fields, draft.constraint);
   ReadOtherServersFields(fields);
   return fields.Finish();
 }
@@ -77,7 +80,7 @@ absl::StatusOr<ParsedRequest> ParseGenerate(JsonValue body, std::string_view mod
 
   Fields fields(body, "", ignore_unknown);
   ReadModel(fields, model_name);
-  fields.Update(ReadSamplingParams(fields, draft.sampling));
+  fields.Update(ReadSamplingParams(fields, draft));
   ReadLogprobs(fields, draft, options);
   fields.Read("stream", draft.stream);
   fields.Read("rid", draft.request_id);

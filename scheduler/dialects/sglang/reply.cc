@@ -75,7 +75,8 @@ ReplyCoroutine WriteChoice(const ReplyContext& reply, const ReplyOptions& option
   const Task& task = request.TaskOf(choice);
   json.BeginObject().Key("text").BeginString();
   std::optional<FinishEvent> finish;
-  ChoiceReader reader(request, 0);  // A new one, because a stream repeats the text from its start.
+  // A new reader, because a stream repeats the text from its start.
+  ChoiceReader reader(request, choice);
   co_yield AddChoiceText(json, reader, output, finish);
   json.EndString().Key("output_ids");
   co_yield WriteTokenIds(json, output.tokens);

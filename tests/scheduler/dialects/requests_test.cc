@@ -1,3 +1,4 @@
+#include <absl/strings/str_replace.h>
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
@@ -18,6 +19,9 @@ namespace cistern {
 namespace {
 
 using ::testing::ElementsAre;
+using ::testing::FieldsAre;
+using ::testing::IsEmpty;
+using ::testing::Optional;
 using ::testing::Pair;
 using Ids = std::vector<TokenId>;
 
@@ -102,37 +106,36 @@ TEST(OpenAiRequest, APromptTakesFourShapes) {
 }
 
 TEST(OpenAiRequest, AWrongTypeOrAnUnsupportedValueNamesItsField) {
-  const std::vector<std::pair<std::string, std::string>> cases = {
-      {"prompt", "null"},
-      {"prompt", "1"},
-      {"prompt", R"([1,"a"])"},
-      {"prompt", R"(["a",1])"},
-      {"prompt", "[4294967297]"},
-      {"prompt", "[[[1]]]"},
-      {"n", "1.5"},
-      {"n", "true"},
-      {"max_tokens", "1e30"},
-      {"temperature", R"("0")"},
-      {"stream", "1"},
-      {"logprobs", "true"},
-      {"stop", "[1]"},
-      {"stop_token_ids", "1"},
-      {"logit_bias", "[]"},
-      {"logit_bias", R"({"the":1})"},
-      {"model", "1"},
-      {"stream_options", "true"},
-      {"best_of", "2"},
-      {"suffix", R"("s")"},
-      {"use_beam_search", "true"},
-      {"response_format", R"({"type":"json_object"})"},
-      {"guided_json", "{}"},
-      {"temprature", "0"}};
+  const std::vector<std::pair<std::string, std::string>> cases = {{"prompt", "null"},
+                                                                  {"prompt", "1"},
+                                                                  {"prompt", R"([1,"a"])"},
+                                                                  {"prompt", R"(["a",1])"},
+                                                                  {"prompt", "[4294967297]"},
+                                                                  {"prompt", "[[[1]]]"},
+                                                                  {"n", "1.5"},
+                                                                  {"n", "true"},
+                                                                  {"max_tokens", "1e30"},
+                                                                  {"temperature", R"("0")"},
+                                                                  {"stream", "1"},
+                                                                  {"logprobs", "true"},
+                                                                  {"stop", "[1]"},
+                                                                  {"stop_token_ids", "1"},
+                                                                  {"logit_bias", "[]"},
+                                                                  {"logit_bias", R"({"the":1})"},
+                                                                  {"model", "1"},
+                                                                  {"stream_options", "true"},
+                                                                  {"best_of", "2"},
+                                                                  {"suffix", R"("s")"},
+                                                                  {"use_beam_search", "true"},
+                                                                  {"response_format", R"("json")"},
+                                                                  {"guided_json", "[]"},
+                                                                  {"temprature", "0"}};
   for (const auto& [field, value] : cases) {
     EXPECT_THAT(Completion(fmt::format("\"{}\":{}", field, value)), NamesField(field)) << value;
   }
   EXPECT_THAT(Completion(R"("stream":true, "prompt_logprobs":1)"), NamesField("prompt_logprobs"));
-  EXPECT_THAT(ChatCompletion(R"("tools":[{}])"), NamesField("tools"));
-  EXPECT_THAT(ChatCompletion(R"("tool_choice":"required")"), NamesField("tool_choice"));
+  EXPECT_THAT(ChatCompletion(R"("tools":[{}])"), NamesField("tools[0].function"));
+  EXPECT_THAT(ChatCompletion(R"("tool_choice":"always")"), NamesField("tool_choice"));
   EXPECT_THAT(ChatCompletion(R"("top_logprobs":1)"), NamesField("top_logprobs"));
   EXPECT_THAT(ChatCompletion(R"("messages":[{"content":""}])"), NamesField("messages[0].role"));
   EXPECT_THAT(ChatCompletion(R"("messages":[{"role":"user","content":[{"type":"image_url"}]}])"),
@@ -191,6 +194,81 @@ TEST(ChatRequest, MaxCompletionTokensWins) {
   EXPECT_EQ(request.value().draft.sampling.max_tokens, 2);
 }
 
+TEST(ChatRequest, AThinkingBudgetOfMinusOneIsNoLimit) {
+  EXPECT_EQ(ChatCompletion(R"("thinking_token_budget":0)").value().draft.thinking_token_budget, 0);
+  EXPECT_EQ(ChatCompletion(R"("thinking_token_budget":-1)").value().draft.thinking_token_budget,
+            std::nullopt);
+}
+
+TEST(ConstraintFields, EachSpellingGivesItsKindItsFieldAndItsTextAsWritten) {
+  using enum Constraint::Kind;
+  struct Case {
+    std::string fields;  // With @ for the schema.
+    Constraint::Kind kind;
+    std::string field;
+    std::string text;
+  };
+  const std::string schema = R"({ "z": 1.50, "a": "\u00e9" })";
+  const std::vector<Case> cases = {
+      {R"("response_format":{"type":"json_object"})", kJsonObject, "response_format", ""},
+      {R"("response_format":{"type":"json_schema",
+          "json_schema":{"name":"n", "description":"d", "strict":false, "schema":@}})",
+       kJsonSchema, "response_format.json_schema.schema", schema},
+      {R"("response_format":{"type":"json_object", "schema":@})", kJsonSchema,
+       "response_format.schema", schema},
+      {R"("response_format":{"type":"text"}, "structured_outputs":{"json":@, "regex":null})",
+       kJsonSchema, "structured_outputs.json", schema},
+      {R"("structured_outputs":{"json":"{\"z\": 1}"})", kJsonSchema, "structured_outputs.json",
+       R"({"z": 1})"},
+      {R"("structured_outputs":{"json_object":true})", kJsonObject,
+       "structured_outputs.json_object", ""},
+      {R"("structured_outputs":{"regex":"\\d", "json_object":false})", kRegex,
+       "structured_outputs.regex", R"(\d)"},
+      {R"("structured_outputs":{"grammar":"g"})", kEbnf, "structured_outputs.grammar", "g"},
+      {R"("guided_json":@)", kJsonSchema, "guided_json", schema},
+      {R"("guided_regex":"r")", kRegex, "guided_regex", "r"},
+      {R"("guided_grammar":"g")", kEbnf, "guided_grammar", "g"},
+      {R"("json_schema":@, "grammar":"")", kJsonSchema, "json_schema", schema},
+      {R"("regex":"r", "ebnf":"")", kRegex, "regex", "r"},
+      {R"("ebnf":"g", "regex":"")", kEbnf, "ebnf", "g"},
+      {R"("grammar":"g")", kEbnf, "grammar", "g"}};
+  for (const Case& each : cases) {
+    const std::string fields = absl::StrReplaceAll(each.fields, {{"@", schema}});
+    SCOPED_TRACE(fields);
+    const auto expect = [&](const absl::StatusOr<ParsedRequest>& request, const std::string& path) {
+      EXPECT_THAT(request.value().draft.constraint,
+                  Optional(FieldsAre(each.kind, path + each.field, each.text, IsEmpty())));
+    };
+    expect(Completion(fields), "");
+    expect(ChatCompletion(fields), "");
+    expect(Generate(R"("sampling_params":{)" + fields + "}"), "sampling_params.");
+  }
+  EXPECT_THAT(Completion(R"("structured_outputs":{"choice":["b","a"]})").value().draft.constraint,
+              Optional(FieldsAre(kChoice, "structured_outputs.choice", "", ElementsAre("b", "a"))));
+  EXPECT_FALSE(Completion(R"("structured_outputs":{}, "regex":"")").value().draft.constraint);
+}
+
+TEST(ConstraintFields, RefusalsNameTheirField) {
+  const std::vector<std::pair<std::string, std::string>> cases = {
+      {R"("response_format":{})", "response_format.type"},
+      {R"("response_format":{"type":"structural_tag", "format":{}})", "response_format.type"},
+      {R"("response_format":{"type":"text", "schema":{}})", "response_format.schema"},
+      {R"("response_format":{"type":"json_schema"})", "response_format.schema"},
+      {R"("response_format":{"type":"json_schema", "json_schema":{"name":"n"}})",
+       "response_format.json_schema.schema"},
+      {R"("response_format":{"type":"json_schema", "json_schema":{"type":"object"}})",
+       "response_format.json_schema.type"},
+      {R"("structured_outputs":{"choice":"a"})", "structured_outputs.choice"},
+      {R"("structured_outputs":{"choice":[1]})", "structured_outputs.choice"},
+      {R"("structured_outputs":{"json":1})", "structured_outputs.json"},
+      {R"("structured_outputs":{"whitespace_pattern":" "})",
+       "structured_outputs.whitespace_pattern"},
+      {R"("structured_outputs":{"json":{}, "regex":"a"})", "structured_outputs.regex"},
+      {R"("response_format":{"type":"json_object"}, "guided_choice":["a"])", "guided_choice"}};
+  for (const auto& [fields, field] : cases) EXPECT_THAT(Completion(fields), NamesField(field));
+  EXPECT_THAT(Generate(R"("regex":"a")"), NamesField("regex"));
+}
+
 TEST(SglangRequest, ItsOwnNamesReachTheDraft) {
   const RequestDraft draft = Generate(R"("rid":"id", "return_logprob":true, "logprob_start_len":3,
       "top_logprobs_num":4, "sampling_params":{"max_new_tokens":5, "min_new_tokens":2,
@@ -212,7 +290,7 @@ TEST(SglangRequest, RefusalsNameTheirField) {
   EXPECT_THAT(Generate(R"("text":[1])"), NamesField("text"));
   EXPECT_THAT(Generate(R"("text":null, "input_ids":"a")"), NamesField("input_ids"));
   EXPECT_THAT(Generate(R"("image_data":"a.png")"), NamesField("image_data"));
-  EXPECT_THAT(Generate(R"("sampling_params":{"regex":"a"})"), NamesField("sampling_params.regex"));
+  EXPECT_THAT(Generate(R"("sampling_params":{"regex":1})"), NamesField("sampling_params.regex"));
 }
 
 TEST(TokenizerRequest, NeedsExactlyOneInput) {
