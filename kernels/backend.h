@@ -14,8 +14,8 @@
 namespace cistern {
 
 // Ops take views of the worker's arena, which the host may be unable to read, and the lists that
-// Run passes to its callback. They never allocate and never wait, and the caller has checked every
-// index.
+// Run passes to its callback. They never allocate, and wait for nothing but a step's masks. The
+// caller has checked every index.
 //
 // The residual stream and the angles are f32; every other tensor has Capacity::activation_dtype,
 // and starts at a multiple of kRegionAlignment.
@@ -128,7 +128,9 @@ class Backend {
                      std::span<float> tile, std::span<RowLogprobs> out) = 0;
 
   // Draws a token for each row from the same logits. Its logprobs equal Score's to the bit on the
-  // CPU, and on one batch-invariant GPU.
+  // CPU, and on one batch-invariant GPU. A masked row draws as if the vocabulary had only the
+  // tokens that its mask allows, but its logprobs are still over all tokens. In a step with masks,
+  // this must be the last op, and take all the sampled rows.
   virtual void Sample(Tensor x, const Matrix& head, std::span<const SampleRow> rows,
                       std::span<const TokenId> pool_tokens, std::span<float> tile,
                       std::span<RowLogprobs> out) = 0;

@@ -77,6 +77,8 @@ struct KvLayer {
 
 inline constexpr int kMaxHeadSize = 512;
 
+struct RowMasks;
+
 // All that differs from one step to the next.
 struct StepViews {
   Batch batch;
@@ -90,6 +92,9 @@ struct StepViews {
   std::span<const int> sampled_rows;
   std::span<const SampleRow> sample_requests;
   std::span<RowLogprobs> sampled;
+
+  // Null unless a sampled row is masked. It is for the back end's Run, and ops need not pass it on.
+  const RowMasks* masks = nullptr;
 };
 
 }  // namespace cistern

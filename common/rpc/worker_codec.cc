@@ -1,6 +1,9 @@
 #include "common/rpc/worker_codec.h"
 
 #include <cstdlib>
+#include <map>
+#include <memory>
+#include <vector>
 
 namespace cistern {
 namespace {
@@ -132,6 +135,7 @@ void ToProto(const Chunk& chunk, pb::Chunk& message) {
   message.set_score_position(chunk.score_position);
   message.set_num_scored(chunk.num_scored);
   message.set_sample(chunk.sample);
+  message.set_masked(chunk.masked);
 }
 
 absl::StatusOr<Chunk> Decode(const pb::Chunk& message) {
@@ -140,7 +144,8 @@ absl::StatusOr<Chunk> Decode(const pb::Chunk& message) {
               .num_tokens = message.num_tokens(),
               .score_position = message.score_position(),
               .num_scored = message.num_scored(),
-              .sample = message.sample()};
+              .sample = message.sample(),
+              .masked = message.masked()};
   if (message.has_start()) {
     ASSIGN_OR_RETURN(chunk.start, Decode(message.start()));
   }
@@ -162,6 +167,7 @@ void ToProto(const Capacity& capacity, pb::Capacity& message) {
   message.set_activation_dtype(Encode(capacity.activation_dtype));
   message.set_kv_format(Encode(capacity.kv_format));
   message.set_cpu_arithmetic(Encode(capacity.cpu_arithmetic));
+  message.set_takes_masks(capacity.takes_masks);
   if (capacity.device == DeviceKind::kCuda) {
     pb::CudaOptions& cuda = *message.mutable_cuda();
     cuda.set_use_graphs(capacity.cuda.use_graphs);
@@ -184,7 +190,8 @@ absl::Status FromProto(const pb::Capacity& message, Capacity& capacity) {
               .activation_dtype = activation_dtype,
               .kv_format = kv_format,
               .num_ranks = message.num_ranks(),
-              .cpu_arithmetic = cpu_arithmetic};
+              .cpu_arithmetic = cpu_arithmetic,
+              .takes_masks = message.takes_masks()};
   if (message.has_cuda()) {
     capacity.device = DeviceKind::kCuda;
     capacity.cuda = {.use_graphs = message.cuda().use_graphs(),
@@ -210,6 +217,34 @@ absl::Status FromProto(const pb::StepRequest& message, StepPlan& plan) {
   for (const pb::Chunk& encoded : message.chunks()) {
     ASSIGN_OR_RETURN(Chunk chunk, Decode(encoded));
     plan.chunks.push_back(std::move(chunk));
+  }
+  return absl::OkStatus();
+}
+
+void ToProto(const StepMasks& masks, pb::StepMasks& message) {
+  message.Clear();
+  message.set_epoch(masks.epoch.value());
+  message.set_step(masks.step.value());
+  std::map<TokenMask, uint32_t> numbers = {{nullptr, 0}};
+  for (const TokenMask& mask : masks.masks) {
+    const auto [entry, is_new] = numbers.try_emplace(mask, message.masks_size() + 1);
+    if (is_new) message.add_masks()->mutable_words()->Add(mask->begin(), mask->end());
+    message.add_mask_numbers(entry->second);
+  }
+}
+
+absl::Status FromProto(const pb::StepMasks& message, StepMasks& masks) {
+  std::vector<TokenMask> by_number = {nullptr};
+  for (const pb::TokenMask& mask : message.masks()) {
+    const uint32_t* words = mask.words().data();
+    by_number.push_back(std::make_shared<std::vector<uint32_t>>(words, words + mask.words_size()));
+  }
+  masks = {.epoch = Epoch(message.epoch()), .step = StepId(message.step())};
+  for (const uint32_t number : message.mask_numbers()) {
+    if (number >= by_number.size()) {
+      return Invalid("there is no mask {} of {}", number, message.masks_size());
+    }
+    masks.masks.push_back(by_number[number]);
   }
   return absl::OkStatus();
 }

@@ -13,7 +13,7 @@
 namespace cistern {
 
 // Raise this with every change to worker.proto or to the meaning of its fields.
-inline constexpr uint32_t kWorkerProtocolVersion = 8;
+inline constexpr uint32_t kWorkerProtocolVersion = 9;
 
 // Each overwrites its second argument, and reuses that one's memory where it can.
 
@@ -22,6 +22,10 @@ absl::Status FromProto(const worker::v1::Capacity& message, Capacity& capacity);
 
 void ToProto(const StepPlan& plan, worker::v1::StepRequest& message);
 absl::Status FromProto(const worker::v1::StepRequest& message, StepPlan& plan);
+
+// Masks that share a pointer travel once, and share one again when they are decoded.
+void ToProto(const StepMasks& masks, worker::v1::StepMasks& message);
+absl::Status FromProto(const worker::v1::StepMasks& message, StepMasks& masks);
 
 void ToProto(const StepResult& result, worker::v1::StepResponse& message);
 absl::Status FromProto(const worker::v1::StepResponse& message, StepResult& result);

@@ -2,7 +2,7 @@ cistern_library(cistern_cpu_backend
   SOURCES cpu_backend.cc elementwise.cc gloo_communicator.cc kernel_choice.cc thread_pool.cc
           attention/attention.cc attention/attention_segment.cc matmul/amx_matmul.cc
           matmul/matmul.cc matmul/pair_matmul.cc matmul/vector_matmul.cc sampling/draw.cc
-          sampling/logit_summary.cc sampling/sampling.cc sampling/scoring.cc
+          sampling/logit_summary.cc sampling/masking.cc sampling/sampling.cc sampling/scoring.cc
   DEPS absl::function_ref cistern_common ${GLOO_LIBRARY} hwy::hwy)
 
 # Kernels are compiled for AVX-512, AVX2 and Highway's portable 128-bit vectors, or on Arm for NEON.

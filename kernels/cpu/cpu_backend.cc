@@ -78,7 +78,9 @@ class CpuBackend final : public Backend {
   absl::Status WarmUp(Ops /*ops*/) override { return absl::OkStatus(); }
 
   absl::Status Run(const StepViews& step, Ops ops) override {
+    masks_ = step.masks;
     ops(step);
+    masks_ = nullptr;
     return exchange_.TakeStatus();
   }
 
@@ -180,12 +182,13 @@ class CpuBackend final : public Backend {
   void Sample(Tensor x, const Matrix& head, std::span<const SampleRow> rows,
               std::span<const TokenId> pool_tokens, std::span<float> tile,
               std::span<RowLogprobs> out) override {
-    cpu::Sample(workspace_, exchange_, AsFloats(x), head, rows, pool_tokens, tile, out);
+    cpu::Sample(workspace_, exchange_, AsFloats(x), head, rows, masks_, pool_tokens, tile, out);
   }
 
  private:
   Workspace workspace_;
   Exchange exchange_;
+  const RowMasks* masks_ = nullptr;          // Of the step that is running.
   std::span<std::byte> load_buffer_;         // Part of the scratch, so PackRows must use none.
   std::set<std::string_view> kernel_names_;  // The kernels that have packed a matrix.
 };

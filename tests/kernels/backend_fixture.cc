@@ -44,7 +44,8 @@ BackendTest::BackendTest()
                 .kv_format = KvFormatOf(GetParam().kv_dtypes.front()),
                 .device = GetParam().device,
                 .cpu_arithmetic = GetParam().cpu_arithmetic,
-                .cuda = {.library_bytes = 4 * kGiB, .host_library_bytes = 4 * kGiB}} {}
+                .cuda = {.library_bytes = 4 * kGiB, .host_library_bytes = 4 * kGiB},
+                .takes_masks = true} {}
 
 HostTensor BackendTest::AsMultiplied(HostTensor x, DType weights) {
   const bool rounded = GetParam().cpu_arithmetic != CpuArithmetic::kF32 &&

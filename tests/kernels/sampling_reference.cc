@@ -23,8 +23,15 @@ uint64_t SplitMix64(uint64_t state) {
 std::vector<double> ReferenceScores(std::span<const float> logits, const DrawRequest& request) {
   std::vector<double> scores(logits.begin(), logits.end());
   for (const auto [token, bias] : request.biases) scores[token] += bias;
-  for (const TokenId token : request.banned)
-    scores[token] = -std::numeric_limits<double>::infinity();
+  constexpr double kNever = -std::numeric_limits<double>::infinity();
+  std::vector<bool> allowed(scores.size(), request.allowed.empty());
+  for (const TokenId token : request.allowed) allowed[token] = true;
+  std::vector<bool> unbanned = allowed;
+  for (const TokenId token : request.banned) unbanned[token] = false;
+  if (std::count(unbanned.begin(), unbanned.end(), true) > 0) allowed = unbanned;
+  for (size_t token = 0; token < scores.size(); ++token) {
+    if (!allowed[token]) scores[token] = kNever;
+  }
   std::vector<double> counts(scores.size());
   for (const TokenId token : request.generated) ++counts[token];
   std::vector<bool> in_prompt(scores.size());

@@ -19,6 +19,7 @@ struct DrawRequest {
   std::vector<TokenId> prompt;
   std::vector<TokenId> generated;
   int choice = 0;
+  std::vector<TokenId> allowed;  // By its mask. Empty if it has none.
 };
 
 // The number in [0, 1) that decides the draw.

@@ -2,11 +2,15 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numeric>
+#include <optional>
 #include <set>
 #include <vector>
 
+#include "kernels/row_masks.h"
 #include "tests/kernels/backend_fixture.h"
 #include "tests/kernels/sampling_reference.h"
+#include "tests/kernels/test_masks.h"
 
 namespace cistern {
 namespace {
@@ -80,23 +84,42 @@ testing::AssertionResult Fits(const std::vector<TokenId>& draws,
 
 class SamplingTest : public BackendTest {
  protected:
+  using Masks = std::vector<std::optional<TokenMask>>;  // One for each row, or none at all.
+
   // In as few steps as hold the rows.
-  std::vector<TokenId> Sample(const std::vector<float>& logits, std::span<const SampleRow> rows,
-                              std::span<const TokenId> pool_tokens = {}) {
+  std::vector<RowLogprobs> SampleLogprobs(const std::vector<float>& logits,
+                                          std::span<const SampleRow> rows,
+                                          std::span<const TokenId> pool_tokens,
+                                          const Masks& masks) {
     const Matrix head = HeadFor(logits);
     const std::span<float> tile = NewTile(head.rows);
     std::vector<RowLogprobs> out(rows.size());
     for (size_t first = 0; first < rows.size(); first += capacity().max_num_seqs) {
       const size_t count = std::min<size_t>(capacity().max_num_seqs, rows.size() - first);
       const Tensor ones = Ones(static_cast<int>(count));
+      std::vector<int> masked;
+      std::vector<TokenMask> step_masks;
+      for (size_t i = first; i < std::min(first + count, masks.size()); ++i) {
+        if (!masks[i]) continue;
+        masked.push_back(static_cast<int>(i - first));
+        step_masks.push_back(masks[i].value_or(nullptr));
+      }
+      const auto await = [&] { return std::span<const TokenMask>(step_masks); };
+      const RowMasks row_masks = {.requests = masked, .await = await};
       Run({.sample_requests = rows.subspan(first, count),
-           .sampled = std::span(out).subspan(first, count)},
+           .sampled = std::span(out).subspan(first, count),
+           .masks = masked.empty() ? nullptr : &row_masks},
           [&](const StepViews& step) {
             backend().Sample(ones, head, step.sample_requests, pool_tokens, tile, step.sampled);
           });
     }
+    return out;
+  }
+
+  std::vector<TokenId> Sample(const std::vector<float>& logits, std::span<const SampleRow> rows,
+                              std::span<const TokenId> pool_tokens = {}, const Masks& masks = {}) {
     std::vector<TokenId> tokens;
-    for (const RowLogprobs& row : out) {
+    for (const RowLogprobs& row : SampleLogprobs(logits, rows, pool_tokens, masks)) {
       EXPECT_TRUE(row.finite);
       tokens.push_back(row.chosen.token);
     }
@@ -114,7 +137,11 @@ class SamplingTest : public BackendTest {
       pool.insert(pool.end(), table.size() * kBlockSize, -1);
     }
     std::vector<SampleRow> rows;
+    Masks masks;
     for (const DrawRequest& request : requests) {
+      masks.emplace_back();
+      if (!request.allowed.empty())
+        masks.back() = MaskOf(request.allowed, static_cast<int>(logits.size()));
       const std::vector<BlockId>& table = tables[rows.size()];
       const int num_prompt_tokens = static_cast<int>(request.prompt.size());
       for (int i = 0; i < request.position(); ++i) {
@@ -129,7 +156,7 @@ class SamplingTest : public BackendTest {
                       .num_prompt_tokens = num_prompt_tokens,
                       .position = request.position()});
     }
-    return Sample(logits, rows, UploadList(pool));
+    return Sample(logits, rows, UploadList(pool), masks);
   }
 
   void ExpectDrawsFit(const std::vector<float>& logits, const DrawRequest& request, int count) {
@@ -168,6 +195,19 @@ class SamplingTest : public BackendTest {
             .banned = {static_cast<TokenId>(std::ranges::max_element(logits) - logits.begin())},
             .prompt = RandomTokens(length, vocab_size),
             .generated = RandomTokens(length, 2 * length / 3)};
+  }
+
+  // By turns: a few tokens; most tokens; and runs that fill some words and leave others empty.
+  std::vector<TokenId> RandomAllowed(int vocab_size, int turn) {
+    if (turn % 3 == 0) return RandomTokens(1 + (turn % 12), vocab_size);
+    if (turn % 3 == 1) return RandomTokens(3 * vocab_size, vocab_size);
+    std::vector<TokenId> tokens;
+    for (const TokenId first : RandomTokens(4, vocab_size)) {
+      for (TokenId token = first; token < std::min(first + 100, vocab_size); ++token) {
+        tokens.push_back(token);
+      }
+    }
+    return tokens;
   }
 };
 
@@ -331,6 +371,85 @@ TEST_P(SamplingTest, PenaltiesThatOverflowStillLeaveTheRightTokens) {
       Tokens{2});
   EXPECT_EQ(Support(logits, {.rules = {.frequency_penalty = -3e38F}, .generated = {0, 0}}),
             Tokens{0});
+}
+
+// Masked and unmasked rows are mixed, and there are more than a tile holds.
+TEST_P(SamplingTest, DrawsTheReferencesTokenUnderEachRuleAndMask) {
+  std::vector<SamplingRules> all_rules = EachRule();
+  all_rules.insert(all_rules.end(), {{.temperature = 0}, {.top_k = 1}, {.min_p = 1}, {.top_p = 0}});
+  for (const auto& [vocab_size, count] :
+       {std::pair(29, 102), {301, 320}, {2048, 102}, {20011, 17}}) {
+    const std::vector<float> logits = RandomLogits(vocab_size, 1.5F);
+    std::vector<DrawRequest> requests;
+    for (int i = 0; i < count; ++i) {
+      const SamplingRules& rules = all_rules[i % all_rules.size()];
+      requests.push_back(i % 2 == 0 ? RandomRequest(logits, rules) : DrawRequest{.rules = rules});
+      requests.back().rules.seed = random()();
+      if (i % 7 != 6) requests.back().allowed = RandomAllowed(vocab_size, i);
+    }
+    ExpectReferenceDraws(logits, requests);
+  }
+}
+
+TEST_P(SamplingTest, DrawsTheReferencesTokenUnderMasksOfALargeVocabulary) {
+  const std::vector<float> logits = RandomLogits(kMaxTestVocabSize, 2);
+  std::vector<DrawRequest> requests =
+      Spread({.rules = {.top_k = 50, .top_p = 0.9F}}, Affordable(12, 2));
+  for (int i = 0; DrawRequest& request : requests) {
+    request.allowed = RandomAllowed(kMaxTestVocabSize, ++i);
+  }
+  ExpectReferenceDraws(logits, requests);
+}
+
+TEST_P(SamplingTest, FiltersCountOnlyTheAllowedTokens) {
+  std::vector<float> logits(200, 30);
+  const std::vector<TokenId> allowed = {31, 32, 130, 199};
+  for (const TokenId token : allowed) logits[token] = token == 130 ? -30 : -20;
+  const auto support = [&](const SamplingRules& rules) {
+    return Support(logits, {.rules = rules, .allowed = allowed});
+  };
+  EXPECT_EQ(support({.temperature = 0}), Tokens{31});
+  EXPECT_EQ(support({.top_k = 2}), (Tokens{31, 32}));
+  EXPECT_EQ(support({.top_p = 0.5F}), (Tokens{31, 32}));
+  EXPECT_EQ(support({.min_p = 0.9F}), (Tokens{31, 32, 199}));
+  EXPECT_EQ(support({.temperature = 3e38F, .top_k = 5}), (Tokens{31, 32, 130, 199}));
+}
+
+TEST_P(SamplingTest, MaskHoldsAgainstAnyBiasOrPenaltyAndOutranksBans) {
+  const std::vector<float> logits = {1, 2, 3, 4};
+  const std::vector<LogitBias> biases = {{.token = 0, .bias = -100}, {.token = 3, .bias = 3e38F}};
+  EXPECT_EQ(Support(logits, {.biases = biases, .allowed = {0}}), Tokens{0});
+  EXPECT_EQ(Support(logits,
+                    {.rules = {.frequency_penalty = -3e38F}, .generated = {2, 2}, .allowed = {1}}),
+            Tokens{1});
+  EXPECT_EQ(Support(logits, {.biases = biases, .banned = {1, 1}, .allowed = {0, 1}}), Tokens{0});
+  EXPECT_EQ(Support(logits, {.biases = biases, .banned = {0, 1}, .allowed = {0, 1}}), Tokens{1});
+}
+
+TEST_P(SamplingTest, MasksChangeNoLogprobAndNoOtherRow) {
+  constexpr int kVocabSize = 700;
+  const std::vector<float> logits = RandomLogits(kVocabSize);
+  std::vector<SampleRow> rows(30, {.rules = {.top_p = 0.95F}, .num_top = 3});
+  for (int i = 0; i < std::ssize(rows); ++i) rows[i].position = i;
+  const std::vector<RowLogprobs> unmasked = SampleLogprobs(logits, rows, {}, {});
+
+  std::vector<TokenId> all(kVocabSize);
+  std::iota(all.begin(), all.end(), 0);
+  const Masks turns = {std::nullopt, nullptr, MaskOf(all, kVocabSize), MaskOf({5}, kVocabSize)};
+  Masks masks;
+  for (size_t i = 0; i < rows.size(); ++i) masks.push_back(turns[i % 4]);
+  const std::vector<RowLogprobs> masked = SampleLogprobs(logits, rows, {}, masks);
+
+  double sum = 0;
+  for (const double logit : logits) sum += std::exp(logit);
+  for (size_t i = 0; i < rows.size(); ++i) {
+    std::vector<TokenLogprob> expected = Flatten(unmasked[i], 3);
+    if (i % 4 == 3) {
+      EXPECT_NEAR(masked[i].chosen.logprob, logits[5] - std::log(sum), 1e-5);
+      expected.back() = {.token = 5, .logprob = masked[i].chosen.logprob};
+    }
+    EXPECT_EQ(Flatten(masked[i], 3), expected) << i;
+  }
 }
 
 }  // namespace

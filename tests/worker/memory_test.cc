@@ -17,6 +17,7 @@
 
 #include "common/model/memory/worker_memory.h"
 #include "common/os/file.h"
+#include "tests/kernels/test_masks.h"
 #include "tests/support/status_matchers.h"
 #include "tests/worker/allocation_guard.h"
 #include "tests/worker/test_worker.h"
@@ -90,7 +91,7 @@ TEST(AllocationTest, NoStepAllocates) {
   for (const auto& [kv_format, arithmetic] : {std::pair(KvFormat::kF16, CpuArithmetic::kF32),
                                               {KvFormat::kF32, CpuArithmetic::kF32},
                                               {KvFormat::kF16, CpuArithmetic::kBf16}}) {
-    Capacity capacity = kTestCapacity;
+    Capacity capacity = kMaskedCapacity;
     capacity.cpu_arithmetic = arithmetic;
     capacity.kv_format = kv_format;
     // Wide enough that the back end shares its ops among threads.
@@ -108,6 +109,10 @@ TEST(AllocationTest, NoStepAllocates) {
               0);
     EXPECT_THAT(*waiting, Optional(IsOk()));
     EXPECT_EQ(AllocationsInStep(worker, {NextChunk(4, 40)}), 0);
+    ASSERT_THAT(worker->PutMasks({worker.epoch(), StepId(4), {MaskOf(Prompt(50), 5000), nullptr}}),
+                IsOk());
+    EXPECT_EQ(AllocationsInStep(worker, {Masked(NextChunk(2, 32, {7})), Masked(NextChunk(4, 41))}),
+              0);
   }
 }
 
@@ -148,7 +153,8 @@ TEST(ArenaTest, WorkerTakesWhatThePlanCountsAndAllOfItIsResident) {
   const TempDir dir;
   MakeCheckpoint().Write(dir.path());
   const auto model = LoadModel(dir.path(), kLargePool, 0, CpuDevice()).value();
-  const StepResult& result = *model->runner.Run({}, {}, model->accounting.blocks()).value();
+  MaskInbox inbox;
+  const StepResult& result = *model->runner.Run({}, {}, model->accounting.blocks(), inbox).value();
   const int64_t result_bytes =
       static_cast<int64_t>((result.chunks.capacity() * sizeof(ChunkResult)) +
                            (result.logprobs.capacity() * sizeof(TokenLogprob)));

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "common/model/shard.h"
+#include "tests/kernels/test_masks.h"
 #include "tests/support/status_matchers.h"
 #include "tests/worker/test_worker.h"
 #include "worker/service/cpu_device.h"
@@ -81,7 +82,8 @@ class Ranks {
                         .max_model_len = 64,
                         .max_num_seqs = 4,
                         .max_num_batched_tokens = 64,
-                        .kv_format = KvFormat::kF32};
+                        .kv_format = KvFormat::kF32,
+                        .takes_masks = true};
   std::deque<Worker> workers_;
   Epoch epoch_;
   StepId step_;
@@ -132,6 +134,19 @@ TEST(RanksTest, SampledTokenScoresTheSameBitsInAnotherBatch) {
   const Logprobs scored =
       ranks.Step({Scoring(FirstChunk(2, tokens, {1})), FirstChunk(3, Prompt(20, 1), {2, 3})});
   EXPECT_EQ(scored.at(8), sampled);
+}
+
+TEST(RanksTest, RanksDrawFromAMaskThatReachesThemAtDifferentTimes) {
+  Ranks ranks(Uneven(false), 2);
+  const StepMasks masks = {ranks.epoch(), StepId(1), {MaskOf({332}, 333)}};
+  ASSERT_THAT(ranks[0].PutMasks(masks), IsOk());
+  auto first = ranks.Begin(0, {Masked(Demanding(1, {0, 1}))});
+  auto second = ranks.Begin(1, {Masked(Demanding(1, {0, 1}))});
+  EXPECT_EQ(second.wait_for(milliseconds(50)), std::future_status::timeout);
+  ASSERT_THAT(ranks[1].PutMasks(masks), IsOk());
+  const Logprobs logprobs = first.get().value();
+  EXPECT_EQ(logprobs.at(logprobs.size() - LogprobsPerPosition(kMaxTopLogprobs)).token, 332);
+  EXPECT_EQ(second.get().value(), logprobs);
 }
 
 TEST(RanksTest, RankThatWaitsForAnotherIsFreedByTheNextEpoch) {

@@ -7,15 +7,18 @@
 
 #include <chrono>
 #include <csignal>
+#include <functional>
 #include <future>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "cistern/worker/v1/worker.grpc.pb.h"
 #include "common/rpc/grpc_status.h"
 #include "common/rpc/model_fingerprint.h"
 #include "common/rpc/worker_codec.h"
+#include "tests/kernels/test_masks.h"
 #include "tests/support/status_matchers.h"
 #include "tests/worker/test_worker.h"
 #include "worker/service/cpu_device.h"
@@ -38,27 +41,52 @@ class StepStream {
   ~StepStream() { context_.TryCancel(); }
 
   absl::Status Step(std::vector<Chunk> chunks) {
+    Send(std::move(chunks));
+    return Receive().status();
+  }
+
+  // A write that fails also fails the next read.
+  void Send(const proto::StepRequest& request) { stream_->Write(request); }
+
+  void Send(std::vector<Chunk> chunks) {
     proto::StepRequest request;
-    ToProto({.epoch = epoch_, .step = ++last_step_, .chunks = std::move(chunks)}, request);
+    ToProto({.epoch = epoch_, .step = ++last_sent_, .chunks = std::move(chunks)}, request);
+    Send(request);
+  }
+
+  // For a step with one masked chunk.
+  void AllowOnly(uint64_t step, TokenId token) {
+    proto::StepRequest request;
+    ToProto({epoch_, StepId(step), {MaskOf({token}, 300)}}, *request.mutable_masks());
+    Send(request);
+  }
+
+  // The last token of the next reply.
+  absl::StatusOr<TokenId> Receive() {
     proto::StepResponse response;
-    if (!stream_->Write(request) || !stream_->Read(&response)) return Close();
-    if (response.failure_code() != 0) {
+    if (!stream_->Read(&response) || response.failure_code() != 0) {
       absl::Status status = Close();
       EXPECT_EQ(MessageOf(status), response.failure());
       return status;
     }
-    EXPECT_EQ(response.step(), last_step_.value());
-    return absl::OkStatus();
+    EXPECT_EQ(response.step(), (++last_answered_).value());
+    return *response.tokens().rbegin();
+  }
+
+  void EndWrites() {
+    if (!std::exchange(writes_ended_, true)) stream_->WritesDone();
   }
 
   absl::Status Close() {
-    stream_->WritesDone();
+    EndWrites();
     return FromGrpcStatus(stream_->Finish());
   }
 
  private:
   Epoch epoch_;
-  StepId last_step_;
+  StepId last_sent_;
+  StepId last_answered_;
+  bool writes_ended_ = false;
   grpc::ClientContext context_;
   std::unique_ptr<grpc::ClientReaderWriter<proto::StepRequest, proto::StepResponse>> stream_;
 };
@@ -70,7 +98,7 @@ class ServiceTest : public ::testing::Test {
     request_.set_protocol_version(kWorkerProtocolVersion);
     request_.set_model_dir(dir_.path());
     request_.set_model_fingerprint(*FingerprintOf(dir_.path(), *InspectModel(dir_.path())));
-    ToProto(kTestCapacity, *request_.mutable_capacity());
+    ToProto(kMaskedCapacity, *request_.mutable_capacity());
   }
 
   // And connects. The other calls come from a scheduler with no name.
@@ -105,6 +133,12 @@ class ServiceTest : public ::testing::Test {
     std::future<absl::Status> release = StartRelease(after_step);
     EXPECT_EQ(release.wait_for(std::chrono::milliseconds(50)), std::future_status::timeout);
     return release;
+  }
+
+  // Returns once the worker has begun a first step, whose masks have not been sent.
+  void BeginMaskedStep(StepStream& stream) {
+    stream.Send({Masked(FirstChunk(1, Prompt(5), {0}))});
+    while (NumSequences() == 0) std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
 
   int NumSequences() {
@@ -200,6 +234,68 @@ TEST_F(ServiceTest, ShutdownEndsOpenCalls) {
   server_.reset();
   EXPECT_FALSE(release.get().ok());
   EXPECT_FALSE(stream.Close().ok());
+}
+
+TEST_F(ServiceTest, MasksMayComeBeforeOrAfterTheNextStep) {
+  ASSERT_THAT(Initialize(1), IsOk());
+  StepStream stream(*stub_, 1);
+  BeginMaskedStep(stream);
+  for (int step = 1; step <= 10; ++step) {
+    if (step % 2 == 0) stream.AllowOnly(step, 20 * step);
+    stream.Send({Masked(NextChunk(1, 4 + step))});
+    if (step % 2 == 1) stream.AllowOnly(step, 20 * step);
+    ASSERT_EQ(stream.Receive().value(), 20 * step);
+  }
+}
+
+TEST_F(ServiceTest, StepWhoseMasksCanNoLongerComeFailsWithTheCause) {
+  proto::StepRequest unknown_mask;
+  unknown_mask.mutable_masks()->add_mask_numbers(1);
+  proto::StepRequest other_epoch;
+  ToProto({Epoch(99), StepId(1), {nullptr}}, *other_epoch.mutable_masks());
+  const std::vector<std::pair<const char*, std::function<void(StepStream&)>>> cases = {
+      {"the stream ended before its masks", &StepStream::EndWrites},
+      {"there is no mask 1 of 0", [&](StepStream& stream) { stream.Send(unknown_mask); }},
+      {"for epoch 99", [&](StepStream& stream) { stream.Send(other_epoch); }},
+      {"step 2, which is not the next", [](StepStream& stream) { stream.AllowOnly(2, 7); }},
+      {"step 3 came before the masks of step 1", [](StepStream& stream) {
+         stream.Send({NextChunk(1, 5)});
+         stream.Send({NextChunk(1, 6)});
+       }}};
+  for (uint64_t epoch = 1; const auto& [cause, go_wrong] : cases) {
+    ASSERT_THAT(Initialize(epoch), IsOk());
+    StepStream stream(*stub_, epoch++);
+    BeginMaskedStep(stream);
+    go_wrong(stream);
+    EXPECT_THAT(stream.Receive(), FailsWith(cause));
+    EXPECT_EQ(NumSequences(), 0);
+  }
+}
+
+TEST_F(ServiceTest, NewEpochAndShutdownWakeAStepThatWaitsForMasks) {
+  ASSERT_THAT(Initialize(1), IsOk());
+  StepStream old_stream(*stub_, 1);
+  BeginMaskedStep(old_stream);
+  ASSERT_THAT(Initialize(2), IsOk());
+  EXPECT_THAT(old_stream.Receive(), FailsWith("epoch 1 has ended"));
+  StepStream stream(*stub_, 2);
+  BeginMaskedStep(stream);
+  server_.reset();
+  EXPECT_EQ(worker_.GetState().num_sequences, 0);
+}
+
+TEST(MaskCodecTest, MaskThatChunksShareTravelsOnce) {
+  const TokenMask shared = MaskOf({1, 299}, 300);
+  const TokenMask own = MaskOf({64}, 300);
+  proto::StepMasks message;
+  ToProto({Epoch(1), StepId(1), {shared, nullptr, own, shared}}, message);
+  EXPECT_EQ(message.masks_size(), 2);
+  StepMasks decoded;
+  ASSERT_THAT(FromProto(message, decoded), IsOk());
+  using ::testing::Pointee;
+  ASSERT_THAT(decoded.masks,
+              ::testing::ElementsAre(Pointee(*shared), nullptr, Pointee(*own), Pointee(*shared)));
+  EXPECT_EQ(decoded.masks[0], decoded.masks[3]);
 }
 
 pid_t SpawnWorker(std::string address) {

@@ -138,6 +138,11 @@ Chunk Scoring(Chunk chunk) {
   return chunk;
 }
 
+Chunk Masked(Chunk chunk) {
+  chunk.masked = true;
+  return chunk;
+}
+
 TestWorker::TestWorker(const TestCheckpoint& checkpoint, const Capacity& capacity, int num_shards)
     : capacity_(capacity), worker_(HookedCpu(during_steps_)) {
   checkpoint.Write(dir(), num_shards);

@@ -17,6 +17,12 @@ inline constexpr Capacity kTestCapacity{.num_blocks = 32,
                                         .max_num_batched_tokens = 64,
                                         .num_threads = 2};
 
+inline constexpr Capacity kMaskedCapacity = [] {
+  Capacity capacity = kTestCapacity;
+  capacity.takes_masks = true;
+  return capacity;
+}();
+
 // Tokens that differ from one `variant` to the next.
 std::vector<TokenId> Prompt(int length, int variant = 0);
 
@@ -29,6 +35,8 @@ Chunk NextChunk(uint64_t sequence, int position, const std::vector<int>& new_blo
 
 // Makes the chunk score all of its prompt.
 Chunk Scoring(Chunk chunk);
+
+Chunk Masked(Chunk chunk);
 
 // Null until a release has been acknowledged.
 using Acknowledgement = std::shared_ptr<std::optional<absl::Status>>;

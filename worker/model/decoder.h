@@ -30,6 +30,8 @@ class Decoder {
   // The back end and the memory behind the views must outlive it.
   Decoder(ModelSpec spec, ModelWeights weights, const DecoderBuffers& buffers, Backend& backend);
 
+  int vocab_size() const { return spec_.vocab_size; }
+
   // Once, before the ranks connect.
   absl::Status Prepare();
 

@@ -6,6 +6,8 @@
 #include <string_view>
 #include <type_traits>
 
+#include "kernels/row_masks.h"
+
 namespace cistern {
 namespace {
 
@@ -64,6 +66,9 @@ absl::Status CheckStepSize(const StepPlan& plan, const Capacity& capacity) {
   for (const Chunk& chunk : plan.chunks) {
     num_tokens += std::max(0, chunk.num_tokens);
     if (chunk.start) num_start_tokens += std::ssize(chunk.start->tokens);
+    if (chunk.masked && !capacity.takes_masks) {
+      return Invalid("a chunk is masked, but the capacity takes no masks");
+    }
   }
   Ranges ranges;
   ranges.Check("the number of chunks", std::ssize(plan.chunks), 0, capacity.max_num_seqs);
@@ -115,6 +120,7 @@ absl::Status CheckChunk(const Chunk& chunk, const Slot& slot, int max_model_len)
   if (chunk.sample && end != slot.num_known_tokens) {
     return Invalid("cannot sample after {} of {} tokens", end, slot.num_known_tokens);
   }
+  if (chunk.masked && !chunk.sample) return Invalid("is masked, but samples nothing");
   ranges.Check("the number of blocks", slot.num_blocks + std::ssize(chunk.new_blocks),
                BlocksFor(num_tokens), BlocksFor(max_model_len));
   if (chunk.num_scored != 0) {
@@ -124,6 +130,22 @@ absl::Status CheckChunk(const Chunk& chunk, const Slot& slot, int max_model_len)
                           int64_t{score_end} - chunk.score_position);
   }
   return ranges.status();
+}
+
+absl::Status CheckMasks(const StepMasks& masks, const StepPlan& plan, int vocab_size) {
+  if (masks.step != plan.step) return Invalid("the masks are for step {}", masks.step.value());
+  const auto num_masked = std::ranges::count_if(plan.chunks, &Chunk::masked);
+  if (std::ssize(masks.masks) != num_masked) {
+    return Invalid("{} masks for {} masked chunks", masks.masks.size(), num_masked);
+  }
+  for (const TokenMask& mask : masks.masks) {
+    if (mask == nullptr) continue;
+    if (std::ssize(*mask) != MaskWordsFor(vocab_size)) {
+      return Invalid("a mask has {} words, not {}", mask->size(), MaskWordsFor(vocab_size));
+    }
+    if (!AllowsAnyBut({}, *mask, vocab_size)) return Invalid("a mask allows no token");
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace cistern

@@ -18,4 +18,8 @@ absl::Status CheckStart(const SequenceStart& start, int vocab_size, int max_mode
 // Checks that the chunk starts where the slot left off, and stays within its tokens and its blocks.
 absl::Status CheckChunk(const Chunk& chunk, const Slot& slot, int max_model_len);
 
+// Checks that these are the masks of the plan, and that each fits the vocabulary and allows a
+// token.
+absl::Status CheckMasks(const StepMasks& masks, const StepPlan& plan, int vocab_size);
+
 }  // namespace cistern

@@ -1,6 +1,10 @@
 #include "worker/runtime/step_runner.h"
 
+#include <optional>
 #include <utility>
+
+#include "kernels/row_masks.h"
+#include "worker/runtime/range_checks.h"
 
 namespace cistern {
 namespace {
@@ -17,6 +21,12 @@ SampleRow NextDraw(const Slot& slot) {
           .position = slot.num_known_tokens};
 }
 
+absl::StatusOr<StepMasks> TakeMasks(MaskInbox& inbox, const StepPlan& plan, int vocab_size) {
+  ASSIGN_OR_RETURN(StepMasks masks, inbox.Take());
+  RETURN_IF_ERROR(CheckMasks(masks, plan, vocab_size));
+  return masks;
+}
+
 }  // namespace
 
 StepRunner::StepRunner(std::span<std::byte> memory, const AccountingLayout& layout,
@@ -28,6 +38,7 @@ StepRunner::StepRunner(std::span<std::byte> memory, const AccountingLayout& layo
       score_requests_(layout.score_requests.In<ScoreRow>(memory)),
       sampled_rows_(layout.sampled_rows.In<int>(memory)),
       sample_requests_(layout.sample_requests.In<SampleRow>(memory)),
+      masked_requests_(layout.masked_requests.In<int>(memory)),
       row_logprobs_(layout.row_logprobs.In<RowLogprobs>(memory)) {
   // Unlike reserving, resizing makes the pages resident.
   result_.chunks.resize(capacity.max_num_seqs);
@@ -36,24 +47,39 @@ StepRunner::StepRunner(std::span<std::byte> memory, const AccountingLayout& layo
 
 absl::StatusOr<const StepResult*> StepRunner::Run(const StepPlan& plan,
                                                   std::span<Slot* const> slots,
-                                                  const BlockAccounting& blocks) {
+                                                  const BlockAccounting& blocks, MaskInbox& inbox) {
   ClearStaged();
   for (size_t i = 0; i < slots.size(); ++i) Stage(plan.chunks[i], *slots[i], blocks);
 
   const std::span<RowLogprobs> scored = row_logprobs_.first(scored_rows_.size());
   const std::span<RowLogprobs> sampled = row_logprobs_.subspan(scored.size(), sampled_rows_.size());
   if (!slots.empty()) {
-    RETURN_IF_ERROR(decoder_.Run({.batch = batch_.items(),
-                                  .tokens = tokens_.items(),
-                                  .scored_rows = scored_rows_.items(),
-                                  .score_requests = score_requests_.items(),
-                                  .scored = scored,
-                                  .sampled_rows = sampled_rows_.items(),
-                                  .sample_requests = sample_requests_.items(),
-                                  .sampled = sampled}));
+    const StepViews step = {.batch = batch_.items(),
+                            .tokens = tokens_.items(),
+                            .scored_rows = scored_rows_.items(),
+                            .score_requests = score_requests_.items(),
+                            .scored = scored,
+                            .sampled_rows = sampled_rows_.items(),
+                            .sample_requests = sample_requests_.items(),
+                            .sampled = sampled};
+    RETURN_IF_ERROR(masked_requests_.size() == 0 ? decoder_.Run(step)
+                                                 : RunWithMasks(step, plan, inbox));
   }
   Collect(plan, slots, scored, sampled);
   return &result_;
+}
+
+absl::Status StepRunner::RunWithMasks(StepViews step, const StepPlan& plan, MaskInbox& inbox) {
+  std::optional<absl::StatusOr<StepMasks>> taken;
+  const auto take = [&]() -> const absl::StatusOr<StepMasks>& {
+    if (!taken) taken = TakeMasks(inbox, plan, decoder_.vocab_size());
+    return *taken;
+  };
+  const auto await = [&] { return take().ok() ? take()->masks : std::span<const TokenMask>(); };
+  const RowMasks masks = {.requests = masked_requests_.items(), .await = await};
+  step.masks = &masks;
+  RETURN_IF_ERROR(decoder_.Run(step));
+  return take().status();
 }
 
 void StepRunner::ClearStaged() {
@@ -63,6 +89,7 @@ void StepRunner::ClearStaged() {
   score_requests_.Clear();
   sampled_rows_.Clear();
   sample_requests_.Clear();
+  masked_requests_.Clear();
 }
 
 void StepRunner::Stage(const Chunk& chunk, const Slot& slot, const BlockAccounting& blocks) {
@@ -81,6 +108,7 @@ void StepRunner::Stage(const Chunk& chunk, const Slot& slot, const BlockAccounti
                          .num_top = slot.num_top_prompt_logprobs});
   }
   if (chunk.sample) {
+    if (chunk.masked) masked_requests_.Add(sample_requests_.size());
     sampled_rows_.Add(tokens_.size() - 1);
     sample_requests_.Add(NextDraw(slot));
   }

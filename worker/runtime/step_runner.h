@@ -9,6 +9,7 @@
 #include "kernels/backend.h"
 #include "worker/model/decoder.h"
 #include "worker/runtime/block_accounting.h"
+#include "worker/runtime/mask_inbox.h"
 
 namespace cistern {
 
@@ -22,9 +23,10 @@ class StepRunner {
   absl::Status WarmUp() { return decoder_.WarmUp(); }
 
   // `slots` is what SequenceAccounting::BeginStep returned. The result lasts until the next call.
-  // It fails only if the device or another rank does.
+  // A step with a masked chunk takes its masks from `inbox`, just before it samples. It fails only
+  // if the device or another rank does, or if the masks are wrong or never come.
   absl::StatusOr<const StepResult*> Run(const StepPlan& plan, std::span<Slot* const> slots,
-                                        const BlockAccounting& blocks);
+                                        const BlockAccounting& blocks, MaskInbox& inbox);
 
  private:
   // A list that is refilled for each step, in a buffer that was planned for the largest step.
@@ -44,6 +46,7 @@ class StepRunner {
 
   void ClearStaged();
   void Stage(const Chunk& chunk, const Slot& slot, const BlockAccounting& blocks);
+  absl::Status RunWithMasks(StepViews step, const StepPlan& plan, MaskInbox& inbox);
   void Collect(const StepPlan& plan, std::span<Slot* const> slots,
                std::span<const RowLogprobs> scored, std::span<const RowLogprobs> sampled);
   void Append(const RowLogprobs& row, int num_top);
@@ -55,6 +58,7 @@ class StepRunner {
   Staged<ScoreRow> score_requests_;
   Staged<int> sampled_rows_;
   Staged<SampleRow> sample_requests_;
+  Staged<int> masked_requests_;
   std::span<RowLogprobs> row_logprobs_;
   StepResult result_;
 };

@@ -41,6 +41,7 @@ absl::StatusOr<std::string> Worker::Initialize(Epoch epoch, const std::filesyste
     if (loaded != nullptr) model_ = std::move(loaded);
     epoch_ = epoch;
     last_step_ = StepId();
+    masks_.Open(epoch);
   }
   if (asleep_) RETURN_IF_ERROR(model_->arena->Reclaim());
   asleep_ = false;
@@ -181,12 +182,13 @@ WeightDigest Worker::weight_digest() const {
 void Worker::InterruptUpTo(Epoch last) {
   const std::scoped_lock accounting_lock(accounting_mutex_);
   if (model_ == nullptr || epoch_ > last) return;
+  masks_.Close(epoch_, NotNow("epoch {} has ended", epoch_.value()));
   if (Communicator* communicator = model_->backend->communicator()) communicator->Interrupt();
 }
 
 absl::StatusOr<const StepResult*> Worker::Compute(const StepPlan& plan) {
   ASSIGN_OR_RETURN(const std::span<Slot* const> slots, BeginStep(plan));
-  return model_->runner.Run(plan, slots, model_->accounting.blocks());
+  return model_->runner.Run(plan, slots, model_->accounting.blocks(), masks_);
 }
 
 absl::StatusOr<std::span<Slot* const>> Worker::BeginStep(const StepPlan& plan) {

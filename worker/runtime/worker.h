@@ -16,14 +16,15 @@
 #include "common/status.h"
 #include "common/step.h"
 #include "worker/runtime/loaded_model.h"
+#include "worker/runtime/mask_inbox.h"
 
 namespace cistern {
 
 // One rank's side of the worker protocol, free of any transport.
 //
-// Thread-safe. FinishAndRelease, GetState and epoch never wait for a step; the other calls run one
-// at a time. A call that names any epoch but the current one changes nothing, and fails with
-// FAILED_PRECONDITION.
+// Thread-safe. The two calls about masks, FinishAndRelease, GetState and epoch never wait for a
+// step; the other calls run one at a time. A call that names any epoch but the current one changes
+// nothing, and fails with FAILED_PRECONDITION.
 class Worker {
  public:
   using Acknowledge = std::function<void(const absl::Status&)>;
@@ -46,6 +47,12 @@ class Worker {
   // before that. Then acknowledges the releases that waited for it. A step of the current epoch
   // that is refused or fails ends the epoch.
   absl::Status Step(const StepPlan& plan, absl::FunctionRef<void(const StepResult&)> reply);
+
+  // Takes the masks of the step that is running, or of the next. That step checks them.
+  absl::Status PutMasks(StepMasks masks) { return masks_.Put(std::move(masks)); }
+
+  // No more masks will come in this epoch, so a step that lacks its own fails with `cause`.
+  void EndMasks(Epoch epoch, const absl::Status& cause) { masks_.Close(epoch, cause); }
 
   // An empty result with the capacity for any step's, so that copying one to it allocates nothing.
   StepResult MakeResultBuffer() const;
@@ -81,7 +88,8 @@ class Worker {
   // A list, so that a step can take entries out without allocating.
   using ParkedReleases = std::list<ParkedRelease>;
 
-  // Frees a step that waits for another rank, if the current epoch is `last` or an earlier one.
+  // Frees a step that waits for another rank or for masks, if the current epoch is `last` or an
+  // earlier one.
   void InterruptUpTo(Epoch last);
 
   // These need `compute_mutex_`, and take `accounting_mutex_` themselves.
@@ -96,6 +104,7 @@ class Worker {
   bool ReleaseIfDue(const Release& release);
 
   const Device device_;
+  MaskInbox masks_;
 
   std::mutex compute_mutex_;  // Held through a whole step. Always taken first.
   bool asleep_ = false;

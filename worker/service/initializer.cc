@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <chrono>
 
+#include "common/model/memory/accounting_layout.h"
 #include "common/model/memory/device_needs.h"
 #include "common/model/memory/worker_memory.h"
 #include "common/model/shard.h"
@@ -29,7 +30,8 @@ absl::Status CheckHostMemory(const ModelLayout& shard, const Capacity& capacity)
   const WorkerMemory memory = WorkerMemoryFor(shard, capacity);
   const int64_t buffers =
       memory.total() - (NeedsOf(capacity.device).ArenaIsOnHost() ? 0 : memory.arena());
-  const int64_t bytes = buffers + buffers / kBytesPerByteOfPageTable + kLaterRuntimeBytes;
+  const int64_t bytes = buffers + buffers / kBytesPerByteOfPageTable + kLaterRuntimeBytes +
+                        MaskMessageBytes(capacity, shard.spec.vocab_size);
   const int64_t headroom_bytes = ReadHeadroomBytes("/").value_or(bytes);
   if (bytes <= headroom_bytes) return absl::OkStatus();
   return absl::ResourceExhaustedError(

@@ -25,6 +25,7 @@ AccountingLayout LayOutAccounting(const Capacity& capacity) {
   layout.batch = cursor.Take(sequences, sizeof(BatchSequence));
   layout.sampled_rows = cursor.Take(sequences, sizeof(int));
   layout.sample_requests = cursor.Take(sequences, sizeof(SampleRow));
+  layout.masked_requests = cursor.Take(capacity.takes_masks ? sequences : 0, sizeof(int));
 
   const int tokens = capacity.max_num_batched_tokens;
   layout.step_tokens = cursor.Take(tokens, sizeof(TokenId));
@@ -39,6 +40,17 @@ AccountingLayout LayOutAccounting(const Capacity& capacity) {
 // A row is scored or sampled, never both.
 int64_t MaxLogprobsPerStep(const Capacity& capacity) {
   return int64_t{capacity.max_num_batched_tokens} * LogprobsPerPosition(kMaxTopLogprobs);
+}
+
+// One step's masks are under way at a time. A scheduler holds their message, a copy while it waits
+// behind another write, and bytes on the wire. A worker holds the message, whose lists may have
+// doubled as they were parsed, with first the bytes and then the TokenMasks.
+int64_t MaskMessageBytes(const Capacity& capacity, int vocab_size) {
+  constexpr int64_t kNumCopies = 3;
+  constexpr int64_t kOverheadBytes = 128;
+  if (!capacity.takes_masks) return 0;
+  const int64_t mask_bytes = MaskWordsFor(vocab_size) * int64_t{sizeof(uint32_t)};
+  return kNumCopies * capacity.max_num_seqs * (mask_bytes + kOverheadBytes);
 }
 
 }  // namespace cistern

@@ -26,6 +26,7 @@ struct AccountingLayout {
   Region batch;
   Region sampled_rows;
   Region sample_requests;
+  Region masked_requests;  // Empty unless the capacity takes masks.
 
   // An entry for each token of a step.
   Region step_tokens;
@@ -41,5 +42,9 @@ AccountingLayout LayOutAccounting(const Capacity& capacity);
 // The most logprobs that a StepResult can hold. A worker reserves that many, and the result is all
 // that it reserves outside its arena and its accounting.
 int64_t MaxLogprobsPerStep(const Capacity& capacity);
+
+// The memory for masks at one end of the connection to one worker. Zero unless the capacity takes
+// masks. It leaves out the scheduler's own TokenMasks, which the message is made from.
+int64_t MaskMessageBytes(const Capacity& capacity, int vocab_size);
 
 }  // namespace cistern

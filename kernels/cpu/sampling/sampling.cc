@@ -7,6 +7,8 @@
 #include "kernels/cpu/matmul/matmul.h"
 #include "kernels/cpu/sampling/draw.h"
 #include "kernels/cpu/sampling/logit_summary.h"
+#include "kernels/cpu/sampling/masking.h"
+#include "kernels/row_masks.h"
 #include "kernels/uniform.h"
 
 namespace cistern::cpu {
@@ -52,12 +54,29 @@ DrawBuffers CarveBuffers(std::span<float> scratch, size_t vocab_size) {
           .run_maxima = scratch.subspan(2 * size, size / kRunTokens)};
 }
 
-// `logits` are finite, and `likeliest` is the first of their largest.
+bool Allows(std::span<const uint32_t> mask, TokenId token) {
+  return ((mask[token / 32] >> (token % 32U)) & 1U) != 0;
+}
+
+TokenId DrawAllowed(DrawBuffers buffers, const SampleRow& row, std::span<const uint32_t> mask,
+                    int vocab_size) {
+  for (const TokenId token : BansUnder(mask, row, vocab_size)) buffers.scores[token] = kBanned;
+  const int count = PackAllowed(mask, buffers.scores.data());
+  buffers.scores = buffers.scores.first(RoundUp(count, kRunTokens));
+  std::ranges::fill(buffers.scores.subspan(count), kBanned);
+  return TokenAtPacked(mask, Draw(buffers, row.rules, UniformFor(row)));
+}
+
+// `logits` are finite, and `likeliest` is the first of their largest. An empty mask allows all.
 TokenId Choose(std::span<const float> logits, TokenId likeliest, const SampleRow& row,
-               std::span<const TokenId> pool_tokens, std::span<float> scratch) {
+               std::span<const uint32_t> mask, std::span<const TokenId> pool_tokens,
+               std::span<float> scratch) {
   const bool adjusted =
       row.rules.has_penalties() || !row.logit_bias.empty() || !row.banned_tokens.empty();
-  if (!adjusted && row.rules.temperature < kMinTemperature) return likeliest;
+  if (!adjusted && row.rules.temperature < kMinTemperature &&
+      (mask.empty() || Allows(mask, likeliest))) {
+    return likeliest;
+  }
 
   const DrawBuffers buffers = CarveBuffers(scratch, logits.size());
   const std::span<float> scores = buffers.scores;
@@ -67,6 +86,7 @@ TokenId Choose(std::span<const float> logits, TokenId likeliest, const SampleRow
     scores[token] = Saturate(double{scores[token]} + bias);
   }
   if (row.rules.has_penalties()) Penalize(row, pool_tokens, buffers.weights, scores);
+  if (!mask.empty()) return DrawAllowed(buffers, row, mask, static_cast<int>(logits.size()));
   for (const TokenId token : row.banned_tokens) scores[token] = kBanned;
   if (std::ranges::all_of(scores, [](float score) { return score == kBanned; })) return likeliest;
   return Draw(buffers, row.rules, UniformFor(row));
@@ -105,6 +125,16 @@ void ComputeLogits(Workspace& workspace, Exchange& exchange, FloatTensor x, cons
   });
 }
 
+// Empty if the request may draw any token. `arrived` is what `masks` gave when it was awaited.
+std::span<const uint32_t> MaskOf(int request, const RowMasks* masks,
+                                 std::span<const TokenMask> arrived) {
+  if (arrived.empty()) return {};
+  const auto found = std::ranges::lower_bound(masks->requests, request);
+  if (found == masks->requests.end() || *found != request) return {};
+  const TokenMask& mask = arrived[found - masks->requests.begin()];
+  return mask == nullptr ? std::span<const uint32_t>() : *mask;
+}
+
 // Hosts with different instruction sets sum a row in different orders, and could draw differently.
 void AdoptFirstRanks(Exchange& exchange, std::span<RowLogprobs> results) {
   std::ranges::copy(results, exchange.peers().OwnPart<RowLogprobs>(results.size()).begin());
@@ -115,20 +145,27 @@ void AdoptFirstRanks(Exchange& exchange, std::span<RowLogprobs> results) {
 }  // namespace
 
 void Sample(Workspace& workspace, Exchange& exchange, FloatTensor x, const Matrix& head,
-            std::span<const SampleRow> rows, std::span<const TokenId> pool_tokens,
-            std::span<float> tile, std::span<RowLogprobs> out) {
+            std::span<const SampleRow> rows, const RowMasks* masks,
+            std::span<const TokenId> pool_tokens, std::span<float> tile,
+            std::span<RowLogprobs> out) {
   const int vocab_size = VocabSizeOf(head);
   for (int first = 0; first < x.rows; first += kLogitsTileRows) {
     const FloatTensor tiled = {.data = tile.data(),
                                .rows = std::min(kLogitsTileRows, x.rows - first),
                                .cols = RoundUp(vocab_size, kMatrixRowAlignment)};
     ComputeLogits(workspace, exchange, x.Rows(first, tiled.rows), head, tiled);
+    // As late as possible. The pool's threads go to sleep meanwhile, and leave their cores free.
+    const bool needs_masks =
+        masks != nullptr && masks->requests.front() < first + tiled.rows && exchange.ok();
+    const std::span<const TokenMask> arrived =
+        needs_masks ? masks->await() : std::span<const TokenMask>();
     workspace.ParallelFor(tiled.rows, [&](int i, int thread) {
       const std::span<const float> logits(RowOf(tiled, i), vocab_size);
       const SampleRow& row = rows[first + i];
       const LogitSummary summary = Summarize(logits, head, std::max(row.num_top, 1));
-      const TokenId token = summary.finite() ? Choose(logits, summary.likeliest(), row, pool_tokens,
-                                                      workspace.PrivateScratch(thread))
+      const TokenId token = summary.finite() ? Choose(logits, summary.likeliest(), row,
+                                                      MaskOf(first + i, masks, arrived),
+                                                      pool_tokens, workspace.PrivateScratch(thread))
                                              : 0;
       out[first + i] = summary.Logprobs(token, logits[token]);
     });

@@ -9,9 +9,10 @@
 
 namespace cistern::cpu {
 
-// As in Backend.
+// As in Backend. `masks` is the step's, and may be null.
 void Sample(Workspace& workspace, Exchange& exchange, FloatTensor x, const Matrix& head,
-            std::span<const SampleRow> rows, std::span<const TokenId> pool_tokens,
-            std::span<float> tile, std::span<RowLogprobs> out);
+            std::span<const SampleRow> rows, const RowMasks* masks,
+            std::span<const TokenId> pool_tokens, std::span<float> tile,
+            std::span<RowLogprobs> out);
 
 }  // namespace cistern::cpu

@@ -318,6 +318,12 @@ void RankConnections::Step(const StepPlan& plan) {
   calls_->Write(request);
 }
 
+void RankConnections::SendMasks(const StepMasks& masks) {
+  pb::StepRequest request;
+  ToProto(masks, *request.mutable_masks());
+  calls_->Write(request);
+}
+
 void RankConnections::FinishAndRelease(const Release& release, milliseconds timeout,
                                        WorkerGroup::Done done) {
   pb::FinishAndReleaseRequest request;

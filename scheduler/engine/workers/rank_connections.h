@@ -68,6 +68,7 @@ class RankConnections {
 
   // At most kMaxStepsUnderWay may be without their results.
   void Step(const StepPlan& plan);
+  void SendMasks(const StepMasks& masks);
 
   void FinishAndRelease(const Release& release, std::chrono::milliseconds timeout,
                         WorkerGroup::Done done);

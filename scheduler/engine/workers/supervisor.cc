@@ -88,7 +88,7 @@ void Supervisor::Step(const StepPlan& plan) {
   ranks_->Step(plan);
 }
 
-void Supervisor::SendMasks(const StepMasks&) {}
+void Supervisor::SendMasks(const StepMasks& masks) { ranks_->SendMasks(masks); }
 
 void Supervisor::FinishAndRelease(const Release& release, Done done) {
   ranks_->FinishAndRelease(release, options_.group.step_timeout / kReleaseTimeoutsPerStep,

@@ -155,7 +155,11 @@ inline Mask operator>(FloatVector a, FloatVector b) { return b < a; }
 inline Mask IsFinite(FloatVector v) { return Abs(v) < Inf(ScalableTag<float>()); }
 inline Mask IsNaN(FloatVector v) { return {~(Abs(v) >= FloatVector{}).raw}; }
 inline Mask And(Mask a, Mask b) { return {a.raw & b.raw}; }
-inline Mask RebindMask(ScalableTag<uint32_t>, Mask mask) { return mask; }
+inline Mask TestBit(WordVector v, WordVector bit) { return {(v.raw & bit.raw) != 0}; }
+template <typename T>
+Mask RebindMask(ScalableTag<T>, Mask mask) {
+  return mask;
+}
 
 inline intptr_t FindFirstTrue(ScalableTag<float>, Mask mask) {
   for (int i = 0; i < 16; ++i) {
