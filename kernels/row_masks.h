@@ -15,6 +15,19 @@ namespace cistern {
 
 // The masks of a step, which may arrive while its forward pass runs.
 struct RowMasks {
+  // Whether any of these sample requests is masked.
+  bool AnyOf(int first, int count = 1) const {
+    const auto found = std::ranges::lower_bound(requests, first);
+    return found != requests.end() && *found < first + count;
+  }
+
+  // Empty if the request may draw any token. Once `await` has returned, any thread may call this.
+  std::span<const uint32_t> Of(int request) const {
+    if (!AnyOf(request) || await().empty()) return {};
+    const TokenMask& mask = await()[std::ranges::lower_bound(requests, request) - requests.begin()];
+    return mask == nullptr ? std::span<const uint32_t>() : *mask;
+  }
+
   std::span<const int> requests;  // Which of the step's sample requests are masked, in order.
 
   // Waits for the masks, and returns one for each of `requests`. A null one allows every token. If

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <functional>
+#include <map>
 #include <string_view>
 #include <thread>
 #include <utility>
@@ -12,6 +13,7 @@
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/library_memory.h"
 #include "kernels/cuda/ranks/rehearsal_collectives.h"
+#include "kernels/row_masks.h"
 
 namespace cistern {
 namespace cuda {
@@ -104,7 +106,8 @@ class CudaBackend final : public Backend {
 
   absl::Status Run(const StepViews& step, Ops ops) override {
     const auto launch = std::bind_front(&CudaBackend::Launch, this, ops);
-    return OnDevice([&] { return setup_.queue.Run(step, launch); });
+    const auto draw_masked = [&](const StagedStep& staged) { return DrawMasked(step, staged); };
+    return OnDevice([&] { return setup_.queue.Run(step, launch, draw_masked); });
   }
 
   void Embed(const Matrix& table, std::span<const TokenId> tokens, float scale,
@@ -212,11 +215,12 @@ class CudaBackend final : public Backend {
   void Sample(Tensor x, const Matrix& head, std::span<const SampleRow> rows,
               std::span<const TokenId> pool_tokens, std::span<float> tile,
               std::span<RowLogprobs> out) override {
+    last_sample_ = {x, head, pool_tokens.data(), tile, out.data()};
     ForEachTile(x, [&](Tensor some, int first) {
       const Tensor logits = LogitsIn(tile, some.rows, VocabSizeOf(head));
       ComputeWholeLogits(some, head, logits);
       ForEachRun(logits, CudaDrawRows(setup_.capacity), [&](Tensor drawn, int offset) {
-        cuda::Sample(stream(), {drawn, VocabSizeOf(head)}, &rows[first + offset],
+        cuda::Sample(stream(), {drawn, VocabSizeOf(head)}, &rows[first + offset], /*masks=*/nullptr,
                      pool_tokens.data(), setup_.sampling_scratch, &out[first + offset]);
         CheckLaunch("launching Sample");
       });
@@ -224,6 +228,15 @@ class CudaBackend final : public Backend {
   }
 
  private:
+  // What a step's Sample op was given.
+  struct SampleCall {
+    Tensor x;
+    Matrix head;
+    const TokenId* pool_tokens = nullptr;
+    std::span<float> tile;
+    RowLogprobs* out = nullptr;
+  };
+
   const Peers& peers() const { return setup_.peers; }
   cudaStream_t stream() const { return setup_.queue.stream(); }
 
@@ -243,6 +256,40 @@ class CudaBackend final : public Backend {
   absl::Status Launch(Ops ops, const StagedStep& step) {
     plan_ = step.plan;
     ops(step.views);
+    if (step.shape.decodes) decode_samples_[step.shape.rows] = last_sample_;
+    return status_;
+  }
+
+  // Draws the rows that Sample left out. So a step with masks runs the same ops or graph as any
+  // other, and the GPU works on those while the masks arrive. The logits of the last tile are still
+  // there. An earlier tile's are computed again, if it has a masked row.
+  absl::Status DrawMasked(const StepViews& step, const StagedStep& staged) {
+    const SampleCall& call =
+        staged.shape.decodes ? decode_samples_.at(staged.shape.rows) : last_sample_;
+    const int vocab_size = VocabSizeOf(call.head);
+    const int tile_rows = CudaLogitsTileRows(setup_.capacity);
+    const int last_first = (call.x.rows - 1) / tile_rows * tile_rows;
+    Mirror room = setup_.queue.masks();
+    for (int first = last_first; first >= 0; first -= tile_rows) {
+      const Tensor x = call.x.Rows(first, std::min(tile_rows, call.x.rows - first));
+      if (!step.masks->AnyOf(first, x.rows)) continue;
+      const Tensor logits = LogitsIn(call.tile, x.rows, vocab_size);
+      if (first != last_first) ComputeWholeLogits(x, call.head, logits);
+
+      const Tensor unpadded =
+          logits.Rows(0, std::min(x.rows, step.masks->requests.back() + 1 - first));
+      ForEachRun(
+          unpadded, CudaMaskedDrawRows(setup_.capacity, vocab_size), [&](Tensor drawn, int offset) {
+            if (!step.masks->AnyOf(first + offset, drawn.rows) || !status_.ok()) return;
+            const MaskedDraws draws =
+                StageMaskedDraws(step, staged, first + offset, drawn.rows, vocab_size, room);
+            status_ = Upload(stream(), room.host.data(), room.device, draws.bytes);
+            room.host = room.host.subspan(draws.bytes);  // The copy may not have been made yet.
+            cuda::Sample(stream(), {drawn, vocab_size}, draws.rows, draws.masks, call.pool_tokens,
+                         setup_.sampling_scratch, call.out + first + offset);
+            CheckLaunch("launching Sample");
+          });
+    }
     return status_;
   }
 
@@ -309,8 +356,10 @@ class CudaBackend final : public Backend {
   bool is_prepared_ = false;
   bool is_warm_ = false;
   LibraryMemory libraries_;
-  BatchPlan plan_;       // Of the step being launched.
-  absl::Status status_;  // The first failure.
+  BatchPlan plan_;  // Of the step being launched.
+  SampleCall last_sample_;
+  std::map<int, SampleCall> decode_samples_;  // By padded rows, as a graph's replay calls no op.
+  absl::Status status_;                       // The first failure.
 };
 
 }  // namespace

@@ -27,7 +27,7 @@ absl::StatusOr<GpuSetup> SetUpGpu(int ordinal, const ModelSpec& spec, const Capa
   ASSIGN_OR_RETURN(setup.multiplier, Multiplier::Open(workspace, capacity.cuda.batch_invariant));
   // The probe measured host memory after starting cuBLAS, so do the same.
   setup.use_before.host_bytes = ResidentBytes(getpid());
-  ASSIGN_OR_RETURN(setup.queue, StepQueue::Open(capacity, layout, scratch));
+  ASSIGN_OR_RETURN(setup.queue, StepQueue::Open(spec, capacity, scratch));
   ASSIGN_OR_RETURN(
       setup.attention,
       ChooseAttention(setup.queue.stream(), BestAttentionFor(setup.gpu), capacity.kv_format, spec,

@@ -47,9 +47,11 @@ struct Logits {
 
 // sampling.cu
 void Score(cudaStream_t stream, const Logits& logits, const ScoreRow* rows, RowLogprobs* out);
-// `scratch` has the tile's shape, and may hold anything.
+// `scratch` has the tile's shape, and may hold anything. `masks` is null, or has one for each row,
+// which may be null too. A mask must allow some token that its row does not ban.
 void Sample(cudaStream_t stream, const Logits& logits, const SampleRow* rows,
-            const TokenId* pool_tokens, float* scratch, RowLogprobs* out);
+            const uint32_t* const* masks, const TokenId* pool_tokens, float* scratch,
+            RowLogprobs* out);
 
 // One rank's contribution to a row's logprobs.
 struct PartialScore {

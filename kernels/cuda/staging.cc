@@ -1,12 +1,14 @@
 #include "kernels/cuda/staging.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstdint>
 #include <memory>
 
 #include "common/check.h"
 #include "common/model/memory/cuda_needs.h"
+#include "kernels/row_masks.h"
 
 namespace cistern::cuda {
 namespace {
@@ -111,7 +113,7 @@ StepShape ShapeOf(const StepViews& step, const Capacity& capacity) {
 StagedStep Stage(const StepViews& step, const StepShape& shape, const CutRules& cut_rules,
                  const Mirror& inputs, const Mirror& outputs) {
   Writer writer(inputs);
-  StagedStep staged;
+  StagedStep staged = {.shape = shape};
   StepViews& views = staged.views;
   views.batch = step.batch;
   views.tokens = writer.Copy(step.tokens, shape.rows).on_device();
@@ -124,6 +126,10 @@ StagedStep Stage(const StepViews& step, const StepShape& shape, const CutRules& 
   views.sample_requests = draws.on_device();
   staged.plan = StageBatch(step.batch, shape, cut_rules, writer);
   for (SampleRow& draw : draws.host.first(step.sample_requests.size())) StageListsOf(draw, writer);
+  staged.host_sample_requests = draws.host;
+  if (step.masks != nullptr) {
+    for (const int request : step.masks->requests) draws.host[request].num_top = kPaddingRequest;
+  }
   staged.input_bytes = writer.size();
 
   const std::span results(reinterpret_cast<RowLogprobs*>(outputs.device),
@@ -133,6 +139,30 @@ StagedStep Stage(const StepViews& step, const StepShape& shape, const CutRules& 
   views.scored = results.last(shape.scored);
   staged.output_bytes = results.size_bytes();
   return staged;
+}
+
+MaskedDraws StageMaskedDraws(const StepViews& step, const StagedStep& staged, int first, int count,
+                             int vocab_size, const Mirror& room) {
+  Writer writer(room);
+  std::array<const uint32_t*, kMaxCudaDrawRows> sources{};  // A mask that rows share is sent once.
+  const List<SampleRow> rows = writer.Take<SampleRow>(count, {.num_top = kPaddingRequest});
+  const List<const uint32_t*> masks = writer.Take<const uint32_t*>(count);
+  for (int i = 0; i < count; ++i) {
+    if (!step.masks->AnyOf(first + i)) continue;
+    const SampleRow& request = step.sample_requests[first + i];
+    rows.host[i] = staged.host_sample_requests[first + i];
+    rows.host[i].num_top = request.num_top;
+    const std::span<const uint32_t> mask = step.masks->Of(first + i);
+    if (mask.empty()) continue;
+    if (BansUnder(mask, request, vocab_size).empty()) rows.host[i].banned_tokens = {};
+    const auto sent = std::span(sources).first(i);
+    const auto same = std::ranges::find(sent, mask.data()) - sent.begin();
+    masks.host[i] = same < i ? masks.host[same] : writer.Copy(mask).device;
+    sources[i] = mask.data();
+  }
+  return {.rows = rows.device,
+          .masks = masks.device,
+          .bytes = RoundUp(writer.size(), alignof(SampleRow))};
 }
 
 void Unstage(const StagedStep& staged, const Mirror& outputs, const StepViews& step) {

@@ -174,13 +174,14 @@ class Bench {
     });
   }
 
-  void Sample(std::string_view name, int rows, const SamplingRules& rules) {
+  void Sample(std::string_view name, int rows, const SamplingRules& rules, bool masked = false) {
     const std::vector<SampleRow> requests(Scaled(rows), {.rules = rules});
     const int count = static_cast<int>(requests.size());
     const StagedStep staged = StageStep({.sample_requests = requests}, {.sampled = count});
+    const uint32_t* const* masks = masked ? NoisyMasks(count) : nullptr;
     Time(fmt::format("sampling, {}, {} rows", name, rows), {4.0 * count * sizes_.vocab}, [&] {
       cuda::Sample(stream(), {{floats_.data(), DType::kF32, count, sizes_.vocab}, sizes_.vocab},
-                   staged.views.sample_requests.data(), /*pool_tokens=*/nullptr,
+                   staged.views.sample_requests.data(), masks, /*pool_tokens=*/nullptr,
                    layout_.scores.In<float>(scratch_).data(), staged.views.sampled.data());
     });
   }
@@ -215,6 +216,16 @@ class Bench {
   KvLayer FreshPool(const Load& load) {
     return {Fresh(load.num_blocks(), 2 * kBlockSize * sizes_.kv_heads * sizes_.head).data,
             KvFormat::kBf16, sizes_.kv_heads, sizes_.head};
+  }
+
+  // Each allows about half of the tokens.
+  const uint32_t* const* NoisyMasks(int count) {
+    std::vector<const std::byte*> masks(count);
+    for (const std::byte*& mask : masks) mask = Fresh(CeilDiv(sizes_.vocab, 8));
+    const std::span<std::byte> list = Allocate(std::span(masks).size_bytes());
+    Must(Upload(stream(), static_cast<const void*>(masks.data()), list.data(), list.size()));
+    Must(Wait(stream()));
+    return reinterpret_cast<const uint32_t* const*>(list.data());
   }
 
   Tensor Input(int rows, int cols) const { return {input_.data(), DType::kBf16, rows, cols}; }
@@ -360,6 +371,8 @@ void TimeAll(const Sizes& sizes, std::vector<std::string> filters) {
     bench.Sample("temperature", rows, {.temperature = 0.7F});
     bench.Sample("top-p", rows, {.top_p = 0.9F});
     bench.Sample("top-k and top-p", rows, {.top_k = 50, .top_p = 0.9F});
+    bench.Sample("masked, temperature", rows, {.temperature = 0.7F}, /*masked=*/true);
+    bench.Sample("masked, top-k and top-p", rows, {.top_k = 50, .top_p = 0.9F}, /*masked=*/true);
   }
 }
 

@@ -3,7 +3,9 @@
 #include <cmath>
 #include <vector>
 
+#include "kernels/row_masks.h"
 #include "tests/kernels/backend_fixture.h"
+#include "tests/kernels/test_masks.h"
 
 namespace cistern {
 namespace {
@@ -111,11 +113,13 @@ class StepTest : public BackendTest {
   }
 
   // Adds so many tokens to each sequence. A chunk's last row is sampled, and the others are scored.
+  // Sequence 2 is masked, and must draw the token whose id is its length.
   void Step(const std::vector<int>& counts, Backend::Ops ops, std::vector<TokenLogprob>& logprobs) {
     std::vector<BatchSequence> batch;
     std::vector<int> scored_rows;
     std::vector<int> sampled_rows;
     std::vector<SampleRow> draws;
+    std::vector<int> masked;
     int num_rows = 0;
     for (size_t i = 0; i < counts.size(); ++i) {
       if (counts[i] == 0) continue;
@@ -123,6 +127,7 @@ class StepTest : public BackendTest {
       for (int row = 1; row < counts[i]; ++row) scored_rows.push_back(num_rows++);
       sampled_rows.push_back(num_rows++);
       lengths_[i] += counts[i];
+      if (i == 2) masked.push_back(static_cast<int>(draws.size()));
       draws.push_back({.rules = {.presence_penalty = static_cast<float>(i % 2), .seed = i},
                        .num_top = kNumTop,
                        .block_table = tables_[i].data(),
@@ -131,6 +136,9 @@ class StepTest : public BackendTest {
     const std::vector<TokenId> tokens = RandomTokens(num_rows, kVocabSize);
     const std::vector<ScoreRow> targets(scored_rows.size(), {.target = 7, .num_top = kNumTop});
     std::vector<RowLogprobs> out(num_rows);
+    const TokenMask mask = MaskOf({lengths_[2]}, kVocabSize);
+    const auto await = [&] { return std::span(&mask, 1); };
+    const RowMasks masks = {.requests = masked, .await = await};
     Run({.batch = batch,
          .tokens = tokens,
          .scored_rows = scored_rows,
@@ -138,8 +146,11 @@ class StepTest : public BackendTest {
          .scored = std::span(out).first(targets.size()),
          .sampled_rows = sampled_rows,
          .sample_requests = draws,
-         .sampled = std::span(out).last(draws.size())},
+         .sampled = std::span(out).last(draws.size()),
+         .masks = masked.empty() ? nullptr : &masks},
         ops);
+    for (const int request : masked)
+      EXPECT_EQ(out[targets.size() + request].chosen.token, lengths_[2]);
     for (const RowLogprobs& row : out) {
       EXPECT_TRUE(row.finite);
       std::ranges::copy(Flatten(row, kNumTop), std::back_inserter(logprobs));

@@ -7,6 +7,7 @@
 #include "common/model/buffer_sizes.h"
 #include "common/sampling_params.h"
 #include "common/step_rows.h"
+#include "common/token_mask.h"
 
 namespace cistern {
 namespace {
@@ -99,7 +100,7 @@ class Cuda final : public DeviceNeeds {
   }
 
   int64_t PinnedBytes(const ModelSpec& spec, const Capacity& capacity) const override {
-    return CudaPinnedBytes(LayOutCudaScratch(spec, capacity));
+    return CudaPinnedBytes(spec, capacity);
   }
 };
 
@@ -120,7 +121,9 @@ int CudaLogitsTileRows(const Capacity& capacity) {
   return std::min(capacity.num_ranks == 1 ? 256 : 128, capacity.max_num_batched_tokens);
 }
 
-int CudaDrawRows(const Capacity& capacity) { return std::min(128, CudaLogitsTileRows(capacity)); }
+int CudaDrawRows(const Capacity& capacity) {
+  return std::min(kMaxCudaDrawRows, CudaLogitsTileRows(capacity));
+}
 
 CudaScratchLayout LayOutCudaScratch(const ModelSpec& spec, const Capacity& capacity) {
   RegionCursor cursor;
@@ -132,8 +135,22 @@ CudaScratchLayout LayOutCudaScratch(const ModelSpec& spec, const Capacity& capac
                                 sizeof(float))};
 }
 
-int64_t CudaPinnedBytes(const CudaScratchLayout& scratch) {
-  return std::max(kMinPinnedBytes, scratch.step_outputs.end() - scratch.step_inputs.offset);
+int64_t CudaMaskedRowBytes(int vocab_size) {
+  const int64_t mask_bytes = MaskWordsFor(vocab_size) * int64_t{sizeof(uint32_t)};
+  return RoundUp<int64_t>(mask_bytes, alignof(SampleRow)) +
+         int64_t{sizeof(SampleRow) + sizeof(void*)};
+}
+
+int CudaMaskedDrawRows(const Capacity& capacity, int vocab_size) {
+  const auto fit = static_cast<int>(kWorkspaceBytes / CudaMaskedRowBytes(vocab_size));
+  return std::min(CudaDrawRows(capacity), fit);
+}
+
+int64_t CudaPinnedBytes(const ModelSpec& spec, const Capacity& capacity) {
+  const CudaScratchLayout scratch = LayOutCudaScratch(spec, capacity);
+  const int64_t masks =
+      capacity.takes_masks ? capacity.max_num_seqs * CudaMaskedRowBytes(spec.vocab_size) : 0;
+  return std::max(kMinPinnedBytes, scratch.step_outputs.end() - scratch.step_inputs.offset + masks);
 }
 
 }  // namespace cistern

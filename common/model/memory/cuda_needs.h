@@ -22,6 +22,7 @@ inline constexpr int64_t kCudaPageBytes = 2 * kMiB;
 int CudaLogitsTileRows(const Capacity& capacity);
 
 // Tokens are drawn for this many rows at a time: one row for each multiprocessor, or so.
+inline constexpr int kMaxCudaDrawRows = 128;
 int CudaDrawRows(const Capacity& capacity);
 
 // Attention may split a context into pieces that run in parallel. This bounds the pieces that the
@@ -30,7 +31,7 @@ inline constexpr int kMaxExtraItems = 1024;
 
 // The back end's scratch on the device. Nothing in it outlives a step.
 struct CudaScratchLayout {
-  Region workspace;  // Matmuls and attention take turns to keep partial results here.
+  Region workspace;  // Partial results of matmuls and of attention, and masks, in turn.
   Region step_inputs;
   Region step_outputs;
   Region scores;  // Logits after biases and penalties, of the rows that are drawn at once.
@@ -40,8 +41,15 @@ struct CudaScratchLayout {
 
 CudaScratchLayout LayOutCudaScratch(const ModelSpec& spec, const Capacity& capacity);
 
-// Pinned host memory. The weights are copied through it, and then each step's inputs and outputs.
-int64_t CudaPinnedBytes(const CudaScratchLayout& scratch);
+// What is sent to the GPU for one row of a step with masks, once they have arrived.
+int64_t CudaMaskedRowBytes(int vocab_size);
+
+// How many such rows go at once: no more than are drawn at once, or than fit the workspace.
+int CudaMaskedDrawRows(const Capacity& capacity, int vocab_size);
+
+// Pinned host memory. The weights are copied through it, and then each step's inputs, its outputs
+// and its masks, which lie in that order.
+int64_t CudaPinnedBytes(const ModelSpec& spec, const Capacity& capacity);
 
 // The sizes of three types in kernels/cuda, which this folder cannot include. staging.cc asserts
 // them.

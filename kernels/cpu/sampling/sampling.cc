@@ -125,16 +125,6 @@ void ComputeLogits(Workspace& workspace, Exchange& exchange, FloatTensor x, cons
   });
 }
 
-// Empty if the request may draw any token. `arrived` is what `masks` gave when it was awaited.
-std::span<const uint32_t> MaskOf(int request, const RowMasks* masks,
-                                 std::span<const TokenMask> arrived) {
-  if (arrived.empty()) return {};
-  const auto found = std::ranges::lower_bound(masks->requests, request);
-  if (found == masks->requests.end() || *found != request) return {};
-  const TokenMask& mask = arrived[found - masks->requests.begin()];
-  return mask == nullptr ? std::span<const uint32_t>() : *mask;
-}
-
 // Hosts with different instruction sets sum a row in different orders, and could draw differently.
 void AdoptFirstRanks(Exchange& exchange, std::span<RowLogprobs> results) {
   std::ranges::copy(results, exchange.peers().OwnPart<RowLogprobs>(results.size()).begin());
@@ -155,16 +145,14 @@ void Sample(Workspace& workspace, Exchange& exchange, FloatTensor x, const Matri
                                .cols = RoundUp(vocab_size, kMatrixRowAlignment)};
     ComputeLogits(workspace, exchange, x.Rows(first, tiled.rows), head, tiled);
     // As late as possible. The pool's threads go to sleep meanwhile, and leave their cores free.
-    const bool needs_masks =
-        masks != nullptr && masks->requests.front() < first + tiled.rows && exchange.ok();
-    const std::span<const TokenMask> arrived =
-        needs_masks ? masks->await() : std::span<const TokenMask>();
+    const bool masked = masks != nullptr && masks->AnyOf(first, tiled.rows) && exchange.ok();
+    if (masked) masks->await();
     workspace.ParallelFor(tiled.rows, [&](int i, int thread) {
       const std::span<const float> logits(RowOf(tiled, i), vocab_size);
       const SampleRow& row = rows[first + i];
+      const auto mask = masked ? masks->Of(first + i) : std::span<const uint32_t>();
       const LogitSummary summary = Summarize(logits, head, std::max(row.num_top, 1));
-      const TokenId token = summary.finite() ? Choose(logits, summary.likeliest(), row,
-                                                      MaskOf(first + i, masks, arrived),
+      const TokenId token = summary.finite() ? Choose(logits, summary.likeliest(), row, mask,
                                                       pool_tokens, workspace.PrivateScratch(thread))
                                              : 0;
       out[first + i] = summary.Logprobs(token, logits[token]);

@@ -66,8 +66,18 @@ class Candidates {
         inverse_temperature_(1 / rules.temperature),
         min_p_(rules.min_p) {}
 
-  __device__ void KeepBest(int count) {
-    floor_ = FindFloor(count, [](float /*score*/, TokenId /*token*/) { return uint64_t{1}; });
+  // A mask may ban nearly every token, and their atomics would all queue at one bin. So under a
+  // mask the banned tokens are not counted, which takes a pass to see if enough others are left.
+  __device__ void KeepBest(int count, bool masked) {
+    const auto size_of = [masked](float score, TokenId /*token*/) {
+      return uint64_t{masked && score == -kInfinity ? 0U : 1U};
+    };
+    if (masked) {
+      uint64_t num_left = 0;
+      row_.ForOwn([&](float score, TokenId token) { num_left += size_of(score, token); });
+      if (BlockReduce(num_left, Plus()) <= static_cast<uint64_t>(count)) return;
+    }
+    floor_ = FindFloor(count, size_of);
   }
 
   // Keeps the fewest of the best that have this share of the weight.
@@ -171,13 +181,13 @@ class Candidates {
 };
 
 // Applies the temperature, min_p, top_k and top_p. `best` has a finite score, and none is NaN.
-__device__ inline TokenId Draw(const ScoreRowView& row, SortKey best, const SamplingRules& rules,
-                               double uniform) {
+__device__ inline TokenId Draw(const ScoreRowView& row, SortKey best, bool masked,
+                               const SamplingRules& rules, double uniform) {
   if (rules.temperature < kMinTemperature || rules.top_k == 1 || rules.top_p <= 0) {
     return TokenOf(best);
   }
   Candidates candidates(row, ScoreOf(best), rules);
-  if (rules.top_k > 0 && rules.top_k < row.vocab_size) candidates.KeepBest(rules.top_k);
+  if (rules.top_k > 0 && rules.top_k < row.vocab_size) candidates.KeepBest(rules.top_k, masked);
   if (rules.top_p < 1) candidates.KeepShare(rules.top_p);
   return candidates.Pick(uniform);
 }

@@ -45,13 +45,29 @@ __device__ float Penalize(double score, int count, const SamplingRules& rules) {
   return Saturate(score);
 }
 
-// Fills `scores` with the logits after the row's biases, penalties and bans.
-__device__ void Adjust(const ScoreRowView& logits, const SampleRow& row, const TokenId* pool_tokens,
-                       float* scores) {
-  for (int i = Thread() * kVectorSize; i < logits.vocab_size; i += NumThreads() * kVectorSize) {
-    Store(Load(logits.scores + i), scores + i);
+__device__ bool Allows(const uint32_t* mask, TokenId token) {
+  return ((mask[token / 32] >> (token % 32U)) & 1U) != 0;
+}
+
+// Copies a row, which may be `to` itself, and bans what the mask forbids. Ends with a barrier.
+__device__ void CopyAllowed(const ScoreRowView& from, const uint32_t* mask, float* to) {
+  constexpr uint32_t kAll = (1U << kVectorSize) - 1;
+  for (int i = Thread() * kVectorSize; i < from.vocab_size; i += NumThreads() * kVectorSize) {
+    const uint32_t allowed = mask == nullptr ? kAll : (mask[i / 32] >> (i % 32U)) & kAll;
+    Vector scores = allowed == 0 ? Vector() : Load(from.scores + i);
+#pragma unroll
+    for (unsigned j = 0; j < kVectorSize; ++j) {
+      if ((allowed & (1U << j)) == 0) scores[j] = kBanned;
+    }
+    Store(scores, to + i);
   }
   __syncthreads();
+}
+
+// Fills `scores` with the logits after the row's biases, penalties, mask and bans.
+__device__ void Adjust(const ScoreRowView& logits, const SampleRow& row, const uint32_t* mask,
+                       const TokenId* pool_tokens, float* scores) {
+  CopyAllowed(logits, mask, scores);
   if (row.rules.has_penalties()) {
     int* counts = reinterpret_cast<int*>(scores);
     ForTokensFrom(0, row, pool_tokens, [&](TokenId token) { counts[token] = kZeroCount; });
@@ -75,6 +91,10 @@ __device__ void Adjust(const ScoreRowView& logits, const SampleRow& row, const T
       if (isnan(held)) scores[token] = penalized(logits.scores[token], held);
     });
   }
+  // Biases and penalties start again from the logits, so they may have brought tokens back.
+  if (mask != nullptr && (row.rules.has_penalties() || !row.logit_bias.empty())) {
+    CopyAllowed({scores, logits.vocab_size}, mask, scores);
+  }
   for (int i = Thread(); i < std::ssize(row.banned_tokens); i += NumThreads()) {
     scores[row.banned_tokens[i]] = kBanned;
   }
@@ -92,6 +112,7 @@ __global__ __launch_bounds__(kMaxThreads) void ScoreRows(const Logits logits, co
 
 __global__ __launch_bounds__(kMaxThreads) void SampleRows(const Logits logits,
                                                           const SampleRow* rows,
+                                                          const uint32_t* const* masks,
                                                           const TokenId* pool_tokens,
                                                           float* scratch, RowLogprobs* out) {
   const SampleRow& row = rows[BlockX()];
@@ -103,13 +124,19 @@ __global__ __launch_bounds__(kMaxThreads) void SampleRows(const Logits logits,
   if (summary.finite) {
     ScoreRowView scores = own;
     SortKey best = summary.best;
-    if (row.rules.has_penalties() || !row.logit_bias.empty() || !row.banned_tokens.empty()) {
+    const uint32_t* mask = masks == nullptr ? nullptr : masks[BlockX()];
+    // A greedy row needs its mask only if that forbids the likeliest token.
+    const bool needs_mask =
+        mask != nullptr && (row.rules.temperature >= kMinTemperature || !Allows(mask, token));
+    if (needs_mask || row.rules.has_penalties() || !row.logit_bias.empty() ||
+        !row.banned_tokens.empty()) {
       float* adjusted = scratch + (ptrdiff_t{BlockX()} * logits.tile.cols);
-      Adjust(own, row, pool_tokens, adjusted);
+      Adjust(own, row, mask, pool_tokens, adjusted);
       scores.scores = adjusted;
       best = BlockReduce(scores.BestOwn(), Larger());
     }
-    if (ScoreOf(best) != kBanned) token = Draw(scores, best, row.rules, UniformFor(row));
+    if (ScoreOf(best) != kBanned)
+      token = Draw(scores, best, needs_mask, row.rules, UniformFor(row));
   }
   if (Thread() == 0) out[BlockX()].chosen = summary.Logprob(token, own.scores[token]);
 }
@@ -121,9 +148,10 @@ void Score(cudaStream_t stream, const Logits& logits, const ScoreRow* rows, RowL
 }
 
 void Sample(cudaStream_t stream, const Logits& logits, const SampleRow* rows,
-            const TokenId* pool_tokens, float* scratch, RowLogprobs* out) {
+            const uint32_t* const* masks, const TokenId* pool_tokens, float* scratch,
+            RowLogprobs* out) {
   SampleRows<<<logits.tile.rows, ThreadsPerRow(logits.vocab_size), 0, stream>>>(
-      logits, rows, pool_tokens, scratch, out);
+      logits, rows, masks, pool_tokens, scratch, out);
 }
 
 }  // namespace cistern::cuda

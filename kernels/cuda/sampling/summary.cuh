@@ -10,7 +10,8 @@ constexpr int ThreadsPerRow(int vocab_size) { return ThreadsFor(vocab_size / 16)
 
 struct Summary {
   __device__ TokenLogprob Logprob(TokenId token, float logit) const {
-    return {token, finite ? logit - ScoreOf(best) - logf(sum) : kNaN};
+    constexpr float kLowest = std::numeric_limits<float>::lowest();
+    return {token, finite ? fmaxf(logit - ScoreOf(best) - logf(sum), kLowest) : kNaN};
   }
 
   bool finite = false;
