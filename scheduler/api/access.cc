@@ -48,13 +48,14 @@ absl::StatusOr<KeyId> AccessPolicy::Check(Privilege needed, const Caller& caller
   if (needs_certificate_ && !caller.certificate) {
     return absl::PermissionDeniedError("this needs a client certificate");
   }
-  const std::string_view shown = KeyIn(caller.authorization);
-  const KeyId key = shown.empty() ? KeyId::kNone : Find(shown);
+  const KeyId key = KeyOf(caller);
 
   const bool has_admin_keys = digests_.size() > num_api_keys_;
   const bool needs_admin_key = has_admin_keys && needed != Privilege::kUse;
   if (key == KeyId::kNone && (needs_admin_key || num_api_keys_ > 0)) {
-    if (!shown.empty()) return absl::UnauthenticatedError("the key is not valid");
+    if (!KeyIn(caller.authorization).empty() || !caller.api_key.empty()) {
+      return absl::UnauthenticatedError("the key is not valid");
+    }
     return absl::UnauthenticatedError(
         fmt::format("this needs an {} key, sent as \"Authorization: Bearer KEY\"",
                     needs_admin_key ? "admin" : "API"));
@@ -68,9 +69,15 @@ absl::StatusOr<KeyId> AccessPolicy::Check(Privilege needed, const Caller& caller
   return key == KeyId::kNone && needs_certificate_ ? IdOf(*caller.certificate) : key;
 }
 
-bool AccessPolicy::HasValidKey(std::string_view authorization) const {
-  const std::string_view shown = KeyIn(authorization);
-  return !shown.empty() && Find(shown) != KeyId::kNone;
+bool AccessPolicy::HasValidKey(const Caller& caller) const { return KeyOf(caller) != KeyId::kNone; }
+
+// A client may send both headers, with a key for another service in one.
+KeyId AccessPolicy::KeyOf(const Caller& caller) const {
+  for (const std::string_view shown : {KeyIn(caller.authorization), caller.api_key}) {
+    const KeyId key = shown.empty() ? KeyId::kNone : Find(shown);
+    if (key != KeyId::kNone) return key;
+  }
+  return KeyId::kNone;
 }
 
 absl::Status AccessPolicy::CheckControlWithoutAdminKeys(const Caller& caller, KeyId key) const {

@@ -38,14 +38,15 @@ class AccessPolicy {
   // taken does not depend on which key matches, or on how nearly.
   absl::StatusOr<KeyId> Check(Privilege needed, const Caller& caller) const;
 
-  // Whether the value of an Authorization header has any of the keys.
-  bool HasValidKey(std::string_view authorization) const;
+  // Whether the caller shows any of the keys.
+  bool HasValidKey(const Caller& caller) const;
 
   const std::string& host() const { return host_; }
 
  private:
   AccessPolicy() = default;
 
+  KeyId KeyOf(const Caller& caller) const;
   KeyId Find(std::string_view key) const;
   KeyId IdOf(const Digest& certificate) const;
   absl::Status CheckControlWithoutAdminKeys(const Caller& caller, KeyId key) const;

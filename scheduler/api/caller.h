@@ -17,6 +17,7 @@ Digest DigestOf(std::string_view bytes);
 
 struct Caller {
   std::string_view authorization;
+  std::string_view api_key;  // The X-Api-Key header, in which Anthropic's clients send a key.
 
   // The Host header or the :authority. Empty under TLS, where the client has to use the name in the
   // server's certificate, wherever it is.

@@ -15,28 +15,6 @@ namespace {
 
 using Type = JsonValue::Type;
 
-// A string, or text parts, which are joined with newlines as vLLM joins them.
-absl::StatusOr<std::string> ToContent(JsonValue content, const Fields& message) {
-  const std::string path = message.PathOf("content");
-  if (content.is(Type::kString)) return content.AsString();
-  if (!content.is(Type::kArray)) return WrongType(content, path, "a string or a list of parts");
-  std::string text;
-  text.reserve(content.text().size());
-  int index = 0;
-  for (const JsonValue item : content) {
-    Fields part = message.Inner(item, fmt::format("{}[{}]", path, index));
-    const char* key = part.AllowNeutral({"type"}, {R"("refusal")"}) ? "refusal" : "text";
-    part.Refuse({"type"}, {R"("text")", R"("input_text")", R"("output_text")"});
-    part.Ignore({"cache_control", "prompt_cache_breakpoint", "annotations"});
-    const JsonValue part_text = part.Take(key);
-    RETURN_IF_ERROR(part.Finish());
-    if (!part_text.is(Type::kString)) return WrongType(part_text, part.PathOf(key), "a string");
-    if (index++ > 0) text += '\n';
-    part_text.AppendString(text);
-  }
-  return text;
-}
-
 // Unset unless the call has OpenAI's form, with nothing but what OpenAI's clients add to it.
 std::optional<PastCall> ToPastCall(JsonValue json) {
   Fields fields(json);
@@ -85,7 +63,7 @@ absl::Status AddMessage(Fields fields, ChatBuilder& builder) {
 
   std::optional<std::string> text;
   if (!content.is(Type::kNull)) {
-    ASSIGN_OR_RETURN(text, ToContent(content, fields));
+    ASSIGN_OR_RETURN(text, ToText(content, fields, "content"));
   }
   const bool is_assistant = role == "assistant";
   RETURN_IF_ERROR(builder.AddMessage(*std::move(role), std::move(text)));
@@ -130,13 +108,39 @@ void ReadReasoningEffort(Fields& fields, Chat& chat) {
       {"thinking", "reasoning"},
       {R"({"type":"disabled"})", R"({"effort":"none"})", R"({"enabled":false})"});
   if (flag_is_off || object_is_off) chat.reasoning_effort = "none";
-  fields.Read("reasoning_effort", chat.reasoning_effort);
-  if (std::ssize(chat.reasoning_effort) > kMaxLabelBytes) {
-    fields.Update(InvalidField("reasoning_effort", "is longer than {} bytes", kMaxLabelBytes));
-  }
+  ReadEffort(fields, "reasoning_effort", chat);
 }
 
 }  // namespace
+
+absl::StatusOr<std::string> ToText(JsonValue content, const Fields& parent, std::string_view name) {
+  const std::string path = parent.PathOf(name);
+  if (content.is(Type::kString)) return content.AsString();
+  if (!content.is(Type::kArray)) return WrongType(content, path, "a string or a list of parts");
+  std::string text;
+  text.reserve(content.text().size());
+  int index = 0;
+  for (const JsonValue item : content) {
+    Fields part = parent.Inner(item, fmt::format("{}[{}]", path, index));
+    const char* key = part.AllowNeutral({"type"}, {R"("refusal")"}) ? "refusal" : "text";
+    part.Refuse({"type"}, {R"("text")", R"("input_text")", R"("output_text")"});
+    part.Ignore({"cache_control", "prompt_cache_breakpoint", "annotations", "citations", "logprobs",
+                 "parsed"});
+    const JsonValue part_text = part.Take(key);
+    RETURN_IF_ERROR(part.Finish());
+    if (!part_text.is(Type::kString)) return WrongType(part_text, part.PathOf(key), "a string");
+    if (index++ > 0) text += '\n';
+    part_text.AppendString(text);
+  }
+  return text;
+}
+
+void ReadEffort(Fields& fields, std::string_view name, Chat& chat) {
+  fields.Read(name, chat.reasoning_effort);
+  if (std::ssize(chat.reasoning_effort) > kMaxLabelBytes) {
+    fields.Update(InvalidField(fields.PathOf(name), "is longer than {} bytes", kMaxLabelBytes));
+  }
+}
 
 absl::StatusOr<Chat> FinishChat(ChatBuilder builder, Fields& fields) {
   constexpr std::string_view kKwargs = "chat_template_kwargs";

@@ -1,5 +1,7 @@
-// Server-sent events, as OpenAI and SGLang frame them: each holds one JSON value.
+// Server-sent events, which each hold one JSON value.
 #pragma once
+
+#include <string_view>
 
 #include "common/status.h"
 #include "scheduler/json/writer.h"
@@ -9,7 +11,14 @@ namespace cistern {
 inline void BeginServerEvent(JsonWriter& json) { json.Raw("data: "); }
 inline void EndServerEvent(JsonWriter& json) { json.Raw("\n\n"); }
 
-// An event with the error, if the request has failed, and then `[DONE]`.
+// For APIs that name their events. Also opens the event's object, whose `type` is that name.
+inline JsonWriter& BeginTypedEvent(JsonWriter& json, std::string_view type) {
+  BeginServerEvent(json.Raw("event: ").Raw(type).Raw("\n"));
+  return json.BeginObject().Key("type").String(type);
+}
+
+// How OpenAI's completions and SGLang end a stream: an event with the error, if the request has
+// failed, and then `[DONE]`.
 ReplyCoroutine WriteLastServerEvents(JsonWriter& json, const absl::Status& ending);
 
 }  // namespace cistern

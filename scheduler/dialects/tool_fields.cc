@@ -4,16 +4,19 @@
 #include <utility>
 
 #include "common/field_error.h"
+#include "scheduler/dialects/typed_objects.h"
 
 namespace cistern {
 namespace {
 
 using Type = JsonValue::Type;
 
-// The inner object of {"type": "function", "function": {...}}.
-absl::StatusOr<Fields> FunctionOf(Fields wrapper) {
-  wrapper.Refuse({"type"}, {R"("function")"});
+absl::StatusOr<Fields> FunctionOf(Fields wrapper, FunctionForm form) {
+  std::string type = "function";
+  wrapper.Read("type", type);
+  if (type != "function") wrapper.Update(UnsupportedType(wrapper, type, "function"));
   wrapper.Ignore({"cache_control"});
+  if (form == FunctionForm::kFlat) return wrapper;
   const JsonValue function = wrapper.Take("function");
   RETURN_IF_ERROR(wrapper.Finish());
   if (function.is(Type::kNull)) return FieldError(wrapper.PathOf("function"), "is required");
@@ -29,25 +32,12 @@ absl::StatusOr<std::string> TakeName(Fields& function) {
   return name;
 }
 
-absl::StatusOr<std::string> ToName(Fields wrapper) {
-  ASSIGN_OR_RETURN(Fields function, FunctionOf(std::move(wrapper)));
+absl::StatusOr<std::string> ToName(Fields wrapper, FunctionForm form) {
+  ASSIGN_OR_RETURN(Fields function, FunctionOf(std::move(wrapper), form));
   return TakeName(function);
 }
 
-absl::StatusOr<Tool> ToTool(Fields wrapper) {
-  ASSIGN_OR_RETURN(Fields function, FunctionOf(std::move(wrapper)));
-  Tool tool{.field = function.PathOf("parameters")};
-  function.Read("description", tool.description);
-  function.Read("strict", tool.strict);
-  const JsonValue parameters = function.Take("parameters");
-  ASSIGN_OR_RETURN(tool.name, TakeName(function));
-  if (parameters.is(Type::kNull)) return tool;
-  if (!parameters.is(Type::kObject)) return WrongType(parameters, tool.field, "an object");
-  tool.parameters = parameters.text();
-  return tool;
-}
-
-absl::Status ReadAllowedTools(Fields allowed, ToolUse& tool_use) {
+absl::Status ReadAllowedTools(Fields allowed, FunctionForm form, ToolUse& tool_use) {
   std::string mode = "auto";
   allowed.Read("mode", mode);
   const JsonValue tools = allowed.Take("tools");
@@ -65,37 +55,54 @@ absl::Status ReadAllowedTools(Fields allowed, ToolUse& tool_use) {
   std::vector<std::string>& names = tool_use.allowed_names;
   for (const JsonValue item : tools) {
     Fields wrapper = allowed.Inner(item, fmt::format("{}[{}]", path, names.size()));
-    ASSIGN_OR_RETURN(names.emplace_back(), ToName(std::move(wrapper)));
+    ASSIGN_OR_RETURN(names.emplace_back(), ToName(std::move(wrapper), form));
   }
   return absl::OkStatus();
 }
 
-absl::Status ReadChoiceObject(Fields choice, ToolUse& tool_use) {
+absl::Status ReadChoiceObject(Fields choice, FunctionForm form, ToolUse& tool_use) {
   if (!choice.AllowNeutral({"type"}, {R"("allowed_tools")"})) {
     tool_use.choice = ToolChoice::kNamed;
-    ASSIGN_OR_RETURN(tool_use.chosen_name, ToName(std::move(choice)));
+    ASSIGN_OR_RETURN(tool_use.chosen_name, ToName(std::move(choice), form));
     return absl::OkStatus();
   }
+  if (form == FunctionForm::kFlat) return ReadAllowedTools(std::move(choice), form, tool_use);
   const JsonValue allowed = choice.Take("allowed_tools");
   RETURN_IF_ERROR(choice.Finish());
-  return ReadAllowedTools(choice.Inner(allowed, choice.PathOf("allowed_tools")), tool_use);
+  return ReadAllowedTools(choice.Inner(allowed, choice.PathOf("allowed_tools")), form, tool_use);
 }
 
 }  // namespace
 
-absl::Status ReadTools(Fields& body, ChatBuilder& builder) {
+absl::StatusOr<Tool> ToTool(Fields& function, std::string_view schema_name) {
+  Tool tool{.field = function.PathOf(schema_name)};
+  function.Read("description", tool.description);
+  function.Read("strict", tool.strict);
+  function.AllowNeutral({"defer_loading", "async"}, {"false"});
+  function.AllowNeutral({"allowed_callers"}, {R"(["direct"])"});
+  const JsonValue parameters = function.Take(schema_name);
+  ASSIGN_OR_RETURN(tool.name, TakeName(function));
+  if (parameters.is(Type::kNull)) return tool;
+  if (!parameters.is(Type::kObject)) return WrongType(parameters, tool.field, "an object");
+  tool.parameters = parameters.text();
+  return tool;
+}
+
+absl::Status ReadTools(Fields& body, ChatBuilder& builder, FunctionForm form) {
   const JsonValue tools = body.Take("tools");
   if (tools.is(Type::kNull)) return absl::OkStatus();
   if (!tools.is(Type::kArray)) return WrongType(tools, "tools", "a list");
   int index = 0;
   for (const JsonValue item : tools) {
-    ASSIGN_OR_RETURN(Tool tool, ToTool(body.Inner(item, fmt::format("tools[{}]", index++))));
+    ASSIGN_OR_RETURN(Fields function,
+                     FunctionOf(body.Inner(item, fmt::format("tools[{}]", index++)), form));
+    ASSIGN_OR_RETURN(Tool tool, ToTool(function, "parameters"));
     RETURN_IF_ERROR(builder.AddTool(std::move(tool)));
   }
   return absl::OkStatus();
 }
 
-void ReadToolChoice(Fields& body, ToolUse& tool_use) {
+void ReadToolChoice(Fields& body, ToolUse& tool_use, FunctionForm form) {
   body.Read("parallel_tool_calls", tool_use.parallel);
   body.AllowNeutral({"tool_choice"}, {R"("auto")"});
   if (body.AllowNeutral({"tool_choice"}, {R"("none")"})) tool_use.choice = ToolChoice::kNone;
@@ -105,7 +112,7 @@ void ReadToolChoice(Fields& body, ToolUse& tool_use) {
   }
   const JsonValue choice = body.Take("tool_choice");
   if (choice.is(Type::kObject)) {
-    body.Update(ReadChoiceObject(body.Inner(choice, "tool_choice"), tool_use));
+    body.Update(ReadChoiceObject(body.Inner(choice, "tool_choice"), form, tool_use));
   } else if (!choice.is(Type::kNull)) {
     body.Update(FieldError("tool_choice", R"(must be "auto", "none", "required" or an object)"));
   }

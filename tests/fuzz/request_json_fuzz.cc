@@ -8,9 +8,11 @@
 
 #include "common/check.h"
 #include "common/utf8.h"
+#include "scheduler/dialects/anthropic/request.h"
 #include "scheduler/dialects/http_error.h"
 #include "scheduler/dialects/openai/chat_completion.h"
 #include "scheduler/dialects/openai/completion.h"
+#include "scheduler/dialects/responses/request.h"
 #include "scheduler/dialects/sglang/generate.h"
 #include "scheduler/dialects/tokenizer_request.h"
 #include "scheduler/json/writer.h"
@@ -59,13 +61,16 @@ void Fuzz(std::string_view bytes) {
   for (const bool ignore_unknown : {false, true}) {
     CheckOutcome(openai::ParseCompletion(*body, "m", ignore_unknown).status());
     CheckOutcome(openai::ParseChatCompletion(*body, "m", ignore_unknown).status());
+    CheckOutcome(responses::ParseCreate(*body, "m", ignore_unknown).status());
+    CheckOutcome(anthropic::ParseMessages(*body, "m", ignore_unknown).status());
     CheckOutcome(sglang::ParseGenerate(*body, "m", ignore_unknown).status());
     CheckOutcome(ParseTokenize(*body, "m", ignore_unknown).status());
     CheckOutcome(ParseDetokenize(*body, "m", ignore_unknown).status());
   }
-  if (const auto request = openai::ParseChatCompletion(*body, "m", /*ignore_unknown=*/true);
-      request.ok()) {
-    CheckChat(std::get<Chat>(request->draft.prompts.front()));
+  for (const Dialect& dialect :
+       {openai::kChatCompletion, responses::kCreate, anthropic::kMessages}) {
+    const auto request = dialect.parse(*body, "m", /*ignore_unknown=*/true);
+    if (request.ok()) CheckChat(std::get<Chat>(request->draft.prompts.front()));
   }
 }
 

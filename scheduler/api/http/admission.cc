@@ -10,6 +10,7 @@ namespace {
 Caller CallerOf(const RequestHead& head, const Socket& socket, const Security& security) {
   const SenderHeaders& sender = head.sender;
   return {.authorization = sender.authorization,
+          .api_key = sender.api_key,
           .host = security.uses_tls() ? std::string_view() : sender.host,
           // Unless it is told otherwise, nginx adds no header and speaks HTTP/1.0.
           .relayed = sender.has_proxy_header || !head.is_http_1_1,

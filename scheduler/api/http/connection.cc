@@ -237,6 +237,7 @@ void Connection::Refuse(HttpError error) {
   RequestHead& head = parser_->head();
   if (!request_) {
     request_.emplace(context_).cors_headers = CorsHeaders(head, context_.security.origins);
+    if (const Route* named = FindRoute(head.path)) request_->exchange.dialect = named->dialect;
   }
   const Route* const route = request_->route;
   if (route != nullptr && route->kind == Route::Kind::kInference) {

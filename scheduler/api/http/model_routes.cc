@@ -5,6 +5,7 @@
 
 #include "common/utf8.h"
 #include "scheduler/api/http/routes.h"
+#include "scheduler/dialects/anthropic/request.h"
 #include "scheduler/dialects/common_fields.h"
 #include "scheduler/dialects/tokenizer_request.h"
 
@@ -25,14 +26,14 @@ absl::StatusOr<Charged<T>> ChargeFor(const Services& services, T value) {
   return Charged<T>{std::move(charge), std::move(value)};
 }
 
-Pending<Charged<std::vector<TokenId>>> TokenizeOnIntake(Exchange& exchange) {
+Pending<Charged<std::vector<TokenId>>> TokenizeOnIntake(Exchange& exchange,
+                                                        decltype(&ParseTokenize) parse) {
   using Result = Charged<std::vector<TokenId>>;
   return OnIntake<Result>(
-      exchange, [services = exchange.services()](Body body) -> absl::StatusOr<Result> {
+      exchange, [parse, services = exchange.services()](Body body) -> absl::StatusOr<Result> {
         ASSIGN_OR_RETURN(const JsonValue json, JsonValue::Parse(body.text));
-        ASSIGN_OR_RETURN(
-            TokenizeRequest request,
-            ParseTokenize(json, services.model.name, services.model.ignore_unknown_fields));
+        ASSIGN_OR_RETURN(TokenizeRequest request,
+                         parse(json, services.model.name, services.model.ignore_unknown_fields));
         ASSIGN_OR_RETURN(std::vector<TokenId> tokens,
                          services.validator.ForBody(std::ssize(body.text))
                              .Tokenize(std::move(request.prompt), request.add_special_tokens));
@@ -112,8 +113,18 @@ ReplyCoroutine ServeModel(Exchange& exchange) {
   return {};
 }
 
+ReplyCoroutine ServeCountTokens(Exchange& exchange) {
+  auto pending = TokenizeOnIntake(exchange, anthropic::ParseCountTokens);
+  while (!pending.ready()) co_yield Progress::kWaiting;
+  if (const auto& tokens = pending.result(); tokens.ok()) {
+    exchange.json.BeginObject().Key("input_tokens").Int(std::ssize(tokens->value)).EndObject();
+  } else {
+    co_yield ReplyWithError(exchange, tokens.status());
+  }
+}
+
 ReplyCoroutine ServeTokenize(Exchange& exchange) {
-  auto pending = TokenizeOnIntake(exchange);
+  auto pending = TokenizeOnIntake(exchange, ParseTokenize);
   while (!pending.ready()) co_yield Progress::kWaiting;
   if (!pending.result().ok()) {
     co_yield ReplyWithError(exchange, pending.result().status());

@@ -30,6 +30,8 @@ SenderHeaders::Site SiteOf(std::string_view value) {
 void NoteSender(std::string_view name, std::string_view value, SenderHeaders& sender) {
   if (name == "authorization") {
     KeepFirst(sender.authorization, value, kMaxAuthorizationBytes);
+  } else if (name == "x-api-key") {
+    KeepFirst(sender.api_key, value, kMaxKeyBytes + 1);
   } else if (name == "host") {
     KeepFirst(sender.host, value, kMaxOriginBytes);
   } else if (name == "origin") {

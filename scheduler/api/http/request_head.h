@@ -12,6 +12,7 @@ struct SenderHeaders {
   enum class Site : uint8_t { kUnknown, kTypedByUser, kSameOrigin, kOtherOrigin };
 
   std::string authorization;
+  std::string api_key;  // X-Api-Key.
   std::string host;
   std::string origin;
   std::string requested_headers;  // Of a CORS preflight.

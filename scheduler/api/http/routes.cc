@@ -2,8 +2,10 @@
 
 #include <array>
 
+#include "scheduler/dialects/anthropic/request.h"
 #include "scheduler/dialects/openai/chat_completion.h"
 #include "scheduler/dialects/openai/completion.h"
+#include "scheduler/dialects/responses/request.h"
 #include "scheduler/dialects/sglang/generate.h"
 
 namespace cistern {
@@ -14,7 +16,11 @@ using Kind = Route::Kind;
 constexpr auto kRoutes = std::to_array<Route>({
     {"POST", "/v1/completions", Kind::kInference, ServeInference, &openai::kCompletion},
     {"POST", "/v1/chat/completions", Kind::kInference, ServeInference, &openai::kChatCompletion},
+    {"POST", "/v1/responses", Kind::kInference, ServeInference, &responses::kCreate},
+    {"POST", "/v1/messages", Kind::kInference, ServeInference, &anthropic::kMessages},
     {"POST", "/generate", Kind::kInference, ServeInference, &sglang::kGenerate},
+    {"POST", "/v1/messages/count_tokens", Kind::kTokenizer, ServeCountTokens,
+     &anthropic::kMessages},
     {"POST", "/tokenize", Kind::kTokenizer, ServeTokenize},
     {"POST", "/detokenize", Kind::kTokenizer, ServeDetokenize},
     {"GET", "/tokenizer_info", Kind::kInfo, ServeTokenizerInfo},

@@ -24,7 +24,7 @@ struct Route {
   std::string_view path;  // One that ends in a slash matches all that start with it.
   Kind kind;
   ReplyCoroutine (*handler)(Exchange&);
-  const Dialect* dialect = nullptr;  // Set for ServeInference.
+  const Dialect* dialect = nullptr;  // For ServeInference, and for the form of errors.
 };
 
 // Null if there is none. A path has one method.
@@ -39,6 +39,7 @@ ReplyCoroutine ServeInference(Exchange& exchange);
 // model_routes.cc
 ReplyCoroutine ServeModels(Exchange& exchange);
 ReplyCoroutine ServeModel(Exchange& exchange);
+ReplyCoroutine ServeCountTokens(Exchange& exchange);
 ReplyCoroutine ServeTokenize(Exchange& exchange);
 ReplyCoroutine ServeDetokenize(Exchange& exchange);
 ReplyCoroutine ServeTokenizerInfo(Exchange& exchange);

@@ -46,7 +46,8 @@ std::optional<std::string> WhyForeign(const RequestHead& head, const Security& s
 
 std::optional<HttpError> CheckPage(const RequestHead& head, const Security& security) {
   const std::optional<std::string> reason = WhyForeign(head, security);
-  if (!reason || security.access.HasValidKey(head.sender.authorization)) return std::nullopt;
+  const Caller caller{.authorization = head.sender.authorization, .api_key = head.sender.api_key};
+  if (!reason || security.access.HasValidKey(caller)) return std::nullopt;
   return HttpError{403,
                    ToValidUtf8(*reason) + ": add it to --allowed-origins, or send a valid key"};
 }

@@ -55,18 +55,22 @@ absl::Status ChatBuilder::AddToolResult(ToolResult result) {
   return result.name.empty() ? absl::OkStatus() : AddField("name", std::move(result.name));
 }
 
-absl::Status ChatBuilder::AddAssistantText(std::string text) {
-  RETURN_IF_ERROR(OpenAssistantMessage());
+absl::Status ChatBuilder::AddText(std::string_view role, std::string text) {
+  RETURN_IF_ERROR(OpenMessage(role));
   return Join(chat_.messages.back().content, std::move(text));
 }
 
+absl::Status ChatBuilder::AddAssistantText(std::string text) {
+  return AddText("assistant", std::move(text));
+}
+
 absl::Status ChatBuilder::AddReasoning(std::string text) {
-  RETURN_IF_ERROR(OpenAssistantMessage());
+  RETURN_IF_ERROR(OpenMessage("assistant"));
   return Join(reasoning_, std::move(text));
 }
 
 absl::Status ChatBuilder::AddToolCall(PastCall call) {
-  RETURN_IF_ERROR(OpenAssistantMessage());
+  RETURN_IF_ERROR(OpenMessage("assistant"));
   RETURN_IF_ERROR(MakeRoom(calls_, kValueBytes));
   RETURN_IF_ERROR(values_.Spend(5 * 2 * kValueBytes));
   Dict fields;
@@ -150,9 +154,9 @@ absl::Status ChatBuilder::AddValue(std::string name, Value value) {
   return absl::OkStatus();
 }
 
-absl::Status ChatBuilder::OpenAssistantMessage() {
-  const bool is_open = !chat_.messages.empty() && chat_.messages.back().role == "assistant";
-  return is_open ? absl::OkStatus() : AddMessage("assistant", std::nullopt);
+absl::Status ChatBuilder::OpenMessage(std::string_view role) {
+  const bool is_open = !chat_.messages.empty() && chat_.messages.back().role == role;
+  return is_open ? absl::OkStatus() : AddMessage(std::string(role), std::nullopt);
 }
 
 absl::Status ChatBuilder::CloseMessage() {

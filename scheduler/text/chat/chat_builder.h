@@ -41,6 +41,9 @@ class ChatBuilder {
   absl::Status AddMessage(std::string role, std::optional<std::string> content);
   absl::Status AddToolResult(ToolResult result);
 
+  // Adds to the last message if it has this role, and else begins one.
+  absl::Status AddText(std::string_view role, std::string text);
+
   // These add to the last message if it is an assistant's, and else begin one. Their order plays no
   // part. Several texts of one kind are joined with newlines.
   absl::Status AddAssistantText(std::string text);
@@ -70,7 +73,7 @@ class ChatBuilder {
 
   absl::Status Join(std::optional<std::string>& joined, std::string text);
   absl::Status AddValue(std::string name, jinja::Value value);
-  absl::Status OpenAssistantMessage();
+  absl::Status OpenMessage(std::string_view role);
   absl::Status CloseMessage();
   absl::Status ParseArguments();
 

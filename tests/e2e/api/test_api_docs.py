@@ -1,5 +1,5 @@
-"""Runs the examples in docs/api.md. The block after each shows what it prints: a `text` block is
-all of that, and a `json` block is a part."""
+"""Runs the examples in the pages about HTTP. The block after each shows what it prints: a `text`
+block is all of that, and a `json` block is a part."""
 
 import json
 import re
@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
-PAGE = Path(__file__).resolve().parents[3] / "docs" / "api.md"
-BLOCKS = re.findall(r"^```(\w+)\n(.*?)^```", PAGE.read_text(), re.M | re.S)
+DOCS = Path(__file__).resolve().parents[3] / "docs"
+PAGES = "".join((DOCS / f"{name}.md").read_text() for name in ("api", "responses", "anthropic"))
+BLOCKS = re.findall(r"^```(\w+)\n(.*?)^```", PAGES, re.M | re.S)
 INTERPRETERS = {"sh": ["bash", "-euo", "pipefail", "-c"], "python": [sys.executable, "-c"]}
 EXAMPLES = [
     (language, code, *following)

@@ -21,7 +21,7 @@ def long_server(build_dir, tmp_path_factory):
         yield server
 
 
-def send_together(server, requests):
+def send_together(server, requests, route=CHAT):
     """No step completes until each has been accepted or refused."""
 
     def num_decided():
@@ -34,7 +34,7 @@ def send_together(server, requests):
     with ExitStack() as stack:
         with server.frozen():
             connections = [
-                stack.enter_context(RawConnection(server, post(CHAT, each))) for each in requests
+                stack.enter_context(RawConnection(server, post(route, each))) for each in requests
             ]
             wait_for(lambda: num_decided() == before + len(requests), "every request")
         with ThreadPoolExecutor(32) as readers:
@@ -46,6 +46,14 @@ def test_500_at_once_all_queue(long_server, fields):
     request = {**CHAT_FIELDS, **fields, "min_tokens": 2, "logit_bias": {IM_END: 100}}
     replies = send_together(long_server, [request] * 500)
     assert [reply.status for reply in replies] == [200] * 500
+    long_server.wait_until_idle()
+    long_server.assert_within_plan()
+
+
+def test_500_streamed_responses_queue_although_each_keeps_its_tokens(long_server):
+    request = {"input": "Hi", "stream": True, "min_tokens": 2, "logit_bias": {IM_END: 100}}
+    replies = send_together(long_server, [request] * 500, "/v1/responses")
+    assert all(b"response.completed" in reply.body for reply in replies)
     long_server.wait_until_idle()
     long_server.assert_within_plan()
 

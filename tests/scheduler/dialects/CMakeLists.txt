@@ -1,5 +1,5 @@
 cistern_test(dialects_test
-  SOURCES requests_test.cc
+  SOURCES agent_requests_test.cc requests_test.cc
   DEPS cistern_dialects)
 
 cistern_test(parse_memory_test

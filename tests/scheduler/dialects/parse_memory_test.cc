@@ -4,15 +4,19 @@
 #include <string>
 
 #include "scheduler/api/http/http_memory.h"
+#include "scheduler/dialects/anthropic/request.h"
 #include "scheduler/dialects/openai/chat_completion.h"
 #include "scheduler/dialects/openai/completion.h"
+#include "scheduler/dialects/responses/request.h"
 #include "tests/support/heap_use.h"
 
 namespace cistern {
 namespace {
 
+using anthropic::ParseMessages;
 using openai::ParseChatCompletion;
 using openai::ParseCompletion;
+using responses::ParseCreate;
 using Parser = decltype(Dialect::parse);
 
 // A body is `start`, then copies of `unit` with any # replaced by a count, then `end`.
@@ -46,6 +50,7 @@ TEST(ParseMemory, TheCostliestBodiesStayWithinTheBound) {
   const std::string message = R"({"messages":[{"role":"assistant",)";
   const std::string calls = R"({"messages":[{"role":"assistant","tool_calls":[)";
   const std::string kwargs = R"({"messages":[],"chat_template_kwargs":{)";
+  const std::string blocks = R"({"max_tokens":1,"messages":[{"role":"user","content":[)";
   const std::string text(16, 't');  // The shortest that needs the heap.
   const std::vector<Shape> shapes = {
       {ParseCompletion, R"({"prompt":[)", "1,", "1]}"},
@@ -72,6 +77,20 @@ TEST(ParseMemory, TheCostliestBodiesStayWithinTheBound) {
       {ParseChatCompletion, message + R"("a":[)", '"' + std::string(150, 't') + "\",", "0]}]}"},
       {ParseChatCompletion, kwargs, '"' + text + "#\":\"" + text + "\",", "\"\":0}}"},
       {ParseChatCompletion, kwargs, "\"#\":\"" + std::string(300, 't') + "\",", "\"\":0}}"},
+      {ParseCreate, R"({"input":"","instructions":")", "a", "\"}"},
+      {ParseCreate, R"({"input":"","tools":[{"name":"f","parameters":{"a":")", "a", "\"}}]}"},
+      {ParseCreate, R"({"input":[{"type":")", "a", "\"}]}"},
+      {ParseCreate, R"({"input":[)", R"({"role":"","content":""},)", "0]}"},
+      {ParseCreate, R"({"input":[)",
+       R"({"type":"function_call","call_id":"","name":"","arguments":""},)", "0]}"},
+      {ParseCreate, R"({"input":[{"type":"reasoning","content":[)",
+       R"({"text":")" + std::string(999, 't') + "\"},", "0]}]}"},
+      {ParseMessages, blocks, R"({"type":"text","text":")" + std::string(999, 't') + "\"},",
+       "0]}]}"},
+      {ParseMessages, blocks, R"({"type":"tool_result","tool_use_id":"#"},)", "0]}]}"},
+      {ParseMessages,
+       blocks + R"({"type":"tool_result","tool_use_id":"1","is_error":true,"content":")", "a",
+       "\"}]}]}"},
   };
   for (const Shape& shape : shapes) {
     for (const int64_t size : {4 * kKiB, 16 * kKiB, 64 * kKiB, 112 * kKiB, 2 * kMiB}) {

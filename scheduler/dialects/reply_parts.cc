@@ -1,0 +1,143 @@
+#include "scheduler/dialects/reply_parts.h"
+
+#include <algorithm>
+#include <span>
+#include <utility>
+#include <variant>
+
+#include "common/units.h"
+#include "common/utf8.h"
+
+namespace cistern {
+namespace {
+
+using Kind = ReplyPart::Kind;
+
+constexpr size_t kBatchTokens = 32;
+
+}  // namespace
+
+int64_t PartReader::MemoryBytes(const ValidRequest& request) {
+  // The kibibyte is for a batch of tokens, and a call's id and name.
+  return int64_t{sizeof(PartReader)} + kKiB + ChoiceReader::MemoryBytes(request);
+}
+
+void PartReader::Read(const ChoiceOutput& output) {
+  output_ = &output;
+  num_read_tokens_ = 0;
+}
+
+std::optional<PartReader::Step> PartReader::Next() {
+  const std::optional<OutputEvent> event = NextEvent();
+  if (!event) return std::nullopt;
+  const EventHandlers handlers{
+      [&](const ReasoningEvent& more) { return OnText(more, Kind::kReasoning, more.text); },
+      [&](const TextEvent& more) { return OnText(more, Kind::kAnswer, more.text); },
+      [&](const ToolArgumentsEvent& more) { return OnText(more, Kind::kCall, more.text); },
+      [&](const ToolCallEvent& call) { return OnCall(call); },
+      [&](const FinishEvent& finish) {
+        finish_ = finish;
+        return End();
+      }};
+  const Step step = std::visit(handlers, *event);
+  if (part_.index < 0) return std::nullopt;  // The choice is empty.
+  return step;
+}
+
+bool PartReader::NextPart() {
+  while (const std::optional<Step> step = Next()) {
+    if (step == Step::kBegin) return true;
+  }
+  return false;
+}
+
+std::optional<OutputEvent> PartReader::NextEvent() {
+  if (put_back_) return std::exchange(put_back_, std::nullopt);
+  while (!finish_) {
+    if (std::optional<OutputEvent> event = events_ ? events_->Next() : std::nullopt) return event;
+    const auto unread = std::span(output_->tokens).subspan(num_read_tokens_);
+    if (unread.empty() && !output_->finish) break;
+    const auto tokens = unread.first(std::min(unread.size(), kBatchTokens));
+    num_read_tokens_ += tokens.size();
+    batch_.tokens.assign(tokens.begin(), tokens.end());
+    if (tokens.size() == unread.size()) batch_.finish = output_->finish;
+    events_.emplace(reader_.Read(batch_));
+  }
+  return std::nullopt;
+}
+
+PartReader::Step PartReader::OnText(const OutputEvent& event, Kind kind, std::string_view text) {
+  if (!in_part_ || part_.kind != kind) {
+    put_back_ = event;
+    return in_part_ ? End() : Begin(kind);
+  }
+  if (kind == Kind::kCall) arguments_.Add(text);
+  text_ = text;
+  return Step::kText;
+}
+
+PartReader::Step PartReader::OnCall(const ToolCallEvent& call) {
+  if (in_part_) {
+    put_back_ = call;
+    return End();
+  }
+  arguments_ = {};
+  part_.call_id = call.id;
+  part_.tool_name = call.name;
+  return Begin(Kind::kCall);
+}
+
+PartReader::Step PartReader::Begin(Kind kind) {
+  in_part_ = true;
+  part_.kind = kind;
+  part_.is_whole = false;
+  ++part_.index;
+  return Step::kBegin;
+}
+
+PartReader::Step PartReader::End() {
+  in_part_ = false;
+  part_.is_whole =
+      part_.kind == Kind::kCall ? arguments_.closed() : !(finish_ && IsCutShort(*finish_));
+  return Step::kEnd;
+}
+
+void PartReader::Nesting::Add(std::string_view text) {
+  for (const char byte : text) {
+    if (std::exchange(escaped_, false)) continue;
+    if (byte == '"') {
+      in_string_ = !in_string_;
+    } else if (in_string_) {
+      escaped_ = byte == '\\';
+    } else if (byte == '{' || byte == '[') {
+      opened_ = true;
+      ++depth_;
+    } else if (byte == '}' || byte == ']') {
+      --depth_;
+    }
+  }
+}
+
+ReplyCoroutine WritePartText(JsonWriter& json, PartReader& parts) {
+  json.BeginString();
+  while (parts.Next() == PartReader::Step::kText) co_yield AddToLongString(json, parts.text());
+  json.EndString();
+}
+
+// Valid JSON has line breaks only between its values, and Unicode's line separators, which the
+// writer escapes, only in its strings.
+ReplyCoroutine AddRawJson(JsonWriter& json, std::string_view text) {
+  while (!text.empty()) {
+    if (json.full()) co_yield Progress::kMore;
+    const std::string_view before = text;
+    const char32_t character = PopFirstCharacter(text);
+    const std::string_view bytes = before.substr(0, before.size() - text.size());
+    if (bytes.size() > 1) {
+      json.AddToString(bytes);
+    } else if (character != '\n' && character != '\r') {
+      json.Raw(bytes);
+    }
+  }
+}
+
+}  // namespace cistern

@@ -1,0 +1,100 @@
+// For APIs whose reply is a list, such as Anthropic's content blocks: a choice as parts that each
+// begin, get their text, and end before the next one begins.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "scheduler/engine/request/choice_reader.h"
+#include "scheduler/json/writer.h"
+
+namespace cistern {
+
+struct ReplyPart {
+  enum class Kind : uint8_t { kReasoning, kAnswer, kCall };
+
+  Kind kind = Kind::kAnswer;
+  int index = -1;  // Counts the choice's parts.
+  std::string call_id;
+  std::string tool_name;
+
+  // Whether it has ended without being cut short. A whole call's text is a JSON object.
+  bool is_whole = false;
+};
+
+// Reads a request's only choice from its start. The request must outlive it. Not thread-safe.
+class PartReader {
+ public:
+  enum class Step : uint8_t { kBegin, kText, kEnd };
+
+  explicit PartReader(const ValidRequest& request) : reader_(request, 0) {}
+  PartReader(const PartReader&) = delete;
+  PartReader& operator=(const PartReader&) = delete;
+
+  static int64_t MemoryBytes(const ValidRequest& request);
+
+  // `output` is all of the choice, or its next part, and must last while its steps are taken. The
+  // caller may add to it between them.
+  void Read(const ChoiceOutput& output);
+
+  // Unset if the output has no more.
+  std::optional<Step> Next();
+
+  // Skips to the beginning of the next part, and returns whether there is one.
+  bool NextPart();
+
+  const ReplyPart& part() const { return part_; }
+  std::string_view text() const { return text_; }  // Of a kText step, until the next step.
+
+  // Set once the choice has ended, by the time of its last kEnd step.
+  const std::optional<FinishEvent>& finish() const { return finish_; }
+
+ private:
+  // Follows a JSON text that comes in pieces, to tell whether its brackets have all been closed.
+  class Nesting {
+   public:
+    void Add(std::string_view text);
+    bool closed() const { return opened_ && depth_ == 0; }
+
+   private:
+    int depth_ = 0;
+    bool opened_ = false;
+    bool in_string_ = false;
+    bool escaped_ = false;
+  };
+
+  std::optional<OutputEvent> NextEvent();
+  Step OnText(const OutputEvent& event, ReplyPart::Kind kind, std::string_view text);
+  Step OnCall(const ToolCallEvent& call);
+  Step Begin(ReplyPart::Kind kind);
+  Step End();
+
+  ChoiceReader reader_;
+  const ChoiceOutput* output_ = nullptr;
+  size_t num_read_tokens_ = 0;
+  ChoiceOutput batch_;  // A copy of the tokens that `events_` reads, as `output_` may reallocate.
+  std::optional<OutputEvents> events_;
+  std::optional<OutputEvent> put_back_;  // An event that takes more than one step.
+
+  ReplyPart part_;
+  bool in_part_ = false;
+  std::string_view text_;
+  Nesting arguments_;
+  std::optional<FinishEvent> finish_;
+};
+
+// Whether the choice was stopped while the model had more to say.
+inline bool IsCutShort(const Finish& finish) {
+  return finish.reason == FinishReason::kLength || finish.reason == FinishReason::kAbort;
+}
+
+// Writes the rest of the current part as one string.
+ReplyCoroutine WritePartText(JsonWriter& json, PartReader& parts);
+
+// Adds whole characters of a valid JSON text, as JsonWriter::Raw does, but on one line.
+ReplyCoroutine AddRawJson(JsonWriter& json, std::string_view text);
+
+}  // namespace cistern

@@ -1,0 +1,147 @@
+#include "scheduler/dialects/responses/objects.h"
+
+namespace cistern::responses {
+namespace {
+
+using Kind = ReplyPart::Kind;
+
+std::string_view IdPrefixOf(Kind kind) {
+  if (kind == Kind::kCall) return "fc_";
+  return kind == Kind::kReasoning ? "rs_" : "msg_";
+}
+
+// Up to the value of `arguments` or `content`.
+void BeginItem(const ReplyContext& reply, const ReplyPart& part) {
+  JsonWriter& json = reply.json;
+  json.BeginObject().Key("id");
+  WriteItemId(reply, part);
+  json.Key("type");
+  switch (part.kind) {
+    case Kind::kReasoning:
+      json.String("reasoning").Key("summary").BeginArray().EndArray().Key("content");
+      break;
+    case Kind::kAnswer:
+      json.String("message").Key("role").String("assistant").Key("content");
+      break;
+    case Kind::kCall:
+      json.String("function_call").Key("call_id").String(part.call_id);
+      json.Key("name").String(part.tool_name).Key("arguments");
+      break;
+  }
+}
+
+// Up to the value of `text`.
+JsonWriter& BeginContent(JsonWriter& json, const ReplyPart& part) {
+  json.BeginObject().Key("type");
+  if (part.kind == Kind::kReasoning) return json.String("reasoning_text").Key("text");
+  json.String("output_text").Key("annotations").BeginArray().EndArray();
+  return json.Key("logprobs").BeginArray().EndArray().Key("text");
+}
+
+// Up to the first item of `output`.
+ReplyCoroutine BeginResponse(const ReplyContext& reply, const Envelope& envelope,
+                             std::string_view status) {
+  JsonWriter& json = reply.json;
+  json.BeginObject().Key("id").BeginString().AddToString("resp_");
+  json.AddToString(reply.request().id()).EndString().Key("object").String("response");
+  json.Key("created_at").Int(envelope.created).Key("model").String(reply.model.name);
+  json.Key("status").String(status).Key("store").Bool(false).Raw(",");
+  co_yield AddRawJson(json, envelope.settings);
+  json.Key("output").BeginArray();
+}
+
+void WriteUsage(JsonWriter& json, const FinishEvent& finish) {
+  json.BeginObject().Key("input_tokens").Int(finish.num_prompt_tokens);
+  json.Key("input_tokens_details").BeginObject().Key("cached_tokens").Int(finish.num_cached_tokens);
+  json.Key("cache_write_tokens").Int(0).EndObject();
+  json.Key("output_tokens").Int(finish.num_generated_tokens);
+  json.Key("output_tokens_details").BeginObject();
+  json.Key("reasoning_tokens").Int(finish.num_reasoning_tokens).EndObject();
+  json.Key("total_tokens").Int(finish.num_prompt_tokens + finish.num_generated_tokens).EndObject();
+}
+
+// The API has no reason that stands for an abort.
+void WriteIncompleteDetails(JsonWriter& json, const Finish& finish) {
+  if (finish.reason == FinishReason::kLength) {
+    json.BeginObject().Key("reason").String("max_output_tokens").EndObject();
+  } else {
+    json.Null();
+  }
+}
+
+void EndWithoutUsage(JsonWriter& json) {
+  json.Key("incomplete_details").Null().Key("usage").Null().EndObject();
+}
+
+}  // namespace
+
+ReplyCoroutine WriteEmptyResponse(const ReplyContext& reply, const Envelope& envelope) {
+  co_yield BeginResponse(reply, envelope, "in_progress");
+  EndWithoutUsage(reply.json.EndArray().Key("error").Null());
+}
+
+ReplyCoroutine WriteResponse(const ReplyContext& reply, const Envelope& envelope,
+                             const ChoiceOutput& output, const absl::Status& ending) {
+  JsonWriter& json = reply.json;
+  co_yield BeginResponse(reply, envelope, StatusOf(output, ending));
+  PartReader parts(reply.request());
+  parts.Read(output);
+  while (parts.NextPart()) {
+    if (json.full()) co_yield Progress::kMore;
+    co_yield WriteItem(reply, parts);
+  }
+  json.EndArray().Key("error");
+  if (!ending.ok()) {
+    const HttpError error = ToHttpError(ending);
+    json.BeginObject().Key("code").String(error.status == 400 ? "invalid_prompt" : "server_error");
+    json.Key("message");
+    co_yield WriteLongString(json, error.message);
+    EndWithoutUsage(json.EndObject());
+    co_return;
+  }
+  WriteIncompleteDetails(json.Null().Key("incomplete_details"), *parts.finish());
+  WriteUsage(json.Key("usage"), *parts.finish());
+  json.EndObject();
+}
+
+std::string_view StatusOf(const ChoiceOutput& output, const absl::Status& ending) {
+  if (!ending.ok()) return "failed";
+  return IsCutShort(*output.finish) ? "incomplete" : "completed";
+}
+
+void WriteItemId(const ReplyContext& reply, const ReplyPart& part) {
+  reply.json.BeginString().AddToString(IdPrefixOf(part.kind)).AddToString(reply.request().id());
+  reply.json.AddToString("_").AddToString(std::to_string(part.index)).EndString();
+}
+
+void WriteEmptyItem(const ReplyContext& reply, const ReplyPart& part) {
+  JsonWriter& json = reply.json;
+  BeginItem(reply, part);
+  (part.kind == Kind::kCall ? json.String("") : json.BeginArray().EndArray()).Key("status");
+  json.String("in_progress").EndObject();
+}
+
+void WriteEmptyContent(JsonWriter& json, const ReplyPart& part) {
+  BeginContent(json, part).String("").EndObject();
+}
+
+ReplyCoroutine WriteItem(const ReplyContext& reply, PartReader& parts) {
+  JsonWriter& json = reply.json;
+  BeginItem(reply, parts.part());
+  if (parts.part().kind == Kind::kCall) {
+    co_yield WritePartText(json, parts);
+  } else {
+    json.BeginArray();
+    co_yield WriteContent(json, parts);
+    json.EndArray();
+  }
+  json.Key("status").String(parts.part().is_whole ? "completed" : "incomplete").EndObject();
+}
+
+ReplyCoroutine WriteContent(JsonWriter& json, PartReader& parts) {
+  BeginContent(json, parts.part());
+  co_yield WritePartText(json, parts);
+  json.EndObject();
+}
+
+}  // namespace cistern::responses

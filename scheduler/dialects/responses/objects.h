@@ -1,0 +1,40 @@
+// The objects that a whole reply and a stream's events share: a response, its items, and their
+// content.
+#pragma once
+
+#include <ctime>
+#include <string>
+#include <string_view>
+
+#include "scheduler/dialects/dialect.h"
+#include "scheduler/dialects/reply_parts.h"
+
+namespace cistern::responses {
+
+// What a response says that does not come from the engine.
+struct Envelope {
+  std::time_t created = std::time(nullptr);
+  std::string settings;  // The request's fields that it repeats, as JSON with a comma after each.
+};
+
+// A response that has no output yet.
+ReplyCoroutine WriteEmptyResponse(const ReplyContext& reply, const Envelope& envelope);
+
+// A response that has ended with this output. It has failed unless `ending` is OK.
+ReplyCoroutine WriteResponse(const ReplyContext& reply, const Envelope& envelope,
+                             const ChoiceOutput& output, const absl::Status& ending);
+
+// "completed", "incomplete" or "failed".
+std::string_view StatusOf(const ChoiceOutput& output, const absl::Status& ending);
+
+void WriteItemId(const ReplyContext& reply, const ReplyPart& part);
+
+// An item whose part has just begun, without its text.
+void WriteEmptyItem(const ReplyContext& reply, const ReplyPart& part);
+void WriteEmptyContent(JsonWriter& json, const ReplyPart& part);
+
+// These read the part that has just begun to its end. A call has no content.
+ReplyCoroutine WriteItem(const ReplyContext& reply, PartReader& parts);
+ReplyCoroutine WriteContent(JsonWriter& json, PartReader& parts);
+
+}  // namespace cistern::responses
