@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <cstdlib>
 #include <memory>
+#include <numeric>
 #include <random>
 #include <string>
 #include <string_view>
@@ -19,6 +20,8 @@
 #include "common/check.h"
 #include "common/model/buffer_sizes.h"
 #include "kernels/cpu/cpu_backend.h"
+#include "kernels/row_masks.h"
+#include "tests/kernels/test_masks.h"
 
 namespace cistern {
 namespace {
@@ -209,15 +212,32 @@ void Score(benchmark::State& state) {
   Report(state, 2.0 * head.rows * head.cols, 2.0 * head.rows * head.cols * x.rows);
 }
 
-// With one input, the head's product all but vanishes and leaves the cost of the draw.
-void Sample(benchmark::State& state, SamplingRules rules) {
+// With one input, the head's product all but vanishes and leaves the cost of the draw. Every row
+// has a mask of `num_allowed` scattered tokens, unless that is zero.
+void Sample(benchmark::State& state, SamplingRules rules, int num_allowed) {
   Bench bench;
   const Tensor x = bench.RandomTensor(Argument(state, 0), Argument(state, 1));
   const Matrix head = bench.RandomMatrix(kVocab, x.cols);
   const std::vector<SampleRow> rows(x.rows, {.rules = rules});
   const std::span<float> tile = bench.Take<float>(LogitsTileFloats(kVocab));
   std::vector<RowLogprobs> out(x.rows);
-  while (state.KeepRunning()) bench.backend().Sample(x, head, rows, /*pool_tokens=*/{}, tile, out);
+
+  std::vector<TokenId> allowed(kVocab);
+  std::iota(allowed.begin(), allowed.end(), 0);
+  std::ranges::shuffle(allowed, std::mt19937(1));
+  allowed.resize(num_allowed);
+  std::vector<int> requests(x.rows);
+  std::iota(requests.begin(), requests.end(), 0);
+  const std::vector<TokenMask> each(x.rows, MaskOf(allowed, kVocab));
+  const auto await = [&] { return std::span(each); };
+  const RowMasks masks = {.requests = requests, .await = await};
+
+  const auto sample = [&](const StepViews& /*step*/) {
+    bench.backend().Sample(x, head, rows, /*pool_tokens=*/{}, tile, out);
+  };
+  while (state.KeepRunning()) {
+    CISTERN_CHECK(bench.backend().Run({.masks = num_allowed == 0 ? nullptr : &masks}, sample).ok());
+  }
   Report(state, 2.0 * kVocab * x.cols, 2.0 * kVocab * x.cols * x.rows);
 }
 
@@ -244,10 +264,14 @@ void RegisterAll() {
            Score);
   const std::vector<std::string> names = {"rows", "hidden"};
   const std::vector<std::vector<int64_t>> cases = {{1, 1}, {1, kHidden}, {16, kHidden}};
-  Register("Sample/greedy", names, cases, Sample, SamplingRules{.temperature = 0});
-  Register("Sample/temperature", names, cases, Sample, SamplingRules{.temperature = 0.7F});
-  Register("Sample/top_p", names, cases, Sample, SamplingRules{.top_p = 0.9F});
-  Register("Sample/top_k_top_p", names, cases, Sample, SamplingRules{.top_k = 50, .top_p = 0.9F});
+  Register("Sample/greedy", names, cases, Sample, SamplingRules{.temperature = 0}, 0);
+  Register("Sample/temperature", names, cases, Sample, SamplingRules{.temperature = 0.7F}, 0);
+  Register("Sample/top_p", names, cases, Sample, SamplingRules{.top_p = 0.9F}, 0);
+  Register("Sample/top_k_top_p", names, cases, Sample, SamplingRules{.top_k = 50, .top_p = 0.9F},
+           0);
+  Register("Sample/top_p_dense_mask", names, cases, Sample, SamplingRules{.top_p = 0.9F},
+           kVocab * 9 / 10);
+  Register("Sample/top_p_sparse_mask", names, cases, Sample, SamplingRules{.top_p = 0.9F}, 50);
 }
 
 }  // namespace

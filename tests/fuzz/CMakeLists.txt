@@ -46,3 +46,7 @@ cistern_fuzzer(request_json DEPS cistern_dialects)
 cistern_fuzzer(template DEPS cistern_jinja)
 cistern_fuzzer(batch_input DEPS cistern_batch_rows)
 cistern_fuzzer(http2_frames DEPS cistern_grpc_api)
+
+# It takes one file of the worker's runtime, as coverage would slow the kernels that the rest links.
+cistern_fuzzer(step_masks DEPS absl::function_ref cistern_rpc)
+target_sources(step_masks_fuzz PRIVATE ${PROJECT_SOURCE_DIR}/worker/runtime/range_checks.cc)
