@@ -1,3 +1,3 @@
 cistern_library(cistern_core
-  SOURCES block_pool.cc policy.cc prefix_cache.cc scheduler.cc sequence.cc
+  SOURCES block_pool.cc masks.cc policy.cc prefix_cache.cc scheduler.cc sequence.cc
   DEPS cistern_common)

@@ -37,7 +37,8 @@ const StepPlan* Scheduler::Plan() {
   if (all_have_room) PlanWaiting(token_budget);
 
   if (planned_.empty()) return nullptr;
-  under_way_.push_back({++plan_.step, std::exchange(planned_, {})});
+  const bool owes_masks = std::ranges::any_of(planned_, &Planned::masked);
+  under_way_.push_back({++plan_.step, std::exchange(planned_, {}), owes_masks});
   ++num_steps_;
   return &plan_;
 }
@@ -45,7 +46,7 @@ const StepPlan* Scheduler::Plan() {
 // Suspects run first and one at a time, so that the next crash can be blamed on one sequence.
 Scheduler::Entry* Scheduler::ChooseTrial() const {
   for (const auto& [choice, entry] : suspects_) {
-    if (!entry->paused) return entry;
+    if (!entry->paused && !AwaitsMask(*entry)) return entry;
   }
   return nullptr;
 }
@@ -90,7 +91,7 @@ bool Scheduler::GrowRunning() {
 int Scheduler::PlanRunning(int token_budget) {
   auto ready = running_ | std::views::values | std::views::filter([this](const Entry* entry) {
                  return !IsPaused(*entry) && entry->sequence.NumTokensToPlan() > 0 &&
-                        !entry->sequence.NeedsBlock();
+                        !entry->sequence.NeedsBlock() && !AwaitsMask(*entry);
                });
   int num_behind = static_cast<int>(std::ranges::distance(ready));
   for (Entry* entry : ready) {
@@ -133,8 +134,8 @@ bool Scheduler::IsBeingFilledFor(const Sequence& sequence, int block_index) cons
   const auto fills_it = [&](const Planned& planned) {
     const auto [position, num_tokens, num_scored] = planned.span;
     if (position >= end || position + num_tokens < end) return false;
-    const auto found = entries_.find(planned.choice);
-    return found != entries_.end() && sequence.WouldHit(found->second.sequence, block_index);
+    const Entry* filler = FindRunning(planned);
+    return filler != nullptr && sequence.WouldHit(filler->sequence, block_index);
   };
   return !under_way_.empty() && std::ranges::any_of(under_way_.back().chunks, fills_it);
 }
@@ -161,14 +162,18 @@ void Scheduler::AddChunk(Entry& entry, int num_tokens) {
   const StepId step(plan_.step.value() + 1);
   const Chunk& chunk = plan_.chunks.emplace_back(entry.sequence.PlanChunk(step, num_tokens));
   const Task& task = entry.sequence.task();
-  Planned& planned = planned_.emplace_back(
-      Planned{entry.sequence.key(), {chunk.position, chunk.num_tokens, chunk.num_scored}});
+  Planned& planned =
+      planned_.emplace_back(Planned{.choice = entry.sequence.key(),
+                                    .sequence = chunk.sequence,
+                                    .span = {chunk.position, chunk.num_tokens, chunk.num_scored},
+                                    .masked = chunk.masked});
   if (chunk.num_scored > 0) {
     planned.num_scored_logprobs = chunk.num_scored * LogprobsPerPosition(task.scoring->num_top);
   }
   if (chunk.sample) {
     planned.num_sampled_logprobs = LogprobsPerPosition(task.sampling->num_top_logprobs);
   }
+  if (chunk.masked) entry.mask_wait.CountPlannedToken();
 }
 
 Scheduler::Entry* Scheduler::YoungestPaused() const {

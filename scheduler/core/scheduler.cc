@@ -94,14 +94,17 @@ absl::StatusOr<std::vector<StepProgress>> Scheduler::Apply(const StepResult& res
         .sampled = unread.subspan(planned.num_scored_logprobs, planned.num_sampled_logprobs)};
     unread = unread.subspan(result.chunks[i].num_logprobs);
 
-    const auto found = running_.find(planned.choice);
-    if (found == running_.end()) continue;  // It has ended since the step was sent.
-    Entry& entry = *found->second;
+    Entry* const running = FindRunning(planned);
+    if (running == nullptr) continue;
+    Entry& entry = *running;
     if (result.chunks[i].finite) {
       std::optional<TokenId> sampled;
       if (!progress.sampled.empty()) sampled = progress.sampled.front().token;
       progress.ending = entry.sequence.ApplyChunk(planned.span, sampled, pool_);
-      if (sampled) LetOthersStart(entry);
+      if (sampled) {
+        entry.mask_wait.SetMask(nullptr);
+        LetOthersStart(entry);
+      }
       entry.suspicion.CountSuccess(entry.sequence.num_computed_tokens());
       if (!entry.suspicion.suspect()) suspects_.erase(planned.choice);
     } else {
@@ -119,8 +122,8 @@ absl::Status Scheduler::CheckShape(const StepResult& result) const {
         fmt::format("the reply to step {} does not answer its plan", result.step.value()));
   };
   if (under_way_.empty()) return mismatch();
-  const auto& [step, chunks] = under_way_.front();
-  if (result.step != step || result.chunks.size() != chunks.size()) return mismatch();
+  const std::vector<Planned>& chunks = under_way_.front().chunks;
+  if (result.step != oldest_step() || result.chunks.size() != chunks.size()) return mismatch();
   size_t num_logprobs = 0;
   for (size_t i = 0; i < chunks.size(); ++i) {
     const int expected = chunks[i].num_scored_logprobs + chunks[i].num_sampled_logprobs;
@@ -187,6 +190,13 @@ int Scheduler::CountRunningRequests() const {
   return count;
 }
 
+// Null if the chunk's sequence has ended or lost its slot since the step was sent.
+Scheduler::Entry* Scheduler::FindRunning(const Planned& planned) const {
+  const auto found = running_.find(planned.choice);
+  if (found == running_.end()) return nullptr;
+  return found->second->sequence.is_admitted_as(planned.sequence) ? found->second : nullptr;
+}
+
 void Scheduler::Preempt(Entry& entry) {
   BeginRelease(entry);
   Requeue(entry);
@@ -203,7 +213,7 @@ void Scheduler::BeginRelease(Entry& entry) {
 }
 
 void Scheduler::Requeue(Entry& entry) {
-  if (entry.sequence.admitted() || entry.paused || entry.held) {
+  if (entry.sequence.admitted() || entry.paused || entry.held || AwaitsMask(entry)) {
     waiting_.erase(entry.sequence.key());
   } else {
     waiting_.emplace(entry.sequence.key(), &entry);

@@ -11,6 +11,7 @@
 #include "common/status.h"
 #include "common/step.h"
 #include "scheduler/core/block_pool.h"
+#include "scheduler/core/mask_wait.h"
 #include "scheduler/core/sequence.h"
 #include "scheduler/core/suspicion.h"
 
@@ -37,6 +38,7 @@ struct StepProgress {
 //
 //   Plan, send the step, and Apply its result; up to kMaxStepsUnderWay at a time, in order
 //   after any call, send what TakeRelease gives, and Acknowledge it when every rank has
+//   give SetMask each constrained sequence's next mask, and send what TakeMasks gives
 //   if a rank fails, EndEpoch, and BeginEpoch when the ranks are back
 //
 // Not thread-safe.
@@ -46,7 +48,7 @@ class Scheduler {
 
   // The most that it holds, beyond kBytesPerSequence and the generated tokens of each sequence.
   static int64_t MemoryBytes(const Capacity& capacity);
-  static constexpr int64_t kBytesPerSequence = 384;
+  static constexpr int64_t kBytesPerSequence = 400;
 
   // Each task must fit the capacity, and must outlive the request's sequences.
   void Add(RequestId request, std::span<const Task> tasks);
@@ -71,6 +73,22 @@ class Scheduler {
   // Applies the result of the oldest step under way. If the result does not match that step, this
   // fails and changes nothing.
   absl::StatusOr<std::vector<StepProgress>> Apply(const StepResult& result);
+
+  // What a constrained sequence has generated, if it lacks the mask for its next token. Call
+  // SetMask only for such a sequence.
+  std::optional<std::span<const TokenId>> TokensToMask(ChoiceId choice) const;
+  void SetMask(ChoiceId choice, TokenMask mask, bool was_slow);
+
+  // Whether the oldest step under way cannot end until it is sent its masks.
+  bool owes_masks() const { return !under_way_.empty() && under_way_.front().owes_masks; }
+  StepId oldest_step() const { return under_way_.front().id; }
+
+  // Those masks, once none is missing.
+  std::optional<StepMasks> TakeMasks();
+
+  // Lets that step go on without the sequences whose masks are missing, and returns their number.
+  // Each is computed again when its mask has come.
+  int DropLateChunks();
 
   // The sequences that were finished or preempted since the last call.
   std::optional<Release> TakeRelease();
@@ -106,19 +124,23 @@ class Scheduler {
     bool held = false;
     bool holds_others = false;
     Suspicion suspicion;
+    MaskWait mask_wait;
   };
   using Queue = std::map<ChoiceId, Entry*>;  // Oldest first.
 
   // Where a chunk came from, and the shape of its result.
   struct Planned {
     ChoiceId choice;
+    SequenceId sequence;
     ChunkSpan span;
+    bool masked = false;
     int num_scored_logprobs = 0;
     int num_sampled_logprobs = 0;
   };
   struct SentStep {
     StepId id;
     std::vector<Planned> chunks;
+    bool owes_masks = false;
   };
 
   Entry* ChooseTrial() const;
@@ -131,6 +153,10 @@ class Scheduler {
   bool TryAdmit(Entry& entry, const std::vector<CachedBlock>& hits);
   void AddChunk(Entry& entry, int num_tokens);
 
+  static bool AwaitsMask(const Entry& entry);
+  bool IsLate(const Planned& planned) const;
+
+  Entry* FindRunning(const Planned& planned) const;
   Entry* YoungestPaused() const;
   void Preempt(Entry& entry);
   void BeginRelease(Entry& entry);
@@ -144,7 +170,7 @@ class Scheduler {
 
   std::map<ChoiceId, Entry> entries_;
   Queue running_;  // Admitted, paused or not.
-  Queue waiting_;  // Not admitted, paused or held.
+  Queue waiting_;  // Not admitted, paused, held or waiting for a mask.
   Queue suspects_;
   Entry* on_trial_ = nullptr;  // While planning: the suspect for which all others are paused.
 

@@ -72,6 +72,7 @@ Chunk Sequence::PlanChunk(StepId step, int num_chunk_tokens) {
       .position = admission.num_planned_tokens,
       .num_tokens = num_chunk_tokens,
       .sample = num_chunk_tokens == NumTokensToPlan() && task_->max_tokens > 0};
+  chunk.masked = chunk.sample && task_->constrained;
   if (admission.num_blocks_sent == 0) chunk.start = Start();
 
   // A chunk that is still under way scores up to this one's first token.

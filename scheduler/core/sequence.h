@@ -3,6 +3,7 @@
 #include <compare>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "common/step.h"
@@ -57,6 +58,7 @@ class Sequence {
 
   int num_prompt_tokens() const { return static_cast<int>(task_->prompt.size()); }
   int num_tokens() const { return num_prompt_tokens() + static_cast<int>(generated_.size()); }
+  std::span<const TokenId> generated() const { return generated_; }
   void ReserveGenerated(int num_tokens) { generated_.reserve(num_tokens); }
 
   // The longest run of cached blocks that it can start from.
@@ -68,6 +70,8 @@ class Sequence {
   // Takes the hits, and new blocks for the rest of its tokens. The pool must have enough available.
   void Admit(SequenceId id, const std::vector<CachedBlock>& hits, BlockPool& pool);
   bool admitted() const { return admission_.has_value(); }
+  bool is_admitted_as(SequenceId id) const { return admitted() && admission_->id == id; }
+  bool is_being_sampled() const { return admitted() && admission_->num_awaited_tokens > 0; }
   Admission TakeAdmission();
 
   // The rest are for an admitted sequence.

@@ -1,6 +1,5 @@
 #include "scheduler/engine/live_request.h"
 
-#include <string>
 #include <utility>
 
 namespace cistern {
@@ -17,7 +16,9 @@ LiveRequest::LiveRequest(RequestId id, std::shared_ptr<RequestState> state,
       num_unfinished_(request().num_choices()),
       summary_{.id = request().id(), .num_choices = request().num_choices()} {
   if (request().text_rules().has_stop_strings()) {
-    for (Choice& choice : choices_) choice.stop_finder.emplace(request().text_rules());
+    for (int index = 0; index < request().num_choices(); ++index) {
+      choices_[index].stop_finder.emplace(request(), index);
+    }
   }
   for (const Task& task : request().tasks()) summary_.num_prompt_tokens += std::ssize(task.prompt);
   scheduler_.Add(id_, request().tasks());
@@ -44,12 +45,11 @@ void LiveRequest::OnProgress(const StepProgress& progress, Clock::time_point now
   if (!progress.sampled.empty()) CountToken(choice, now);
 
   std::optional<Finish> finish;
-  std::string unused_text;  // ChoiceReader makes the text, on another thread.
   if (progress.ending == Ending::kStopToken) {
     finish = FinishChoice(index, FinishReason::kStop);
     finish->stop_token = progress.sampled.front().token;
   } else if (choice.stop_finder && !progress.sampled.empty() &&
-             choice.stop_finder->Append(progress.sampled.front().token, unused_text)) {
+             choice.stop_finder->FindsStopString(progress.sampled.front().token)) {
     finish = FinishChoice(index, FinishReason::kStop);
   } else if (progress.ending) {
     finish = FinishChoice(index, FinishReason::kLength);

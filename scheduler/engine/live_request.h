@@ -25,6 +25,9 @@ class LiveRequest {
   bool started() const { return started_; }
   bool finished() const { return num_unfinished_ == 0; }
 
+  // Its grammar has been compiled, so it can no longer be refused.
+  void Confirm() { state_->Confirm(); }
+
   void OnStarted(const Started& started, Clock::time_point now);
   void OnProgress(const StepProgress& progress, Clock::time_point now);
 
@@ -43,7 +46,7 @@ class LiveRequest {
 
  private:
   struct Choice {
-    std::optional<TextStream> stop_finder;
+    std::optional<ChoiceReader> stop_finder;
     int num_generated_tokens = 0;
     Clock::time_point last_token_at;
     bool finished = false;

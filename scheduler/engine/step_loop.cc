@@ -24,12 +24,16 @@ StepLoop::StepLoop(Options options, WorkerGroup& workers, RequestMemory& memory,
       gate_(options_.max_queued_requests),
       charger_(memory, [this] { RequestAdvance(); }),
       scheduler_(options_.capacity, Epoch(1), options_.cache),
+      masks_(options_.grammars, options_.mask_patience, scheduler_, metrics, LoopForMasks()),
       sleep_(gate_, options_.capacity.device, options_.read_headroom_bytes) {
   metrics_.SetStatus(SchedulerStatus(), 0);
 }
 
 void StepLoop::Start() {
-  Post([this] { BeginEpoch(); });
+  Post([this] {
+    masks_.Start();
+    BeginEpoch();
+  });
 }
 
 void StepLoop::RefuseRequests() {
@@ -47,6 +51,19 @@ bool StepLoop::Post(std::function<void()> event) {
     event();
     Advance();
   });
+}
+
+MaskSupply::Loop StepLoop::LoopForMasks() {
+  return {
+      .post =
+          [this](std::function<void()> event) {
+            Post([this, event = std::move(event)] {
+              if (halted_.ok()) event();
+            });
+          },
+      .wake_at = [this](Clock::time_point time) { events_.SetAlarm(time, [this] { Advance(); }); },
+      .confirm = [this](RequestId id) { requests_.at(id).Confirm(); },
+      .end = [this](RequestId id, const absl::Status& ending) { End(id, ending); }};
 }
 
 template <typename T>
@@ -91,7 +108,7 @@ absl::StatusOr<Generation> StepLoop::Enqueue(ValidRequest request, ReplySize rep
                                                     std::move(listener), std::move(controls));
   const bool posted = Post([this, id, state, now = Clock::now()] {
     requests_.try_emplace(id, id, state, now, scheduler_, metrics_);
-    if (!halted_.ok()) End(id, halted_);
+    halted_.ok() ? masks_.Add(id, state->request()) : End(id, halted_);
   });
   if (!posted) return gate_.Refusal();
   return Generation(state);
@@ -103,6 +120,7 @@ void StepLoop::Advance() {
     // Planning can preempt, so the release is taken after it; but it is sent first, as a worker
     // can act on it while the step runs.
     for (bool more = true; more;) {
+      SendMasks();
       const StepPlan* plan = scheduler_.Plan();
       if (const std::optional<Release> release = scheduler_.TakeRelease()) {
         SendRelease(*release, kReleaseTries);
@@ -123,6 +141,10 @@ void StepLoop::Advance() {
 // The oldest go first. A request that gets its memory at once misses no step.
 void StepLoop::GrowRequests() {
   std::erase_if(needing_memory_, [this](RequestId id) { return requests_.at(id).TryGrow(); });
+}
+
+void StepLoop::SendMasks() {
+  if (const std::optional<StepMasks> masks = masks_.TakeMasks()) workers_.SendMasks(*masks);
 }
 
 void StepLoop::SendRelease(const Release& release, int num_tries_left) {
@@ -176,6 +198,7 @@ void StepLoop::OnStepResult(const absl::StatusOr<StepResult>& result) {
     EndEpoch(all_progress.status());
     return;
   }
+  masks_.OnProgress(*all_progress);
 
   const Clock::time_point now = Clock::now();
   for (const StepProgress& progress : *all_progress) {
@@ -198,6 +221,7 @@ void StepLoop::End(RequestId id, const absl::Status& ending) {
   const auto node = requests_.extract(id);
   if (!node) return;
   needing_memory_.erase(id);
+  masks_.Remove(id);
   if (!node.mapped().started()) gate_.LeaveQueue();
   node.mapped().End(ending);
 }
@@ -272,7 +296,8 @@ ServerStatus StepLoop::SchedulerStatus() const {
           .num_requests_waiting = static_cast<int>(requests_.size()) - num_running,
           .blocks = scheduler_.blocks(),
           .request_memory_total_bytes = memory_.total_bytes(),
-          .request_memory_used_bytes = memory_.used_bytes()};
+          .request_memory_used_bytes = memory_.used_bytes(),
+          .grammars = masks_.state()};
 }
 
 void StepLoop::GetStatus(Reply<ServerStatus> reply) {

@@ -13,6 +13,7 @@
 #include "scheduler/core/scheduler.h"
 #include "scheduler/engine/admission_gate.h"
 #include "scheduler/engine/engine.h"
+#include "scheduler/engine/grammars/mask_supply.h"
 #include "scheduler/engine/live_request.h"
 #include "scheduler/engine/request/request_charge.h"
 #include "scheduler/engine/sleep_control.h"
@@ -32,6 +33,9 @@ class StepLoop final : public Engine {
     Capacity capacity;
     CacheOptions cache;
     int max_queued_requests = 0;
+    GrammarService* grammars =
+        nullptr;  // Null if no request is constrained. Lives as the workers do.
+    MaskPatience mask_patience;
     SleepControl::ReadHeadroomBytes read_headroom_bytes;
 
     // Called once if the workers cannot be started, or restarted. Must not block.
@@ -71,9 +75,12 @@ class StepLoop final : public Engine {
   template <typename T>
   void Ask(Reply<T> reply, std::function<void(Reply<T>)> event);
 
+  MaskSupply::Loop LoopForMasks();
+
   // The rest run on the loop.
   void Advance();
   void GrowRequests();
+  void SendMasks();
   void SendRelease(const Release& release, int num_tries_left);
   void SendStep(const StepPlan& plan);
   void SendOrder(SleepControl::Order order);
@@ -103,6 +110,7 @@ class StepLoop final : public Engine {
   std::atomic<int> num_unanswered_ = 0;
 
   Scheduler scheduler_;
+  MaskSupply masks_;
   std::map<RequestId, LiveRequest> requests_;
   std::set<RequestId> needing_memory_;
   SleepControl sleep_;

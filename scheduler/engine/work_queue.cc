@@ -20,6 +20,11 @@ bool WorkQueue::Post(std::function<void()> work) {
   return true;
 }
 
+void WorkQueue::SetAlarm(std::chrono::steady_clock::time_point time, std::function<void()> work) {
+  alarm_at_ = time;
+  alarm_work_ = std::move(work);
+}
+
 void WorkQueue::Stop() {
   {
     const std::scoped_lock lock(mutex_);
@@ -32,7 +37,13 @@ void WorkQueue::Stop() {
 void WorkQueue::Run() {
   std::unique_lock lock(mutex_);
   while (true) {
-    posted_.wait(lock, [this] { return stopping_ || !work_.empty(); });
+    const auto is_due = [this] { return stopping_ || !work_.empty(); };
+    if (!alarm_at_) {
+      posted_.wait(lock, is_due);
+    } else if (!posted_.wait_until(lock, *alarm_at_, is_due)) {
+      alarm_at_.reset();
+      work_.push_back(std::exchange(alarm_work_, nullptr));
+    }
     if (work_.empty()) break;
     {
       // Destroyed outside the lock too: what it captured may post.

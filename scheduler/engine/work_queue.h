@@ -1,9 +1,11 @@
 #pragma once
 
+#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <functional>
 #include <mutex>
+#include <optional>
 #include <thread>
 
 namespace cistern {
@@ -18,6 +20,10 @@ class WorkQueue {
   // After Stop, drops the work and returns false.
   bool Post(std::function<void()> work);
 
+  // Runs `work` at that time, unless another alarm replaces it or the queue stops first. Only the
+  // queue's own work may call this.
+  void SetAlarm(std::chrono::steady_clock::time_point time, std::function<void()> work);
+
   // Runs what has been posted, and what that posts in turn, then ends the thread.
   void Stop();
 
@@ -27,6 +33,8 @@ class WorkQueue {
   std::mutex mutex_;
   std::condition_variable posted_;
   std::deque<std::function<void()>> work_;
+  std::optional<std::chrono::steady_clock::time_point> alarm_at_;
+  std::function<void()> alarm_work_;
   bool stopping_ = false;
   bool stopped_ = false;
   std::thread thread_;

@@ -29,7 +29,7 @@ absl::StatusOr<int64_t> ParseByteSize(std::string_view text) {
     if (power == std::string_view::npos || (!unit.empty() && unit != "i")) return malformed;
     number *= std::pow(unit.empty() ? 1000 : 1024, power + 1);
   }
-  if (number >= 1 && number < 0x1p60) return std::llround(number);
+  if (number == 0 || (number >= 1 && number < 0x1p60)) return std::llround(number);
   return Invalid("the size \"{}\" is out of range", text);
 }
 

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "common/grammars/memory.h"
 #include "common/model/memory/accounting_layout.h"
 #include "common/model/memory/worker_memory.h"
 #include "common/sampling_params.h"
@@ -35,7 +36,7 @@ constexpr std::string_view kRuntimeHolds = "code, libraries and stacks of each p
 // three forms: a struct, a protobuf message and bytes on the wire. The other step in flight exists
 // in one of those forms. A worker also keeps a finished step until it has decoded the next, but by
 // then the next step's wire bytes are freed.
-int64_t StepMessageBytes(const Capacity& capacity) {
+int64_t StepMessageBytes(const Capacity& capacity, int vocab_size) {
   constexpr int64_t kNumCopies = 3 + (kMaxStepsUnderWay - 1);
   constexpr int64_t kChunkBytes = 512;
   // The last sequence to start may take the step over its budget by its own biases and stop tokens.
@@ -43,7 +44,8 @@ int64_t StepMessageBytes(const Capacity& capacity) {
                             BlocksFor(capacity.max_start_tokens()) + 2 * int64_t{kMaxLogitBiases} +
                             kMaxStopTokens;
   return kNumCopies * (capacity.max_num_seqs * kChunkBytes + start_ids * int64_t{sizeof(TokenId)} +
-                       MaxLogprobsPerStep(capacity) * int64_t{sizeof(TokenLogprob)});
+                       MaxLogprobsPerStep(capacity) * int64_t{sizeof(TokenLogprob)}) +
+         MaskMessageBytes(capacity, vocab_size);
 }
 
 // What one of the intake's threads needs to parse a request body and then validate the draft.
@@ -69,10 +71,10 @@ MemoryAccount ArenaAccount(const WorkerMemory& worker, const Capacity& capacity,
 }
 
 // Adds what a worker holds on its host whatever its device.
-void AddHostParts(const WorkerMemory& worker, const Capacity& capacity, int64_t runtime_bytes,
+void AddHostParts(const WorkerMemory& worker, int64_t message_bytes, int64_t runtime_bytes,
                   MemoryAccount& host) {
   host.parts.push_back({"books", worker.accounting, kAccountingHolds});
-  host.parts.push_back({"step_messages", StepMessageBytes(capacity), kStepMessagesHold});
+  host.parts.push_back({"step_messages", message_bytes, kStepMessagesHold});
   host.parts.push_back({"runtime", runtime_bytes, kRuntimeHolds});
 }
 
@@ -81,17 +83,18 @@ struct WorkerAccounts {
   std::optional<MemoryAccount> device;
 };
 
-WorkerAccounts CpuWorkerAccounts(const WorkerMemory& worker, const Capacity& capacity) {
+WorkerAccounts CpuWorkerAccounts(const WorkerMemory& worker, const Capacity& capacity,
+                                 int64_t message_bytes) {
   MemoryAccount host = ArenaAccount(worker, capacity, "packed, in the checkpoint's type",
                                     "working room for the compute threads");
   int64_t runtime_bytes = kWorkerRuntimeBytes + capacity.num_threads * kBytesPerComputeThread;
   if (capacity.num_ranks > 1) runtime_bytes += kGlooBytes;
-  AddHostParts(worker, capacity, runtime_bytes, host);
+  AddHostParts(worker, message_bytes, runtime_bytes, host);
   return {.host = host};
 }
 
 WorkerAccounts GpuWorkerAccounts(const WorkerMemory& worker, const Capacity& capacity,
-                                 const Gpu& gpu) {
+                                 int64_t message_bytes, const Gpu& gpu) {
   MemoryAccount device = ArenaAccount(worker, capacity, "in 16 bits",
                                       "working room for sampling, attention and cuBLAS");
   device.parts.push_back({"context", gpu.context_bytes, "the driver's own"});
@@ -100,7 +103,7 @@ WorkerAccounts GpuWorkerAccounts(const WorkerMemory& worker, const Capacity& cap
                                                  : "cuBLAS, kernels' code and graphs"});
 
   MemoryAccount host{.parts = {{"pinned", worker.pinned, "what the GPU copies from and to"}}};
-  AddHostParts(worker, capacity, gpu.resident_bytes + capacity.cuda.host_library_bytes, host);
+  AddHostParts(worker, message_bytes, gpu.resident_bytes + capacity.cuda.host_library_bytes, host);
   if (gpu.shares_host_memory) {
     host.parts.push_back(
         {"gpu", device.total_bytes(), "the GPU's sum, as it has no memory of its own"});
@@ -108,13 +111,14 @@ WorkerAccounts GpuWorkerAccounts(const WorkerMemory& worker, const Capacity& cap
   return {.host = host, .device = device};
 }
 
-MemoryAccount SchedulerAccount(const MemoryPlan& plan, int64_t tokenizer_bytes) {
+MemoryAccount SchedulerAccount(const MemoryPlan& plan, int64_t tokenizer_bytes, int vocab_size) {
   const Capacity& capacity = plan.capacity;
   const ServingLimits& limits = plan.limits;
   MemoryAccount account{
       .parts = {
           {"books", Scheduler::MemoryBytes(capacity), kAccountingHolds},
-          {"step_messages", capacity.num_ranks * StepMessageBytes(capacity), kStepMessagesHold},
+          {"step_messages", capacity.num_ranks * StepMessageBytes(capacity, vocab_size),
+           kStepMessagesHold},
           {"request_memory", limits.body_memory_bytes() + limits.request_memory_bytes,
            "bodies, queued prompts and unread output"},
           {"fragmentation", RequestMemory::UntrimmedBytes(limits),
@@ -127,6 +131,11 @@ MemoryAccount SchedulerAccount(const MemoryPlan& plan, int64_t tokenizer_bytes) 
           {"tokenizer", tokenizer_bytes, "vocabulary and merges"},
           {"runtime", kSchedulerRuntimeBytes, kRuntimeHolds},
       }};
+  if (limits.grammar_process_bytes > 0) {
+    account.parts.push_back({"grammars",
+                             limits.grammar_process_bytes + GrammarClientBytes(vocab_size),
+                             "the process that enforces schemas and tools"});
+  }
   if (limits.tls) {
     account.parts.push_back({"tls", kTlsRuntimeBytes + HttpTlsBytes(limits) + GrpcTlsBytes(limits),
                              "what it adds to every connection"});
@@ -151,11 +160,13 @@ void Merge(const MemoryAccount& addend, MemoryAccount& sum) {
 
 void CountMemory(std::span<const ModelLayout> shards, bool ranks_are_remote,
                  int64_t tokenizer_bytes, const std::optional<Gpu>& gpu, MemoryPlan& plan) {
-  plan.host = SchedulerAccount(plan, tokenizer_bytes);
+  const int vocab_size = shards.front().spec.vocab_size;
+  const int64_t message_bytes = StepMessageBytes(plan.capacity, vocab_size);
+  plan.host = SchedulerAccount(plan, tokenizer_bytes, vocab_size);
   for (const ModelLayout& shard : shards) {
     const WorkerMemory worker = WorkerMemoryFor(shard, plan.capacity);
-    const auto [host, device] = gpu ? GpuWorkerAccounts(worker, plan.capacity, *gpu)
-                                    : CpuWorkerAccounts(worker, plan.capacity);
+    const auto [host, device] = gpu ? GpuWorkerAccounts(worker, plan.capacity, message_bytes, *gpu)
+                                    : CpuWorkerAccounts(worker, plan.capacity, message_bytes);
     if (device) plan.devices.push_back(*device);
     ranks_are_remote ? plan.remote_hosts.push_back(host) : Merge(host, plan.host);
   }

@@ -11,6 +11,7 @@
 #include "common/model/shard.h"
 #include "scheduler/plan/byte_size.h"
 #include "scheduler/plan/connection_limits.h"
+#include "scheduler/plan/grammar_room.h"
 
 namespace cistern {
 namespace {
@@ -105,6 +106,7 @@ absl::Status CheckBudget(const Budget& budget, const MemoryAccount& smallest, in
                          const SizingFlags& flags) {
   if (smallest.total_bytes() <= budget.bytes) return absl::OkStatus();
   const char* other_way = "";
+  if (flags.grammar_bytes > 0) other_way = ", or lower --grammar-memory";
   if (flags.max_model_len) other_way = ", or lower --max-model-len";
   if (flags.kv_cache_tokens) other_way = ", or lower --kv-cache-tokens";
   const std::string enough =
@@ -229,12 +231,13 @@ void NoteChangesToModel(const ModelLayout& model, const Planner& planner, Memory
   }
 }
 
-}  // namespace
+int64_t LimitOf(const Machine& machine) {
+  return machine.cgroup_bytes.value_or(machine.physical_bytes);
+}
 
-absl::StatusOr<MemoryPlan> PlanMemory(const ModelLayout& model, int64_t tokenizer_bytes,
-                                      const SizingFlags& flags, const Machine& machine) {
-  RETURN_IF_ERROR(CheckLengths(model.spec, flags));
-  ASSIGN_OR_RETURN(const auto shards, ShardsOf(model, flags.num_ranks, machine));
+absl::StatusOr<MemoryPlan> PlanPool(const ModelLayout& model,
+                                    const std::vector<ModelLayout>& shards, int64_t tokenizer_bytes,
+                                    const SizingFlags& flags, const Machine& machine) {
   const Planner planner(model, shards, tokenizer_bytes, flags, machine);
   const std::optional<Budget> host_budget = HostBudget(flags, machine);
 
@@ -264,6 +267,21 @@ absl::StatusOr<MemoryPlan> PlanMemory(const ModelLayout& model, int64_t tokenize
   return plan;
 }
 
+}  // namespace
+
+absl::StatusOr<MemoryPlan> PlanMemory(const ModelLayout& model, int64_t tokenizer_bytes,
+                                      const SizingFlags& flags, const Machine& machine) {
+  RETURN_IF_ERROR(CheckLengths(model.spec, flags));
+  ASSIGN_OR_RETURN(const auto shards, ShardsOf(model, flags.num_ranks, machine));
+  const auto plan_with = [&](int64_t grammar_bytes) {
+    SizingFlags settled = flags;
+    settled.grammar_bytes = grammar_bytes;
+    return PlanPool(model, shards, tokenizer_bytes, settled, machine);
+  };
+  return PlanRoomForGrammars(flags.grammar_bytes, model.spec.vocab_size, LimitOf(machine),
+                             plan_with);
+}
+
 absl::Status CheckFitsMachine(const MemoryPlan& plan, const Machine& machine) {
   for (const MemoryAccount& device : plan.devices) {
     if (device.budget_bytes <= machine.gpu->available_bytes) continue;
@@ -272,7 +290,7 @@ absl::Status CheckFitsMachine(const MemoryPlan& plan, const Machine& machine) {
         FormatMiB(machine.gpu->available_bytes), machine.gpu->name));
   }
   RETURN_IF_ERROR(CheckSharedMemory(plan, machine));
-  const int64_t limit_bytes = machine.cgroup_bytes.value_or(machine.physical_bytes);
+  const int64_t limit_bytes = LimitOf(machine);
   if (plan.host.total_bytes() <= limit_bytes) return absl::OkStatus();
   return absl::FailedPreconditionError(
       fmt::format("the plan is over {} of {}: {}. Lower --memory or --kv-cache-tokens",

@@ -33,7 +33,8 @@ Capacity Planner::CapacityWith(int num_blocks) const {
   Capacity capacity{.num_blocks = num_blocks,
                     .max_model_len = std::min(context_tokens(), num_blocks * kBlockSize),
                     .max_num_seqs = flags_.max_num_seqs,
-                    .num_ranks = flags_.num_ranks};
+                    .num_ranks = flags_.num_ranks,
+                    .takes_masks = flags_.grammar_bytes > 0};
   if (machine_.gpu) {
     capacity.max_num_batched_tokens = flags_.max_num_batched_tokens.value_or(kGpuStepTokens);
     capacity.activation_dtype = flags_.dtype.value_or(CudaDType(model_));
@@ -60,7 +61,8 @@ Capacity Planner::CapacityWith(int num_blocks) const {
 }
 
 ServingLimits Planner::Limits(const Capacity& capacity, int percent) const {
-  ServingLimits limits{.tls = flags_.tls};
+  ServingLimits limits{.tls = flags_.tls,
+                       .grammar_process_bytes = flags_.grammar_bytes.value_or(0)};
   // A long context needs memory for a prompt that fills it, and for a full batch of whole replies.
   const int64_t context = capacity.max_model_len;
   limits.max_request_bytes = flags_.max_request_bytes.value_or(

@@ -35,6 +35,7 @@ struct SizingFlags {
   std::optional<int> max_grpc_connections;
   std::optional<int> max_grpc_calls;
   std::optional<int> max_queued_requests;
+  std::optional<int64_t> grammar_bytes;
   bool tls = false;
 };
 

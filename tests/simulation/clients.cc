@@ -40,6 +40,7 @@ Task Clients::RandomTask() {
   task.tenant[0] = TenantOfSeed(task.seed);
   task.num_choices = dice_.OneIn(4) ? dice_.Between(2, 4) : 1;
   task.max_tokens = dice_.OneIn(8) ? longest - num_tokens : dice_.Between(0, longest - num_tokens);
+  task.constrained = dice_.OneIn(4);
   if (dice_.OneIn(3)) task.scoring = {dice_.Between(1, num_tokens), dice_.Between(0, 2)};
 
   SamplingParams sampling{.num_top_logprobs = dice_.Between(0, 2)};
@@ -108,6 +109,22 @@ void Clients::ResumeAll() {
   }
 }
 
+void Clients::GiveMasks(int one_in) {
+  for (const auto& [id, choice] : live_) {
+    const auto generated = choice.task->constrained ? scheduler_.TokensToMask(id) : std::nullopt;
+    if (!generated || !dice_.OneIn(one_in)) continue;
+    Fingerprint prefix = PrefixOf(*choice.task, static_cast<int>(choice.task->prompt.size()));
+    for (const TokenId token : *generated) prefix = Mix(prefix, token);
+    scheduler_.SetMask(id, MaskAfter(prefix), /*was_slow=*/dice_.OneIn(50));
+  }
+}
+
+bool Clients::AnyLacksMask() const {
+  return std::ranges::any_of(live_, [this](const auto& entry) {
+    return entry.second.task->constrained && scheduler_.TokensToMask(entry.first);
+  });
+}
+
 bool Clients::AnyCanRun() const {
   return std::ranges::any_of(live_, [](const auto& entry) { return !entry.second.paused; });
 }
@@ -124,7 +141,8 @@ void Clients::Check(const StepProgress& progress) {
 
   std::optional<Ending> ending;
   if (!progress.sampled.empty()) {
-    const TokenLogprob expected = Sample(choice.prefix, task.seed, choice.index);
+    const TokenMask mask = task.constrained ? MaskAfter(choice.prefix) : nullptr;
+    const TokenLogprob expected = Sample(choice.prefix, task.seed, choice.index, mask);
     Require(std::ranges::count(progress.sampled, expected) == 1 + task.sampling->num_top_logprobs,
             "a token differs from the sequence's own");
     choice.prefix = Mix(choice.prefix, expected.token);

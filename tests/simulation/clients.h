@@ -32,6 +32,11 @@ class Clients {
   void CancelSome();
   void TogglePause();
   void ResumeAll();
+
+  // Stands in for the grammar process: each mask that is wanted comes now with this chance.
+  void GiveMasks(int one_in);
+  bool AnyLacksMask() const;
+
   void Check(const StepProgress& progress);
 
   // Fails the request of a sequence that the scheduler blames for crashes, as the engine does.

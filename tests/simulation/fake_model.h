@@ -3,8 +3,11 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
+#include <vector>
 
 #include "common/sampling_params.h"
+#include "common/token_mask.h"
 
 namespace cistern::simulation {
 
@@ -35,8 +38,15 @@ constexpr TokenLogprob Score(Fingerprint prefix, TokenId token) {
   return {token, -static_cast<float>(Mix(prefix, token) % 100000)};
 }
 
-constexpr TokenLogprob Sample(Fingerprint prefix, uint64_t seed, int choice) {
-  return Score(prefix, static_cast<TokenId>(Mix(Mix(prefix, seed), choice) % kVocabSize));
+// The grammar bans one token, which depends on all those before it.
+inline TokenMask MaskAfter(Fingerprint prefix) {
+  return std::make_shared<std::vector<uint32_t>>(1, ~(1U << (prefix % kVocabSize)));
+}
+
+inline TokenLogprob Sample(Fingerprint prefix, uint64_t seed, int choice, const TokenMask& mask) {
+  const auto token = static_cast<TokenId>(Mix(Mix(prefix, seed), choice) % kVocabSize);
+  const bool is_allowed = mask == nullptr || (mask->front() & (1U << token)) != 0;
+  return Score(prefix, is_allowed ? token : (token + 1) % kVocabSize);
 }
 
 }  // namespace cistern::simulation

@@ -14,13 +14,16 @@ FakeWorker::FakeWorker(const Capacity& capacity, Epoch epoch)
       kv_(static_cast<size_t>(capacity.num_blocks) * kBlockSize),
       num_holders_(capacity.num_blocks) {}
 
-std::optional<StepResult> FakeWorker::Run(const StepPlan& plan) {
+std::optional<StepResult> FakeWorker::Run(const StepPlan& plan, std::span<const TokenMask> masks) {
   Require(plan.epoch == epoch_, "a step is from another epoch");
   Require(plan.step == ++last_step_, "a step is out of order");
   Require(std::cmp_less_equal(plan.chunks.size(), capacity_.max_num_seqs), "too many sequences");
   int num_tokens = 0;
   for (const Chunk& chunk : plan.chunks) num_tokens += chunk.num_tokens;
   Require(num_tokens <= capacity_.max_num_batched_tokens, "too many tokens");
+  Require(std::ssize(masks) == std::ranges::count_if(plan.chunks, &Chunk::masked),
+          "the masks do not fit their step");
+  auto next_mask = masks.rbegin();
 
   // The last chunk runs first, so that nothing can rely on a block that its own step fills.
   std::vector<Slot*> slots;
@@ -29,7 +32,8 @@ std::optional<StepResult> FakeWorker::Run(const StepPlan& plan) {
   StepResult result{.step = plan.step, .chunks = std::vector<ChunkResult>(plan.chunks.size())};
   for (size_t i = plan.chunks.size(); i-- > 0;) {
     std::vector<TokenLogprob> logprobs;
-    result.chunks[i] = Compute(plan.chunks[i], *slots[i], logprobs);
+    const TokenMask mask = plan.chunks[i].masked ? *next_mask++ : nullptr;
+    result.chunks[i] = Compute(plan.chunks[i], *slots[i], mask, logprobs);
     result.logprobs.insert(result.logprobs.begin(), logprobs.begin(), logprobs.end());
     const std::span computed = std::span(slots[i]->start.tokens)
                                    .subspan(plan.chunks[i].position, plan.chunks[i].num_tokens);
@@ -56,7 +60,7 @@ FakeWorker::Slot& FakeWorker::SlotFor(const Chunk& chunk) {
   return slot;
 }
 
-ChunkResult FakeWorker::Compute(const Chunk& chunk, Slot& slot,
+ChunkResult FakeWorker::Compute(const Chunk& chunk, Slot& slot, const TokenMask& mask,
                                 std::vector<TokenLogprob>& logprobs) {
   std::vector<TokenId>& tokens = slot.start.tokens;
   const uint64_t seed = slot.start.sampling.rules.seed;
@@ -90,7 +94,7 @@ ChunkResult FakeWorker::Compute(const Chunk& chunk, Slot& slot,
     }
   }
   if (chunk.sample) {
-    const TokenLogprob sampled = Sample(prefix, seed, slot.start.choice);
+    const TokenLogprob sampled = Sample(prefix, seed, slot.start.choice, mask);
     report(prefix, sampled, slot.start.sampling.num_top_logprobs);
     tokens.push_back(sampled.token);
   }

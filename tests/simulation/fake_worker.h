@@ -2,6 +2,7 @@
 
 #include <map>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "common/capacity.h"
@@ -17,7 +18,7 @@ class FakeWorker {
   FakeWorker(const Capacity& capacity, Epoch epoch);
 
   // Returns nothing if the step crashes it.
-  std::optional<StepResult> Run(const StepPlan& plan);
+  std::optional<StepResult> Run(const StepPlan& plan, std::span<const TokenMask> masks);
 
   // Returns false, having done nothing, until the release's step has run. One from another epoch
   // is answered and ignored.
@@ -33,7 +34,8 @@ class FakeWorker {
   };
 
   Slot& SlotFor(const Chunk& chunk);
-  ChunkResult Compute(const Chunk& chunk, Slot& slot, std::vector<TokenLogprob>& logprobs);
+  ChunkResult Compute(const Chunk& chunk, Slot& slot, const TokenMask& mask,
+                      std::vector<TokenLogprob>& logprobs);
 
   Capacity capacity_;
   Epoch epoch_;

@@ -6,6 +6,7 @@
 #include <list>
 #include <map>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "scheduler/core/scheduler.h"
@@ -47,7 +48,8 @@ class World {
         clients_(scheduler_, capacity_, dice_),
         ranks_(dice_.Between(1, 3), FakeWorker(capacity_, epoch_)),
         results_(ranks_.size()),
-        release_delay_(dice_.OneIn(2) ? 1 : dice_.Between(2, 12)) {}
+        release_delay_(dice_.OneIn(2) ? 1 : dice_.Between(2, 12)),
+        mask_delay_(dice_.Between(1, 4)) {}
 
   void Run(int num_steps, Outcome& outcome) {
     outcome_ = &outcome;
@@ -58,7 +60,7 @@ class World {
     }
     clients_.ResumeAll();
     Advance();
-    for (int i = 0; down_ || !steps_.empty() || !releases_.empty(); ++i) {
+    for (int i = 0; IsBusy(); ++i) {
       Require(i < kMaxEvents, "the last requests never finish");
       NetworkEvent();
     }
@@ -80,6 +82,10 @@ class World {
     bool releasing = false;
   };
 
+  bool IsBusy() const {
+    return down_ || !steps_.empty() || !releases_.empty() || clients_.AnyLacksMask();
+  }
+
   void ClientEvent() {
     if (dice_.OneIn(6) && clients_.num_live() < 3 * capacity_.max_num_seqs) clients_.SendRequest();
     if (dice_.OneIn(150)) clients_.CancelSome();
@@ -92,9 +98,19 @@ class World {
   void NetworkEvent() {
     if (!releases_.empty() && dice_.OneIn(release_delay_)) DeliverRelease();
     if (!steps_.empty() && dice_.OneIn(2)) DeliverStep();
+    clients_.GiveMasks(mask_delay_);
+    if (scheduler_.owes_masks() && dice_.OneIn(8)) GoOnWithoutMasks();
     if (down_ && dice_.OneIn(4)) Restart();
     if (!down_ && outcome_->num_steps >= next_chance_crash_ && dice_.OneIn(200)) CrashByChance();
     Advance();
+  }
+
+  void GoOnWithoutMasks() {
+    if (bug_ == PlantedBug::kLateMaskIsGuessed) {
+      masks_.emplace(std::ranges::count_if(steps_.front().chunks, &Chunk::masked));
+    } else {
+      outcome_->num_late_masks += scheduler_.DropLateChunks();
+    }
   }
 
   void CrashByChance() {
@@ -115,6 +131,7 @@ class World {
     if (bug_ == PlantedBug::kOldResultIsApplied && !results_[0].empty())
       old_result_ = results_[0].front();
     steps_.clear();
+    masks_.reset();
     std::ranges::fill(results_, std::deque<StepResult>());
     holdings_.clear();
     Require(scheduler_.blocks().free == capacity_.num_blocks, "a block outlives its epoch");
@@ -141,7 +158,13 @@ class World {
       return;
     }
     while (results_[rank].size() == steps_.size()) rank = (rank + 1) % ranks_.size();
-    const std::optional<StepResult> result = ranks_[rank].Run(steps_[results_[rank].size()]);
+    const StepPlan& step = steps_[results_[rank].size()];
+    std::span<const TokenMask> masks;
+    if (std::ranges::any_of(step.chunks, &Chunk::masked)) {
+      if (&step != &steps_.front() || !masks_) return;
+      masks = *masks_;
+    }
+    const std::optional<StepResult> result = ranks_[rank].Run(step, masks);
     result ? results_[rank].push_back(*result) : Crash();
   }
 
@@ -152,6 +175,7 @@ class World {
     for (const StepProgress& progress : *all_progress) clients_.Check(progress);
     outcome_->num_discarded_chunks += std::ssize(steps_.front().chunks) - std::ssize(*all_progress);
     steps_.pop_front();
+    masks_.reset();
     for (std::deque<StepResult>& results : results_) results.pop_front();
     ++outcome_->num_steps;
   }
@@ -190,11 +214,11 @@ class World {
   void Advance() {
     bool has_sent = false;
     for (; const StepPlan* plan = scheduler_.Plan(); has_sent = true) SendStep(*plan);
+    if (const std::optional<StepMasks> masks = scheduler_.TakeMasks()) SendMasks(*masks);
     if (bug_ == PlantedBug::kReleaseWithNextStep && !has_sent) return;
     if (std::optional<Release> release = scheduler_.TakeRelease()) SendRelease(*release);
     CheckAccounting();
-    Require(down_ || !steps_.empty() || !releases_.empty() || !clients_.AnyCanRun(),
-            "nothing runs, though it could");
+    Require(IsBusy() || !clients_.AnyCanRun(), "nothing runs, though it could");
   }
 
   void SendStep(const StepPlan& plan) {
@@ -209,6 +233,12 @@ class World {
     for (const Started& started : scheduler_.started()) {
       outcome_->num_cached_tokens += started.num_cached_tokens;
     }
+  }
+
+  void SendMasks(const StepMasks& masks) {
+    Require(masks.epoch == epoch_ && masks.step == steps_.front().step, "masks are out of turn");
+    masks_ = masks.masks;
+    outcome_->num_masks += std::ssize(masks.masks);
   }
 
   void SendRelease(Release release) {
@@ -249,12 +279,14 @@ class World {
   std::vector<FakeWorker> ranks_;
   std::vector<std::deque<StepResult>> results_;  // By rank, for the first of `steps_`.
   int release_delay_;
+  int mask_delay_;
 
   bool down_ = false;
   int64_t next_chance_crash_ = 0;
   std::optional<StepResult> old_result_;
 
-  std::deque<StepPlan> steps_;  // Under way, from the oldest.
+  std::deque<StepPlan> steps_;                   // Under way, from the oldest.
+  std::optional<std::vector<TokenMask>> masks_;  // Of the oldest, once they are sent.
   std::list<ReleaseInFlight> releases_;
   std::map<SequenceId, Holding> holdings_;
   Outcome* outcome_ = nullptr;

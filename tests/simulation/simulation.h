@@ -15,6 +15,7 @@ enum class PlantedBug : uint8_t {
   kReleaseIgnoresTheStepAhead,  // It waits only for the first of two.
   kLostReleaseIsNotRepeated,    // So its blocks never come back.
   kOldResultIsApplied,          // A result that was on its way when its epoch ended.
+  kLateMaskIsGuessed,           // A late mask is taken to allow every token.
   kRestartGoesUnnoticed,        // A rank comes back empty, within the same epoch.
 };
 
@@ -28,6 +29,8 @@ struct Outcome {
   int64_t num_cached_tokens = 0;
   int64_t num_repeated_releases = 0;
   int64_t num_lost_messages = 0;
+  int64_t num_masks = 0;
+  int64_t num_late_masks = 0;
   int64_t num_crashes = 0;
   int64_t num_convictions = 0;
 };

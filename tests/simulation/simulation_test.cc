@@ -47,6 +47,8 @@ TEST(Simulation, AMillionStepsKeepEveryInvariantAndEndDrained) {
     sum.num_cached_tokens += outcome.num_cached_tokens;
     sum.num_repeated_releases += outcome.num_repeated_releases;
     sum.num_lost_messages += outcome.num_lost_messages;
+    sum.num_masks += outcome.num_masks;
+    sum.num_late_masks += outcome.num_late_masks;
     sum.num_crashes += outcome.num_crashes;
     sum.num_convictions += outcome.num_convictions;
   }
@@ -55,6 +57,7 @@ TEST(Simulation, AMillionStepsKeepEveryInvariantAndEndDrained) {
             << " sequences completed, " << sum.num_preemptions << " preemptions, "
             << sum.num_cached_tokens << " cached tokens, " << sum.num_repeated_releases
             << " repeated releases, " << sum.num_lost_messages << " lost messages, "
+            << sum.num_masks << " masks, " << sum.num_late_masks << " of them late, "
             << sum.num_crashes << " crashes, " << sum.num_convictions
             << " requests failed for them\n";
   if (replay != nullptr) return;
@@ -66,6 +69,8 @@ TEST(Simulation, AMillionStepsKeepEveryInvariantAndEndDrained) {
   EXPECT_GT(sum.num_cached_tokens, 100'000);
   EXPECT_GT(sum.num_repeated_releases, 1'000);
   EXPECT_GT(sum.num_lost_messages, 1'000);
+  EXPECT_GT(sum.num_masks, 100'000);
+  EXPECT_GT(sum.num_late_masks, 1'000);
   EXPECT_GT(sum.num_crashes, 1'000);
   EXPECT_GT(sum.num_convictions, 100);
 }
@@ -117,6 +122,11 @@ TEST(Simulation, CatchesALostReleaseThatIsNotSentAgain) {
 TEST(Simulation, CatchesAResultFromAnOldEpoch) {
   EXPECT_THAT(ViolationsWith(PlantedBug::kOldResultIsApplied),
               Contains("a result does not answer its plan"));
+}
+
+TEST(Simulation, CatchesATokenThatWasSampledWithoutItsMask) {
+  EXPECT_THAT(ViolationsWith(PlantedBug::kLateMaskIsGuessed),
+              Contains("a token differs from the sequence's own"));
 }
 
 TEST(Simulation, CatchesARankThatRestartsWithinAnEpoch) {

@@ -103,6 +103,8 @@ inline void AddModelFlags(CLI::App& command, ModelFlags& flags) {
           "For the tokens and unread output of accepted requests [48MiB]");
   AddCount(command, "--max-queued-requests", sizing.max_queued_requests, kMaxCount,
            "Requests that wait for their first step [4096]");
+  AddSize(command, "--grammar-memory", sizing.grammar_bytes, 0, 1024 * kGiB,
+          "For the process that enforces schemas and tools; 0 refuses them [by the vocabulary]");
 }
 
 inline void AddConnectionFlags(CLI::App& command, SizingFlags& sizing) {
@@ -150,6 +152,10 @@ inline void AddHostFlags(CLI::App& command, HostFlags& flags) {
   command.add_option("--served-model-name", flags.model.served_name, "What clients call the model");
   command.add_option("--chat-template", flags.model.chat.override_template,
                      "A Jinja file, or the template itself, in place of the model's");
+  command.add_option("--tool-call-parser", flags.model.chat.tool_call_parser,
+                     "How the model writes tool calls [auto: as its chat template does]");
+  command.add_option("--reasoning-parser", flags.model.chat.reasoning_parser,
+                     "How it marks its reasoning; none leaves that in the answer [auto]");
   command.add_flag("--allow-special-tokens-in-chat", flags.model.chat.allow_special_tokens,
                    "Let marker text in a message become a special token");
   command.add_flag("--ignore-unknown-fields", flags.model.ignore_unknown_fields,

@@ -19,6 +19,11 @@ int64_t NumPromptLogprobs(const Task& task) {
          LogprobsPerPosition(task.scoring->num_top);
 }
 
+// A constrained choice holds the mask for its next token, and a record of the query for it.
+int64_t MaskBytes(int vocab_size) {
+  return MaskWordsFor(vocab_size) * int64_t{sizeof(uint32_t)} + 256;
+}
+
 template <typename T>
 void MoveFront(std::vector<T>& from, size_t count, std::vector<T>& to) {
   to.assign(from.begin(), from.begin() + count);
@@ -32,8 +37,9 @@ RequestSize RequestState::SizeOf(const ValidRequest& request, ReplySize reply) {
   constexpr int64_t kLogprobBytes = sizeof(TokenLogprob);
   const SamplingParams& sampling = request.sampling();
   const int64_t output_token_bytes = kTokenBytes + request.logprobs_per_token() * kLogprobBytes;
-  // One text stream looks for stop strings on the step loop, and the ChoiceReader has another.
-  const int64_t text_bytes = 2 * request.text_rules().stream_bytes();
+  // One reader looks for stop strings on the step loop, and the client has another.
+  const int64_t text_bytes = 2 * ChoiceReader::MemoryBytes(request);
+  const int64_t mask_bytes = request.grammar() == nullptr ? 0 : MaskBytes(request.vocab_size());
 
   // The scheduler keeps every token. A stream keeps a window of output, and a whole reply all.
   const int64_t token_bytes =
@@ -43,9 +49,12 @@ RequestSize RequestState::SizeOf(const ValidRequest& request, ReplySize reply) {
   size.fixed_bytes = kBytesPerRequest + reply.fixed_bytes + request.text_rules().memory_bytes() +
                      std::ssize(sampling.logit_bias) * int64_t{sizeof(LogitBias)} +
                      std::ssize(sampling.stop_tokens) * kTokenBytes;
+  size.fixed_bytes += ReplyRulesBytes(request);
+  if (request.grammar() != nullptr) size.fixed_bytes += request.grammar()->memory_bytes();
   for (const Task& task : request.tasks()) {
     const int window_tokens = request.stream() ? std::min(task.max_tokens, kStreamWindowTokens) : 0;
-    const int64_t choice_bytes = kBytesPerChoice + text_bytes + window_tokens * output_token_bytes;
+    const int64_t choice_bytes =
+        kBytesPerChoice + text_bytes + mask_bytes + window_tokens * output_token_bytes;
     size.max_output_bytes += task.num_choices * token_bytes * task.max_tokens;
     size.fixed_bytes += kBytesPerPrompt + std::ssize(task.prompt) * kTokenBytes +
                         NumPromptLogprobs(task) * kLogprobBytes + task.num_choices * choice_bytes;
@@ -113,6 +122,7 @@ bool RequestState::AddOutput(int choice, std::span<const TokenLogprob> sampled,
     unread.logprobs.insert(unread.logprobs.end(), sampled.begin(), sampled.end());
   }
   unread.finish = finish;
+  confirmed_ = true;  // It may have been aborted before its grammar was compiled.
   if (!request_.stream()) return false;
 
   if (!std::exchange(state.readable, true)) readable_.push_back(choice);

@@ -10,6 +10,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cstdlib>
 #include <initializer_list>
 
@@ -141,6 +142,13 @@ struct Metrics::Series : Catalogue {
       OneCounter("prefix_cache_queries_total", "Prompt tokens looked up in the prefix cache.");
   Counter& cache_hits = OneCounter("prefix_cache_hits_total", "Prompt tokens found there.");
   Counter& restarts = OneCounter("worker_restarts_total", "Times that the workers were restarted.");
+  Counter& grammar_restarts =
+      OneCounter("grammar_restarts_total", "Times that the grammar process was replaced.");
+  Counter& late_masks = OneCounter("grammar_late_masks_total",
+                                   "Masks that a step went on without, as they were late.");
+  Gauge& grammar_requests =
+      OneGauge("grammar_requests", "Requests that the grammar process says it holds.");
+  Gauge& grammar_cache = OneGauge("grammar_cache_bytes", "Compiled grammars that it keeps.");
 
   Histogram& queue_time =
       Latency("request_queue_time_seconds", "From acceptance to the first step.", -3, 2);
@@ -163,6 +171,7 @@ struct Metrics::Series : Catalogue {
       Gauges("worker_sequences", "Sequences that a rank says it holds.");
   Family<Gauge>& resident = Gauges("memory_resident_bytes", "Resident memory, from the kernel.");
   Gauge& scheduler_resident = resident.Add({{"process", "scheduler"}});
+  std::atomic<int> grammar_pid = 0;
 };
 
 Metrics::Metrics(const MetricsOptions& options, const MemoryPlan& plan, Log& log)
@@ -253,6 +262,10 @@ void Metrics::CountComputed(int num_tokens) { series_->computed_tokens.Increment
 
 void Metrics::CountRestart() { series_->restarts.Increment(); }
 
+void Metrics::CountGrammarRestart() { series_->grammar_restarts.Increment(); }
+
+void Metrics::CountLateMasks(int num_masks) { series_->late_masks.Increment(num_masks); }
+
 void Metrics::ObserveRelease(Seconds latency) { series_->release.Observe(latency.count()); }
 
 void Metrics::SetStatus(const ServerStatus& status, uint64_t num_preemptions) {
@@ -267,6 +280,9 @@ void Metrics::SetStatus(const ServerStatus& status, uint64_t num_preemptions) {
   series_->used_blocks.Set(blocks.in_use);
   series_->releasing_blocks.Set(blocks.releasing);
   series_->kv_usage.Set(static_cast<double>(blocks.in_use + blocks.releasing) / blocks.total());
+  series_->grammar_requests.Set(status.grammars.num_requests);
+  series_->grammar_cache.Set(static_cast<double>(status.grammars.cached_bytes));
+  series_->grammar_pid = status.grammars.pid;
   series_->preemptions.Increment(static_cast<double>(num_preemptions) -
                                  series_->preemptions.Value());
 }
@@ -283,6 +299,9 @@ void Metrics::SetWorkers(std::span<const WorkerState> workers) {
 
 std::string Metrics::Scrape() const {
   series_->scheduler_resident.Set(static_cast<double>(ResidentBytes(getpid())));
+  if (const int pid = series_->grammar_pid; pid != 0) {
+    series_->resident.Add({{"process", "grammar"}}).Set(static_cast<double>(ResidentBytes(pid)));
+  }
   return series_->Serialize();
 }
 

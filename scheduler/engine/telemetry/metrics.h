@@ -60,6 +60,8 @@ class Metrics {
   void CountStep();
   void CountComputed(int num_tokens);
   void CountRestart();
+  void CountGrammarRestart();
+  void CountLateMasks(int num_masks);
   void ObserveRelease(Seconds latency);
   void SetStatus(const ServerStatus& status, uint64_t num_preemptions);
   void SetWorkers(std::span<const WorkerState> workers);

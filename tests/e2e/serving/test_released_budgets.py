@@ -1,4 +1,4 @@
-"""A budget that the last release took still gets at least the pool that it got there."""
+"""A budget that the last release took still gets at least the context that it got there."""
 
 import json
 import subprocess
@@ -17,11 +17,19 @@ RELEASED_POOLS = {
     "--memory 400MiB --max-request-bytes 64KiB": 88288,
     "--memory 1GiB --max-request-bytes 16MiB": 1461088,
 }
+CONTEXT = 131072
 
 
 @pytest.mark.parametrize("flags", RELEASED_POOLS)
-def test_pool_is_no_smaller_than_the_last_releases(build_dir, tmp_path, flags):
-    TinyModel(context=131072, vocab_size=32000).write_without_weights(tmp_path)
+def test_only_grammars_take_from_the_pool_and_never_from_the_context(build_dir, tmp_path, flags):
+    TinyModel(context=CONTEXT, vocab_size=32000).write_without_weights(tmp_path)
     command = [build_dir / "bin" / "cistern", "plan", tmp_path, "--json", "--device", "cpu"]
-    plan = json.loads(subprocess.check_output([*command, "--threads", "2", *flags.split()]))
-    assert plan["kv_cache_tokens"] >= RELEASED_POOLS[flags]
+    command += ["--threads", "2", *flags.split()]
+
+    without_grammars = json.loads(subprocess.check_output([*command, "--grammar-memory", "0"]))
+    assert without_grammars["kv_cache_tokens"] >= RELEASED_POOLS[flags]
+    default = json.loads(subprocess.check_output(command))
+    assert default["max_model_len"] >= min(CONTEXT, RELEASED_POOLS[flags])
+    if "grammars" not in default["host"]["parts"]:
+        assert default["kv_cache_tokens"] >= RELEASED_POOLS[flags]
+        assert "no room for grammars" in default["notices"][-1]

@@ -1,4 +1,4 @@
 cistern_test(engine_test
-  SOURCES step_loop_test.cc request/byte_budget_test.cc request/request_charge_test.cc
+  SOURCES grammars_test.cc step_loop_test.cc request/byte_budget_test.cc request/request_charge_test.cc
           request/choice_reader_test.cc request/validator_test.cc telemetry/metrics_test.cc
   DEPS cistern_engine cistern_test_support)

@@ -8,6 +8,7 @@
 #include <deque>
 #include <future>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -30,8 +31,8 @@ struct ScriptedWorkers final : WorkerGroup {
     steps.clear();
     sleep = wake = nullptr;
   }
-  void SendMasks(const StepMasks&) override {}
   void Step(const StepPlan& plan) override { steps.push_back(plan); }
+  void SendMasks(const StepMasks& sent) override { masks.push_back(sent); }
   void FinishAndRelease(const Release& release, Done done) override {
     releases.emplace_back(release, std::move(done));
   }
@@ -45,9 +46,30 @@ struct ScriptedWorkers final : WorkerGroup {
   Reply<StepResult> on_result;
   std::vector<absl::Status> causes;
   std::deque<StepPlan> steps;
+  std::vector<StepMasks> masks;
   std::deque<std::pair<Release, Done>> releases;
   Reply<int64_t> sleep;
   Reply<int64_t> wake;
+};
+
+// Likewise.
+struct ScriptedGrammars final : GrammarService {
+  void Begin(Listener next) override { listener = std::move(next); }
+  void Open(RequestId request, std::shared_ptr<const Grammar> /*grammar*/, const Tenant& /*tenant*/,
+            std::vector<TokenId> /*stop_tokens*/) override {
+    opening.push_back(request);
+    open.insert(request);
+  }
+  void Query(std::vector<MaskQuery> more) override {
+    queries.insert(queries.end(), more.begin(), more.end());
+  }
+  void Close(RequestId request) override { open.erase(request); }
+  GrammarState state() const override { return {}; }
+
+  Listener listener;
+  std::vector<RequestId> opening;
+  std::set<RequestId> open;
+  std::vector<MaskQuery> queries;
 };
 
 class StepLoopTest : public testing::Test {
@@ -134,11 +156,14 @@ class StepLoopTest : public testing::Test {
   Metrics metrics_{{}, plan_, log_};
   RequestMemory memory_{plan_.limits};
   ScriptedWorkers workers_;
+  ScriptedGrammars grammars_;
   std::optional<int64_t> headroom_bytes_;
   absl::Status failure_;
   Epoch epoch_;
   StepLoop loop_{{.capacity = plan_.capacity,
                   .max_queued_requests = 2,
+                  .grammars = &grammars_,
+                  .mask_patience = {.slow = std::chrono::hours(1), .late = {}},
                   .read_headroom_bytes = [this] { return headroom_bytes_; },
                   .on_failure = [this](absl::Status cause) { failure_ = std::move(cause); }},
                  workers_,

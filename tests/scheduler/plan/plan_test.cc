@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -196,6 +197,39 @@ TEST_F(PlanTest, LimitsGiveWayNoFurtherThanAUsefulContextNeeds) {
   for (int64_t budget = 620 * kMiB; budget < 700 * kMiB; budget += 4 * kMiB) {
     EXPECT_NEAR(Plan({.memory_bytes = budget})->num_kv_cache_tokens(), 8192 + 64, 64) << budget;
   }
+}
+
+TEST_F(PlanTest, GrammarsTakeNothingButPoolThatTheContextDoesNotNeed) {
+  std::set<bool> has_grammars;
+  for (int64_t budget = 450 * kMiB; budget < 2 * kGiB; budget += 23 * kMiB) {
+    const MemoryPlan plan = *Plan({.memory_bytes = budget});
+    const MemoryPlan without = *Plan({.memory_bytes = budget, .grammar_bytes = 0});
+    EXPECT_EQ(plan.capacity.max_model_len, without.capacity.max_model_len) << budget;
+    EXPECT_EQ(plan.limits.max_request_bytes, without.limits.max_request_bytes) << budget;
+    EXPECT_EQ(plan.capacity.takes_masks, plan.limits.grammar_process_bytes > 0);
+    EXPECT_EQ(plan.notices.size(), without.notices.size() + (plan.capacity.takes_masks ? 0 : 1));
+    has_grammars.insert(plan.capacity.takes_masks);
+  }
+  EXPECT_EQ(has_grammars.size(), 2);
+}
+
+TEST_F(PlanTest, TheBoundThatANoticeOffersForGrammarsIsTheLeastAndShortensTheContext) {
+  const MemoryPlan without = *Plan({.memory_bytes = 600 * kMiB});
+  const std::string& notice = without.notices.back();
+  const int64_t least = std::stoll(notice.substr(notice.rfind("--grammar-memory ") + 17)) * kMiB;
+
+  const MemoryPlan with = *Plan({.memory_bytes = 600 * kMiB, .grammar_bytes = least});
+  EXPECT_EQ(with.limits.grammar_process_bytes, least);
+  EXPECT_LE(with.host.total_bytes(), 600 * kMiB);
+  EXPECT_LT(with.capacity.max_model_len, without.capacity.max_model_len);
+  EXPECT_THAT(Plan({.grammar_bytes = least - kMiB}), FailsWith("--grammar-memory of"));
+  EXPECT_THAT(Plan({.memory_bytes = 600 * kMiB, .grammar_bytes = kGiB}),
+              FailsWith("or lower --grammar-memory"));
+}
+
+TEST_F(PlanTest, GrammarsGiveWayOnAMachineThatOnlyJustHoldsTheRest) {
+  machine_.physical_bytes = Plan({.grammar_bytes = 0})->host.total_bytes();
+  EXPECT_THAT(CheckFitsMachine(*Plan({}), machine_), IsOk());
 }
 
 TEST_F(PlanTest, FlagsThatContradictTheModelOrEachOtherAreRefused) {
