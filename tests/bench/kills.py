@@ -68,11 +68,12 @@ def watch_memory(server: Server, done: threading.Event) -> tuple[int, int]:
     peak_bytes = most_workers = 0
     while not done.wait(0.01):
         peaks = {}
-        for process in [psutil.Process(server.process.pid), *server.workers()]:
+        workers = server.workers()
+        for process in [psutil.Process(server.process.pid), *workers, *server.grammar_processes()]:
             with suppress(AssertionError, OSError):  # It has ended.
                 peaks[process.pid] = proc_number(process.pid, "status", "VmHWM") * KIB
         peak_bytes = max(peak_bytes, sum(peaks.values()))
-        most_workers = max(most_workers, len(peaks) - 1)
+        most_workers = max(most_workers, sum(each.pid in peaks for each in workers))
     return peak_bytes, most_workers
 
 

@@ -11,7 +11,7 @@ import pytest
 from tests.deploy.chart import CHART, DEPLOY, NAMESPACE, Release, load, run
 from tests.deploy.services import ask_prometheus, prometheus, query
 from tests.e2e.models import random_tokens
-from tests.e2e.server import wait_for
+from tests.e2e.server import wait_for, workers_of
 
 ALERTS = CHART / "files" / "alerts.yaml"
 ALERT_TESTS = Path(__file__).with_name("alerts_test.yaml")
@@ -96,7 +96,7 @@ def test_every_panel_and_alert_has_data_from_a_loaded_server(node, small_values,
             return [alert["labels"]["alertname"] for alert in alerts if alert["state"] == "firing"]
 
         assert not firing()
-        (worker,) = pod.main_process().children()
+        (worker,) = workers_of(pod.main_process().pid)
         worker.kill()
         assert wait_for(firing, "an alert") == ["CisternWorkersRestarted"]
 

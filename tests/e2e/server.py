@@ -56,14 +56,30 @@ def is_alive(process: psutil.Process) -> bool:
         return False
 
 
+def children_named(part: str, pid: int) -> list[psutil.Process]:
+    """The descendants of a process that have `part` in their program's name."""
+    found = []
+    for child in psutil.Process(pid).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if part in child.name():
+                found.append(child)
+    return found
+
+
+def workers_of(pid: int) -> list[psutil.Process]:
+    return children_named("worker", pid)
+
+
 def is_idle(status: Mapping[str, Any]) -> bool:
-    """Whether the scheduler and every worker hold no sequence, block or request memory."""
+    """Whether no process holds a sequence, a block, request memory or a request's grammar."""
     return not any(
         [
             *status["requests"].values(),
             status["blocks"]["in_use"],
             status["blocks"]["releasing"],
             status["request_memory"]["used"],
+            status["grammars"]["requests"],
+            status["grammars"]["matchers"],
             *(worker["sequences"] or worker["blocks_held"] for worker in status["workers"]),
         ]
     )
@@ -221,6 +237,7 @@ class Server:
         if self.process.poll() is None:
             with suppress(psutil.NoSuchProcess):
                 self._workers += self.workers()  # Those that were restarted.
+                self._workers += self.grammar_processes()
         self.process.terminate()
         status = self.process.wait(DEADLINE_SECONDS)
         assert status == self.expected_exit, f"the server exited with {status}"
@@ -381,11 +398,16 @@ class Server:
         return json.loads(subprocess.check_output(command, env=self._env))
 
     def workers(self) -> list[psutil.Process]:
-        return list(psutil.Process(self.process.pid).children(recursive=True))
+        return workers_of(self.process.pid)
+
+    def grammar_processes(self) -> list[psutil.Process]:
+        """One, unless the plan has none or it is being replaced."""
+        return children_named("cistern-grammar", self.process.pid)
 
     def memory_by_process(self, name: str) -> list[int]:
-        """Bytes of VmRSS or VmHWM: the scheduler's, then each worker's."""
-        pids = [self.process.pid, *(worker.pid for worker in self.workers())]
+        """Bytes of VmRSS or VmHWM: the scheduler's, each worker's, then any grammar process's."""
+        children = [*self.workers(), *self.grammar_processes()]
+        pids = [self.process.pid, *(child.pid for child in children)]
         return [proc_number(pid, "status", name) * KIB for pid in pids]
 
     def rss_bytes(self) -> int:

@@ -258,7 +258,8 @@ def test_short_sequence_keeps_the_long_factors_that_the_context_chose(serve, fol
 
 def assert_loading_had_no_peak(server):
     server.assert_within_plan()
-    peaks, now = (server.memory_by_process(name)[1:] for name in ("VmHWM", "VmRSS"))
+    workers = slice(1, 1 + len(server.workers()))
+    peaks, now = (server.memory_by_process(name)[workers] for name in ("VmHWM", "VmRSS"))
     print(f"workers' peaks are {(sum(peaks) - sum(now)) / MIB:.1f} MiB over what they hold")
     assert sum(peaks) - sum(now) < 2 * MIB
 

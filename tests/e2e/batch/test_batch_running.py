@@ -14,7 +14,7 @@ from tests.e2e.choices import DEADLINE_SECONDS
 from tests.e2e.models import TinyModel
 from tests.e2e.ports import reserve_port
 from tests.e2e.remote_worker import RemoteWorker, write_token
-from tests.e2e.server import KIB, MIB, proc_number, wait_for
+from tests.e2e.server import KIB, MIB, proc_number, wait_for, workers_of
 
 pytestmark = pytest.mark.long
 
@@ -126,7 +126,7 @@ def test_a_killed_worker_is_only_a_pause(make_job, expected):
     with job.piped(*FLAGS) as process:
         feed(process, rows[:250])
         job.wait_for_rows(1)
-        psutil.Process(process.pid).children()[0].kill()
+        workers_of(process.pid)[0].kill()
         log = process.communicate(as_lines(rows[250:]).encode(), DEADLINE_SECONDS)[1]
     assert process.returncode == 0
     assert b"the workers failed" in log

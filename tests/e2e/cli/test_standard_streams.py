@@ -18,7 +18,7 @@ from tests.e2e.batch.jobs import Job, prompts
 from tests.e2e.choices import DEADLINE_SECONDS
 from tests.e2e.client import BULKY, SMALL_WINDOW, Client, collect
 from tests.e2e.remote_worker import write_token
-from tests.e2e.server import wait_for
+from tests.e2e.server import wait_for, workers_of
 
 SMALL = ("--device", "cpu", "--threads", "1", "--kv-cache-tokens", "2048")
 
@@ -84,7 +84,7 @@ def assert_stops(process, status=0):
 
 def test_with_a_full_pipe_it_starts_serves_recovers_and_stops(serve_into, full_pipe):
     process, complete = serve_into(full_pipe[1])
-    (worker,) = psutil.Process(process.pid).children()
+    (worker,) = workers_of(process.pid)
     worker.kill()
     assert complete()
     assert_stops(process)

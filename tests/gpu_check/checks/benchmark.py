@@ -87,7 +87,7 @@ def _check_host_memory(
     name: str, machine: Machine, server: GpuServer, device_samples: Sequence[int]
 ) -> Check:
     planned = planned_host_bytes(machine, server.plan, device_samples)
-    scheduler, worker = server.memory_by_process("VmRSS")
+    scheduler, worker, *_ = server.memory_by_process("VmRSS")
     peak = server.peak_rss_bytes()
     sizes = {"plan": planned, "peak": peak, "worker's RSS": worker, "scheduler's RSS": scheduler}
     figures: Figures = {f"{key} MiB": size / MIB for key, size in sizes.items()}
