@@ -1,5 +1,5 @@
-# What `cmake --install` installs. The scheduler looks for its workers beside itself, so the
-# programs share a folder, and the prefix can be moved.
+# What `cmake --install` installs. The scheduler looks for the other programs beside itself, so
+# they share a folder, and the prefix can be moved.
 
 include(GNUInstallDirs)
 

@@ -14,7 +14,7 @@ set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
 # Left to itself, CPack ignores the settings of a component that is the only one.
 set(CPACK_COMPONENTS_ALL base)
 set(CPACK_DEBIAN_BASE_PACKAGE_NAME cistern)
-set(CPACK_DEBIAN_BASE_DESCRIPTION "The scheduler, its command line and the CPU worker.")
+set(CPACK_DEBIAN_BASE_DESCRIPTION "The scheduler, its command line, the CPU worker and the grammar process.")
 set(CPACK_DEBIAN_BASE_PACKAGE_DEPENDS ca-certificates)  # For the hub.
 
 if(CISTERN_HAS_CUDA)

@@ -22,27 +22,65 @@ function(download_xgrammar)
   endif()
 endfunction()
 
+# Replaces the one place where a file of its source has `old`.
+function(patch_xgrammar file old new)
+  file(READ ${xgrammar_source}/cpp/${file} text)
+  string(FIND "${text}" "${old}" first)
+  string(FIND "${text}" "${old}" last REVERSE)
+  if(first EQUAL -1 OR NOT first EQUAL last)
+    message(FATAL_ERROR "xgrammar's ${file} does not have this exactly once: ${old}")
+  endif()
+  string(REPLACE "${old}" "${new}" text "${text}")
+  file(WRITE ${xgrammar_source}/cpp/${file} "${text}")
+endfunction()
+
+function(insert_in_xgrammar file anchor statement)
+  patch_xgrammar(${file} "${anchor}" "${anchor} ${statement}")
+endfunction()
+
 function(unpack_xgrammar archive)
   file(SHA256 ${archive} sha256)
   if(NOT sha256 STREQUAL xgrammar_sha256)
     message(FATAL_ERROR "${archive} is not the source package of xgrammar ${xgrammar_version}")
   endif()
   file(ARCHIVE_EXTRACT INPUT ${archive} DESTINATION ${xgrammar_downloads})
-  file(TOUCH ${xgrammar_source}/unpacked)
+
+  # Its long loops call a hook, so that a slow mask can be paused or given up.
+  insert_in_xgrammar(earley_parser.h "namespace xgrammar {" "inline void (*checkpoint)() = [] {};")
+  insert_in_xgrammar(earley_parser.cc "bool debug_print, bool marker_present) {" "checkpoint();")
+  insert_in_xgrammar(earley_parser.cc "::Predict(\n    const ParserState& state, bool debug_print\n) {"
+                     "checkpoint();")
+  insert_in_xgrammar(grammar_compiler.cc "bool definite_accept_since_second_char = true;" "checkpoint();")
+
+  # No text has the byte 0xFF. A token that is given that byte then matches only by its id.
+  insert_in_xgrammar(earley_parser.cc "bool EarleyParser::Advance(const uint8_t ch, bool debug_print) {"
+                     "checkpoint(); if (ch == 0xFF) return false;")
+  insert_in_xgrammar(grammar_compiler.cc "GetFirstCharacterMask(first_character_mask);"
+                     "first_character_mask.reset(0xFF);")
+
+  # A grammar that another process has optimised is taken as it is.
+  patch_xgrammar(grammar_compiler.cc "GrammarOptimizer::Apply(grammar_unoptimized)"
+    "grammar_unoptimized->optimized ? grammar_unoptimized : GrammarOptimizer::Apply(grammar_unoptimized)")
 endfunction()
 
-if(NOT EXISTS ${xgrammar_source}/unpacked)
+# An edit to this file may have changed the patches.
+file(SHA256 ${CMAKE_CURRENT_LIST_FILE} xgrammar_recipe)
+if(NOT EXISTS ${xgrammar_source}/${xgrammar_recipe})
+  file(REMOVE_RECURSE ${xgrammar_source})
   if(CISTERN_XGRAMMAR_ARCHIVE)
     unpack_xgrammar(${CISTERN_XGRAMMAR_ARCHIVE})
   else()
-    download_xgrammar()
+    if(NOT EXISTS ${xgrammar_source}.tar.gz)
+      download_xgrammar()
+    endif()
     unpack_xgrammar(${xgrammar_source}.tar.gz)
   endif()
+  file(TOUCH ${xgrammar_source}/${xgrammar_recipe})
 endif()
 
 # Its own CMake files force -Werror and link-time optimisation, so they are not used.
 add_library(xgrammar STATIC)
-target_include_directories(xgrammar SYSTEM PUBLIC ${xgrammar_source}/include
+target_include_directories(xgrammar SYSTEM PUBLIC ${xgrammar_source}/include ${xgrammar_source}/cpp
                            ${xgrammar_source}/3rdparty/picojson ${xgrammar_source}/3rdparty/dlpack/include)
 target_compile_definitions(xgrammar PUBLIC XGRAMMAR_ENABLE_CPPTRACE=0)
 target_compile_options(xgrammar PRIVATE -w)
@@ -66,4 +104,4 @@ add_xgrammar_unit(automata -O1 fsm fsm_builder grammar_functor grammar_builder s
 add_xgrammar_unit(parsing -O1 grammar grammar_parser grammar_printer regex_converter structural_tag
                   config support/*)
 add_xgrammar_unit(schemas -O1 json_schema_converter)
-add_xgrammar_unit(seldom_used -O0 lark_converter testing converter_ext/*)
+add_xgrammar_unit(seldom_used -Og lark_converter testing converter_ext/*)

@@ -4,5 +4,6 @@ cistern_library(cistern_common
   DEPS absl::cleanup absl::cord absl::flat_hash_map absl::flat_hash_set absl::statusor absl::strings
        fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
 
+add_subdirectory(grammars)
 add_subdirectory(model)
 add_subdirectory(rpc)

@@ -18,6 +18,6 @@ if [[ -f tests/bench/$1.txt ]]; then
   say "installing tests/bench/$1.txt"
   python -m pip install --quiet --requirement "tests/bench/$1.txt" >&2
 fi
-build "$build_dir" -DCISTERN_TESTS=ON cistern cistern-worker machine_ceilings paced_worker \
-  scheduler_bench
+build "$build_dir" -DCISTERN_TESTS=ON cistern cistern-grammar cistern-worker machine_ceilings \
+  paced_worker scheduler_bench
 exec python -m "tests.bench.$1" "${@:2}"

@@ -13,7 +13,8 @@ use_unpacked_programs prometheus
 use_conda_tools deploy actionlint=1.7 docker-compose=5 etcd=3.4 kubernetes-client=1.34 \
   kubernetes-helm=4.2 kubernetes-server=1.34
 use_venv
-build "$build_dir" -DCISTERN_TESTS=ON cistern cistern-worker 'cistern-worker-cuda?' 'gpusim?'
+build "$build_dir" -DCISTERN_TESTS=ON cistern cistern-grammar cistern-worker \
+  'cistern-worker-cuda?' 'gpusim?'
 
 # With a network of their own the tests can use fixed ports, and can reach nothing else. The new
 # process namespace takes every process along when pytest ends.

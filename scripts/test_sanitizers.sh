@@ -9,7 +9,7 @@ root=$(dirname "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")")
 source "$root/scripts/common.sh"
 
 # None of these links gRPC. Debian's is not instrumented, so its own locking would look like races.
-thread_tests=(core_test engine_test worker_test)
+thread_tests=(core_test engine_test grammar_process_test worker_test)
 
 # These would take most of ten minutes under AddressSanitizer. Shorter tests run the same code: the
 # portable kernels (EMU128) are the AVX2 ones' source at another width.
@@ -36,6 +36,7 @@ run_tests() {
 }
 
 use_sanitizers
+build "$build_dir" cistern-grammar # The sanitized builds link to this one.
 build_with_asan planted_bug unit_tests
 build "$tsan_dir" "${clang_options[@]}" -DCISTERN_TESTS=ON -DCISTERN_SANITIZE=thread \
   planted_bug "${thread_tests[@]}"

@@ -7,7 +7,7 @@
 
 namespace cistern {
 
-// The most that a Grammar may have, by its `memory_bytes`.
+// The most that a Grammar may have in its texts.
 inline constexpr int64_t kMaxGrammarBytes = 2 * kMiB;
 
 // How the bound is divided between the grammar process and the two compilers that it may run at once.

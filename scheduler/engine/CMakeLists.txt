@@ -8,8 +8,14 @@ cistern_library(cistern_engine
   DEPS cistern_chat cistern_core cistern_text absl::random_random OpenSSL::Crypto
        PkgConfig::prometheus spdlog::spdlog)
 
+cistern_library(cistern_child_process SOURCES workers/child_process.cc DEPS cistern_common)
+
+cistern_library(cistern_grammar_client
+  SOURCES grammars/grammar_connection.cc grammars/grammar_process.cc
+  DEPS cistern_child_process cistern_engine cistern_grammar_protocol)
+
 # Apart from the engine, so that the engine's tests need no gRPC.
 cistern_library(cistern_worker_client
-  SOURCES workers/child_process.cc workers/rank_connections.cc workers/supervisor.cc
+  SOURCES workers/rank_connections.cc workers/supervisor.cc
           workers/worker_process.cc
-  DEPS cistern_engine cistern_rpc)
+  DEPS cistern_child_process cistern_engine cistern_rpc)

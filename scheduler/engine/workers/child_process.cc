@@ -58,6 +58,11 @@ std::vector<char*> EnvironmentWithoutSecrets() {
 
 }  // namespace
 
+std::filesystem::path ProgramBesideThisOne(std::string_view name) {
+  std::error_code error;
+  return std::filesystem::read_symlink("/proc/self/exe", error).parent_path() / name;
+}
+
 absl::StatusOr<std::unique_ptr<ChildProcess>> ChildProcess::Start(
     const std::vector<std::string>& arguments, int output, int errors) {
   const std::string& program = arguments.front();

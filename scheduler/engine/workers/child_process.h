@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <chrono>
+#include <filesystem>
 #include <memory>
 #include <optional>
 #include <string>
@@ -12,6 +13,9 @@
 #include "common/status.h"
 
 namespace cistern {
+
+// Where one of Cistern's other programs is, if it is installed.
+std::filesystem::path ProgramBesideThisOne(std::string_view name);
 
 // A program that this process runs. It is killed when this is destroyed, or by the kernel when the
 // thread that started it ends in any way. Not thread-safe.

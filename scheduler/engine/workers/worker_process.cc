@@ -32,9 +32,7 @@ absl::StatusOr<fs::path> MakePrivateFolder() {
 }  // namespace
 
 fs::path WorkerProgram(DeviceKind device) {
-  std::error_code error;
-  return fs::read_symlink("/proc/self/exe", error).parent_path() /
-         (device == DeviceKind::kCuda ? "cistern-worker-cuda" : "cistern-worker");
+  return ProgramBesideThisOne(device == DeviceKind::kCuda ? "cistern-worker-cuda" : "cistern-worker");
 }
 
 absl::StatusOr<std::unique_ptr<WorkerProcess>> WorkerProcess::Start(DeviceKind device, int rank) {

@@ -1,0 +1,3 @@
+cistern_library(cistern_grammar_protocol
+  SOURCES channel.cc protocol.cc
+  DEPS Boost::headers cistern_common)

@@ -1,0 +1,246 @@
+#include "grammar/match/request_table.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <ctime>
+
+#include "grammar/compile/packed_grammar.h"
+#include "grammar/match/heap_meter.h"
+#include "grammar/match/suspect.h"
+
+namespace cistern {
+namespace {
+
+using std::chrono::milliseconds;
+
+// The CPU time that a mask may take, and more for each token that comes before it.
+constexpr milliseconds kTimePerMask(2000);
+constexpr milliseconds kTimePerToken(2);
+
+std::chrono::nanoseconds CpuTimeNow() {
+  timespec now{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+  return std::chrono::seconds(now.tv_sec) + std::chrono::nanoseconds(now.tv_nsec);
+}
+
+// How much more the process holds after `action`.
+int64_t GrowthDuring(const auto& action) {
+  const int64_t before = HeldBytes();
+  action();
+  return HeldBytes() - before;
+}
+
+absl::Status OutOfMemory() {
+  return absl::ResourceExhaustedError(
+      "the server's memory for grammars is full; try again, or raise its --grammar-memory");
+}
+
+}  // namespace
+
+RequestTable::RequestTable(xgrammar::GrammarCompiler binder, int64_t max_bytes, Listener& listener)
+    : binder_(std::move(binder)),
+      listener_(listener),
+      max_bytes_(max_bytes),
+      base_bytes_(HeldBytes()) {}
+
+void RequestTable::Open(grammar_protocol::Open call) {
+  Close(call.request);
+  SharedGrammar& grammar = cache_.Acquire(call.digest);
+  requests_[call.request] = {.grammar = &grammar, .stop_tokens = std::move(call.stop_tokens)};
+  jobs_[&grammar].push_back({.request = call.request});
+  if (!grammar.compiled && grammar.num_requests == 1) {
+    listener_.OnGrammarWanted(call.digest, call.grammar_bytes);
+  }
+}
+
+void RequestTable::Query(grammar_protocol::Query query) {
+  const auto found = requests_.find(query.request);
+  if (found == requests_.end() || !found->second.opened) {
+    listener_.OnMask(query.request, query.choice, absl::InternalError("its grammar is not open"));
+  } else if (const Request& request = found->second; !request.error.ok()) {
+    listener_.OnMask(query.request, query.choice, request.error);
+  } else {
+    jobs_[request.grammar].push_back({.request = query.request,
+                                      .choice = query.choice,
+                                      .tokens = std::move(query.new_tokens),
+                                      .expected_time = request.last_job_time});
+    KeepWithinLimit();
+  }
+}
+
+void RequestTable::Close(uint64_t id) {
+  if (const auto found = requests_.find(id); found != requests_.end()) {
+    Release(id, found->second);
+    requests_.erase(found);
+  }
+}
+
+void RequestTable::SetCompiled(const Digest& digest, const absl::StatusOr<std::string>& packed) {
+  SharedGrammar* grammar = cache_.Find(digest);
+  if (grammar == nullptr) return;
+  try {
+    if (packed.ok()) grammar->bytes = GrowthDuring([&] { grammar->compiled = Unpack(*packed); });
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): it stays uncompiled.
+  }
+  if (grammar->compiled) return;
+  std::vector<uint64_t> waiting;
+  for (const Job& job : jobs_[grammar]) waiting.push_back(job.request);
+  for (const uint64_t id : waiting) Fail(id, packed.ok() ? OutOfMemory() : packed.status());
+}
+
+void RequestTable::RunSlice(std::chrono::microseconds slice) {
+  Job* job = ChooseJob();
+  Request& request = requests_.at(job->request);
+  if (const absl::Status status = job->fiber ? absl::OkStatus() : Begin(*job, request);
+      !status.ok()) {
+    Fail(job->request, status);
+    return;
+  }
+
+  bool finished = false;
+  const CpuTime start = CpuTimeNow();
+  request.bytes += GrowthDuring([&] {
+    const Suspect suspect(job->request);
+    finished = job->fiber->Run(slice);
+  });
+  job->used_time += CpuTimeNow() - start;
+
+  if (finished) {
+    Finish(*job, request);
+  } else if (job->used_time > kTimePerMask + kTimePerToken * std::ssize(job->tokens)) {
+    Fail(job->request, Invalid("is too costly: one token's mask takes over {} ms of CPU time",
+                               kTimePerMask.count()));
+  }
+  KeepWithinLimit();
+}
+
+bool RequestTable::MakeRoomForGrammar() {
+  // Waiting helps only if some request can finish meanwhile.
+  return EvictDownTo(max_bytes_ / 2) || std::ranges::none_of(requests_, [](const auto& entry) {
+           return entry.second.grammar != nullptr && entry.second.grammar->compiled;
+         });
+}
+
+GrammarState RequestTable::state() const {
+  return {.pid = getpid(),
+          .num_requests = static_cast<int>(requests_.size()),
+          .num_matchers = num_matchers_,
+          .num_cached = cache_.num_kept(),
+          .cached_bytes = cache_.kept_bytes()};
+}
+
+RequestTable::Job* RequestTable::ChooseJob() {
+  const auto cost = [](const Job& job) { return std::max(job.expected_time, job.used_time); };
+  Job* cheapest = nullptr;
+  for (auto& [grammar, jobs] : jobs_) {
+    if (grammar->compiled && (cheapest == nullptr || cost(jobs.front()) < cost(*cheapest))) {
+      cheapest = &jobs.front();
+    }
+  }
+  return cheapest;
+}
+
+absl::Status RequestTable::Begin(Job& job, Request& request) {
+  try {
+    job.fiber = spare_fiber_ ? std::move(spare_fiber_) : std::make_unique<Fiber>();
+    job.fiber->Assign([this, &job, &request] { job.result = Compute(job, request); });
+    return absl::OkStatus();
+  } catch (const std::bad_alloc&) {
+    return OutOfMemory();
+  }
+}
+
+RequestTable::Mask RequestTable::Compute(const Job& job, Request& request) {
+  try {
+    SharedGrammar& grammar = *request.grammar;
+    if (!grammar.bound) grammar.bound = binder_.CompileGrammar(*grammar.compiled);
+    if (!job.choice) return Matcher(*grammar.bound, request.stop_tokens).Advance({});
+    const auto [entry, is_new] =
+        request.matchers.try_emplace(*job.choice, *grammar.bound, request.stop_tokens);
+    num_matchers_ += is_new ? 1 : 0;
+    return entry->second.Advance(job.tokens);
+  } catch (const std::bad_alloc&) {
+    return OutOfMemory();
+  } catch (const std::exception&) {
+    return Invalid("cannot be matched with this model's tokens");
+  }
+}
+
+void RequestTable::Finish(Job& job, Request& request) {
+  if (!job.result.ok()) {
+    Fail(job.request, absl::Status(job.result.status()));
+    return;
+  }
+  if (job.choice) {
+    listener_.OnMask(job.request, *job.choice, job.result);
+  } else {
+    request.opened = true;
+    listener_.OnOpened(job.request, absl::OkStatus());
+  }
+  request.bytes += GrowthDuring([&] { *job.result = std::vector<uint32_t>(); });
+  request.last_job_time = job.used_time;
+  spare_fiber_ = std::move(job.fiber);
+  std::list<Job>& jobs = jobs_.at(request.grammar);
+  jobs.pop_front();
+  if (jobs.empty()) jobs_.erase(request.grammar);
+}
+
+void RequestTable::Fail(uint64_t id, const absl::Status& error) {
+  Request& request = requests_.at(id);
+  const std::list<Job> jobs = Release(id, request);
+  if (request.opened) {
+    request.error = error;
+    for (const Job& job : jobs) listener_.OnMask(id, job.choice.value_or(0), error);
+  } else {
+    requests_.erase(id);
+    listener_.OnOpened(id, error);
+  }
+}
+
+std::list<RequestTable::Job> RequestTable::Release(uint64_t id, Request& request) {
+  std::list<Job> dropped;
+  SharedGrammar* grammar = std::exchange(request.grammar, nullptr);
+  if (grammar == nullptr) return dropped;
+
+  std::list<Job>& jobs = jobs_[grammar];
+  for (auto next = jobs.begin(); next != jobs.end();) {
+    if (const auto job = next++; job->request == id) dropped.splice(dropped.end(), jobs, job);
+  }
+  if (jobs.empty()) jobs_.erase(grammar);
+
+  // What is left of the request's bytes is what it has added to the grammar.
+  num_matchers_ -= static_cast<int>(request.matchers.size());
+  grammar->bytes += std::exchange(request.bytes, 0) + GrowthDuring([&] {
+                      if (!dropped.empty() && dropped.front().fiber) dropped.front().fiber->Abandon();
+                      request.matchers.clear();
+                    });
+  if (!grammar->compiled && grammar->num_requests == 1) listener_.OnGrammarUnwanted(grammar->digest);
+  cache_.Release(*grammar);
+  return dropped;
+}
+
+bool RequestTable::EvictDownTo(int64_t bytes) {
+  while (HeldBytes() - base_bytes_ > bytes) {
+    if (!cache_.EvictOne()) return false;
+  }
+  return true;
+}
+
+// The largest request gives way, whichever one has just grown.
+void RequestTable::KeepWithinLimit() {
+  const auto bytes_of = [](const auto& entry) -> int64_t {
+    const SharedGrammar* grammar = entry.second.grammar;
+    return grammar != nullptr ? entry.second.bytes + grammar->bytes / grammar->num_requests : -1;
+  };
+  while (!EvictDownTo(max_bytes_)) {
+    const auto largest = std::ranges::max_element(requests_, {}, bytes_of);
+    if (largest == requests_.end() || largest->second.grammar == nullptr) return;
+    const bool never_fits = !largest->second.opened && bytes_of(*largest) > max_bytes_ / 2;
+    Fail(largest->first, never_fits
+                             ? Invalid("is too large to match within the server's --grammar-memory")
+                             : OutOfMemory());
+  }
+}
+
+}  // namespace cistern
