@@ -6,8 +6,8 @@
 
 namespace cistern {
 
-// Limits the address space and the stack, and turns core dumps off. A child inherits the limits, and
-// may set its own.
+// Limits the address space and the stack, and turns core dumps off. A child inherits the limits,
+// and may set its own.
 void LimitMemory(int64_t bytes);
 
 // Has the kernel send SIGPROF, which is fatal, after this much more CPU time. Zero calls that off.

@@ -29,7 +29,9 @@ constexpr size_t kReplyBytes = 256 * kKiB;
 constexpr size_t kMaxAnswersPerReply = 128;
 
 // The rest of the share is for messages, holes in the heap, and what one slice may allocate.
-constexpr int64_t TableBytesOf(const GrammarShares& shares) { return shares.matching_bytes * 2 / 3; }
+constexpr int64_t TableBytesOf(const GrammarShares& shares) {
+  return shares.matching_bytes * 2 / 3;
+}
 constexpr int64_t PackedBytesOf(const GrammarShares& shares) { return shares.matching_bytes / 12; }
 
 // Readable when a child has ended.

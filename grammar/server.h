@@ -35,8 +35,8 @@ class GrammarServer final : private RequestTable::Listener {
   Channel scheduler_;
   RequestTable requests_;
 
-  // Most grammars compile in a few milliseconds. Each gets a short try in the quick lane, so that it
-  // does not wait behind costly ones, which start again in the patient lane at a low priority.
+  // Most grammars compile in a few milliseconds. Each gets a short try in the quick lane, so that
+  // it does not wait behind costly ones, which start again in the patient lane at a low priority.
   CompileLane patient_lane_;
   CompileLane quick_lane_;
 

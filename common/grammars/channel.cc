@@ -17,8 +17,8 @@ absl::StatusOr<std::pair<Descriptor, Descriptor>> MakeSocketPair() {
 
 void Channel::Flush() {
   while (unsent_bytes() > 0) {
-    const ssize_t sent = send(socket_.get(), &outgoing_[num_sent_], unsent_bytes(),
-                              MSG_DONTWAIT | MSG_NOSIGNAL);
+    const ssize_t sent =
+        send(socket_.get(), &outgoing_[num_sent_], unsent_bytes(), MSG_DONTWAIT | MSG_NOSIGNAL);
     if (sent < 0 && errno != EPIPE && errno != ECONNRESET) return;
     // Receive finds that the peer is gone, once it has read what the peer sent before.
     num_sent_ += sent < 0 ? unsent_bytes() : sent;

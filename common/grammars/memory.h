@@ -10,8 +10,8 @@ namespace cistern {
 // The most that a Grammar may have in its texts.
 inline constexpr int64_t kMaxGrammarBytes = 2 * kMiB;
 
-// How the bound is divided between the grammar process and the two compilers that it may run at once.
-// The kernel limits each one's address space to its share.
+// How the bound is divided between the grammar process and the two compilers that it may run at
+// once. The kernel limits each one's address space to its share.
 struct GrammarShares {
   static constexpr int64_t kProgramBytes = 12 * kMiB;  // Code, libraries and stack, in each share.
   static constexpr int64_t kSocketBytes = 2 * kMiB;    // The kernel's buffers between them all.
@@ -56,8 +56,8 @@ constexpr int64_t DefaultGrammarProcessBytes(int vocab_size) {
          RoundUp(int64_t{512} * vocab_size, kMiB);
 }
 
-// What the scheduler holds in order to talk to the process: a vocabulary or a grammar on its way, and
-// a record of each request. The masks that it has received are not counted here.
+// What the scheduler holds in order to talk to the process: a vocabulary or a grammar on its way,
+// and a record of each request. The masks that it has received are not counted here.
 constexpr int64_t GrammarClientBytes(int vocab_size) {
   return 2 * kMaxGrammarBytes + 2 * kMiB + RoundUp(int64_t{16} * vocab_size, kMiB);
 }

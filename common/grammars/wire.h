@@ -1,5 +1,5 @@
-// Writes a value as bytes, for another process of the same build on the same machine to read. A value
-// is a number, a string, or a vector, optional, variant or struct of values.
+// Writes a value as bytes, for another process of the same build on the same machine to read. A
+// value is a number, a string, or a vector, optional, variant or struct of values.
 #pragma once
 
 #include <boost/pfr/core.hpp>

@@ -74,8 +74,9 @@ pollfd CompileLane::interest() const {
 absl::Status CompileLane::Start(const Digest& digest) {
   ASSIGN_OR_RETURN(auto sockets, MakeSocketPair());
   ASSIGN_OR_RETURN(const pid_t pid, SpawnCompiler(sockets.second));
-  run_ = {pid, Channel(std::move(sockets.first), grammar_protocol::kMaxReplyBytes +
-                                                     options_.limits.packed_bytes),
+  run_ = {pid,
+          Channel(std::move(sockets.first),
+                  grammar_protocol::kMaxReplyBytes + options_.limits.packed_bytes),
           digest};
   listener_.on_source_wanted(digest);
   return absl::OkStatus();
@@ -111,8 +112,7 @@ void CompileLane::FallBackOrFail(const absl::Status& error) {
 
 absl::Status CompileLane::ErrorForDeath(int wait_status) const {
   if (WIFEXITED(wait_status) && WEXITSTATUS(wait_status) == compiler::kOutOfMemoryStatus) {
-    return FieldError(run_->field,
-                      "is too large to compile within the server's --grammar-memory");
+    return FieldError(run_->field, "is too large to compile within the server's --grammar-memory");
   }
   switch (WIFSIGNALED(wait_status) ? WTERMSIG(wait_status) : 0) {
     case SIGPROF:

@@ -1,5 +1,5 @@
-// Carries a compiled grammar from one process to another. XGrammar's own JSON would repeat the whole
-// automaton for every rule.
+// Carries a compiled grammar from one process to another. XGrammar's own JSON would repeat the
+// whole automaton for every rule.
 #pragma once
 
 #include <xgrammar/grammar.h>

@@ -1,5 +1,6 @@
-// Counts what the process holds, by replacing operator new. XGrammar's own figures are estimates, and
-// leave matchers out. The process has one thread, so a change in the count belongs to whatever ran.
+// Counts what the process holds, by replacing operator new. XGrammar's own figures are estimates,
+// and leave matchers out. The process has one thread, so a change in the count belongs to whatever
+// ran.
 #pragma once
 
 #include <cstdint>

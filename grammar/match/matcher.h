@@ -1,5 +1,5 @@
-// XGrammar's matching, in this project's terms. Anything here may throw what XGrammar does, and calls
-// Fiber::Checkpoint as it works.
+// XGrammar's matching, in this project's terms. Anything here may throw what XGrammar does, and
+// calls Fiber::Checkpoint as it works.
 #pragma once
 
 #include <xgrammar/matcher.h>
@@ -12,9 +12,9 @@
 
 namespace cistern {
 
-// Binds grammars to the vocabulary. That costs little, because what each state of a grammar allows is
-// worked out when a matcher first reaches the state, and then kept with the grammar. Grammars share
-// nothing, so a mask cannot depend on what else has been asked.
+// Binds grammars to the vocabulary. That costs little, because what each state of a grammar allows
+// is worked out when a matcher first reaches the state, and then kept with the grammar. Grammars
+// share nothing, so a mask cannot depend on what else has been asked.
 xgrammar::GrammarCompiler MakeBinder(const grammar_protocol::Vocabulary& vocabulary);
 
 // One choice's place in its grammar.

@@ -212,10 +212,12 @@ std::list<RequestTable::Job> RequestTable::Release(uint64_t id, Request& request
   // What is left of the request's bytes is what it has added to the grammar.
   num_matchers_ -= static_cast<int>(request.matchers.size());
   grammar->bytes += std::exchange(request.bytes, 0) + GrowthDuring([&] {
-                      if (!dropped.empty() && dropped.front().fiber) dropped.front().fiber->Abandon();
+                      if (!dropped.empty() && dropped.front().fiber)
+                        dropped.front().fiber->Abandon();
                       request.matchers.clear();
                     });
-  if (!grammar->compiled && grammar->num_requests == 1) listener_.OnGrammarUnwanted(grammar->digest);
+  if (!grammar->compiled && grammar->num_requests == 1)
+    listener_.OnGrammarUnwanted(grammar->digest);
   cache_.Release(*grammar);
   return dropped;
 }

@@ -16,8 +16,8 @@ namespace cistern {
 
 // The open requests, and the masks that they wait for.
 //
-// Each mask is a job, which runs a slice at a time. A grammar's jobs run in order, so that no state of
-// it is worked out twice. Among grammars, the job that looks cheapest goes first.
+// Each mask is a job, which runs a slice at a time. A grammar's jobs run in order, so that no state
+// of it is worked out twice. Among grammars, the job that looks cheapest goes first.
 class RequestTable {
  public:
   using Digest = grammar_protocol::Digest;

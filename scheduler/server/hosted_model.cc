@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "common/os/system_limits.h"
+#include "scheduler/engine/grammars/grammar_process.h"
 #include "scheduler/server/model_hash.h"
 
 namespace cistern {
@@ -45,6 +46,13 @@ absl::StatusOr<GroupSettings> GroupSettingsFor(const HostFlags& flags, const Pla
   return group;
 }
 
+std::unique_ptr<GrammarService> GrammarsFor(const PlannedModel& model, Log& log) {
+  const int64_t bytes = model.plan.limits.grammar_process_bytes;
+  if (bytes == 0) return nullptr;
+  return MakeGrammarProcess(*model.served.tokenizer,
+                            {.vocab_size = model.served.vocab_size, .memory_bytes = bytes}, log);
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<HostedModel>> HostedModel::Create(const HostFlags& flags,
@@ -79,10 +87,12 @@ HostedModel::HostedModel(const HostFlags& flags, const PlannedModel& model, Grou
                       LogBackends(model, backends, log);
                     }},
                log),
+      grammars_(GrammarsFor(model, log)),
       engine_(
           {.capacity = model.plan.capacity,
            .cache = {.keep_idle_blocks = !flags.model.no_prefix_cache},
            .max_queued_requests = model.plan.limits.max_queued_requests,
+           .grammars = grammars_.get(),
            .read_headroom_bytes =
                [&flags] {
                  return flags.model.remote_workers.empty() ? ReadHeadroomBytes("/") : std::nullopt;
@@ -109,6 +119,7 @@ void HostedModel::Stop(const absl::Status& reason) {
   if (std::exchange(stopped_, true)) return;
   engine_.Stop(reason);
   workers_.Close();
+  grammars_.reset();
   intake_.Stop();
 }
 

@@ -63,6 +63,7 @@ class HostedModel {
   RequestMemory memory_;
   Validator validator_;
   Supervisor workers_;
+  std::unique_ptr<GrammarService> grammars_;  // Null if the plan has no room for it.
   StepLoop engine_;
   Intake intake_;
   const Services services_;

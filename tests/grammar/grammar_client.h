@@ -33,10 +33,12 @@ class GrammarClient {
          .on_masks =
              [this](const std::vector<MaskAnswer>& answers) {
                Record([&] {
-                 for (const MaskAnswer& answer : answers) masks_.emplace(answer.choice, answer.mask);
+                 for (const MaskAnswer& answer : answers)
+                   masks_.emplace(answer.choice, answer.mask);
                });
              },
-         .on_lost = [this](auto culprit, auto cause) { Record([&] { loss_ = {culprit, cause}; }); }});
+         .on_lost = [this](auto culprit,
+                           auto cause) { Record([&] { loss_ = {culprit, cause}; }); }});
   }
 
   RequestId StartOpen(Grammar grammar, std::vector<TokenId> stop_tokens = {}, uint8_t tenant = 0) {

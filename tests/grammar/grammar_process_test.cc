@@ -50,13 +50,18 @@ GrammarPiece RegexPiece(std::string field, std::string text) {
   return {.kind = GrammarPiece::Kind::kRegex, .field = std::move(field), .text = std::move(text)};
 }
 
-// A structure gets past the checks that a piece must pass. The piece here only gives errors a field.
+// A structure gets past the checks that a piece must pass. The piece here only gives errors a
+// field.
 Grammar Structure(const json& format) { return {format.dump(), {RegexPiece("the_field", "a")}}; }
-Grammar Ebnf(const std::string& text) { return Structure({{"type", "grammar"}, {"grammar", text}}); }
+Grammar Ebnf(const std::string& text) {
+  return Structure({{"type", "grammar"}, {"grammar", text}});
+}
 
 // Its first mask has to parse the longest run of "z" in every possible way.
-Grammar Ambiguous() { return Ebnf(R"(root ::= x "!"
-x ::= x x | x x x | "z")"); }
+Grammar Ambiguous() {
+  return Ebnf(R"(root ::= x "!"
+x ::= x x | x x x | "z")");
+}
 
 Grammar Words(int count, int seed = 0) {
   std::vector<std::string> words;
@@ -150,7 +155,8 @@ TEST_F(GrammarProcessTest, ASpecialTokenIsAllowedOnlyWhereItIsNamed) {
   EXPECT_LT(*in_text.rbegin(), kEnd);
   EXPECT_THAT(Allowed(client_.Ask(choice, {kAb, ']'})), ElementsAre(kCall));
   EXPECT_THAT(Allowed(client_.Ask(choice, {kCall})), ElementsAre('<'));
-  EXPECT_THAT(client_.Ask({choice.request, 1}, {'[', kCall}), FailsWith("does not allow token 272"));
+  EXPECT_THAT(client_.Ask({choice.request, 1}, {'[', kCall}),
+              FailsWith("does not allow token 272"));
 }
 
 TEST_F(GrammarProcessTest, IdsBeyondTheTokenizerAreNeverAllowed) {
@@ -200,16 +206,14 @@ TEST_F(GrammarProcessTest, GrammarsAreKeptForEachTenantAndNothingElseIs) {
 }
 
 TEST_F(SmallGrammarProcessTest, TheGrammarThatWasUsedLeastRecentlyIsEvicted) {
-  // Reopening a kept grammar takes one from the count, and reopening an evicted one does not.
-  const auto is_kept = [&](int seed) {
-    const int before = client_.service().state().num_cached;
-    const ChoiceId choice = Open(Words(400, seed));
-    const int during = client_.service().state().num_cached;
-    CloseLast(choice);
-    return during == before - 1;
+  // No two have the same size, so the total is unchanged only if the grammar was there already.
+  const auto use = [&](int index) { return CloseLast(Open(Words(400 + 10 * index, index))); };
+  const auto is_kept = [&](int index) {
+    const int64_t before = client_.service().state().cached_bytes;
+    return use(index).cached_bytes == before;
   };
   int count = 0;
-  while (CloseLast(Open(Words(400, count))).num_cached == count + 1) {
+  while (use(count).num_cached == count + 1) {
     ++count;
     ASSERT_TRUE(is_kept(0));
   }
@@ -273,7 +277,8 @@ TEST_F(SmallGrammarProcessTest, NewGrammarsWaitForRoom) {
   for (int seed = 0; seed < 40; ++seed) requests.push_back(client_.StartOpen(Words(400, seed)));
   for (std::set<RequestId> waiting(requests.begin(), requests.end()); !waiting.empty();) {
     std::this_thread::sleep_for(std::chrono::milliseconds(50));
-    const auto opened = std::ranges::find_if(waiting, [&](auto id) { return client_.HasOpened(id); });
+    const auto opened =
+        std::ranges::find_if(waiting, [&](auto id) { return client_.HasOpened(id); });
     if (opened == waiting.end()) continue;
     EXPECT_THAT(client_.AwaitOpened(*opened), IsOk());
     client_.service().Close(waiting.extract(opened).value());

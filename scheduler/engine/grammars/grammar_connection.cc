@@ -17,7 +17,8 @@ namespace protocol = grammar_protocol;
 
 constexpr int kPingsPerTimeout = 8;
 
-protocol::Vocabulary VocabularyOf(const Tokenizer& tokenizer, const GrammarProcessOptions& options) {
+protocol::Vocabulary VocabularyOf(const Tokenizer& tokenizer,
+                                  const GrammarProcessOptions& options) {
   protocol::Vocabulary vocabulary{.memory_bytes = options.memory_bytes};
   vocabulary.sizes.reserve(options.vocab_size);
   for (TokenId token = 0; token < options.vocab_size; ++token) {
@@ -81,8 +82,8 @@ void GrammarConnection::Open(RequestId request, std::shared_ptr<const Grammar> g
   if (bytes > kMaxGrammarBytes) {
     const absl::Status error =
         Invalid("is too large: a request's grammar may have {} bytes in all", kMaxGrammarBytes);
-    listener_.on_opened(
-        request, protocol::Outcome::From(error).ToStatus(protocol::MainFieldOf(*grammar)));
+    listener_.on_opened(request,
+                        protocol::Outcome::From(error).ToStatus(protocol::MainFieldOf(*grammar)));
     return;
   }
   if (idle()) last_heard_ = clock_.Now();

@@ -39,7 +39,8 @@ class GrammarConnection {
   // Whether the process has taken in the vocabulary.
   bool ready() const { return ready_; }
 
-  // Whether the process has taken all that was sent. Wait for that, so that calls are not held twice.
+  // Whether the process has taken all that was sent. Wait for that, so that calls are not held
+  // twice.
   bool drained() const { return channel_.unsent_bytes() == 0; }
 
   // As GrammarService's.
@@ -48,8 +49,8 @@ class GrammarConnection {
   void Query(std::vector<MaskQuery> queries);
   void Close(RequestId request);
 
-  // Sends and receives what it can. Returns false once the process is dead, frozen or talks nonsense.
-  // Call it on `interest`, and at least every 100 ms unless it is idle.
+  // Sends and receives what it can. Returns false once the process is dead, frozen or talks
+  // nonsense. Call it on `interest`, and at least every 100 ms unless it is idle.
   bool Exchange();
   pollfd interest() const { return channel_.interest(); }
   bool idle() const { return ready_ && requests_.empty() && num_unacknowledged_ == 0; }
@@ -86,7 +87,8 @@ class GrammarConnection {
 
   absl::flat_hash_map<RequestId, OpenRequest> requests_;
   bool ready_ = false;
-  int num_unacknowledged_ = 1;  // Calls that are answered with a State. The vocabulary is the first.
+  int num_unacknowledged_ =
+      1;  // Calls that are answered with a State. The vocabulary is the first.
   AwakeClock clock_;
   AwakeClock::TimePoint last_heard_ = clock_.Now();
   std::string fault_;  // Why it is to be killed, if it is.

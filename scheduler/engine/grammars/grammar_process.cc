@@ -51,7 +51,8 @@ class GrammarProcess final : public GrammarService {
   void Open(RequestId request, std::shared_ptr<const Grammar> grammar, const Tenant& tenant,
             std::vector<TokenId> stop_tokens) override {
     Post([&] {
-      if (listener_) calls_.push_back({request, std::move(grammar), tenant, std::move(stop_tokens)});
+      if (listener_)
+        calls_.push_back({request, std::move(grammar), tenant, std::move(stop_tokens)});
     });
   }
 
@@ -130,10 +131,12 @@ class GrammarProcess final : public GrammarService {
       absl::StatusOr<std::unique_ptr<GrammarConnection>> connection = Start(listener);
       if (connection.ok()) return *std::move(connection);
       if (num_failures <= kPatientStarts) {
-        log_.Warning("cannot start the grammar process", {{"cause", MessageOf(connection.status())}});
+        log_.Warning("cannot start the grammar process",
+                     {{"cause", MessageOf(connection.status())}});
       }
-      const auto retry_time = steady_clock::now() + options_.restart_delay *
-                                                        (1 << std::min(num_failures - 1, kMaxDoublings));
+      const auto retry_time =
+          steady_clock::now() +
+          options_.restart_delay * (1 << std::min(num_failures - 1, kMaxDoublings));
       while (steady_clock::now() < retry_time) {
         if (num_failures >= kPatientStarts) RefuseOpens(listener);
         const auto rest = std::chrono::ceil<milliseconds>(retry_time - steady_clock::now());

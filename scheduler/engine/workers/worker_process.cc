@@ -32,7 +32,8 @@ absl::StatusOr<fs::path> MakePrivateFolder() {
 }  // namespace
 
 fs::path WorkerProgram(DeviceKind device) {
-  return ProgramBesideThisOne(device == DeviceKind::kCuda ? "cistern-worker-cuda" : "cistern-worker");
+  return ProgramBesideThisOne(device == DeviceKind::kCuda ? "cistern-worker-cuda"
+                                                          : "cistern-worker");
 }
 
 absl::StatusOr<std::unique_ptr<WorkerProcess>> WorkerProcess::Start(DeviceKind device, int rank) {

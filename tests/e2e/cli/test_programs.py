@@ -6,8 +6,8 @@ import subprocess
 import pytest
 
 
-@pytest.mark.parametrize("name", 
-    ["cistern", "cistern-grammar", "cistern-worker", "cistern-worker-cuda"]
+@pytest.mark.parametrize(
+    "name", ["cistern", "cistern-grammar", "cistern-worker", "cistern-worker-cuda"]
 )
 def test_no_unoptimised_file_is_linked_in(build_dir, name):
     """One is enough to give the whole program its slow copies of the standard library."""
