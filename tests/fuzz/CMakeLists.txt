@@ -50,3 +50,4 @@ cistern_fuzzer(http2_frames DEPS cistern_grpc_api)
 # It takes one file of the worker's runtime, as coverage would slow the kernels that the rest links.
 cistern_fuzzer(step_masks DEPS absl::function_ref cistern_rpc)
 target_sources(step_masks_fuzz PRIVATE ${PROJECT_SOURCE_DIR}/worker/runtime/range_checks.cc)
+cistern_fuzzer(grpc_request DEPS cistern_grpc_api)

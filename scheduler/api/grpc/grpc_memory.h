@@ -71,12 +71,20 @@ constexpr int64_t GrpcTlsBytes(const ServingLimits& limits) {
          (limits.max_grpc_calls + MaxControlCalls(limits)) * (8 * kKiB) + 2 * kMiB;
 }
 
+// What a parsed message holds beside its text, with the allocator's overhead. A number may be in a
+// list that has just doubled, or be copied to a wider one.
+inline constexpr int64_t kParsedNumberBytes = 12;
+inline constexpr int64_t kParsedObjectBytes = 128;
+inline constexpr int64_t kParsedStringBytes = 64;
+
 // The most working memory that parsing a message of this size into a RequestDraft takes, the draft
-// included and the message not.
+// included and the message not. A chat is made by ChatBuilder, which counts the parsed message too.
 constexpr int64_t GrpcParseBytes(int64_t body_bytes) {
-  return body_bytes + 11 * std::min(body_bytes, kMaxListedNumbers) +
-         288 * std::min(body_bytes / 2, kMaxListedObjects) +
-         80 * std::min(body_bytes, kMaxTemplateKwargsBytes);
+  constexpr int64_t kEntryBytes = 550;  // An object with six strings, and its place in a list.
+  const int64_t parsed_bytes = body_bytes +
+                               (kParsedNumberBytes - 1) * std::min(body_bytes, kMaxListedNumbers) +
+                               kEntryBytes * std::min(body_bytes / 2, kMaxListedObjects);
+  return std::max(parsed_bytes, 2 * body_bytes + 4352 * kKiB);
 }
 
 }  // namespace cistern

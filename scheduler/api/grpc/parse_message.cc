@@ -92,6 +92,11 @@ class MessageChecker {
     return input.ConsumedEntireMessage() ? absl::OkStatus() : Malformed(type);
   }
 
+  int64_t overhead_bytes() const {
+    return num_numbers_ * kParsedNumberBytes + num_objects_ * kParsedObjectBytes +
+           num_strings_ * kParsedStringBytes;
+  }
+
  private:
   // Null if Protobuf would keep the value as an unknown field.
   static const FieldDescriptor* FieldFor(uint32_t tag, const Descriptor& type) {
@@ -117,8 +122,9 @@ class MessageChecker {
       return TooMany(name(), kMaxListedObjects, "list entries");
     }
     if (is_message) return CheckMessage(payload, *field->message_type(), name() + ".");
-    if (field && field->type() == FieldDescriptor::TYPE_STRING && !IsValidUtf8(payload)) {
-      return FieldError(name(), "is not valid UTF-8");
+    if (field && field->type() == FieldDescriptor::TYPE_STRING) {
+      ++num_strings_;
+      if (!IsValidUtf8(payload)) return FieldError(name(), "is not valid UTF-8");
     }
     return absl::OkStatus();
   }
@@ -130,13 +136,17 @@ class MessageChecker {
 
   int64_t num_numbers_ = 0;
   int64_t num_objects_ = 0;
+  int64_t num_strings_ = 0;
 };
 
 }  // namespace
 
-absl::Status ParseMessage(std::string_view bytes, google::protobuf::Message& message) {
+absl::Status ParseMessage(std::string_view bytes, google::protobuf::Message& message,
+                          int64_t* overhead_bytes) {
   const Descriptor& type = *message.GetDescriptor();
-  RETURN_IF_ERROR(MessageChecker().CheckMessage(bytes, type, ""));
+  MessageChecker checker;
+  RETURN_IF_ERROR(checker.CheckMessage(bytes, type, ""));
+  if (overhead_bytes != nullptr) *overhead_bytes = checker.overhead_bytes();
   if (!message.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) return Malformed(type);
   return absl::OkStatus();
 }

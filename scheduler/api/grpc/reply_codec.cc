@@ -16,6 +16,15 @@ constexpr int64_t kMaxEntryBytes = 3 + 2 + 4 + 4;
 // All of a reply's fields that are not lists or strings.
 constexpr int64_t kMaxScalarsBytes = 64;
 constexpr int64_t kTokensPerPiece = 4096;
+constexpr int64_t kMaxTokenIdBytes = 4;
+// What a call takes beside its text, in a message or as an object that is kept kTextCopies times.
+constexpr int64_t kCallBytes = 96;
+
+// A choice's text is gathered in strings, which can be twice their size, and is then serialised.
+constexpr int64_t kTextCopies = 3;
+// What a whole reply is charged for before its text is known. Prose has under 5 bytes a token.
+constexpr int64_t kExpectedTextBytesPerToken = 8;
+constexpr int64_t kExpectedTextBytesPerChoice = 2 * kKiB;
 
 void AddLogprobs(const Positions& positions,
                  google::protobuf::RepeatedPtrField<v1::TokenLogprob>& out) {
@@ -41,8 +50,9 @@ void SetUsage(const Finish& finish, v1::Usage& usage) {
 v1::FinishReason ToProto(FinishReason reason) {
   switch (reason) {
     case FinishReason::kStop:
-    case FinishReason::kToolCalls:
       return v1::FINISH_REASON_STOP;
+    case FinishReason::kToolCalls:
+      return v1::FINISH_REASON_TOOL_CALLS;
     case FinishReason::kLength:
       return v1::FINISH_REASON_LENGTH;
     case FinishReason::kAbort:
@@ -51,9 +61,11 @@ v1::FinishReason ToProto(FinishReason reason) {
   return v1::FINISH_REASON_UNSPECIFIED;
 }
 
-void SetFinish(const FinishEvent& finish, v1::GenerateResponse& message) {
+template <typename Message>
+void SetFinish(const FinishEvent& finish, Message& message) {
   message.set_finish_reason(ToProto(finish.reason));
   SetUsage(finish, *message.mutable_usage());
+  message.mutable_usage()->set_reasoning_tokens(finish.num_reasoning_tokens);
   if (finish.stop_string) {
     message.set_stop_string(std::string(*finish.stop_string));
   } else if (finish.stop_token) {
@@ -61,7 +73,91 @@ void SetFinish(const FinishEvent& finish, v1::GenerateResponse& message) {
   }
 }
 
+// The entry for call number `index`, which is the latest call or the next.
+v1::ToolCallDelta& CallAt(int index, v1::GenerateResponse& message) {
+  auto& calls = *message.mutable_tool_calls();
+  if (calls.empty() || calls.rbegin()->index() != index) calls.Add()->set_index(index);
+  return *calls.rbegin();
+}
+
+v1::ToolCall& CallAt(int index, v1::Choice& message) {
+  if (index == message.tool_calls_size()) message.add_tool_calls();
+  return *message.mutable_tool_calls(index);
+}
+
+// Sets all that `output` gives a GenerateResponse or a Choice, except the logprobs.
+template <typename Message>
+void SetOutput(ChoiceReader& reader, const ChoiceOutput& output, Message& message) {
+  message.mutable_token_ids()->Add(output.tokens.begin(), output.tokens.end());
+  const EventHandlers handlers{
+      [&](const TextEvent& event) { message.mutable_text()->append(event.text); },
+      [&](const ReasoningEvent& event) { message.mutable_reasoning()->append(event.text); },
+      [&](const ToolCallEvent& event) {
+        auto& call = CallAt(event.index, message);
+        call.set_id(std::string(event.id));
+        call.set_name(std::string(event.name));
+      },
+      [&](const ToolArgumentsEvent& event) {
+        CallAt(event.index, message).mutable_arguments()->append(event.text);
+      },
+      [&](const FinishEvent& event) { SetFinish(event, message); }};
+  OutputEvents events = reader.Read(output);
+  while (const std::optional<OutputEvent> event = events.Next()) std::visit(handlers, *event);
+}
+
+// The bytes of all the strings that SetOutput would give a Choice.
+int64_t MeasureText(const Generation& generation, int choice) {
+  const EventHandlers handlers{
+      [](const TextEvent& event) { return event.text.size(); },
+      [](const ReasoningEvent& event) { return event.text.size(); },
+      [](const ToolCallEvent& event) { return kCallBytes + event.id.size() + event.name.size(); },
+      [](const ToolArgumentsEvent& event) { return event.text.size(); },
+      [](const FinishEvent& event) { return event.stop_string.value_or("").size(); }};
+  ChoiceReader reader(generation.request(), choice);
+  OutputEvents events = reader.Read(generation.output(choice));
+  size_t bytes = 0;
+  while (const std::optional<OutputEvent> event = events.Next()) {
+    bytes += std::visit(handlers, *event);
+  }
+  return static_cast<int64_t>(bytes);
+}
+
+// Appends messages that have only `logprobs`.
+template <typename Message>
+void AppendLogprobs(Positions positions, std::string& bytes) {
+  Message piece;
+  while (!positions.entries.empty()) {
+    piece.clear_logprobs();
+    AddLogprobs(positions.TakePiece(), *piece.mutable_logprobs());
+    piece.AppendToString(&bytes);
+  }
+}
+
+// Makes the message that begins at `start` the value of a field, by putting a tag and its length
+// before it.
+void MakeField(int number, size_t start, std::string& bytes) {
+  using google::protobuf::io::CodedOutputStream;
+  constexpr uint32_t kLengthDelimited = 2;
+  uint8_t head[16];
+  uint8_t* end = CodedOutputStream::WriteTagToArray((number * 8) + kLengthDelimited, head);
+  end = CodedOutputStream::WriteVarint64ToArray(bytes.size() - start, end);
+  bytes.insert(start, reinterpret_cast<const char*>(head), end - head);
+}
+
+// The most bytes of a CompleteResponse, without its choices' strings.
+ReplySize CompleteListBytes(const ValidRequest& request) {
+  const Task& task = request.tasks().front();
+  return {.fixed_bytes = std::ssize(request.id()) + MaxPromptLogprobsBytes(task) +
+                         (2 * request.num_choices() + 1) * kMaxScalarsBytes,
+          .bytes_per_token = kMaxTokenIdBytes + request.logprobs_per_token() * kMaxEntryBytes};
+}
+
 }  // namespace
+
+Positions PromptPositions(const Generation& generation) {
+  const Scoring& scoring = *generation.request().TaskOf(0).scoring;
+  return {generation.prompt_logprobs(0), scoring.num_top, scoring.start};
+}
 
 Positions Positions::TakePiece() {
   const size_t stride = LogprobsPerPosition(num_top);
@@ -77,21 +173,25 @@ int64_t MaxLogprobsBytes(int64_t num_positions, int num_top) {
   return num_positions * LogprobsPerPosition(num_top) * kMaxEntryBytes + kMaxScalarsBytes;
 }
 
+int64_t MaxPromptLogprobsBytes(const Task& task) {
+  if (!task.scoring) return 0;
+  return MaxLogprobsBytes(std::ssize(task.prompt) - task.scoring->start, task.scoring->num_top);
+}
+
+int64_t MaxDeltaBytes(const ValidRequest& request) {
+  const int64_t bytes = MaxLogprobsBytes(kMaxDeltaTokens, request.sampling().num_top_logprobs);
+  if (request.reply_rules() == nullptr) return bytes;
+  // The reader can let go of all that it has held back, and each token can begin a call.
+  return bytes + ChoiceReader::MemoryBytes(request) + kMaxDeltaTokens * kCallBytes;
+}
+
 std::string EncodeDelta(Generation& generation, const Delta& delta, std::string_view request_id) {
   v1::GenerateResponse message;
   if (!request_id.empty()) message.set_request_id(std::string(request_id));
   message.set_index(delta.choice);
-  message.mutable_token_ids()->Add(delta.tokens.begin(), delta.tokens.end());
   const int num_top = generation.request().sampling().num_top_logprobs;
   AddLogprobs({.entries = delta.logprobs, .num_top = num_top}, *message.mutable_logprobs());
-
-  const EventHandlers handlers{
-      [&](const TextEvent& event) { message.mutable_text()->append(event.text); },
-      [&](const ReasoningEvent&) {}, [&](const ToolCallEvent&) {},
-      [&](const ToolArgumentsEvent&) {},
-      [&](const FinishEvent& event) { SetFinish(event, message); }};
-  OutputEvents events = generation.reader(delta.choice).Read(delta);
-  while (const std::optional<OutputEvent> event = events.Next()) std::visit(handlers, *event);
+  SetOutput(generation.reader(delta.choice), delta, message);
   return message.SerializeAsString();
 }
 
@@ -101,6 +201,54 @@ std::string EncodePromptLogprobs(const Positions& piece, std::string_view reques
   message.mutable_prompt_logprobs()->set_start(piece.start);
   AddLogprobs(piece, *message.mutable_prompt_logprobs()->mutable_logprobs());
   return message.SerializeAsString();
+}
+
+ReplySize ExpectedCompleteSize(const ValidRequest& request) {
+  ReplySize size = CompleteListBytes(request);
+  size.fixed_bytes += ChoiceReader::MemoryBytes(request) +
+                      request.num_choices() * kTextCopies * kExpectedTextBytesPerChoice;
+  size.bytes_per_token += int64_t{sizeof(TokenId)} + kTextCopies * kExpectedTextBytesPerToken;
+  return size;
+}
+
+absl::StatusOr<ChargedReply> EncodeCompleteResponse(Generation& generation, RequestMemory& memory) {
+  const ValidRequest& request = generation.request();
+  int64_t num_tokens = 0;
+  int64_t text_bytes = 0;
+  for (int choice = 0; choice < request.num_choices(); ++choice) {
+    num_tokens += std::ssize(generation.output(choice).tokens);
+    text_bytes += MeasureText(generation, choice);
+  }
+  ChargedReply reply;
+  const int64_t excess_bytes = text_bytes - request.num_choices() * kExpectedTextBytesPerChoice -
+                               num_tokens * kExpectedTextBytesPerToken;
+  if (excess_bytes > 0) {
+    ASSIGN_OR_RETURN(reply.charge, memory.ChargeResults(kTextCopies * excess_bytes));
+  }
+
+  std::string& bytes = reply.bytes;
+  const ReplySize lists = CompleteListBytes(request);
+  bytes.reserve(lists.fixed_bytes + num_tokens * lists.bytes_per_token + text_bytes);
+  v1::CompleteResponse head;
+  head.set_request_id(request.id());
+  if (request.tasks().front().scoring) {
+    const Positions positions = PromptPositions(generation);
+    head.mutable_prompt_logprobs()->set_start(positions.start);
+    AppendLogprobs<v1::PromptLogprobs>(positions, bytes);
+    MakeField(v1::CompleteResponse::kPromptLogprobsFieldNumber, 0, bytes);
+  }
+  head.AppendToString(&bytes);
+
+  for (int choice = 0; choice < request.num_choices(); ++choice) {
+    const size_t start = bytes.size();
+    const ChoiceOutput& output = generation.output(choice);
+    v1::Choice message;
+    SetOutput(generation.reader(choice), output, message);
+    message.AppendToString(&bytes);
+    AppendLogprobs<v1::Choice>({output.logprobs, request.sampling().num_top_logprobs}, bytes);
+    MakeField(v1::CompleteResponse::kChoicesFieldNumber, start, bytes);
+  }
+  return reply;
 }
 
 std::string EncodeScoreResponse(Positions positions, const Finish& finish) {

@@ -10,6 +10,8 @@
 #include "common/sampling_params.h"
 #include "common/units.h"
 #include "scheduler/engine/request/generation.h"
+#include "scheduler/engine/request/reply_size.h"
+#include "scheduler/engine/request/request_memory.h"
 
 namespace cistern::grpc_api {
 
@@ -26,14 +28,35 @@ struct Positions {
   Positions TakePiece();
 };
 
+// Those of the prompt, which the request must have asked for.
+Positions PromptPositions(const Generation& generation);
+
+struct ChargedReply {
+  Charge charge;
+  std::string bytes;
+};
+
 inline constexpr int64_t kMaxPieceBytes = 16 * kKiB;
 
 // The most bytes that this many positions take in a message.
 int64_t MaxLogprobsBytes(int64_t num_positions, int num_top);
+int64_t MaxPromptLogprobsBytes(const Task& task);
+
+// The most that a delta's message takes, beyond the text of its tokens. A call's own memory covers
+// that.
+int64_t MaxDeltaBytes(const ValidRequest& request);
 
 // Each is a GenerateResponse. `request_id` is empty in all but a stream's first.
 std::string EncodeDelta(Generation& generation, const Delta& delta, std::string_view request_id);
 std::string EncodePromptLogprobs(const Positions& piece, std::string_view request_id);
+
+// What encoding a CompleteResponse holds, unless its text is unusually long. The longest token is
+// some 30 times the average one, so a charge for the worst case would let few requests in at once.
+ReplySize ExpectedCompleteSize(const ValidRequest& request);
+
+// For a whole reply that ended OK. It first measures the text, and charges for any that is more
+// than expected. That fails as ChargeResults does.
+absl::StatusOr<ChargedReply> EncodeCompleteResponse(Generation& generation, RequestMemory& memory);
 
 std::string EncodeScoreResponse(Positions positions, const Finish& finish);
 

@@ -1,60 +1,28 @@
 #include "scheduler/api/grpc/request_codec.h"
 
+#include <iterator>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "cistern/v1/inference.pb.h"
 #include "common/field_error.h"
-#include "common/utf8.h"
-#include "scheduler/api/grpc/grpc_memory.h"
+#include "scheduler/api/grpc/chat_codec.h"
 #include "scheduler/api/grpc/parse_message.h"
-#include "scheduler/text/chat/template_values.h"
 
 namespace cistern::grpc_api {
 namespace {
 
-absl::StatusOr<jinja::Dict> ToTemplateKwargs(std::string_view text) {
-  constexpr std::string_view kField = "chat.chat_template_kwargs";
-  if (text.empty()) return jinja::Dict();
-  if (std::ssize(text) > kMaxTemplateKwargsBytes) {
-    return InvalidField(kField, "is longer than {} bytes", kMaxTemplateKwargsBytes);
-  }
-  if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
-  // One level more than a value may have, for the object that holds the values.
-  const absl::StatusOr<JsonValue> json = JsonValue::Parse(text, jinja::kMaxValueDepth + 1);
-  if (IsJsonTooDeep(json.status())) {
-    return InvalidField(kField, "is nested more than {} deep", jinja::kMaxValueDepth);
-  }
-  if (!json.ok() || !json->is(JsonValue::Type::kObject)) {
-    return FieldError(kField, "is not a JSON object");
-  }
-  return TemplateValueReader(std::ssize(text), kField).ToDict(*json);
-}
-
-absl::StatusOr<Chat> ToChat(v1::Chat& message) {
-  Chat chat;
-  chat.messages.reserve(message.messages_size());
-  for (v1::ChatMessage& turn : *message.mutable_messages()) {
-    chat.messages.push_back(
-        {.role = std::move(*turn.mutable_role()), .content = std::move(*turn.mutable_content())});
-  }
-  ASSIGN_OR_RETURN(chat.template_kwargs, ToTemplateKwargs(message.chat_template_kwargs()));
-  chat.continue_final_message = message.continue_final_message();
-  if (message.has_add_generation_prompt()) {
-    chat.add_generation_prompt = message.add_generation_prompt();
-  }
-  return chat;
-}
-
 // Parses `request`, and moves into a draft what every kind of request has.
 template <typename Request>
 absl::StatusOr<RequestDraft> StartDraft(std::string_view bytes, Request& request) {
-  RETURN_IF_ERROR(ParseMessage(bytes, request));
+  int64_t overhead_bytes = 0;
+  RETURN_IF_ERROR(ParseMessage(bytes, request, &overhead_bytes));
   RequestDraft draft;
   if (request.has_text()) draft.prompts.emplace_back(std::move(*request.mutable_text()));
   if (request.has_chat()) {
-    ASSIGN_OR_RETURN(draft.prompts.emplace_back(), ToChat(*request.mutable_chat()));
+    ASSIGN_OR_RETURN(draft.prompts.emplace_back(),
+                     ToChat(*request.mutable_chat(), std::ssize(bytes), overhead_bytes));
   }
   if constexpr (requires { request.token_ids(); }) {
     if (const auto& ids = request.token_ids(); !ids.empty()) {
@@ -93,16 +61,60 @@ SamplingDraft ToSamplingDraft(v1::SamplingParams& message) {
   return draft;
 }
 
+absl::StatusOr<Constraint> ToConstraint(v1::Constraint& message) {
+  using Kind = Constraint::Kind;
+  switch (message.kind_case()) {
+    case v1::Constraint::kJsonObject:
+      if (!message.json_object()) return FieldError("constraint.json_object", "must be true");
+      return Constraint{.kind = Kind::kJsonObject, .field = "constraint.json_object"};
+    case v1::Constraint::kJsonSchema:
+      return Constraint{.kind = Kind::kJsonSchema,
+                        .field = "constraint.json_schema",
+                        .text = std::move(*message.mutable_json_schema())};
+    case v1::Constraint::kRegex:
+      return Constraint{.kind = Kind::kRegex,
+                        .field = "constraint.regex",
+                        .text = std::move(*message.mutable_regex())};
+    case v1::Constraint::kGrammar:
+      return Constraint{.kind = Kind::kEbnf,
+                        .field = "constraint.grammar",
+                        .text = std::move(*message.mutable_grammar())};
+    case v1::Constraint::kChoices: {
+      auto& values = *message.mutable_choices()->mutable_values();
+      return Constraint{
+          .kind = Kind::kChoice,
+          .field = "constraint.choices",
+          .choices = {std::move_iterator(values.begin()), std::move_iterator(values.end())}};
+    }
+    case v1::Constraint::KIND_NOT_SET:
+      break;
+  }
+  // It may be of a kind that a later version has.
+  return FieldError("constraint", "needs json_object, json_schema, regex, choices or grammar");
+}
+
 }  // namespace
 
 absl::StatusOr<RequestDraft> DecodeGenerateRequest(std::string_view bytes) {
   v1::GenerateRequest request;
   ASSIGN_OR_RETURN(RequestDraft draft, StartDraft(bytes, request));
   draft.sampling = ToSamplingDraft(*request.mutable_sampling());
+  if (request.sampling().has_thinking_token_budget()) {
+    draft.thinking_token_budget = request.sampling().thinking_token_budget();
+  }
+  if (request.has_constraint()) {
+    ASSIGN_OR_RETURN(draft.constraint, ToConstraint(*request.mutable_constraint()));
+  }
   if (request.has_prompt_logprobs()) {
     draft.prompt_logprobs = {.start = request.prompt_logprobs().start(),
                              .top = request.prompt_logprobs().top()};
   }
+  return draft;
+}
+
+absl::StatusOr<RequestDraft> DecodeCompleteRequest(std::string_view bytes) {
+  ASSIGN_OR_RETURN(RequestDraft draft, DecodeGenerateRequest(bytes));
+  draft.stream = false;
   return draft;
 }
 

@@ -10,6 +10,7 @@ namespace cistern::grpc_api {
 
 // Each draft has one prompt.
 absl::StatusOr<RequestDraft> DecodeGenerateRequest(std::string_view bytes);
+absl::StatusOr<RequestDraft> DecodeCompleteRequest(std::string_view bytes);
 absl::StatusOr<RequestDraft> DecodeScoreRequest(std::string_view bytes);
 absl::StatusOr<RequestDraft> DecodeTokenizeRequest(std::string_view bytes);
 

@@ -3,9 +3,10 @@
 #include <grpc/grpc.h>
 
 #include <algorithm>
+#include <chrono>
 #include <utility>
 
-#include "common/rpc/grpc_status.h"
+#include "scheduler/api/grpc/error_details.h"
 #include "scheduler/api/grpc/grpc_memory.h"
 #include "scheduler/engine/telemetry/metrics.h"
 
@@ -15,6 +16,9 @@ namespace {
 // A client's reading time depends on the number of messages, and a token's message is much shorter
 // here than in JSON. So ReadPace counts each message as at least this many bytes.
 constexpr int64_t kMinPacedBytes = 128;
+
+// How long the status of a call that was cut may wait for the socket.
+constexpr std::chrono::milliseconds kCutStatusTimeout(100);
 
 std::string_view ViewOf(const grpc::string_ref& text) { return {text.data(), text.size()}; }
 
@@ -91,6 +95,9 @@ void ServerCall::OnEvent(Event event, bool ok) {
 }
 
 void ServerCall::OnTick(Clock::time_point now, bool crowded) {
+  if (!cut_reason_.ok() && sending_since_ && now - *sending_since_ >= kCutStatusTimeout) {
+    Cancel(std::exchange(cut_reason_, absl::OkStatus()));
+  }
   if (upload_) read_pace_.Note(upload_->reply_bytes_taken + rounding_bytes_, now);
   if (sending_since_ && read_pace_.HasStalled(*sending_since_, now, crowded)) {
     Cut(absl::DeadlineExceededError("the reply was left unread for too long"));
@@ -127,9 +134,7 @@ void ServerCall::Write(std::string message) {
 }
 
 void ServerCall::Finish(const absl::Status& status) {
-  if (!BeginEnding()) return;
-  BeginSending();
-  stream_.Finish(ToGrpcStatus(status), TagOf(Event::kFinished));
+  if (BeginEnding()) SendStatus(status);
 }
 
 void ServerCall::FinishWith(std::string last_message) {
@@ -163,6 +168,11 @@ void ServerCall::OnClosed() {
 
 void ServerCall::BeginSending() { sending_since_ = shared_.clock.Now(); }
 
+void ServerCall::SendStatus(const absl::Status& status) {
+  BeginSending();
+  stream_.Finish(WithDetails(status), TagOf(Event::kFinished));
+}
+
 // Returns false if the call was already ending. Whatever the client has sent, or still sends, is
 // dropped.
 bool ServerCall::BeginEnding() {
@@ -174,8 +184,19 @@ bool ServerCall::BeginEnding() {
 
 void ServerCall::Cut(const absl::Status& reason) {
   if (reader_) CountRejection(reason);
+  const bool can_send = writable();
   if (BeginEnding()) std::exchange(handler_, nullptr)->OnCut(reason);
-  // Unlike Finish this does not wait its turn, and unlike TryCancel it tells the client why.
+  if (can_send) {
+    cut_reason_ = reason;
+    SendStatus(reason);
+  } else {
+    Cancel(reason);
+  }
+}
+
+// Unlike SendStatus this does not wait its turn, but it has no details. Unlike TryCancel it tells
+// the client why.
+void ServerCall::Cancel(const absl::Status& reason) {
   grpc_call_cancel_with_status(context_.c_call(), static_cast<grpc_status_code>(reason.code()),
                                std::string(MessageOf(reason)).c_str(), nullptr);
 }

@@ -75,8 +75,10 @@ class ServerCall final : public Call {
   void OnInput();
   void OnClosed();
   void BeginSending();
+  void SendStatus(const absl::Status& status);
   bool BeginEnding();
   void Cut(const absl::Status& reason);
+  void Cancel(const absl::Status& reason);
   void CountRejection(const absl::Status& refusal);
   Tag* TagOf(Event event) { return &tags_[static_cast<int>(event)]; }
 
@@ -102,6 +104,7 @@ class ServerCall final : public Call {
   std::optional<Clock::time_point> sending_since_;  // Set while a write or the status is under way.
   bool ending_ = false;  // It has been finished, cut or closed: the handler hears no more.
   bool closed_ = false;
+  absl::Status cut_reason_;  // Set if it was cut, and its status may not have gone out yet.
 };
 
 }  // namespace cistern::grpc_api

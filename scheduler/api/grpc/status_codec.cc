@@ -40,6 +40,12 @@ v1::GetStatusResponse ToProto(const ServerStatus& status) {
     row.set_sequences(worker.num_sequences);
     row.set_blocks_held(worker.num_blocks_held);
   }
+  v1::GrammarStatus& grammars = *message.mutable_grammars();
+  grammars.set_pid(status.grammars.pid);
+  grammars.set_requests(status.grammars.num_requests);
+  grammars.set_matchers(status.grammars.num_matchers);
+  grammars.set_cached(status.grammars.num_cached);
+  grammars.set_cached_bytes(status.grammars.cached_bytes);
   return message;
 }
 
@@ -53,7 +59,12 @@ ServerStatus FromProto(const v1::GetStatusResponse& message) {
                                  .in_use = message.blocks().in_use(),
                                  .releasing = message.blocks().releasing()},
                       .request_memory_total_bytes = message.request_memory().total(),
-                      .request_memory_used_bytes = message.request_memory().used()};
+                      .request_memory_used_bytes = message.request_memory().used(),
+                      .grammars = {.pid = message.grammars().pid(),
+                                   .num_requests = message.grammars().requests(),
+                                   .num_matchers = message.grammars().matchers(),
+                                   .num_cached = message.grammars().cached(),
+                                   .cached_bytes = message.grammars().cached_bytes()}};
   for (const auto& [state, sent] : kStates) {
     if (sent == message.state()) status.state = state;
   }

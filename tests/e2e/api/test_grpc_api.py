@@ -286,7 +286,10 @@ def test_examples_in_the_manual_run(real_server, tmp_path):
         cistern() {{ '{real_server.binary}' "$@" --server {address}; }}
         python() {{ '{sys.executable}' "$@"; }}
     """
+    earlier_python = ""
     for language, code in examples:
+        if language == "python":
+            code = earlier_python = earlier_python + code
         shell = ["bash", "-euo", "pipefail", "-c", commands + code]
         python = [sys.executable, "-c", code.replace("127.0.0.1:50051", address)]
         output = subprocess.check_output(shell if language == "sh" else python, cwd=tmp_path)

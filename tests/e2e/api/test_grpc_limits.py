@@ -245,6 +245,9 @@ def test_silent_connection_and_stalled_sender_time_out(serve):
         streams = [connection.open(path) for path in (GENERATE, HEALTH)]
         connection.send(streams[0], framed(bytes(MIB))[:-1])
         assert all(b"too slowly" in connection.ending(stream) for stream in streams)
+        assert b"grpc-status-details-bin" in connection.ending(streams[0]) + connection.ending(
+            streams[1]
+        )
         while silent.recv(1024):
             pass
     server.wait_until_clean()

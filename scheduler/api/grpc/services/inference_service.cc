@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -23,23 +24,20 @@ class GenerationHandler : public InferenceHandler {
  public:
   // A method says how its message becomes a draft, and how much memory its reply holds.
   using Decoder = absl::StatusOr<RequestDraft> (*)(std::string_view bytes);
-  using ReplySizer = int64_t (*)(const ValidRequest&);
+  using ReplySizer = ReplySize (*)(const ValidRequest&);
 
-  GenerationHandler(Call& call, const Services& services, Decoder decode, ReplySizer reply_bytes)
-      : InferenceHandler(call, services), decode_(decode), reply_bytes_(reply_bytes) {}
+  GenerationHandler(Call& call, const Services& services, Decoder decode, ReplySizer reply_size)
+      : InferenceHandler(call, services), decode_(decode), reply_size_(reply_size) {}
 
   void OnMessage(std::shared_ptr<Body> body) final {
     const Generation::Listener listener = [this, mailbox = call().mailbox()] {
       mailbox.Post([this] { Resume(); });
     };
-    const auto submit = [&services = services(), decode = decode_, reply_bytes = reply_bytes_, body,
+    const auto submit = [&services = services(), decode = decode_, reply_size = reply_size_, body,
                          key = call().key(), listener] {
       const int64_t body_bytes = body->size();
       absl::StatusOr<RequestDraft> draft = decode(body->Take());
       if (draft.ok()) draft->key = key;
-      const auto reply_size = [&](const ValidRequest& valid) {
-        return ReplySize{reply_bytes(valid)};
-      };
       absl::StatusOr<Generation> generation =
           draft.ok() ? Submit(services, *std::move(draft), body_bytes, reply_size, listener)
                      : draft.status();
@@ -62,20 +60,17 @@ class GenerationHandler : public InferenceHandler {
   // Called whenever the generation may have more and the call can take it.
   virtual void Advance(std::shared_ptr<Generation>& generation) = 0;
 
+  ReplySize SizeOf(const ValidRequest& request) const { return reply_size_(request); }
+
  private:
   void Resume() {
     if (generation_ && call().writable()) Advance(generation_);
   }
 
   Decoder decode_;
-  ReplySizer reply_bytes_;
+  ReplySizer reply_size_;
   std::shared_ptr<Generation> generation_;
 };
-
-Positions PromptPositions(const Generation& generation) {
-  const Scoring& scoring = *generation.request().TaskOf(0).scoring;
-  return {generation.prompt_logprobs(0), scoring.num_top, scoring.start};
-}
 
 class Generate final : public GenerationHandler {
  public:
@@ -84,9 +79,9 @@ class Generate final : public GenerationHandler {
 
  private:
   // One message can be on its way to the socket while the next waits for the client.
-  static int64_t HeldBytes(const ValidRequest& request) {
-    if (request.tasks().front().scoring) return 2 * kMaxPieceBytes;
-    return 2 * MaxLogprobsBytes(kMaxDeltaTokens, request.sampling().num_top_logprobs);
+  static ReplySize HeldBytes(const ValidRequest& request) {
+    const int64_t piece_bytes = request.tasks().front().scoring ? kMaxPieceBytes : 0;
+    return {2 * std::max(piece_bytes, MaxDeltaBytes(request))};
   }
 
   void Advance(std::shared_ptr<Generation>& generation) override {
@@ -113,39 +108,70 @@ class Generate final : public GenerationHandler {
   std::optional<Delta> delta_;
 };
 
-class Score final : public GenerationHandler {
+// A call that replies once, when its request has ended.
+class WholeReplyHandler : public GenerationHandler {
  public:
-  Score(Call& call, const Services& services)
-      : GenerationHandler(call, services, DecodeScoreRequest, HeldBytes) {}
+  // Runs on an Intake thread, for a request that ended OK.
+  using Encoder = absl::StatusOr<ChargedReply> (*)(Generation&, RequestMemory&);
+
+  WholeReplyHandler(Call& call, const Services& services, Decoder decode, ReplySizer reply_size,
+                    Encoder encode)
+      : GenerationHandler(call, services, decode, reply_size), encode_(encode) {}
 
  private:
-  static int64_t HeldBytes(const ValidRequest& request) {
-    const Task& task = request.tasks().front();
-    return MaxLogprobsBytes(std::ssize(task.prompt) - task.scoring->start, task.scoring->num_top);
-  }
-
-  static absl::StatusOr<std::string> Encode(const Generation& generation) {
-    RETURN_IF_ERROR(*generation.ending());
-    const Finish& finish = *generation.output(0).finish;
-    if (finish.reason == FinishReason::kAbort) return absl::AbortedError("the request was aborted");
-    return EncodeScoreResponse(PromptPositions(generation), finish);
-  }
-
   // The generation is kept to the end of the call, because the reply is part of its charge.
-  void Advance(std::shared_ptr<Generation>& generation) override {
-    if (encoding_ || !generation->ending()) return;
+  void Advance(std::shared_ptr<Generation>& generation) final {
+    const std::optional<absl::Status> ending = generation->ending();
+    if (encoding_ || !ending) return;
+    if (!ending->ok()) {
+      generation.reset();
+      call().Finish(*ending);
+      return;
+    }
     encoding_ = true;
+    const ReplySize size = SizeOf(generation->request());
+    int64_t bytes = size.fixed_bytes;
+    for (int choice = 0; choice < generation->request().num_choices(); ++choice) {
+      bytes += size.bytes_per_token * std::ssize(generation->output(choice).tokens);
+    }
     Offload(
-        HeldBytes(generation->request()), [generation] { return Encode(*generation); },
-        [this](std::string reply) { call().FinishWith(std::move(reply)); });
+        bytes,
+        [generation, encode = encode_, &memory = services().memory] {
+          return encode(*generation, memory);
+        },
+        [this](ChargedReply reply) {
+          charge_ = std::move(reply.charge);
+          call().FinishWith(std::move(reply.bytes));
+        });
   }
 
+  Encoder encode_;
   bool encoding_ = false;
+  Charge charge_;
 };
 
-struct ChargedReply {
-  Charge charge;
-  std::string bytes;
+class Complete final : public WholeReplyHandler {
+ public:
+  Complete(Call& call, const Services& services)
+      : WholeReplyHandler(call, services, DecodeCompleteRequest, ExpectedCompleteSize,
+                          EncodeCompleteResponse) {}
+};
+
+class Score final : public WholeReplyHandler {
+ public:
+  Score(Call& call, const Services& services)
+      : WholeReplyHandler(call, services, DecodeScoreRequest, HeldBytes, Encode) {}
+
+ private:
+  static ReplySize HeldBytes(const ValidRequest& request) {
+    return {MaxPromptLogprobsBytes(request.tasks().front())};
+  }
+
+  static absl::StatusOr<ChargedReply> Encode(Generation& generation, RequestMemory& /*memory*/) {
+    const Finish& finish = *generation.output(0).finish;
+    if (finish.reason == FinishReason::kAbort) return absl::AbortedError("the request was aborted");
+    return ChargedReply{.bytes = EncodeScoreResponse(PromptPositions(generation), finish)};
+  }
 };
 
 // A call that needs only the tokenizer.
@@ -212,6 +238,7 @@ v1::GetModelInfoResponse ModelInfo(const Services& services) {
   info.set_max_num_seqs(services.capacity.max_num_seqs);
   info.set_fingerprint(model.fingerprint);
   info.set_identity(services.identity.Get().value_or(""));
+  info.set_takes_constraints(services.limits.grammar_process_bytes > 0);
   return info;
 }
 
@@ -226,6 +253,7 @@ v1::AbortResponse AbortResponse(int num_aborted) {
 void AddInferenceMethods(const Services& services, std::vector<Method>& methods) {
   const std::string service = "/cistern.v1.InferenceService/";
   methods.push_back(MethodOf<Generate>(service + "Generate", CallKind::kInference, services));
+  methods.push_back(MethodOf<Complete>(service + "Complete", CallKind::kInference, services));
   methods.push_back(MethodOf<Score>(service + "Score", CallKind::kInference, services));
   methods.push_back(BatchRowMethod(services));
   methods.push_back(

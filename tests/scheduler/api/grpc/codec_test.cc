@@ -1,4 +1,5 @@
 #include <gmock/gmock.h>
+#include <google/protobuf/text_format.h>
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -124,6 +125,30 @@ TEST(RequestCodecTest, ATemplateVariablesNameDoesNotChangeWhichErrorItGets) {
             "chat.chat_template_kwargs: is not a JSON object");
 }
 
+TEST(RequestCodecTest, NamesThePartOfAChatThatIsWrong) {
+  const auto refusal_of = [](const char* chat) {
+    v1::GenerateRequest request;
+    EXPECT_TRUE(google::protobuf::TextFormat::ParseFromString(chat, request.mutable_chat()));
+    return FieldOf(RefusalOf(request.SerializeAsString()));
+  };
+  EXPECT_EQ(refusal_of("messages {} messages {role: 'user' tool_calls {name: 'f'}}"),
+            "chat.messages[1].tool_calls");
+  EXPECT_EQ(refusal_of("messages {role: 'tool' reasoning: 'a'}"), "chat.messages[0].reasoning");
+  EXPECT_EQ(refusal_of("messages {role: 'assistant' tool_calls {name: 'f'} tool_calls {}}"),
+            "chat.messages[0].tool_calls[1].name");
+  EXPECT_EQ(refusal_of("messages {other_fields: '[]'}"), "chat.messages[0].other_fields");
+  EXPECT_EQ(refusal_of(R"(messages {other_fields: '{"role": "system"}'})"),
+            "chat.messages[0].other_fields");
+  EXPECT_EQ(refusal_of("tools {name: 'f'} tools {}"), "chat.tools[1].name");
+  EXPECT_EQ(refusal_of("tool_choice {mode: 9}"), "chat.tool_choice.mode");
+}
+
+TEST(RequestCodecTest, AConstraintThatIsNotUnderstoodIsRefused) {
+  EXPECT_EQ(FieldOf(RefusalOf(Field(1, "a") + Field(10, Field(15, "later")))), "constraint");
+  EXPECT_EQ(FieldOf(RefusalOf(Field(1, "a") + Field(10, std::string("\x08\x00", 2)))),
+            "constraint.json_object");
+}
+
 int64_t PeakResidentBytes() {
   std::ifstream status("/proc/self/status");
   for (std::string word; status >> word && word != "VmHWM:";) {
@@ -133,34 +158,56 @@ int64_t PeakResidentBytes() {
   return kib * kKiB;
 }
 
-// Every list at its limit, and the rest of `size` in a string.
-std::string CostliestRequest(int64_t size) {
-  const std::string json = R"({"a":[)" + Repeated("{},", kMaxTemplateKwargsBytes / 3 - 4) + "0]}";
-  const std::string message = Field(1, Field(1, "") + Field(2, ""));
-  std::string bytes =
-      Field(3, Field(3, json) + Repeated(message, std::min(kMaxListedObjects - 2, size / 24)));
-  const int64_t num_ids = std::min(kMaxListedNumbers, size - std::ssize(bytes) - 16);
-  bytes += Field(4, Field(9, std::string(num_ids, 1)));
-  return bytes + Field(6, std::string(size - std::ssize(bytes) - 5, 'a'));
+// `start`, then as many stop tokens as `max_ids` and `size` allow, and the rest in a string.
+std::string FilledTo(int64_t size, std::string start, int64_t max_ids) {
+  start += Field(4, Field(9, std::string(std::min(max_ids, size - std::ssize(start) - 16), 1)));
+  return start + Field(6, std::string(size - std::ssize(start) - 5, 'a'));
 }
 
-TEST(RequestCodecTest, CostliestRequestIsParsedWithinThePlan) {
+// Each is at some of the limits, or is refused only once it has used up a chat's budget.
+std::vector<std::string> CostliestRequests(int64_t size) {
+  const int64_t count = std::min(kMaxListedObjects - 4, size / 32);
+  std::string strings;
+  for (const int number : {1, 2, 4, 5, 6, 7}) strings += Field(number, "");
+  const std::string messages = Repeated(Field(1, strings), count);
+  const std::string calls = Field(1, "assistant") + Repeated(Field(3, Field(2, "f")), count);
+  const std::string object = R"({"a":[)" + Repeated("{},", size / 4) + "0]}";
+  return {
+      FilledTo(size, Field(1, "a") + Field(4, Repeated(Field(8, ""), count)), kMaxListedNumbers),
+      FilledTo(size, Field(3, messages), kMaxListedNumbers),
+      FilledTo(size, Field(3, messages), 0),
+      FilledTo(size, Field(3, Field(1, calls)), 0),
+      FilledTo(size, Field(3, Field(1, Field(7, object))), 0),
+      FilledTo(size, Field(3, Field(5, Field(1, "f") + Field(3, object))), 0),
+  };
+}
+
+TEST(RequestCodecTest, CostliestRequestsAreParsedWithinThePlan) {
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
   GTEST_SKIP() << "a sanitizer's own memory is resident too";
 #endif
   ConfigureAllocator();
   for (const int64_t size : {kSmallBodyBytes, 4 * kMiB}) {
-    const std::string bytes = CostliestRequest(size);
-    ASSERT_TRUE(RefusalOf(bytes).ok());  // Also loads the code.
-    ReturnFreeHeap();
-    ASSERT_TRUE(std::ofstream("/proc/self/clear_refs") << "5" << std::flush);  // Resets the peak.
-    const int64_t before = PeakResidentBytes();
-    ASSERT_TRUE(RefusalOf(bytes).ok());
-    const int64_t used_bytes = PeakResidentBytes() - before;
-    RecordProperty(fmt::format("bytes_for_{}", size), static_cast<int>(used_bytes));
-    EXPECT_GT(used_bytes, size);
-    EXPECT_LE(used_bytes, GrpcParseBytes(size));
+    int64_t most_bytes = 0;
+    for (const std::string& bytes : CostliestRequests(size)) {
+      const absl::Status outcome = RefusalOf(bytes);  // Also loads the code.
+      ASSERT_TRUE(outcome.ok() || MessageOf(outcome).find("too many values") != std::string::npos)
+          << outcome;
+      ReturnFreeHeap();
+      ASSERT_TRUE(std::ofstream("/proc/self/clear_refs") << "5" << std::flush);  // Resets the peak.
+      const int64_t before = PeakResidentBytes();
+      ASSERT_EQ(RefusalOf(bytes), outcome);
+      most_bytes = std::max(most_bytes, PeakResidentBytes() - before);
+    }
+    RecordProperty(fmt::format("bytes_for_{}", size), static_cast<int>(most_bytes));
+    EXPECT_GT(most_bytes, size);
+    EXPECT_LE(most_bytes, GrpcParseBytes(size));
   }
+}
+
+TEST(RequestCodecTest, AChatMayHaveAsManyShortMessagesAsAListMay) {
+  const std::string message = Field(1, Field(1, "user") + Field(2, "a"));
+  EXPECT_TRUE(RefusalOf(Field(3, Repeated(message, kMaxListedObjects - 1))).ok());
 }
 
 // Entries that take the most bytes: the largest ids that a vocabulary can have.
