@@ -36,6 +36,14 @@ std::string AsTable(const ServerStatus& status) {
             fmt::format("{} sequences, {} blocks held ({}, pid {})", worker.num_sequences,
                         worker.num_blocks_held, worker.device, worker.pid));
   }
+  if (const GrammarState& grammars = status.grammars; grammars.pid != 0) {
+    add_row("grammars",
+            fmt::format("{} requests, {} matchers, {} cached in {} (pid {})", grammars.num_requests,
+                        grammars.num_matchers, grammars.num_cached,
+                        FormatMiB(grammars.cached_bytes), grammars.pid));
+  } else {
+    add_row("grammars", "no process");
+  }
   return table;
 }
 

@@ -21,13 +21,25 @@ struct SamplingOptions {
   std::optional<double> min_p;
   std::optional<double> repetition_penalty;
   std::optional<uint64_t> seed;
+  std::optional<int> thinking_token_budget;
   std::vector<std::string> stop;
   bool ignore_eos = false;
+};
+
+// What each answer must look like. At most one is set.
+struct ConstraintOptions {
+  bool json_object = false;
+  std::string json_schema_file;
+  std::optional<std::string> regex;
+  std::vector<std::string> choices;
+  std::string grammar_file;
 };
 
 struct ChatOptions {
   ClientOptions client;
   SamplingOptions sampling;
+  ConstraintOptions constraint;
+  std::string reasoning_effort;
   std::optional<std::string> system;  // A system message to start with.
 };
 
@@ -44,7 +56,8 @@ struct StatusOptions {
 // Refuses, by the name of its flag, a value that no server would take.
 absl::Status CheckUsage(const ChatOptions& options);
 
-// Streams the answer to one prompt.
+// Streams the answer to one prompt. Reasoning goes to stderr, here and in a chat. A constrained
+// answer that is cut short is an error.
 absl::Status RunGenerate(const GenerateOptions& options);
 
 // Answers each line of stdin, remembering the conversation, until the input ends. It takes over

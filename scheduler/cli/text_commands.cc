@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "common/field_error.h"
+#include "common/os/file.h"
 #include "common/utf8.h"
 #include "scheduler/cli/client_commands.h"
 #include "scheduler/cli/print.h"
@@ -35,9 +36,33 @@ void AddMessage(const char* role, std::string content, v1::GenerateRequest& requ
   message.set_content(std::move(content));
 }
 
-// Has the sampling and the system message, if there is one.
-v1::GenerateRequest StartRequest(const ChatOptions& options) {
+absl::StatusOr<std::string> ReadUtf8File(const std::string& path) {
+  ASSIGN_OR_RETURN(std::string text, ReadTextFile(path));
+  RETURN_IF_ERROR(CheckUtf8(path, text));
+  return text;
+}
+
+absl::Status SetConstraint(const ConstraintOptions& given, v1::GenerateRequest& request) {
+  if (given.json_object) request.mutable_constraint()->set_json_object(true);
+  if (given.regex) request.mutable_constraint()->set_regex(*given.regex);
+  for (const std::string& choice : given.choices) {
+    request.mutable_constraint()->mutable_choices()->add_values(choice);
+  }
+  if (!given.json_schema_file.empty()) {
+    ASSIGN_OR_RETURN(*request.mutable_constraint()->mutable_json_schema(),
+                     ReadUtf8File(given.json_schema_file));
+  }
+  if (!given.grammar_file.empty()) {
+    ASSIGN_OR_RETURN(*request.mutable_constraint()->mutable_grammar(),
+                     ReadUtf8File(given.grammar_file));
+  }
+  return absl::OkStatus();
+}
+
+// Has all but the user's messages.
+absl::StatusOr<v1::GenerateRequest> StartRequest(const ChatOptions& options) {
   v1::GenerateRequest request;
+  RETURN_IF_ERROR(SetConstraint(options.constraint, request));
   const SamplingOptions& given = options.sampling;
   v1::SamplingParams& sampling = *request.mutable_sampling();
   if (given.max_tokens) sampling.set_max_tokens(*given.max_tokens);
@@ -47,25 +72,54 @@ v1::GenerateRequest StartRequest(const ChatOptions& options) {
   if (given.min_p) sampling.set_min_p(*given.min_p);
   if (given.repetition_penalty) sampling.set_repetition_penalty(*given.repetition_penalty);
   if (given.seed) sampling.set_seed(*given.seed);
+  if (given.thinking_token_budget) sampling.set_thinking_token_budget(*given.thinking_token_budget);
   sampling.set_ignore_eos(given.ignore_eos);
   for (const std::string& stop : given.stop) sampling.add_stop(stop);
   if (options.system) AddMessage("system", *options.system, request);
+  if (!options.reasoning_effort.empty()) {
+    request.mutable_chat()->set_reasoning_effort(options.reasoning_effort);
+  }
   return request;
 }
 
-// Prints the answer as it comes, and ends its line. Being stopped is not an error.
-absl::StatusOr<std::string> PrintAnswer(const ServerClient& client,
-                                        const v1::GenerateRequest& request,
-                                        const std::stop_token& stop = {}) {
-  std::string answer;
-  const auto print = [&answer](const v1::GenerateResponse& part) {
-    answer += part.text();
+// A server from before these fields would ignore them.
+absl::Status CheckServer(const v1::GetModelInfoResponse& model, const v1::GenerateRequest& start) {
+  const bool is_new = start.has_constraint() || !start.chat().reasoning_effort().empty() ||
+                      start.sampling().has_thinking_token_budget();
+  if (!is_new || model.has_takes_constraints()) return absl::OkStatus();
+  return absl::UnimplementedError("the server is too old for constraints and reasoning");
+}
+
+// Prints the reasoning and the answer as they come, and ends their lines. Being stopped is not an
+// error.
+absl::StatusOr<v1::ChatMessage> PrintAnswer(const ServerClient& client,
+                                            const v1::GenerateRequest& request,
+                                            const std::stop_token& stop = {}) {
+  v1::ChatMessage answer;
+  answer.set_role("assistant");
+  v1::FinishReason reason = v1::FINISH_REASON_UNSPECIFIED;
+  const auto end_reasoning = [&answer] {
+    if (!answer.reasoning().empty() && answer.content().empty()) std::cerr << "\n\n";
+  };
+  const auto print = [&](const v1::GenerateResponse& part) {
+    std::cerr << part.reasoning();
+    answer.mutable_reasoning()->append(part.reasoning());
+    if (!part.text().empty()) end_reasoning();
+    answer.mutable_content()->append(part.text());
+    reason = part.finish_reason();
     return Print(part.text());
   };
   absl::Status status = client.Generate(request, print, stop);
+  end_reasoning();
   if (stop.stop_requested() && absl::IsCancelled(status)) status = absl::OkStatus();
-  if (status.ok() || !answer.empty()) status.Update(Print("\n"));
+  if (status.ok() || !answer.content().empty()) status.Update(Print("\n"));
   RETURN_IF_ERROR(status);
+  if (request.has_constraint() && !stop.stop_requested() && reason != v1::FINISH_REASON_STOP) {
+    return absl::OutOfRangeError(fmt::format(
+        "the answer is incomplete: {}", reason == v1::FINISH_REASON_LENGTH
+                                            ? "it reached --max-tokens or the end of the context"
+                                            : "it was aborted"));
+  }
   return answer;
 }
 
@@ -83,8 +137,8 @@ void MaskInterrupt(int how) {
 }
 
 // SIGINT must be blocked in every thread.
-absl::StatusOr<std::string> PrintAnswerUntilInterrupted(const ServerClient& client,
-                                                        const v1::GenerateRequest& request) {
+absl::StatusOr<v1::ChatMessage> PrintAnswerUntilInterrupted(const ServerClient& client,
+                                                            const v1::GenerateRequest& request) {
   std::stop_source interrupted;
   std::thread watcher([&interrupted] {
     const sigset_t signals = InterruptSignal();
@@ -92,7 +146,7 @@ absl::StatusOr<std::string> PrintAnswerUntilInterrupted(const ServerClient& clie
     sigwait(&signals, &received);
     interrupted.request_stop();
   });
-  absl::StatusOr<std::string> answer = PrintAnswer(client, request, interrupted.get_token());
+  absl::StatusOr<v1::ChatMessage> answer = PrintAnswer(client, request, interrupted.get_token());
   pthread_kill(watcher.native_handle(), SIGINT);
   watcher.join();
   return answer;
@@ -115,8 +169,8 @@ absl::Status TakeTurn(const ServerClient& client, const std::string& line,
   RETURN_IF_ERROR(CheckUtf8("the line", line));
   v1::GenerateRequest request = conversation;
   AddMessage("user", line, request);
-  ASSIGN_OR_RETURN(std::string answer, PrintAnswerUntilInterrupted(client, request));
-  AddMessage("assistant", std::move(answer), request);
+  ASSIGN_OR_RETURN(v1::ChatMessage answer, PrintAnswerUntilInterrupted(client, request));
+  *request.mutable_chat()->add_messages() = std::move(answer);
   conversation = std::move(request);
   return absl::OkStatus();
 }
@@ -134,23 +188,33 @@ absl::Status CheckUsage(const ChatOptions& options) {
   status.Update(CheckStopStrings(given.stop));
   if (given.max_tokens.value_or(0) < 0)
     status.Update(FieldError("max_tokens", "must not be negative"));
-  if (status.ok()) return CheckUtf8("--system", options.system.value_or(""));
+  if (given.thinking_token_budget.value_or(0) < 0)
+    status.Update(FieldError("thinking_token_budget", "must not be negative"));
   const std::string field = FieldOf(status);
-  return RenameField(status, field, "--" + absl::StrReplaceAll(field, {{"_", "-"}}));
+  RETURN_IF_ERROR(RenameField(status, field, "--" + absl::StrReplaceAll(field, {{"_", "-"}})));
+
+  RETURN_IF_ERROR(CheckUtf8("--reasoning-effort", options.reasoning_effort));
+  RETURN_IF_ERROR(CheckUtf8("--regex", options.constraint.regex.value_or("")));
+  for (const std::string& choice : options.constraint.choices) {
+    RETURN_IF_ERROR(CheckUtf8("--choices", choice));
+  }
+  return CheckUtf8("--system", options.system.value_or(""));
 }
 
 absl::Status RunGenerate(const GenerateOptions& options) {
   std::string prompt = options.prompt;
   if (prompt == "-") prompt.assign(std::istreambuf_iterator<char>(std::cin), {});
   RETURN_IF_ERROR(CheckUtf8("the prompt", prompt));
-  v1::GenerateRequest request = StartRequest(options);
+  ASSIGN_OR_RETURN(v1::GenerateRequest request, StartRequest(options));
 
   ASSIGN_OR_RETURN(const ServerClient client, ServerClient::Open(options.client));
   ASSIGN_OR_RETURN(const v1::GetModelInfoResponse model, client.GetModelInfo());
+  RETURN_IF_ERROR(CheckServer(model, request));
   if (model.has_chat_template() && !options.raw) {
     AddMessage("user", std::move(prompt), request);
-  } else if (options.system) {
-    return Invalid("--system needs a model with a chat template");
+  } else if (request.has_chat()) {
+    return Invalid("{} needs a model with a chat template",
+                   options.system ? "--system" : "--reasoning-effort");
   } else {
     request.set_text(std::move(prompt));
   }
@@ -159,9 +223,10 @@ absl::Status RunGenerate(const GenerateOptions& options) {
 
 absl::Status RunChat(const ChatOptions& options) {
   MaskInterrupt(SIG_BLOCK);
-  const v1::GenerateRequest start = StartRequest(options);
+  ASSIGN_OR_RETURN(const v1::GenerateRequest start, StartRequest(options));
   ASSIGN_OR_RETURN(const ServerClient client, ServerClient::Open(options.client));
   ASSIGN_OR_RETURN(const v1::GetModelInfoResponse model, client.GetModelInfo());
+  RETURN_IF_ERROR(CheckServer(model, start));
   if (!model.has_chat_template()) {
     return Invalid("{} has no chat template: use `cistern generate`", model.name());
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <CLI/CLI.hpp>
+#include <array>
 #include <string>
 
 #include "scheduler/cli/client_commands.h"
@@ -38,6 +39,24 @@ inline void AddStatusFlags(CLI::App& command, StatusOptions& options) {
   command.add_flag("--json", options.json, "Print JSON");
 }
 
+inline void AddConstraintFlags(CLI::App& command, ConstraintOptions& options) {
+  const std::array flags{
+      command.add_flag("--json-object", options.json_object, "Answer with a JSON object"),
+      AddFile(command, "--json-schema", options.json_schema_file,
+              "Answer with JSON that matches this schema"),
+      command.add_option("--regex", options.regex, "Answer with text that matches this pattern"),
+      command.add_option("--choices", options.choices, "Answer with one of these")
+          ->delimiter(',')
+          ->allow_extra_args(false)
+          ->type_name("A,B,..."),
+      AddFile(command, "--grammar", options.grammar_file, "Answer in this EBNF grammar")};
+  for (CLI::Option* flag : flags) {
+    for (CLI::Option* other : flags) {
+      if (other != flag) flag->excludes(other);
+    }
+  }
+}
+
 inline void AddChatFlags(CLI::App& command, ChatOptions& options) {
   AddClientFlags(command, options.client);
   SamplingOptions& sampling = options.sampling;
@@ -53,6 +72,11 @@ inline void AddChatFlags(CLI::App& command, ChatOptions& options) {
   command.add_option("--stop", sampling.stop, "End at this text; may be repeated")
       ->allow_extra_args(false);
   command.add_flag("--ignore-eos", sampling.ignore_eos, "Go on past the model's end token");
+  AddConstraintFlags(command, options.constraint);
+  command.add_option("--reasoning-effort", options.reasoning_effort,
+                     "none turns reasoning off; other values are for the template");
+  command.add_option("--thinking-token-budget", sampling.thinking_token_budget,
+                     "The most tokens of reasoning");
   command.parse_complete_callback([&options] {
     const absl::Status usage = CheckUsage(options);
     if (!usage.ok()) throw CLI::ValidationError(std::string(MessageOf(usage)));
@@ -63,7 +87,9 @@ inline void AddGenerateFlags(CLI::App& command, GenerateOptions& options) {
   command.add_option("prompt", options.prompt, "The text, or - for stdin")->required();
   command.add_flag("--raw", options.raw, "Continue the text, without the chat template");
   AddChatFlags(command, options);
-  command.get_option("--system")->excludes("--raw");
+  for (const char* flag : {"--system", "--reasoning-effort", "--thinking-token-budget"}) {
+    command.get_option(flag)->excludes("--raw");
+  }
 }
 
 }  // namespace cistern

@@ -1,16 +1,21 @@
 """`cistern generate`, `chat`, `status`, `flush`, `sleep` and `wake`."""
 
 import json
+import re
 import signal
 import socket
 import subprocess
 
+import jsonschema
 import pytest
 
 from tests.e2e.choices import DEADLINE_SECONDS
 from tests.e2e.client import pb
+from tests.e2e.commands import run_cistern
 from tests.e2e.models import TinyModel, random_tokens
+from tests.e2e.scripted_model import ScriptedModel
 from tests.e2e.server import wait_for
+from tests.e2e.weather_chat import ANSWER, SCHEMA, SCRIPTS, TEMPLATE, THOUGHT
 
 FLAGS = ("--temperature", "0", "--max-tokens", "12", "--ignore-eos")
 FIELDS = {"temperature": 0, "max_tokens": 12, "ignore_eos": True}
@@ -73,6 +78,8 @@ def test_bad_input_gets_one_line_that_names_it(tiny_server):
         "--stop \udcff",
         "--system \udcff",
         "--system b --raw",
+        "--thinking-token-budget -1",
+        "--regex \udcff",
         "--tls-cert without-its-key.pem",
     ],
     ids=ascii,
@@ -90,6 +97,44 @@ def test_chat_remembers_until_cleared(tiny_server):
     lines = b"one\n\ntwo\r\n/clear\none"
     output = run(tiny_server, "chat", "--system", "be brief", *FLAGS, stdin=lines)
     assert output == f"{first}\n{second}\n{first}\n"
+
+
+def test_generate_takes_each_constraint(build_dir, tiny_server, tmp_path):
+    (tmp_path / "schema.json").write_text("\ufeff" + json.dumps(SCHEMA))
+    (tmp_path / "grammar.ebnf").write_text('root ::= "(" "é" ")"')
+
+    def answer(*flags, **options):
+        command = ("generate", "a", "--server", tiny_server.grpc_address, *flags)
+        return run_cistern(build_dir, *command, cwd=tmp_path, **options)
+
+    jsonschema.validate(json.loads(answer("--json-schema", "schema.json").stdout), SCHEMA)
+    assert answer("--grammar", "grammar.ebnf").stdout == "(é)\n"
+    assert re.fullmatch("[0-9]{3}\n", answer("--regex", "[0-9]{3}").stdout)
+    assert answer("--choices", "up,down").stdout in ("up\n", "down\n")
+
+    cut = answer("--json-object", "--max-tokens", 1, status=1)
+    assert cut.stdout.startswith("{") and "incomplete" in cut.stderr
+    assert "missing.json" in answer("--json-schema", "missing.json", status=1).stderr
+    assert "excludes" in answer("--regex", "a", "--choices", "b", status=2).stderr
+    pid = tiny_server.status()["grammars"]["pid"]
+    assert re.search(rf"^grammars .* cached .*\(pid {pid}\)$", run(tiny_server, "status"), re.M)
+
+
+def test_reasoning_goes_to_stderr_and_stays_in_the_chat(build_dir, serve, tmp_path):
+    model = ScriptedModel(tmp_path, {"only": SCRIPTS["thought"]})
+    server = serve("--chat-template", TEMPLATE, model=model.folder)
+    command = ("chat", "--temperature", 0, "--server", server.grpc_address)
+    result = run_cistern(build_dir, *command, "--reasoning-effort", "low", input="one\ntwo\n")
+    assert (result.stdout, result.stderr) == (f"{ANSWER}\n" * 2, f"{THOUGHT}\n\n" * 2)
+
+    one, two = ({"role": "user", "content": text} for text in ("one", "two"))
+    turns = ([one], [one, {"role": "assistant", "content": ANSWER, "reasoning": THOUGHT}, two])
+    prompts = [server.client.tokenize({"messages": x, "reasoning_effort": "low"}) for x in turns]
+    server.wait_until_idle()
+    assert server.metrics()("prompt_tokens_total") == sum(map(len, prompts))
+
+    flags = ("--thinking-token-budget", 2, "--max-tokens", 20)
+    assert THOUGHT not in run_cistern(build_dir, *command, *flags, input="one").stderr
 
 
 def test_interrupt_stops_an_answer_and_a_second_leaves_the_chat(tiny_server):
