@@ -110,9 +110,9 @@ def test_an_option_has_the_effect_that_it_has_over_http(client, server, options)
 
 
 def test_every_field_of_a_request_is_an_option(cistern):
-    messages = (pb.GenerateRequest, pb.SamplingParams, pb.Chat)
+    messages = (pb.GenerateRequest, pb.SamplingParams, pb.Chat, pb.Constraint)
     fields = {name for message in messages for name in message.DESCRIPTOR.fields_by_name}
-    fields -= {"text", "chat", "token_ids", "sampling", "messages"}
+    fields -= {"text", "chat", "token_ids", "sampling", "messages", "constraint"}
     assert cistern.Options.__annotations__.keys() == fields | {"prompt_logprobs_start"}
 
 

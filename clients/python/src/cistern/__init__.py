@@ -14,11 +14,23 @@ from ._errors import (
     Error,
     InvalidRequestError,
     ModelChangedError,
+    ParseError,
     StartupError,
     UnavailableError,
 )
-from ._options import BatchOptions, ConnectOptions, Message, Options, Prompt, ScoreOptions
-from ._results import Choice, Chunk, Completion, Logprob, ModelInfo, Score, Status, Usage
+from ._options import BatchOptions, ConnectOptions, Message, Options, Prompt, Schema, ScoreOptions
+from ._results import (
+    Choice,
+    Chunk,
+    Completion,
+    Logprob,
+    ModelInfo,
+    Score,
+    Status,
+    ToolCall,
+    ToolCallDelta,
+    Usage,
+)
 
 # Stubs that a program has generated from the proto are called `cistern.v1`. Do not hide them.
 __path__ = pkgutil.extend_path(__path__, __name__)
@@ -40,12 +52,16 @@ __all__ = [
     "ModelChangedError",
     "ModelInfo",
     "Options",
+    "ParseError",
     "Prompt",
+    "Schema",
     "Score",
     "ScoreOptions",
     "StartupError",
     "Status",
     "Stream",
+    "ToolCall",
+    "ToolCallDelta",
     "UnavailableError",
     "Usage",
     "aio",

@@ -140,7 +140,7 @@ class Client:
 
     def stream(self, prompt: Prompt, /, **options: Unpack[Options]) -> "Stream":
         """Starts one request, whose output is read as it is computed."""
-        return Stream(self._connection, _calls.stream_request(prompt, options))
+        return Stream(_calls.Streaming(self._connection, prompt, options))
 
     def tokenize(
         self, prompt: str | Sequence[Message], /, **options: Unpack[PromptOptions]
@@ -223,10 +223,11 @@ def _each(job: _calls.Job[R], prompts: Iterable[object]) -> Generator[R, None, N
 class Stream:
     """The chunks of one request. Leaving a loop over it cancels it, as does closing or dropping."""
 
-    def __init__(self, connection: Connection, request: Any) -> None:
+    def __init__(self, streaming: _calls.Streaming) -> None:
+        self._streaming = streaming
         self._call: Future[None] | None = None
         chunks = self._chunks = queue.SimpleQueue[Chunk | None]()
-        self._call = _loop.submit(_calls.stream(connection, request, chunks.put))
+        self._call = _loop.submit(streaming.run(chunks.put))
         self._call.add_done_callback(lambda _: chunks.put(None))
         self._is_left = self._is_read = False
 
@@ -242,6 +243,12 @@ class Stream:
         if chunk := self._take():
             return chunk
         raise StopIteration
+
+    def result(self) -> Completion:
+        """Reads what is left, and gives the result that all of the chunks add up to."""
+        for _ in self:
+            pass
+        return self._streaming.result()
 
     def close(self) -> None:
         """Cancels the request, unless it has ended."""

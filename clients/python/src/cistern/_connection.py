@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import grpc
 
 from ._channel import key_metadata, open_channel
+from ._error_details import add_details
 from ._errors import (
     AuthenticationError,
     ClosedError,
@@ -23,6 +24,7 @@ from ._errors import (
 from ._fork import claim_grpc, is_forked, keep_for_ever
 from ._options import ConnectOptions, check_names
 from ._proto import PACKAGE, pb
+from ._requests import needs_recent_server
 from ._retry_line import RetryLine
 from ._server import ServerProcess
 
@@ -66,6 +68,7 @@ class Connection:
         claim_grpc()
         self.address = address
         self.server = server
+        self.info = pb.GetModelInfoResponse()  # As the server gave it when this was opened.
         self._timeout = options.get("timeout")
         reconnect_timeout = options.get("reconnect_timeout")
         self._reconnect_timeout = (
@@ -140,6 +143,10 @@ class Connection:
         """One attempt, to be made through `retrying`."""
         await self._call("Inference", "Generate", request, on_part)
 
+    async def complete(self, request: Any) -> Any:
+        """As `generate`, with the reply in one message."""
+        return await self._call("Inference", "Complete", request)
+
     async def retrying(
         self,
         attempt: Callable[[], Awaitable[T]],
@@ -158,7 +165,7 @@ class Connection:
                         self._answered_at = time.monotonic()
                     if not (may_repeat(error) and self._may_pass(error, first_failed_at)):
                         self._line.release_one()
-                        raise self._translate(error) from None
+                        raise add_details(self._translate(error), error) from None
                 else:
                     self._answered_at = time.monotonic()
                     self._line.release_one()
@@ -193,6 +200,8 @@ class Connection:
             raise ClosedError("the client is closed")
         if asyncio.get_running_loop() is not self._loop:
             raise RuntimeError("this client belongs to another event loop: make one for each")
+        if not self.info.HasField("takes_constraints") and needs_recent_server(request):
+            raise InvalidRequestError("the server is too old for constraints, tools and reasoning")
         kind = self._channel.unary_stream if method == "Generate" else self._channel.unary_unary
         start = kind(
             f"/{PACKAGE}.{service}Service/{method}",
@@ -229,7 +238,7 @@ class Connection:
     async def _greet(self) -> None:
         request = pb.GetModelInfoRequest()
         async with self._deadline(CONNECT_TIMEOUT_SECONDS):
-            await self.retrying(
+            self.info = await self.retrying(
                 lambda: self._call("Inference", "GetModelInfo", request), _is_overload
             )
 

@@ -3,15 +3,27 @@
 import difflib
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, Protocol, TypeAlias, TypedDict, runtime_checkable
 
-Message: TypeAlias = Mapping[str, str]
-"""One turn of a conversation: {"role": "user", "content": "Hello"}."""
+Message: TypeAlias = Mapping[str, Any]
+"""One turn of a conversation, as the HTTP API takes it: {"role": "user", "content": "Hello"}."""
 
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Message]
 """Text to continue, token ids to continue, or a conversation to answer."""
 
 FilePath: TypeAlias = str | os.PathLike[str]
+
+
+@runtime_checkable
+class ModelClass(Protocol):
+    """A subclass of pydantic.BaseModel."""
+
+    def model_json_schema(self) -> dict[str, Any]: ...
+    def model_validate_json(self, text: str, /) -> Any: ...
+
+
+Schema: TypeAlias = str | Mapping[str, Any] | ModelClass
+"""A JSON Schema, the text of one, or a Pydantic class."""
 
 
 class PromptOptions(TypedDict, total=False):
@@ -21,9 +33,23 @@ class PromptOptions(TypedDict, total=False):
     add_generation_prompt: bool | None
     continue_final_message: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    reasoning_effort: str | None
 
 
-class Options(PromptOptions, total=False):
+class Constraints(TypedDict, total=False):
+    """What the answer must look like. Give at most one. The first two add `parsed` to a result."""
+
+    json_schema: Schema | None
+    json_object: bool | None
+    regex: str | None
+    choices: Sequence[str] | None
+    grammar: str | None
+
+
+class Options(PromptOptions, Constraints, total=False):
     """How to generate. inference.proto describes each; what is unset is the model's default."""
 
     max_tokens: int | None
@@ -43,6 +69,7 @@ class Options(PromptOptions, total=False):
     logit_bias: Mapping[int, float] | None
     include_stop_str_in_output: bool | None
     skip_special_tokens: bool | None
+    thinking_token_budget: int | None
     logprobs: int | None
     prompt_logprobs: int | None
     prompt_logprobs_start: int | None

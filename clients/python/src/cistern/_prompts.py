@@ -1,13 +1,14 @@
 """Tells one prompt from a batch, and brings each to a plain form."""
 
+import json
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias, TypeGuard, cast
 
-from ._errors import InvalidRequestError
+from ._errors import invalid
 
-PlainPrompt: TypeAlias = str | list[int] | list[dict[str, str]]
+PlainPrompt: TypeAlias = str | list[int] | list[dict[str, Any]]
 
 
 def _unwrapped(value: Any) -> Any:
@@ -48,18 +49,32 @@ def plain_prompt(prompt: Any, *, is_chat: bool = False) -> PlainPrompt:
         if not is_chat and all(isinstance(item, Integral) for item in items):
             return [int(item) for item in items]
     kinds = "a text" if is_chat else "a text, a list of token ids"
-    raise InvalidRequestError(
-        f"prompt: must be {kinds} or a list of messages, not {_describe(prompt)}"
-    )
+    raise invalid("prompt", f"must be {kinds} or a list of messages, not {_describe(prompt)}")
 
 
-def _plain_message(message: Mapping[str, Any]) -> dict[str, str]:
+def is_conversation(prompt: PlainPrompt | None) -> TypeGuard[list[dict[str, Any]]]:
+    return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], dict)
+
+
+def _plain_message(message: Mapping[str, Any]) -> dict[str, Any]:
     fields = {name: value for name, value in message.items() if value is not None}
-    if fields.keys() != {"role", "content"} or not all(isinstance(v, str) for v in fields.values()):
-        raise InvalidRequestError(
-            f"messages: each must have just the texts 'role' and 'content', not {_describe(fields)}"
+    may_be_empty = fields.get("role") == "assistant" or fields.keys() & {"tool_call_id", "tools"}
+    if not (
+        isinstance(fields.get("role"), str)
+        and isinstance(fields.get("content", "" if may_be_empty else None), str | list | tuple)
+        and isinstance(fields.get("tool_calls", ()), list | tuple)
+    ):
+        raise invalid(
+            "messages",
+            "each must have a 'role', a 'content' that is a text or a list of parts, and any "
+            f"'tool_calls' in a list, not {_describe(fields)}",
         )
-    return fields
+    if all(isinstance(value, str) for value in fields.values()):
+        return fields
+    try:
+        return dict(json.loads(json.dumps(fields, allow_nan=False)))
+    except (TypeError, ValueError) as error:
+        raise invalid("messages", f"cannot have {_describe(fields)}: {error}") from None
 
 
 def _describe(value: object) -> str:

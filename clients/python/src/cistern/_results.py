@@ -1,6 +1,10 @@
-"""What calls return, and how it is read from replies. It is all plain dicts that JSON can hold."""
+"""What calls return, and how it is read from replies.
 
-from collections.abc import Iterable
+It is all plain dicts that JSON can hold, except for what a Pydantic class has parsed.
+"""
+
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any, NotRequired, TypedDict, cast
 
 from ._prompts import PlainPrompt
@@ -11,6 +15,7 @@ class Usage(TypedDict):
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
+    reasoning_tokens: NotRequired[int]
 
 
 class Alternative(TypedDict):
@@ -24,8 +29,30 @@ class Logprob(Alternative):
     top: list[Alternative]
 
 
+class Function(TypedDict):
+    name: str
+    arguments: str
+
+
+class ToolCall(TypedDict):
+    """As in the HTTP API. Its arguments are the text of a JSON object, unless it was cut short."""
+
+    id: str
+    type: str
+    function: Function
+
+
+class ToolCallDelta(ToolCall):
+    """More of the arguments of call number `index`. Only its first delta has an id and a name."""
+
+    index: int
+
+
 class Choice(TypedDict):
-    """One continuation. It finished by "stop", "length", "abort" or "error"."""
+    """One continuation. It finished by "stop", "tool_calls", "length", "abort" or "error".
+
+    A conversation's has `reasoning`, `tool_calls` and the `message` to go on with it.
+    """
 
     text: str
     token_ids: list[int]
@@ -34,6 +61,10 @@ class Choice(TypedDict):
     stop_token_id: int | None
     usage: Usage
     logprobs: NotRequired[list[Logprob]]
+    reasoning: NotRequired[str]
+    tool_calls: NotRequired[list[ToolCall]]
+    message: NotRequired[dict[str, Any]]
+    parsed: NotRequired[Any]
 
 
 class Completion(Choice):
@@ -57,6 +88,8 @@ class Chunk(TypedDict):
     usage: Usage | None
     logprobs: NotRequired[list[Logprob]]
     prompt_logprobs: NotRequired[list[Logprob]]
+    reasoning: NotRequired[str]
+    tool_calls: NotRequired[list[ToolCallDelta]]
 
 
 class Score(TypedDict):
@@ -98,6 +131,7 @@ class Status(TypedDict):
     blocks: dict[str, int]
     request_memory: dict[str, int]
     workers: list[WorkerStatus]
+    grammars: dict[str, int]
 
 
 def _scalars(message: Any) -> Any:
@@ -115,26 +149,59 @@ def _logprobs(entries: Iterable[Any]) -> list[Logprob]:
     ]
 
 
-def _choice(request: Any, reply: Any) -> Choice:
-    choice: Choice = {
+def _usage(usage: Any) -> Usage:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "cached_tokens": usage.cached_tokens,
+    }
+
+
+def _tool_call(call: Any) -> ToolCall:
+    function: Function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _output(request: Any, reply: Any) -> Choice:
+    """What a chunk and a choice have in common."""
+    output: Choice = {
         "text": reply.text,
         "token_ids": list(reply.token_ids),
         "finish_reason": enum_word(reply, "finish_reason"),
         "stop_string": reply.stop_string if reply.HasField("stop_string") else None,
         "stop_token_id": reply.stop_token_id if reply.HasField("stop_token_id") else None,
-        "usage": _scalars(reply.usage),
+        "usage": _usage(reply.usage),
     }
     if request.sampling.HasField("logprobs"):
-        choice["logprobs"] = _logprobs(reply.logprobs)
+        output["logprobs"] = _logprobs(reply.logprobs)
+    if request.HasField("chat"):
+        output["usage"]["reasoning_tokens"] = reply.usage.reasoning_tokens
+        output["reasoning"] = reply.reasoning
+    return output
+
+
+def _choice(request: Any, reply: Any) -> Choice:
+    choice = _output(request, reply)
+    if request.HasField("chat"):
+        choice["tool_calls"] = [_tool_call(call) for call in reply.tool_calls]
+        message = choice["message"] = {"role": "assistant", "content": reply.text}
+        if reply.reasoning:
+            message["reasoning"] = reply.reasoning
+        if reply.tool_calls:
+            message["tool_calls"] = [_tool_call(call) for call in reply.tool_calls]
     return choice
 
 
 def read_chunk(request: Any, part: Any) -> Chunk:
-    chunk = cast(Chunk, {"index": part.index, **_choice(request, part)})
+    chunk = cast(Chunk, {"index": part.index, **_output(request, part)})
     if not part.finish_reason:
         chunk["finish_reason"] = chunk["usage"] = None
     if request.HasField("prompt_logprobs"):
         chunk["prompt_logprobs"] = _logprobs(part.prompt_logprobs.logprobs)
+    if request.HasField("chat"):
+        chunk["tool_calls"] = [
+            {"index": each.index, **_tool_call(each)} for each in part.tool_calls
+        ]
     return chunk
 
 
@@ -144,33 +211,53 @@ class CompletionBuilder:
     def __init__(self, request: Any) -> None:
         self._request = request
         self._merged: dict[int, Any] = {}
-        self._texts: dict[int, list[str]] = {}
+        self._texts: dict[int, list[tuple[str, str]]] = {}
 
     def add(self, part: Any) -> None:
         if part.index not in self._merged:
             self._merged[part.index], self._texts[part.index] = pb.GenerateResponse(), []
         self._merged[part.index].MergeFrom(part)  # This appends to lists, but replaces a text.
-        self._texts[part.index].append(part.text)
+        self._texts[part.index].append((part.reasoning, part.text))
 
     def build(self, prompt: PlainPrompt) -> Completion:
         for index, merged in self._merged.items():
-            merged.text = "".join(self._texts[index])
-        replies = [self._merged[index] for index in sorted(self._merged)]
-        return _completion(self._request, prompt, replies)
+            merged.reasoning, merged.text = map("".join, zip(*self._texts[index], strict=True))
+            _join_calls(merged.tool_calls)
+        choices = [self._merged[index] for index in sorted(self._merged)]
+        return _completion(self._request, prompt, choices, choices[0].prompt_logprobs)
 
 
-def _completion(request: Any, prompt: PlainPrompt | None, replies: list[Any]) -> Completion:
-    completion = cast(Completion, {"prompt": prompt, **_choice(request, replies[0]), "error": None})
+def _join_calls(deltas: Any) -> None:
+    calls = []
+    for index, group in itertools.groupby(deltas, key=lambda delta: delta.index):
+        parts = list(group)
+        arguments = "".join(part.arguments for part in parts)
+        calls.append(
+            {"index": index, "id": parts[0].id, "name": parts[0].name, "arguments": arguments}
+        )
+    del deltas[:]
+    for call in calls:
+        deltas.add(**call)
+
+
+def _completion(
+    request: Any, prompt: PlainPrompt | None, choices: Sequence[Any], scores: Any
+) -> Completion:
+    completion = cast(Completion, {"prompt": prompt, **_choice(request, choices[0]), "error": None})
     if request.HasField("prompt_logprobs"):
-        completion["prompt_logprobs"] = _logprobs(replies[0].prompt_logprobs.logprobs)
+        completion["prompt_logprobs"] = _logprobs(scores.logprobs)
     if request.sampling.HasField("n"):
-        completion["choices"] = [_choice(request, reply) for reply in replies]
+        completion["choices"] = [_choice(request, choice) for choice in choices]
     return completion
+
+
+def read_completion(request: Any, prompt: PlainPrompt, reply: Any) -> Completion:
+    return _completion(request, prompt, reply.choices, reply.prompt_logprobs)
 
 
 def failed_completion(request: Any, prompt: PlainPrompt | None, error: Exception) -> Completion:
     """Has the same keys as the request's other results, so that they make one table."""
-    completion = _completion(request, prompt, [pb.GenerateResponse()])
+    completion = _completion(request, prompt, [pb.Choice()], pb.PromptLogprobs())
     completion["finish_reason"], completion["error"] = "error", str(error)
     completion.get("choices", []).clear()
     return completion
@@ -182,7 +269,7 @@ def read_score(prompt: PlainPrompt, reply: Any) -> Score:
         "start": reply.start,
         "logprobs": _logprobs(reply.logprobs),
         "sum": reply.sum,
-        "usage": _scalars(reply.usage),
+        "usage": _usage(reply.usage),
     }
 
 
@@ -208,4 +295,5 @@ def read_status(reply: Any) -> Status:
         "blocks": _scalars(reply.blocks),
         "request_memory": _scalars(reply.request_memory),
         "workers": [_scalars(worker) for worker in reply.workers],
+        "grammars": _scalars(reply.grammars),
     }

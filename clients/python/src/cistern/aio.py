@@ -137,7 +137,7 @@ class Client:
 
     def stream(self, prompt: Prompt, /, **options: Unpack[Options]) -> "Stream":
         """Read it with `async for`."""
-        return Stream(self._connection, _calls.stream_request(prompt, options))
+        return Stream(_calls.Streaming(self._connection, prompt, options))
 
     async def tokenize(
         self, prompt: str | Sequence[Message], /, **options: Unpack[PromptOptions]
@@ -226,10 +226,11 @@ async def _each(
 class Stream:
     """As `cistern.Stream`, for `async for` and `async with`."""
 
-    def __init__(self, connection: Connection, request: Any) -> None:
+    def __init__(self, streaming: _calls.Streaming) -> None:
+        self._streaming = streaming
         self._call: asyncio.Task[None] | None = None
         chunks = self._chunks = asyncio.Queue[Chunk | None]()
-        self._call = _start(_calls.stream(connection, request, chunks.put_nowait))
+        self._call = _start(streaming.run(chunks.put_nowait))
         self._call.add_done_callback(lambda _: chunks.put_nowait(None))
         self._is_left = self._is_read = False
 
@@ -244,6 +245,11 @@ class Stream:
         if chunk := await self._take():
             return chunk
         raise StopAsyncIteration
+
+    async def result(self) -> Completion:
+        async for _ in self:
+            pass
+        return self._streaming.result()
 
     async def aclose(self) -> None:
         """Cancels the request, unless it has ended."""
