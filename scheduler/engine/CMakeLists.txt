@@ -5,7 +5,7 @@ cistern_library(cistern_engine
           request/generation.cc request/request_charge.cc
           request/request_memory.cc request/request_state.cc request/sampling_check.cc
           request/validator.cc telemetry/log.cc telemetry/metrics.cc
-  DEPS cistern_chat cistern_core cistern_text absl::random_random OpenSSL::Crypto
+  DEPS cistern_chat cistern_core cistern_reply cistern_text absl::random_random OpenSSL::Crypto
        PkgConfig::prometheus spdlog::spdlog)
 
 cistern_library(cistern_child_process SOURCES workers/child_process.cc DEPS cistern_common)

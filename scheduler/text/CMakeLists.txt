@@ -13,3 +13,4 @@ cistern_library(cistern_text
 
 add_subdirectory(jinja)
 add_subdirectory(chat)
+add_subdirectory(reply)

@@ -82,12 +82,10 @@ TextStream::TextStream(const TextRules& rules) : rules_(&rules), matched_(rules.
 
 bool TextStream::Append(TokenId token, std::string& out) {
   if (match_ != nullptr) return true;
-  ++num_tokens_;
+  CountToken();
   const Tokenizer& tokenizer = *rules_->tokenizer_;
   if (rules_->options_.skip_special_tokens && tokenizer.IsSpecial(token)) {
-    if (rules_->coded_stops_.empty()) return false;
-    Search(CodeOf(token), /*is_code=*/true);
-    Release("", out);
+    AppendSkippedToken(token, out);
     return match_ != nullptr;
   }
   std::string text;
@@ -98,6 +96,12 @@ bool TextStream::Append(TokenId token, std::string& out) {
 
 void TextStream::AppendStopToken(TokenId token, std::string& out) {
   if (rules_->options_.include_stop) Append(token, out);
+}
+
+void TextStream::AppendSkippedToken(TokenId token, std::string& out) {
+  if (rules_->coded_stops_.empty()) return;
+  Search(CodeOf(token), /*is_code=*/true);
+  Release("", out);
 }
 
 void TextStream::Flush(std::string& out) {

@@ -32,6 +32,7 @@ class TextRules {
 
   bool has_stop_strings() const { return !stops_.empty(); }
   const TextOptions& options() const { return options_; }
+  const Tokenizer& tokenizer() const { return *tokenizer_; }
 
   int64_t memory_bytes() const;
   int64_t stream_bytes() const;  // The most that one TextStream holds.
@@ -70,6 +71,12 @@ class TextStream {
   // For the token that ended the choice, whose text is left out unless `include_stop` is set.
   void AppendStopToken(TokenId token, std::string& out);
 
+  // In place of Append, for a caller that decodes the tokens itself and passes on only some of
+  // their text. It calls CountToken for each token, and then either of the others.
+  void CountToken() { ++num_tokens_; }
+  void AppendCharacters(std::string_view text, std::string& out);  // Not after a match.
+  void AppendSkippedToken(TokenId token, std::string& out);        // Nor this.
+
   // Ends the text: releases what might have become a stop string, and a cut character as U+FFFD.
   // Appends nothing after a match, or if it is called again.
   void Flush(std::string& out);
@@ -78,8 +85,6 @@ class TextStream {
   std::optional<std::string_view> stop_string() const;
 
  private:
-  void AppendCharacters(std::string_view text, std::string& out);
-
   // Appends `held_` and then `text`, except what a stop string has matched or may yet match.
   void Release(std::string_view text, std::string& out);
 

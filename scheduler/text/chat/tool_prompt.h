@@ -16,6 +16,10 @@ enum class ToolPrompt : uint8_t {
   // As Phi-4-mini's template wants: the system message's field `tools` is a JSON list's text.
   // Calls must be written as <|tool_call|>[{"name": ..., "arguments": ...}]<|/tool_call|>.
   kSystemField,
+
+  // As Granite 3's template wants: it takes `tools` and results, but leaves out `tool_calls`.
+  // Calls must be written as <|tool_call|>[{"name": ..., "arguments": ...}].
+  kTemplateWithoutCalls,
 };
 
 }  // namespace cistern

@@ -9,25 +9,13 @@
 #include "common/ids.h"
 #include "common/status.h"
 #include "scheduler/text/chat/chat_template.h"
+#include "scheduler/text/chat/tool_prompt.h"
 #include "scheduler/text/tokenizer/tokenizer.h"
 
 namespace cistern {
 
-struct ReplySyntax;
-
-// How a prompt must tell the model of its tools.
-enum class ToolPrompt : uint8_t {
-  // The template does: it takes `tools`, `tool_calls` and messages of the role `tool`.
-  kTemplate,
-
-  // The template cannot, or does so in a form that is not known here. Tools, calls and results
-  // must be written into the messages' text in Hermes's format, and `tools` must not be passed.
-  kHermesText,
-
-  // As Phi-4-mini's template wants: the system message's field `tools` is a JSON list's text.
-  // Calls must be written as <|tool_call|>[{"name": ..., "arguments": ...}]<|/tool_call|>.
-  kSystemField,
-};
+struct CallSyntax;
+struct ReasoningSyntax;
 
 // How one model writes reasoning and tool calls. Immutable and thread-safe.
 class ReplyFormat {
@@ -38,8 +26,6 @@ class ReplyFormat {
       const ChatTemplate& chat_template, const Tokenizer& tokenizer,
       const ChatTemplateOptions& options);
 
-  ~ReplyFormat();
-
   ToolPrompt tool_prompt() const { return tool_prompt_; }
 
   // One more stop token for a reply that may make calls, such as Llama's <|eom_id|>.
@@ -48,14 +34,30 @@ class ReplyFormat {
   // Warnings for start-up.
   const std::vector<std::string>& notices() const { return notices_; }
 
-  const ReplySyntax& syntax() const { return *syntax_; }
+  const Tokenizer& tokenizer() const { return tokenizer_; }
+  const CallSyntax* calls() const { return calls_; }               // Null if they are not parsed.
+  const ReasoningSyntax* reasoning() const { return reasoning_; }  // Null if it is not split off.
+
+  // Whether the template has reasoning that the options leave in the answer.
+  bool ignores_reasoning() const { return ignores_reasoning_; }
+
+  // If a call needs no marker: the tokens that a reply cannot begin with and be sure to be text.
+  const std::vector<TokenId>& bare_call_tokens() const { return bare_call_tokens_; }
 
  private:
-  ReplyFormat();
+  explicit ReplyFormat(const Tokenizer& tokenizer) : tokenizer_(tokenizer) {}
 
-  std::unique_ptr<const ReplySyntax> syntax_;
+  absl::Status FindCalls(const ChatTemplate& chat_template, const std::string& parser);
+  absl::Status FindReasoning(const ChatTemplate& chat_template, const std::string& parser);
+  void FindCallTokens();
+
+  const Tokenizer& tokenizer_;
+  const CallSyntax* calls_ = nullptr;
+  const ReasoningSyntax* reasoning_ = nullptr;
+  bool ignores_reasoning_ = false;
   ToolPrompt tool_prompt_ = ToolPrompt::kTemplate;
   std::optional<TokenId> end_of_calls_;
+  std::vector<TokenId> bare_call_tokens_;
   std::vector<std::string> notices_;
 };
 
