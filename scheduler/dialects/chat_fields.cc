@@ -68,13 +68,13 @@ absl::Status AddMessage(Fields fields, ChatBuilder& builder) {
   const bool is_assistant = role == "assistant";
   RETURN_IF_ERROR(builder.AddMessage(*std::move(role), std::move(text)));
   if (is_assistant) RETURN_IF_ERROR(AddAssistantFields(fields, builder));
-  for (auto& [name, value] : fields.TakeRest()) {
+  for (const auto& [name, value] : fields.TakeRest()) {
     // A message whose text is under a wrong name, such as "parts", would otherwise be empty.
     const bool may_be_text = name != "name" && name != "tool_call_id" && name != "tools";
     if (content.is(Type::kNull) && !is_assistant && may_be_text) {
       fields.Update(FieldError(fields.PathOf("content"), "is required"));
     }
-    RETURN_IF_ERROR(builder.AddField(std::move(name), value));
+    RETURN_IF_ERROR(builder.AddField(name, value));
   }
   return fields.Finish();
 }

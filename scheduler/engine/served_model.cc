@@ -1,6 +1,7 @@
 #include "scheduler/engine/served_model.h"
 
 #include <algorithm>
+#include <iterator>
 #include <limits>
 #include <nlohmann/json.hpp>
 #include <utility>
@@ -11,6 +12,7 @@
 #include "scheduler/engine/request/sampling_check.h"
 #include "scheduler/text/chat/chat_config.h"
 #include "scheduler/text/chat/chat_encoder.h"
+#include "scheduler/text/reply/reply_format.h"
 
 namespace cistern {
 namespace {
@@ -133,8 +135,12 @@ absl::StatusOr<ServedModel> LoadServedModel(const std::filesystem::path& model_d
     return Invalid("{} is not a chat template: it never uses `messages`",
                    config.default_template->origin);
   }
+  ASSIGN_OR_RETURN(model.reply_format,
+                   ReplyFormat::Find(*model.chat_template, *model.tokenizer, chat_options));
+  std::ranges::copy(model.reply_format->notices(), std::back_inserter(model.notices));
   model.chat_encoder = std::make_shared<ChatEncoder>(*model.chat_template, *model.tokenizer,
-                                                     chat_options.override_template.has_value());
+                                                     chat_options.override_template.has_value(),
+                                                     model.reply_format->tool_prompt());
   if (!model.chat_encoder->checks_messages()) {
     model.notices.emplace_back("--chat-template does not write the text of any message");
   }

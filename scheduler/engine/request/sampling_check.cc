@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "common/field_error.h"
+#include "common/utf8.h"
 
 namespace cistern {
 namespace {
@@ -59,6 +60,12 @@ absl::StatusOr<std::vector<TokenId>> CheckStopTokens(const SamplingDraft& draft,
 absl::StatusOr<int> CheckInteger(std::string_view field, int64_t value, int64_t low, int64_t high) {
   if (value >= low && value <= high) return static_cast<int>(value);
   return InvalidField(field, "must be from {} to {}, not {}", low, high, value);
+}
+
+absl::Status CheckText(std::string_view field, std::string_view text, size_t max_bytes) {
+  if (text.size() > max_bytes) return InvalidField(field, "is longer than {} bytes", max_bytes);
+  if (!IsValidUtf8(text)) return FieldError(field, "is not valid UTF-8");
+  return absl::OkStatus();
 }
 
 absl::StatusOr<int> CheckNumTop(std::string_view field, int64_t value, int vocab_size) {

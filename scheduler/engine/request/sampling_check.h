@@ -17,6 +17,7 @@ absl::StatusOr<int> CheckInteger(std::string_view field, int64_t value, int64_t 
 // How many alternatives to report for a position. A small vocabulary may have fewer than asked for.
 absl::StatusOr<int> CheckNumTop(std::string_view field, int64_t value, int vocab_size);
 
+absl::Status CheckText(std::string_view field, std::string_view text, size_t max_bytes);
 absl::Status CheckToken(std::string_view field, int64_t token, int vocab_size);
 
 // `defaults`, with each field that the draft sets replaced. The seed is left alone.

@@ -8,8 +8,10 @@
 
 #include "common/field_error.h"
 #include "common/utf8.h"
+#include "scheduler/engine/request/reply_check.h"
 #include "scheduler/engine/request/sampling_check.h"
 #include "scheduler/text/chat/chat_encoder.h"
+#include "scheduler/text/reply/reply_format.h"
 
 namespace cistern {
 namespace {
@@ -26,10 +28,13 @@ std::string_view FieldNameOf(const Prompt& prompt) {
   return std::holds_alternative<Chat>(prompt) ? "messages" : "prompt";
 }
 
-absl::Status CheckText(std::string_view field, std::string_view text, size_t max_bytes) {
-  if (text.size() > max_bytes) return InvalidField(field, "is longer than {} bytes", max_bytes);
-  if (!IsValidUtf8(text)) return FieldError(field, "is not valid UTF-8");
-  return absl::OkStatus();
+void AddEndsOfTurn(const ServedModel& model, const ToolUse& tool_use, SamplingDraft& draft) {
+  if (draft.ignore_eos) return;
+  if (model.end_of_turn) draft.stop_token_ids.push_back(*model.end_of_turn);
+  if (!tool_use.allows_calls() || model.reply_format == nullptr) return;
+  const std::optional<TokenId> end_of_calls = model.reply_format->end_of_calls();
+  if (end_of_calls && *end_of_calls < model.vocab_size)
+    draft.stop_token_ids.push_back(*end_of_calls);
 }
 
 absl::StatusOr<TextOptions> CheckTextOptions(SamplingDraft& draft, int min_tokens) {
@@ -95,7 +100,8 @@ Validator::Validator(const ServedModel& model, const Capacity& capacity,
     : model_(model),
       capacity_(capacity),
       max_request_bytes_(limits.max_request_bytes),
-      max_body_bytes_(max_request_bytes_) {}
+      max_body_bytes_(max_request_bytes_),
+      has_grammar_process_(limits.grammar_process_bytes > 0) {}
 
 Validator Validator::ForBody(int64_t body_bytes) const {
   Validator validator = *this;
@@ -105,9 +111,9 @@ Validator Validator::ForBody(int64_t body_bytes) const {
 
 int64_t Validator::WorkingBytes(int64_t body_bytes, int64_t draft_bytes) {
   const int64_t text_bytes = body_bytes + kTemplateTextBytes;
-  // While text is encoded, only the draft's prompts remain. They are text, or ids that take up to
-  // twice the bytes that they took in the body. The resulting tokens can take as many bytes as the
-  // body, and are copied once as they grow.
+  // While text is encoded, only the draft's prompts, schemas and constraint remain. They are
+  // text, or ids that take up to twice the bytes that they took in the body. The resulting tokens
+  // can take as many bytes as the body, and are copied once as they grow.
   const int64_t encoding_bytes = 2 * text_bytes + EncodeWorkingBytes(text_bytes) + 2 * body_bytes;
   return std::max(draft_bytes + ChatTemplate::WorkingBytes(text_bytes), encoding_bytes);
 }
@@ -122,9 +128,9 @@ absl::StatusOr<ValidRequest> Validator::Validate(RequestDraft draft) const {
   }
   RETURN_IF_ERROR(CheckText("request_id", draft.request_id, kMaxLabelBytes));
   RETURN_IF_ERROR(CheckText("cache_salt", draft.cache_salt, kMaxLabelBytes));
-  const bool is_chat = std::holds_alternative<Chat>(draft.prompts.front());
-  if (is_chat && model_.end_of_turn && !draft.sampling.ignore_eos) {
-    draft.sampling.stop_token_ids.push_back(*model_.end_of_turn);
+  ASSIGN_OR_RETURN(ReplyWishes wishes, TakeReplyWishes(draft, model_));
+  if (std::holds_alternative<Chat>(draft.prompts.front())) {
+    AddEndsOfTurn(model_, wishes.tool_use, draft.sampling);
   }
   ASSIGN_OR_RETURN(SamplingParams params, CheckSampling(draft.sampling, model_));
   ASSIGN_OR_RETURN(TextOptions text_options, CheckTextOptions(draft.sampling, params.min_tokens));
@@ -150,6 +156,7 @@ absl::StatusOr<ValidRequest> Validator::Validate(RequestDraft draft) const {
     task.tenant = tenant;
     request.tasks_.push_back(std::move(task));
   }
+  RETURN_IF_ERROR(AddReplyPlan(std::move(wishes), draft.sampling.ignore_eos, request));
   request.id_ = draft.request_id.empty() ? fmt::format("{:016x}{:016x}", random(), random())
                                          : std::move(draft.request_id);
   request.key_ = draft.key;
@@ -158,6 +165,18 @@ absl::StatusOr<ValidRequest> Validator::Validate(RequestDraft draft) const {
   request.wants_logprobs_ = draft.sampling.logprobs.has_value();
   request.stream_ = draft.stream;
   return request;
+}
+
+absl::Status Validator::AddReplyPlan(ReplyWishes wishes, bool ignore_eos,
+                                     ValidRequest& request) const {
+  const Task& first = request.tasks_.front();
+  wishes.prompt = first.prompt;
+  ASSIGN_OR_RETURN(ReplyPlan plan, PlanReply(std::move(wishes)));
+  RETURN_IF_ERROR(CheckGrammarCanRun(plan, request.sampling(), ignore_eos, has_grammar_process_));
+  request.reply_rules_ = std::move(plan.rules);
+  if (first.max_tokens > 0) request.grammar_ = std::move(plan.grammar);
+  for (Task& task : request.tasks_) task.constrained = request.grammar_ != nullptr;
+  return absl::OkStatus();
 }
 
 absl::StatusOr<Task> Validator::MakeTask(Prompt prompt, const RequestDraft& draft) const {
@@ -184,6 +203,7 @@ absl::StatusOr<Task> Validator::MakeTask(Prompt prompt, const RequestDraft& draf
 
 absl::StatusOr<std::vector<TokenId>> Validator::Tokenize(
     Prompt prompt, std::optional<bool> add_special_tokens) const {
+  if (const Chat* chat = std::get_if<Chat>(&prompt)) RETURN_IF_ERROR(CheckToolUse(chat->tool_use));
   return TokensOf(std::move(prompt), add_special_tokens, MaxTokensPerRequest(max_request_bytes_));
 }
 

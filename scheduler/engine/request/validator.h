@@ -15,6 +15,8 @@
 
 namespace cistern {
 
+struct ReplyWishes;
+
 inline constexpr int kMaxChoicesPerPrompt = 128;
 inline constexpr int kMaxSequencesPerRequest = 2048;
 inline constexpr int kMaxStopStrings = 64;
@@ -48,6 +50,7 @@ class Validator {
                                          int64_t max_bytes) const;
 
  private:
+  absl::Status AddReplyPlan(ReplyWishes wishes, bool ignore_eos, ValidRequest& request) const;
   absl::StatusOr<Task> MakeTask(Prompt prompt, const RequestDraft& draft) const;
   absl::StatusOr<std::vector<TokenId>> TokensOf(Prompt prompt, std::optional<bool> add_special,
                                                 int64_t max_tokens) const;
@@ -58,6 +61,7 @@ class Validator {
   Capacity capacity_;
   int64_t max_request_bytes_;
   int64_t max_body_bytes_;  // Of the Intake thread that it runs on.
+  bool has_grammar_process_;
 };
 
 }  // namespace cistern

@@ -83,13 +83,13 @@ absl::Status ChatBuilder::AddToolCall(PastCall call) {
   return absl::OkStatus();
 }
 
-absl::Status ChatBuilder::AddField(std::string name, JsonValue value) {
-  ASSIGN_OR_RETURN(Value converted, values_.ToValue(value));
-  return AddValue(std::move(name), std::move(converted));
+absl::Status ChatBuilder::AddField(std::string_view name, JsonValue value) {
+  ASSIGN_OR_RETURN(const Value converted, values_.ToValue(value));
+  return AddValue(name, converted);
 }
 
-absl::Status ChatBuilder::AddField(std::string name, std::string text) {
-  return AddValue(std::move(name), std::move(text));
+absl::Status ChatBuilder::AddField(std::string_view name, std::string text) {
+  return AddValue(name, std::move(text));
 }
 
 absl::Status ChatBuilder::AddTool(Tool tool) {
@@ -142,15 +142,9 @@ absl::Status ChatBuilder::Join(std::optional<std::string>& joined, std::string t
   return absl::OkStatus();
 }
 
-absl::Status ChatBuilder::AddValue(std::string name, Value value) {
+absl::Status ChatBuilder::AddValue(std::string_view name, const Value& value) {
   RETURN_IF_ERROR(values_.Spend(2 * kValueBytes));
-  Dict& fields = chat_.messages.back().other_fields;
-  if (jinja::Find(fields, name) != nullptr) {
-    Replace(fields, name, value);
-    return absl::OkStatus();
-  }
-  fields.reserve(fields.size() + 1);
-  fields.emplace_back(std::move(name), std::move(value));
+  Set(chat_.messages.back().other_fields, name, value);
   return absl::OkStatus();
 }
 

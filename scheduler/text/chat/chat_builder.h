@@ -51,8 +51,8 @@ class ChatBuilder {
   absl::Status AddToolCall(PastCall call);
 
   // Gives the last message one more field, for the template to read as it is.
-  absl::Status AddField(std::string name, JsonValue value);
-  absl::Status AddField(std::string name, std::string text);
+  absl::Status AddField(std::string_view name, JsonValue value);
+  absl::Status AddField(std::string_view name, std::string text);
 
   // Refuses more than kMaxTools, and `parameters` that are not a JSON object. The validator checks
   // the rest.
@@ -72,7 +72,7 @@ class ChatBuilder {
   absl::Status MakeRoom(std::vector<Item>& items, int64_t item_bytes);
 
   absl::Status Join(std::optional<std::string>& joined, std::string text);
-  absl::Status AddValue(std::string name, jinja::Value value);
+  absl::Status AddValue(std::string_view name, const jinja::Value& value);
   absl::Status OpenMessage(std::string_view role);
   absl::Status CloseMessage();
   absl::Status ParseArguments();

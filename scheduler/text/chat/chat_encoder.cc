@@ -1,5 +1,6 @@
 #include "scheduler/text/chat/chat_encoder.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "common/field_error.h"
@@ -26,26 +27,29 @@ void UseParsedArguments(Chat& chat) {
   }
 }
 
-// The client's own chat_template_kwargs come first, and so win.
-void PassReasoningEffort(Chat& chat) {
-  if (chat.reasoning_effort.empty()) return;
-  const bool reasons = chat.reasoning_effort != "none";
-  jinja::Dict& kwargs = chat.template_kwargs;
-  kwargs.reserve(kwargs.size() + 3);
-  kwargs.emplace_back("reasoning_effort", chat.reasoning_effort);
-  kwargs.emplace_back("enable_thinking", reasons);
-  if (!reasons) kwargs.emplace_back("thinking", false);  // DeepSeek's and Granite's name for it.
+bool HasItems(const Value* value) {
+  return value != nullptr && value->is(Value::Kind::kList) && !value->as_list().empty();
 }
 
 }  // namespace
 
+ChatEncoder::Probed::Probed(const ChatTemplate& probed, const Tokenizer& tokenizer)
+    : chat_template(probed),
+      call_form(FindCallForm(probed)),
+      markers(ChatMarkers::Find(probed, tokenizer, call_form)),
+      checks_calls(!WritesCallsWithoutNames(probed, call_form)) {}
+
 ChatEncoder::ChatEncoder(const ChatTemplate& chat_template, const Tokenizer& tokenizer,
-                         bool is_override)
-    : template_(chat_template),
-      tokenizer_(tokenizer),
-      call_form_(FindCallForm(chat_template)),
-      markers_(ChatMarkers::Find(chat_template, tokenizer, call_form_)),
-      checks_calls_(!WritesCallsWithoutNames(chat_template, call_form_)) {
+                         bool is_override, ToolPrompt tool_prompt)
+    : tokenizer_(tokenizer),
+      plain_(chat_template, tokenizer),
+      tools_(chat_template, tool_prompt, plain_.call_form),
+      reasoning_(chat_template) {
+  if (!tools_.prelude().empty()) {
+    template_with_prelude_ = chat_template.WithPrelude(tools_.prelude());
+    with_prelude_.emplace(*template_with_prelude_, tokenizer);
+  }
+  drops_calls_ = plain_.checks_calls && !HasTag(RenderCall(chat_template, plain_.call_form), 0);
   jinja::Template::Words words = chat_template.Words();
   knows_developer_ = words.literals.contains("developer") &&
                      HasTag(RenderRoles(chat_template, {"developer", "user"}), 0);
@@ -54,35 +58,29 @@ ChatEncoder::ChatEncoder(const ChatTemplate& chat_template, const Tokenizer& tok
   checks_messages_ = !is_override || !WritesNoText(chat_template, words.literals);
 }
 
-bool ChatEncoder::TakesReasoningEffort(std::string_view effort) const {
-  return effort.empty() || effort == "none" || variables_.contains("reasoning_effort");
-}
-
 absl::StatusOr<std::vector<TokenId>> ChatEncoder::Encode(Chat chat, const Options& options) const {
-  if (!TakesReasoningEffort(chat.reasoning_effort)) {
-    if (!options.effort_is_optional) {
-      return FieldError("reasoning_effort",
-                        R"(can only be "none", as the model's chat template has no such setting)");
-    }
-    chat.reasoning_effort.clear();
-  }
+  RETURN_IF_ERROR(reasoning_.Apply(chat, options.effort_is_optional));
   RETURN_IF_ERROR(CheckVariables(chat));
-  // This bounds the stand-in chat, and also the copies that UseParsedArguments makes before it.
-  const int64_t copy_bytes = StandInBytes(chat);
-  if (copy_bytes > ChatTemplate::WorkingBytes(options.max_bytes) / 2) {
+  const Probed& probed = TemplateFor(chat);
+  const bool has_tools = !chat.tool_use.tools.empty();
+
+  // This bounds the stand-in chat, and also the copies of calls that are made before it.
+  const int64_t added_bytes = tools_.AddedBytes(chat);
+  if (added_bytes + StandInBytes(chat) > ChatTemplate::WorkingBytes(options.max_bytes) / 2) {
     return ChatTemplate::TooManyMessages(chat, options.max_bytes);
   }
-  if (!call_form_.arguments_as_text) UseParsedArguments(chat);
-  for (ChatMessage& message : chat.messages) Adapt(message);
-  PassReasoningEffort(chat);
+  if (!probed.call_form.arguments_as_text) UseParsedArguments(chat);
+  for (ChatMessage& message : chat.messages) Adapt(message, probed.call_form);
+  tools_.Adapt(chat, options.max_bytes);
 
-  RETURN_IF_ERROR(CheckMessages(chat, options.max_bytes, copy_bytes));
-  const bool must_not_reason =
-      chat.reasoning_effort == "none" && chat.opens_reply() && !options.effort_is_optional;
-  ASSIGN_OR_RETURN(
-      const ChatTemplate::Rendered prompt,
-      template_.Render(std::move(chat), options.max_bytes,
-                       {.null_content = call_form_.null_content, .markers = &markers_}));
+  RETURN_IF_ERROR(CheckNothingIsLost(chat, probed, has_tools, options.max_bytes, added_bytes));
+  const bool must_not_reason = chat.reasoning_effort == "none" && chat.opens_reply() &&
+                               !options.effort_is_optional && !chat.effort_is_hint;
+  ASSIGN_OR_RETURN(const ChatTemplate::Rendered prompt,
+                   probed.chat_template.Render(std::move(chat), options.max_bytes,
+                                               {.held_bytes = added_bytes,
+                                                .null_content = probed.call_form.null_content,
+                                                .markers = &probed.markers}));
   if (must_not_reason && jinja::WithoutTrailingSpace(prompt.text).ends_with("<think>")) {
     return Invalid(
         "reasoning_effort is 'none', but the model's chat template starts its reasoning all the "
@@ -91,10 +89,19 @@ absl::StatusOr<std::vector<TokenId>> ChatEncoder::Encode(Chat chat, const Option
   return tokenizer_.Encode(prompt.text, {.add_special_tokens = options.add_special_tokens,
                                          .literal = prompt.literal,
                                          .max_tokens = options.max_tokens,
-                                         .markers = &markers_.all()});
+                                         .markers = &probed.markers.all()});
 }
 
-void ChatEncoder::Adapt(ChatMessage& message) const {
+// A chat that offers no tools needs the prelude only for calls that would otherwise be lost.
+const ChatEncoder::Probed& ChatEncoder::TemplateFor(const Chat& chat) const {
+  if (!with_prelude_) return plain_;
+  const auto has_calls = [](const ChatMessage& message) { return !ToolCallsOf(message).empty(); };
+  const bool needs_prelude = !chat.tool_use.tools.empty() ||
+                             (drops_calls_ && std::ranges::any_of(chat.messages, has_calls));
+  return needs_prelude ? *with_prelude_ : plain_;
+}
+
+void ChatEncoder::Adapt(ChatMessage& message, CallForm call_form) const {
   if (message.role == "developer" && !knows_developer_) message.role = "system";
 
   // Templates test whether the field is there, and then expect a call in it.
@@ -104,7 +111,7 @@ void ChatEncoder::Adapt(ChatMessage& message) const {
   });
 
   if (message.content && !message.content->empty()) return;
-  if (call_form_.null_content && !ToolCallsOf(message).empty()) {
+  if (call_form.null_content && !ToolCallsOf(message).empty()) {
     message.content.reset();
   } else {
     message.content = "";
@@ -114,9 +121,11 @@ void ChatEncoder::Adapt(ChatMessage& message) const {
 // Refuses `tools` or `documents` that the template does not read, because they hold text that is
 // meant for the model. Other variables are settings, which clients send to any model.
 absl::Status ChatEncoder::CheckVariables(const Chat& chat) const {
+  if (!chat.tool_use.tools.empty() && HasItems(jinja::Find(chat.template_kwargs, "tools"))) {
+    return FieldError("tools", "cannot go with chat_template_kwargs.tools");
+  }
   for (const char* name : {"tools", "documents"}) {
-    const Value* given = jinja::Find(chat.template_kwargs, name);
-    if (given == nullptr || !given->is(Value::Kind::kList) || given->as_list().empty()) continue;
+    if (!HasItems(jinja::Find(chat.template_kwargs, name))) continue;
     if (variables_.contains(name)) continue;
     return Invalid(
         "the model's chat template leaves out chat_template_kwargs.{}. Put them in a message, or "
@@ -126,18 +135,25 @@ absl::Status ChatEncoder::CheckVariables(const Chat& chat) const {
   return absl::OkStatus();
 }
 
-absl::Status ChatEncoder::CheckMessages(const Chat& chat, int64_t max_bytes,
-                                        int64_t stand_in_bytes) const {
+absl::Status ChatEncoder::CheckNothingIsLost(const Chat& chat, const Probed& probed, bool has_tools,
+                                             int64_t max_bytes, int64_t held_bytes) const {
   if (!checks_messages_) return absl::OkStatus();
-  const auto rendered = template_.Render(StandInFor(chat), max_bytes,
-                                         {.held_bytes = stand_in_bytes,
-                                          .extra_bytes = TagBytes(chat),
-                                          .null_content = call_form_.null_content});
+  const size_t tool_tag = NumTags(chat);
+  Chat stand_in = StandInFor(chat);
+  if (has_tools) tools_.UseOneTool(stand_in, TagOf(tool_tag));
+  const auto rendered =
+      probed.chat_template.Render(std::move(stand_in), max_bytes,
+                                  {.held_bytes = held_bytes + StandInBytes(chat),
+                                   .extra_bytes = TagBytes(chat) + kKiB,
+                                   .null_content = probed.call_form.null_content});
   // A template may raise an error only because tags replace the text. If the chat itself is at
   // fault, rendering it will fail too.
   if (absl::IsInvalidArgument(rendered.status())) return absl::OkStatus();
   RETURN_IF_ERROR(rendered.status());
-  return CheckNothingIsLeftOut(chat, rendered->text, checks_calls_);
+  if (has_tools && !HasTag(rendered->text, tool_tag)) {
+    return FieldError("tools", "the model's chat template leaves them out of this chat");
+  }
+  return CheckNothingIsLeftOut(chat, rendered->text, probed.checks_calls);
 }
 
 }  // namespace cistern

@@ -21,12 +21,6 @@ constexpr size_t kTagDigits = 8;
 // Tags are numbered through the chat: a message's text, its `function_call`, then its `tool_calls`.
 size_t NumTags(const ChatMessage& message) { return 2 + ToolCallsOf(message).size(); }
 
-size_t NumTags(const Chat& chat) {
-  size_t count = 0;
-  for (const ChatMessage& message : chat.messages) count += NumTags(message);
-  return count;
-}
-
 bool HasText(const ChatMessage& message) { return message.content && !message.content->empty(); }
 
 bool HasName(const Value* call) {
@@ -88,6 +82,12 @@ absl::Status CallIsLeftOut(size_t index, std::string_view field) {
 }  // namespace
 
 std::string TagOf(size_t number) { return fmt::format("{}{:0{}}", kTagPrefix, number, kTagDigits); }
+
+size_t NumTags(const Chat& chat) {
+  size_t count = 0;
+  for (const ChatMessage& message : chat.messages) count += NumTags(message);
+  return count;
+}
 
 Chat StandInFor(const Chat& chat) {
   Chat copy{.template_kwargs = chat.template_kwargs, .add_generation_prompt = chat.opens_reply()};
@@ -163,19 +163,22 @@ bool HasTag(std::string_view prompt, size_t number) {
   return prompt.find(TagOf(number)) != std::string_view::npos;
 }
 
-std::string RenderCall(const ChatTemplate& chat_template, CallForm form) {
+Chat ChatWithCall(CallForm form, const char* id) {
   const std::string value = TagOf(1);
   const Value arguments = form.arguments_as_text ? Value(fmt::format(R"({{"key": "{}"}})", value))
                                                  : Value(Dict{{"key", value}});
-  const Value id = "a12345678";  // Mistral's templates want nine characters.
   const Dict call = {{"id", id},
                      {"type", "function"},
                      {"function", Dict{{"name", TagOf(0)}, {"arguments", arguments}}}};
   Chat chat{.messages = {{"user", "Hello."},
                          {"assistant", "", {{"tool_calls", List{Value(call)}}}},
-                         {"tool", "Done.", {{"name", "tool"}, {"tool_call_id", id}}}}};
+                         {"tool", TagOf(2), {{"name", "tool"}, {"tool_call_id", id}}}}};
   if (form.null_content) chat.messages[1].content.reset();
-  const auto rendered = chat_template.Render(std::move(chat), kMiB, {.null_content = true});
+  return chat;
+}
+
+std::string RenderCall(const ChatTemplate& chat_template, CallForm form) {
+  const auto rendered = chat_template.Render(ChatWithCall(form), kMiB, {.null_content = true});
   return rendered.ok() ? rendered->text : "";
 }
 

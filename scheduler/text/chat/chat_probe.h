@@ -20,6 +20,9 @@ std::string TagOf(size_t number);
 // The same chat, with a tag for each message's text and for each tool call's name.
 Chat StandInFor(const Chat& chat);
 
+// How many tags that takes. They are numbered from 0.
+size_t NumTags(const Chat& chat);
+
 // The most heap that StandInFor takes.
 int64_t StandInBytes(const Chat& chat);
 
@@ -49,8 +52,11 @@ struct CallForm {
   bool null_content = false;       // `none`, and not "", if there is no text.
 };
 
-// As RenderRoles, for a chat with a call and its result. The call's name is TagOf(0), and its one
-// argument is TagOf(1).
+// A chat with a call and its result. The call's name is TagOf(0), its one argument is TagOf(1), and
+// the result is TagOf(2). Mistral's templates want an id of nine characters.
+Chat ChatWithCall(CallForm form, const char* id = "a12345678");
+
+// As RenderRoles, for that chat.
 std::string RenderCall(const ChatTemplate& chat_template, CallForm form);
 
 CallForm FindCallForm(const ChatTemplate& chat_template);

@@ -195,10 +195,21 @@ absl::StatusOr<std::unique_ptr<ChatTemplate>> ChatTemplate::Load(
   ASSIGN_OR_RETURN(loaded->template_, Parse(*config.default_template));
   if (config.tool_template) {
     ASSIGN_OR_RETURN(loaded->tool_template_, Parse(*config.tool_template));
+    loaded->tool_source_ = std::move(config.tool_template->text);
   }
   loaded->source_ = std::move(config.default_template->text);
   loaded->named_tokens_ = std::move(config.named_tokens);
   return loaded;
+}
+
+std::unique_ptr<ChatTemplate> ChatTemplate::WithPrelude(std::string_view prelude) const {
+  std::unique_ptr<ChatTemplate> copy(new ChatTemplate(tokenizer_, allow_special_tokens_));
+  copy->source_ = source_;
+  copy->tool_source_ = tool_source_;
+  copy->named_tokens_ = named_tokens_;
+  copy->template_ = jinja::Template::Parse(source_, prelude).value();
+  if (tool_template_) copy->tool_template_ = jinja::Template::Parse(tool_source_, prelude).value();
+  return copy;
 }
 
 absl::Status ChatTemplate::TooManyMessages(const Chat& chat, int64_t max_bytes) {

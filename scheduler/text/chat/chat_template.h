@@ -64,6 +64,10 @@ class ChatTemplate {
   absl::StatusOr<Rendered> Render(Chat chat, int64_t max_bytes,
                                   const RenderOptions& options = {}) const;
 
+  // The same template, with more Jinja that runs before it and may set its variables. The prelude
+  // is ours, and must be valid.
+  std::unique_ptr<ChatTemplate> WithPrelude(std::string_view prelude) const;
+
   // The error for a chat whose messages alone would take more than WorkingBytes.
   static absl::Status TooManyMessages(const Chat& chat, int64_t max_bytes);
 
@@ -81,6 +85,7 @@ class ChatTemplate {
   const Tokenizer& tokenizer_;
   bool allow_special_tokens_;
   std::string source_;
+  std::string tool_source_;
   std::map<std::string, std::string> named_tokens_;
   std::unique_ptr<const jinja::Template> template_;
   std::unique_ptr<const jinja::Template> tool_template_;  // Null for most models.

@@ -52,4 +52,13 @@ void Replace(Dict& dict, std::string_view key, const Value& value) {
   }
 }
 
+void Set(Dict& dict, std::string_view key, const Value& value) {
+  if (jinja::Find(dict, key) != nullptr) {
+    Replace(dict, key, value);
+    return;
+  }
+  dict.reserve(dict.size() + 1);  // Doubling would take more than callers have counted.
+  dict.emplace_back(key, value);
+}
+
 }  // namespace cistern

@@ -25,4 +25,7 @@ int64_t CallCopyBytes(const jinja::Value& call);
 // Replaces the value of a key that `dict` has.
 void Replace(jinja::Dict& dict, std::string_view key, const jinja::Value& value);
 
+// As Replace, but adds the key if it is missing.
+void Set(jinja::Dict& dict, std::string_view key, const jinja::Value& value);
+
 }  // namespace cistern

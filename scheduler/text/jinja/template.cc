@@ -1,6 +1,7 @@
 #include "scheduler/text/jinja/template.h"
 
 #include <algorithm>
+#include <iterator>
 
 #include "common/utf8.h"
 #include "scheduler/text/jinja/builtins/builtins.h"
@@ -70,14 +71,19 @@ Template::Output TakeOutput(Budget& budget, const Value& text) {
 Template::Template(Body body) : body_(std::move(body)) {}
 Template::~Template() = default;
 
-absl::StatusOr<std::unique_ptr<Template>> Template::Parse(std::string_view source) {
+absl::StatusOr<std::unique_ptr<Template>> Template::Parse(std::string_view source,
+                                                          std::string_view prelude) {
   if (std::ssize(source) > kMaxSourceBytes) {
     return Invalid("the template is over {} bytes", kMaxSourceBytes);
   }
   if (!IsValidUtf8(source)) return Invalid("the template is not valid UTF-8");
   int line = 1;
   try {
-    Body body = ParseStatements(Tokenize(source, line), line);
+    Body body;
+    for (const std::string_view part : {prelude, source}) {
+      line = 1;
+      std::ranges::move(ParseStatements(Tokenize(part, line), line), std::back_inserter(body));
+    }
     RefuseUnknownBuiltins(body, line);
     return std::unique_ptr<Template>(new Template(std::move(body)));
   } catch (const Error& error) {

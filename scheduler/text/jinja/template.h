@@ -36,7 +36,9 @@ class Template {
 
   // An error is INVALID_ARGUMENT, and names the line and what is wrong or unsupported there. As in
   // Jinja, an unknown filter or test behind a condition fails only a render that reaches it.
-  static absl::StatusOr<std::unique_ptr<Template>> Parse(std::string_view source);
+  // The statements of `prelude` run before those of `source`.
+  static absl::StatusOr<std::unique_ptr<Template>> Parse(std::string_view source,
+                                                         std::string_view prelude = "");
 
   Template(const Template&) = delete;
   Template& operator=(const Template&) = delete;

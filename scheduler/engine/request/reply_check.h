@@ -1,0 +1,32 @@
+// Checks what a request asks of its reply: a constraint, tool calls and a budget for reasoning.
+#pragma once
+
+#include <cstdint>
+
+#include "common/sampling_params.h"
+#include "common/status.h"
+#include "common/units.h"
+#include "scheduler/engine/request/request_draft.h"
+#include "scheduler/engine/served_model.h"
+#include "scheduler/text/reply/reply_plan.h"
+
+namespace cistern {
+
+inline constexpr int kMaxToolNameBytes = 128;
+inline constexpr int kMaxConstraintChoices = 2048;
+
+// For a constraint's text, and also for the schemas of all of a request's tools together.
+inline constexpr int64_t kMaxGrammarTextBytes = 512 * kKiB;
+
+absl::Status CheckToolUse(const ToolUse& tool_use);
+
+// Checks those fields, and moves out of the draft what its prompt does not need. The result has no
+// `prompt` yet, and only the tools that may be called.
+absl::StatusOr<ReplyWishes> TakeReplyWishes(RequestDraft& draft, const ServedModel& model);
+
+// A grammar needs the grammar process, and must be free to end the reply with a stop token. Without
+// that, this refuses the request, or drops a grammar that the request can do without.
+absl::Status CheckGrammarCanRun(ReplyPlan& plan, const SamplingParams& sampling, bool ignore_eos,
+                                bool has_grammar_process);
+
+}  // namespace cistern
