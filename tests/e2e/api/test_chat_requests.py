@@ -284,7 +284,8 @@ def test_asking_for_no_reasoning_turns_it_off(server, expected, field):
 
 
 def test_a_reasoning_effort_reaches_the_template_or_is_refused(server, serve):
-    assert refusal_of(server, [HI], reasoning_effort="high").startswith("reasoning_effort: ")
+    assert prompt_of(server, [HI], reasoning_effort="high") == prompt_of(server, [HI])
+    assert refusal_of(server, [HI], reasoning_effort="hihg").startswith("reasoning_effort: ")
     always = serve("--chat-template", "{{ reasoning_effort }}{{ messages[0].content }}<think>")
     tokens = prompt_of(always, [HI], reasoning_effort="high")
     assert tokens == always.client.tokenize("highhi<think>")
