@@ -178,6 +178,8 @@ std::string ToolAdapter::FindPrelude() const {
     case ToolPrompt::kSystemField:
       return fmt::format("{}{}{}{}", kPhiCalls, kCallsAsText, kEnsureSystemMessage,
                          kToolsAsSystemField);
+    case ToolPrompt::kTemplateWithoutCalls:
+      return fmt::format("{}{}", kGraniteCalls, kCallsAsText);
     case ToolPrompt::kTemplate:
       break;
   }
@@ -186,10 +188,7 @@ std::string ToolAdapter::FindPrelude() const {
   std::string prelude;
   Chat chat = ChatWithCall(call_form_);
   const std::string prompt = Render(chat, SampleTool());
-  if (!HasTag(prompt, 0) && !HasTag(prompt, 1)) {
-    const bool is_granite = template_.source().find("<|tool_call|>") != std::string::npos;
-    prelude.append(is_granite ? kGraniteCalls : kHermesCalls).append(kCallsAsText);
-  }
+  if (!HasTag(prompt, 0) && !HasTag(prompt, 1)) prelude.append(kHermesCalls).append(kCallsAsText);
   if (!HasTag(prompt, 2)) prelude.append(kResultsAsUserText);
 
   chat.messages.insert(chat.messages.begin(), {"system", TagOf(3)});

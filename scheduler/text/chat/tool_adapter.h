@@ -32,7 +32,10 @@ class ToolAdapter {
   void UseOneTool(Chat& chat, std::string name) const;
 
  private:
-  bool uses_template() const { return tool_prompt_ == ToolPrompt::kTemplate; }
+  bool uses_template() const {
+    return tool_prompt_ == ToolPrompt::kTemplate ||
+           tool_prompt_ == ToolPrompt::kTemplateWithoutCalls;
+  }
   const char* variable() const;
   jinja::Value Describe(Tool tool) const;
   std::string Render(Chat chat, Tool tool) const;
