@@ -210,12 +210,12 @@ def test_a_failure_in_mid_reply(ask, server, model):
     assert streamed_message(stream) == {"content": [{"type": "text", "text": text}], "error": error}
 
     fields = {"model": "scripted", "stream": True, "extra_body": model.fields_for("failure")}
-    with openai.OpenAI(base_url=server.http_url + "/v1", api_key=KEY_A) as client:
-        with pytest.raises(openai.APIError, match=error[1][:20]):
-            list(client.responses.create(**BODIES[RESPONSES], **fields))
-    with anthropic.Anthropic(base_url=server.http_url, api_key=KEY_A) as client:
-        with pytest.raises(anthropic.APIStatusError, match=error[1][:20]):
-            list(client.messages.create(**BODIES[MESSAGES], **fields))
+    client = openai.OpenAI(base_url=server.http_url + "/v1", api_key=KEY_A)
+    with client, pytest.raises(openai.APIError, match=error[1][:20]):
+        list(client.responses.create(**BODIES[RESPONSES], **fields))
+    client = anthropic.Anthropic(base_url=server.http_url, api_key=KEY_A)
+    with client, pytest.raises(anthropic.APIStatusError, match=error[1][:20]):
+        list(client.messages.create(**BODIES[MESSAGES], **fields))
 
 
 @pytest.mark.parametrize(
