@@ -70,6 +70,7 @@ def whole_message(reply: HttpReply) -> Any:
 def _events_of_item(index: int, item: Mapping[str, Any]) -> list[dict[str, Any]]:
     """The events that must give the item, with its deltas as one."""
     place = {"output_index": index, "item_id": item["id"]}
+    empty: dict[str, Any]
     if item["type"] == "function_call":
         name, text, empty = "response.function_call_arguments", item["arguments"], {"arguments": ""}
         inner = [

@@ -3,6 +3,7 @@
 #include <list>
 #include <vector>
 
+#include "scheduler/engine/request/request_state.h"
 #include "tests/scheduler/engine/step_loop_fixture.h"
 
 namespace cistern {
@@ -103,6 +104,15 @@ class FullMemoryTest : public StepLoopTest {
 
   static constexpr int kNumTop = 20;
 };
+
+TEST_F(StepLoopTest, WhatAReplyKeepsOfEachTokenIsChargedAsTheOutputGrows) {
+  const ValidRequest request = *validator_.Validate(DraftOf("Hi", {.max_tokens = 100, .n = 2}));
+  const RequestSize plain = RequestState::SizeOf(request, {});
+  const RequestSize keeping = RequestState::SizeOf(request, {.bytes_per_token = 12});
+  EXPECT_EQ(keeping.fixed_bytes, plain.fixed_bytes);
+  EXPECT_EQ(keeping.bytes_per_token - plain.bytes_per_token, 2 * 12);
+  EXPECT_EQ(keeping.max_output_bytes - plain.max_output_bytes, 100 * 2 * 12);
+}
 
 TEST_F(FullMemoryTest, ARequestPausesAtItsAllowanceUntilTheReserveComesBack) {
   RequestDraft draft = DraftOf("Hi", {.logprobs = kNumTop});
