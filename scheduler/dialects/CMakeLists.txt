@@ -5,7 +5,7 @@ cistern_library(cistern_dialects
           openai/batch_request.cc openai/chat_completion.cc openai/chat_message.cc
           openai/chat_reply.cc openai/completion.cc openai/logprobs.cc openai/reply.cc
           openai/request.cc
-          reply_parts.cc typed_objects.cc
+          reply_items.cc typed_objects.cc
           anthropic/messages.cc anthropic/reply.cc anthropic/request.cc
           responses/input.cc responses/objects.cc responses/reply.cc responses/request.cc
           sglang/generate.cc sglang/reply.cc

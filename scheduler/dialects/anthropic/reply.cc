@@ -4,19 +4,19 @@
 #include <string_view>
 #include <utility>
 
-#include "scheduler/dialects/reply_parts.h"
+#include "scheduler/dialects/reply_items.h"
 #include "scheduler/dialects/server_events.h"
 
 namespace cistern::anthropic {
 namespace {
 
-using Kind = ReplyPart::Kind;
-using Step = PartReader::Step;
+using Kind = ReplyItem::Kind;
+using Step = ItemReader::Step;
 
 // Nothing checks it. Clients drop a thinking block from the history if its signature is empty.
 constexpr std::string_view kSignature = "unsigned";
 
-// What the API calls a kind of part, and the fields that hold its text.
+// What the API calls a kind of item, and the fields that hold its text.
 struct Names {
   std::string_view block;
   std::string_view block_field;
@@ -65,13 +65,13 @@ void BeginMessage(const ReplyContext& reply) {
   json.Key("model").String(reply.model.name).Key("content").BeginArray();
 }
 
-// Up to the value that holds the part's text.
-void BeginBlock(JsonWriter& json, const ReplyPart& part, std::string_view signature) {
-  const Names names = NamesOf(part.kind);
+// Up to the value that holds the item's text.
+void BeginBlock(JsonWriter& json, const ReplyItem& item, std::string_view signature) {
+  const Names names = NamesOf(item.kind);
   json.BeginObject().Key("type").String(names.block);
-  if (part.kind == Kind::kReasoning) json.Key("signature").String(signature);
-  if (part.kind == Kind::kCall)
-    json.Key("id").String(part.call_id).Key("name").String(part.tool_name);
+  if (item.kind == Kind::kReasoning) json.Key("signature").String(signature);
+  if (item.kind == Kind::kCall)
+    json.Key("id").String(item.call_id).Key("name").String(item.tool_name);
   json.Key(names.block_field);
 }
 
@@ -90,22 +90,22 @@ void WriteUsage(JsonWriter& json, const FinishEvent& finish) {
   json.Key("thinking_tokens").Int(finish.num_reasoning_tokens).EndObject().EndObject();
 }
 
-// Reads on to the end of the part with this index.
-bool IsWhole(PartReader& parts, int index) {
-  while (const std::optional<Step> step = parts.Next()) {
-    if (step == Step::kEnd && parts.part().index == index) break;
+// Reads on to the end of the item with this index.
+bool IsWhole(ItemReader& items, int index) {
+  while (const std::optional<Step> step = items.Next()) {
+    if (step == Step::kEnd && items.item().index == index) break;
   }
-  return parts.part().is_whole;
+  return items.item().is_whole;
 }
 
-// Begins an event about the part's block.
-JsonWriter& BeginBlockEvent(JsonWriter& json, std::string_view type, const ReplyPart& part) {
-  return BeginTypedEvent(json, type).Key("index").Int(part.index);
+// Begins an event about the item's block.
+JsonWriter& BeginBlockEvent(JsonWriter& json, std::string_view type, const ReplyItem& item) {
+  return BeginTypedEvent(json, type).Key("index").Int(item.index);
 }
 
-ReplyCoroutine WriteBlockDelta(JsonWriter& json, const ReplyPart& part, std::string_view type,
+ReplyCoroutine WriteBlockDelta(JsonWriter& json, const ReplyItem& item, std::string_view type,
                                std::string_view field, std::string_view text) {
-  BeginBlockEvent(json, "content_block_delta", part);
+  BeginBlockEvent(json, "content_block_delta", item);
   json.Key("delta").BeginObject().Key("type").String(type).Key(field);
   co_yield WriteLongString(json, text);
   EndServerEvent(json.EndObject().EndObject());
@@ -116,43 +116,43 @@ class Writer final : public ReplyWriter {
   explicit Writer(const ReplyOptions& options) : options_(options) {}
 
   int64_t HeldBytes(const ValidRequest& request) const override {
-    return (request.stream() ? 1 : 2) * PartReader::MemoryBytes(request);
+    return (request.stream() ? 1 : 2) * ItemReader::MemoryBytes(request);
   }
 
   ReplyCoroutine WriteWhole(const ReplyContext& reply) override {
     JsonWriter& json = reply.json;
-    PartReader& parts = parts_.emplace(reply.request());
+    ItemReader& items = items_.emplace(reply.request());
     // Arguments are written as JSON and not as a string, so those that were cut short must be
     // known, and left out, before any of them is written.
-    PartReader ahead(reply.request());
-    parts.Read(reply.generation.output(0));
+    ItemReader ahead(reply.request());
+    items.Read(reply.generation.output(0));
     ahead.Read(reply.generation.output(0));
     BeginMessage(reply);
-    while (parts.NextPart()) {
+    while (items.NextItem()) {
       if (json.full()) co_yield Progress::kMore;
-      const ReplyPart& part = parts.part();
-      BeginBlock(json, part, kSignature);
-      if (Omits(part) || (part.kind == Kind::kCall && !IsWhole(ahead, part.index))) {
-        EndEmptyBlock(json, part.kind);
+      const ReplyItem& item = items.item();
+      BeginBlock(json, item, kSignature);
+      if (Omits(item) || (item.kind == Kind::kCall && !IsWhole(ahead, item.index))) {
+        EndEmptyBlock(json, item.kind);
         continue;
       }
-      if (part.kind == Kind::kCall) {
-        while (parts.Next() == Step::kText) co_yield AddRawJson(json, parts.text());
+      if (item.kind == Kind::kCall) {
+        while (items.Next() == Step::kText) co_yield AddRawJson(json, items.text());
       } else {
-        co_yield WritePartText(json, parts);
+        co_yield WriteItemText(json, items);
       }
       json.EndObject();
     }
     json.EndArray();
     co_yield WriteStop(json);
-    WriteUsage(json, *parts.finish());
+    WriteUsage(json, *items.finish());
     json.EndObject();
   }
 
   ReplyCoroutine WriteDelta(const ReplyContext& reply, const Delta& delta) override {
-    if (!parts_) StartStream(reply);
-    parts_->Read(delta);
-    while (const std::optional<Step> step = parts_->Next()) {
+    if (!items_) StartStream(reply);
+    items_->Read(delta);
+    while (const std::optional<Step> step = items_->Next()) {
       if (reply.json.full()) co_yield Progress::kMore;
       co_yield WriteStep(reply.json, *step);
     }
@@ -169,20 +169,20 @@ class Writer final : public ReplyWriter {
     }
     BeginTypedEvent(json, "message_delta").Key("delta").BeginObject();
     co_yield WriteStop(json);
-    WriteUsage(json.EndObject(), *parts_->finish());
+    WriteUsage(json.EndObject(), *items_->finish());
     EndServerEvent(json.EndObject());
     EndServerEvent(BeginTypedEvent(json, "message_stop").EndObject());
   }
 
  private:
-  bool Omits(const ReplyPart& part) const {
-    return part.kind == Kind::kReasoning && options_.omits_thinking;
+  bool Omits(const ReplyItem& item) const {
+    return item.kind == Kind::kReasoning && options_.omits_thinking;
   }
 
   // How much of the prompt was cached is known only at the end, which gives the usage again.
   void StartStream(const ReplyContext& reply) {
     JsonWriter& json = reply.json;
-    parts_.emplace(reply.request());
+    items_.emplace(reply.request());
     BeginTypedEvent(json, "message_start").Key("message");
     BeginMessage(reply);
     json.EndArray().Key("stop_reason").Null().Key("stop_sequence").Null();
@@ -193,30 +193,30 @@ class Writer final : public ReplyWriter {
   }
 
   ReplyCoroutine WriteStep(JsonWriter& json, Step step) const {
-    const ReplyPart& part = parts_->part();
-    const Names names = NamesOf(part.kind);
+    const ReplyItem& item = items_->item();
+    const Names names = NamesOf(item.kind);
     switch (step) {
       case Step::kBegin:
-        BeginBlockEvent(json, "content_block_start", part).Key("content_block");
-        BeginBlock(json, part, "");
-        EndEmptyBlock(json, part.kind);
+        BeginBlockEvent(json, "content_block_start", item).Key("content_block");
+        BeginBlock(json, item, "");
+        EndEmptyBlock(json, item.kind);
         EndServerEvent(json.EndObject());
         break;
       case Step::kText:
-        if (Omits(part)) break;
-        co_yield WriteBlockDelta(json, part, names.delta, names.delta_field, parts_->text());
+        if (Omits(item)) break;
+        co_yield WriteBlockDelta(json, item, names.delta, names.delta_field, items_->text());
         break;
       case Step::kEnd:
-        if (part.kind == Kind::kReasoning) {
-          co_yield WriteBlockDelta(json, part, "signature_delta", "signature", kSignature);
+        if (item.kind == Kind::kReasoning) {
+          co_yield WriteBlockDelta(json, item, "signature_delta", "signature", kSignature);
         }
-        EndServerEvent(BeginBlockEvent(json, "content_block_stop", part).EndObject());
+        EndServerEvent(BeginBlockEvent(json, "content_block_stop", item).EndObject());
         break;
     }
   }
 
   ReplyCoroutine WriteStop(JsonWriter& json) const {
-    const FinishEvent& finish = *parts_->finish();
+    const FinishEvent& finish = *items_->finish();
     json.Key("stop_reason");
     if (finish.stop_string) {
       json.String("stop_sequence").Key("stop_sequence");
@@ -243,7 +243,7 @@ class Writer final : public ReplyWriter {
   }
 
   ReplyOptions options_;
-  std::optional<PartReader> parts_;
+  std::optional<ItemReader> items_;
 };
 
 }  // namespace

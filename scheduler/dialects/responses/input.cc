@@ -14,9 +14,9 @@ using Type = JsonValue::Type;
 
 // A reply has an item for its reasoning, its text and each call. When they are sent back, they make
 // one message again.
-class ItemReader {
+class InputReader {
  public:
-  explicit ItemReader(ChatBuilder& builder) : builder_(builder) {}
+  explicit InputReader(ChatBuilder& builder) : builder_(builder) {}
 
   absl::Status Read(Fields& item) {
     const bool follows_answer = std::exchange(follows_answer_, false);
@@ -87,7 +87,7 @@ absl::Status ReadInput(Fields& body, ChatBuilder& builder) {
   if (input.is(Type::kNull)) return FieldError("input", "is required");
   if (input.is(Type::kString)) return builder.AddMessage("user", input.AsString());
   if (!input.is(Type::kArray)) return WrongType(input, "input", "a string or a list of items");
-  ItemReader reader(builder);
+  InputReader reader(builder);
   return ReadObjects(body, "input", input, [&](Fields& item) { return reader.Read(item); });
 }
 

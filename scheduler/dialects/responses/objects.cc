@@ -3,7 +3,7 @@
 namespace cistern::responses {
 namespace {
 
-using Kind = ReplyPart::Kind;
+using Kind = ReplyItem::Kind;
 
 std::string_view IdPrefixOf(Kind kind) {
   if (kind == Kind::kCall) return "fc_";
@@ -11,12 +11,12 @@ std::string_view IdPrefixOf(Kind kind) {
 }
 
 // Up to the value of `arguments` or `content`.
-void BeginItem(const ReplyContext& reply, const ReplyPart& part) {
+void BeginItem(const ReplyContext& reply, const ReplyItem& item) {
   JsonWriter& json = reply.json;
   json.BeginObject().Key("id");
-  WriteItemId(reply, part);
+  WriteItemId(reply, item);
   json.Key("type");
-  switch (part.kind) {
+  switch (item.kind) {
     case Kind::kReasoning:
       json.String("reasoning").Key("summary").BeginArray().EndArray().Key("content");
       break;
@@ -24,16 +24,16 @@ void BeginItem(const ReplyContext& reply, const ReplyPart& part) {
       json.String("message").Key("role").String("assistant").Key("content");
       break;
     case Kind::kCall:
-      json.String("function_call").Key("call_id").String(part.call_id);
-      json.Key("name").String(part.tool_name).Key("arguments");
+      json.String("function_call").Key("call_id").String(item.call_id);
+      json.Key("name").String(item.tool_name).Key("arguments");
       break;
   }
 }
 
 // Up to the value of `text`.
-JsonWriter& BeginContent(JsonWriter& json, const ReplyPart& part) {
+JsonWriter& BeginContent(JsonWriter& json, const ReplyItem& item) {
   json.BeginObject().Key("type");
-  if (part.kind == Kind::kReasoning) return json.String("reasoning_text").Key("text");
+  if (item.kind == Kind::kReasoning) return json.String("reasoning_text").Key("text");
   json.String("output_text").Key("annotations").BeginArray().EndArray();
   return json.Key("logprobs").BeginArray().EndArray().Key("text");
 }
@@ -84,11 +84,11 @@ ReplyCoroutine WriteResponse(const ReplyContext& reply, const Envelope& envelope
                              const ChoiceOutput& output, const absl::Status& ending) {
   JsonWriter& json = reply.json;
   co_yield BeginResponse(reply, envelope, StatusOf(output, ending));
-  PartReader parts(reply.request());
-  parts.Read(output);
-  while (parts.NextPart()) {
+  ItemReader items(reply.request());
+  items.Read(output);
+  while (items.NextItem()) {
     if (json.full()) co_yield Progress::kMore;
-    co_yield WriteItem(reply, parts);
+    co_yield WriteItem(reply, items);
   }
   json.EndArray().Key("error");
   if (!ending.ok()) {
@@ -99,8 +99,8 @@ ReplyCoroutine WriteResponse(const ReplyContext& reply, const Envelope& envelope
     EndWithoutUsage(json.EndObject());
     co_return;
   }
-  WriteIncompleteDetails(json.Null().Key("incomplete_details"), *parts.finish());
-  WriteUsage(json.Key("usage"), *parts.finish());
+  WriteIncompleteDetails(json.Null().Key("incomplete_details"), *items.finish());
+  WriteUsage(json.Key("usage"), *items.finish());
   json.EndObject();
 }
 
@@ -109,38 +109,38 @@ std::string_view StatusOf(const ChoiceOutput& output, const absl::Status& ending
   return IsCutShort(*output.finish) ? "incomplete" : "completed";
 }
 
-void WriteItemId(const ReplyContext& reply, const ReplyPart& part) {
-  reply.json.BeginString().AddToString(IdPrefixOf(part.kind)).AddToString(reply.request().id());
-  reply.json.AddToString("_").AddToString(std::to_string(part.index)).EndString();
+void WriteItemId(const ReplyContext& reply, const ReplyItem& item) {
+  reply.json.BeginString().AddToString(IdPrefixOf(item.kind)).AddToString(reply.request().id());
+  reply.json.AddToString("_").AddToString(std::to_string(item.index)).EndString();
 }
 
-void WriteEmptyItem(const ReplyContext& reply, const ReplyPart& part) {
+void WriteEmptyItem(const ReplyContext& reply, const ReplyItem& item) {
   JsonWriter& json = reply.json;
-  BeginItem(reply, part);
-  (part.kind == Kind::kCall ? json.String("") : json.BeginArray().EndArray()).Key("status");
+  BeginItem(reply, item);
+  (item.kind == Kind::kCall ? json.String("") : json.BeginArray().EndArray()).Key("status");
   json.String("in_progress").EndObject();
 }
 
-void WriteEmptyContent(JsonWriter& json, const ReplyPart& part) {
-  BeginContent(json, part).String("").EndObject();
+void WriteEmptyContent(JsonWriter& json, const ReplyItem& item) {
+  BeginContent(json, item).String("").EndObject();
 }
 
-ReplyCoroutine WriteItem(const ReplyContext& reply, PartReader& parts) {
+ReplyCoroutine WriteItem(const ReplyContext& reply, ItemReader& items) {
   JsonWriter& json = reply.json;
-  BeginItem(reply, parts.part());
-  if (parts.part().kind == Kind::kCall) {
-    co_yield WritePartText(json, parts);
+  BeginItem(reply, items.item());
+  if (items.item().kind == Kind::kCall) {
+    co_yield WriteItemText(json, items);
   } else {
     json.BeginArray();
-    co_yield WriteContent(json, parts);
+    co_yield WriteContent(json, items);
     json.EndArray();
   }
-  json.Key("status").String(parts.part().is_whole ? "completed" : "incomplete").EndObject();
+  json.Key("status").String(items.item().is_whole ? "completed" : "incomplete").EndObject();
 }
 
-ReplyCoroutine WriteContent(JsonWriter& json, PartReader& parts) {
-  BeginContent(json, parts.part());
-  co_yield WritePartText(json, parts);
+ReplyCoroutine WriteContent(JsonWriter& json, ItemReader& items) {
+  BeginContent(json, items.item());
+  co_yield WriteItemText(json, items);
   json.EndObject();
 }
 

@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "scheduler/dialects/dialect.h"
-#include "scheduler/dialects/reply_parts.h"
+#include "scheduler/dialects/reply_items.h"
 
 namespace cistern::responses {
 
@@ -27,14 +27,14 @@ ReplyCoroutine WriteResponse(const ReplyContext& reply, const Envelope& envelope
 // "completed", "incomplete" or "failed".
 std::string_view StatusOf(const ChoiceOutput& output, const absl::Status& ending);
 
-void WriteItemId(const ReplyContext& reply, const ReplyPart& part);
+void WriteItemId(const ReplyContext& reply, const ReplyItem& item);
 
-// An item whose part has just begun, without its text.
-void WriteEmptyItem(const ReplyContext& reply, const ReplyPart& part);
-void WriteEmptyContent(JsonWriter& json, const ReplyPart& part);
+// An item that has just begun, without its text.
+void WriteEmptyItem(const ReplyContext& reply, const ReplyItem& item);
+void WriteEmptyContent(JsonWriter& json, const ReplyItem& item);
 
-// These read the part that has just begun to its end. A call has no content.
-ReplyCoroutine WriteItem(const ReplyContext& reply, PartReader& parts);
-ReplyCoroutine WriteContent(JsonWriter& json, PartReader& parts);
+// These read the item that has just begun to its end. A call has no content.
+ReplyCoroutine WriteItem(const ReplyContext& reply, ItemReader& items);
+ReplyCoroutine WriteContent(JsonWriter& json, ItemReader& items);
 
 }  // namespace cistern::responses

@@ -10,10 +10,10 @@
 namespace cistern::responses {
 namespace {
 
-using Kind = ReplyPart::Kind;
-using Step = PartReader::Step;
+using Kind = ReplyItem::Kind;
+using Step = ItemReader::Step;
 
-// The types of the events that carry a kind of part's text, and the field that has all of it.
+// The types of the events that carry a kind of item's text, and the field that has all of it.
 struct TextEvents {
   std::string_view delta;
   std::string_view done;
@@ -44,11 +44,11 @@ class Stream {
       : reply_(reply),
         json_(reply.json),
         envelope_(envelope),
-        parts_(reply.request()),
+        items_(reply.request()),
         for_text_(reply.request()),
         for_content_(reply.request()),
         for_item_(reply.request()) {
-    for (PartReader* reader : {&parts_, &for_text_, &for_content_, &for_item_}) {
+    for (ItemReader* reader : {&items_, &for_text_, &for_content_, &for_item_}) {
       reader->Read(output_);
     }
   }
@@ -57,7 +57,7 @@ class Stream {
     if (num_events_ == 0) co_yield WriteStart();
     output_.tokens.insert(output_.tokens.end(), delta.tokens.begin(), delta.tokens.end());
     output_.finish = delta.finish;
-    while (const std::optional<Step> step = parts_.Next()) {
+    while (const std::optional<Step> step = items_.Next()) {
       if (json_.full()) co_yield Progress::kMore;
       co_yield WriteStep(*step);
     }
@@ -73,7 +73,7 @@ class Stream {
   }
 
  private:
-  const ReplyPart& part() const { return parts_.part(); }
+  const ReplyItem& item() const { return items_.item(); }
 
   ReplyCoroutine WriteStart() {
     co_yield WriteEmptyResponseEvent("response.created");
@@ -93,26 +93,26 @@ class Stream {
 
   ReplyCoroutine WriteItemAdded() {
     BeginItemEvent("response.output_item.added").Key("item");
-    WriteEmptyItem(reply_, part());
+    WriteEmptyItem(reply_, item());
     EndEvent();
-    if (part().kind == Kind::kCall) co_return;
+    if (item().kind == Kind::kCall) co_return;
     if (json_.full()) co_yield Progress::kMore;
-    WriteEmptyContent(BeginContentEvent("response.content_part.added").Key("part"), part());
+    WriteEmptyContent(BeginContentEvent("response.content_part.added").Key("part"), item());
     EndEvent();
   }
 
   ReplyCoroutine WriteText() {
-    BeginTextEvent(TextEventsOf(part().kind).delta).Key("delta");
-    co_yield WriteLongString(json_, parts_.text());
+    BeginTextEvent(TextEventsOf(item().kind).delta).Key("delta");
+    co_yield WriteLongString(json_, items_.text());
     EndEvent();
   }
 
   ReplyCoroutine WriteItemDone() {
-    const TextEvents names = TextEventsOf(part().kind);
+    const TextEvents names = TextEventsOf(item().kind);
     BeginTextEvent(names.done).Key(names.done_field);
-    co_yield WritePartText(json_, CatchUp(for_text_));
+    co_yield WriteItemText(json_, CatchUp(for_text_));
     EndEvent();
-    if (part().kind != Kind::kCall) {
+    if (item().kind != Kind::kCall) {
       BeginContentEvent("response.content_part.done").Key("part");
       co_yield WriteContent(json_, CatchUp(for_content_));
       EndEvent();
@@ -134,9 +134,9 @@ class Stream {
     EndEvent();
   }
 
-  // Moves a trailing reader to the beginning of the part that has just ended.
-  PartReader& CatchUp(PartReader& reader) const {
-    while (reader.part().index < part().index && reader.NextPart()) {
+  // Moves a trailing reader to the beginning of the item that has just ended.
+  ItemReader& CatchUp(ItemReader& reader) const {
+    while (reader.item().index < item().index && reader.NextItem()) {
     }
     return reader;
   }
@@ -146,18 +146,18 @@ class Stream {
   }
 
   JsonWriter& BeginItemEvent(std::string_view type) {
-    return BeginEvent(type).Key("output_index").Int(part().index);
+    return BeginEvent(type).Key("output_index").Int(item().index);
   }
 
   JsonWriter& BeginContentEvent(std::string_view type) {
     BeginItemEvent(type).Key("item_id");
-    WriteItemId(reply_, part());
-    return part().kind == Kind::kCall ? json_ : json_.Key("content_index").Int(0);
+    WriteItemId(reply_, item());
+    return item().kind == Kind::kCall ? json_ : json_.Key("content_index").Int(0);
   }
 
   JsonWriter& BeginTextEvent(std::string_view type) {
     BeginContentEvent(type);
-    return part().kind == Kind::kAnswer ? json_.Key("logprobs").BeginArray().EndArray() : json_;
+    return item().kind == Kind::kAnswer ? json_.Key("logprobs").BeginArray().EndArray() : json_;
   }
 
   void EndEvent() { EndServerEvent(json_.EndObject()); }
@@ -167,10 +167,10 @@ class Stream {
   const Envelope& envelope_;
   int64_t num_events_ = 0;
   ChoiceOutput output_;  // So far.
-  PartReader parts_;
-  PartReader for_text_;
-  PartReader for_content_;
-  PartReader for_item_;
+  ItemReader items_;
+  ItemReader for_text_;
+  ItemReader for_content_;
+  ItemReader for_item_;
 };
 
 class Writer final : public ReplyWriter {
@@ -180,7 +180,7 @@ class Writer final : public ReplyWriter {
   int64_t HeldBytes(const ValidRequest& request) const override {
     const int num_readers = 1 + (request.stream() ? Stream::kNumReaders : 0);
     return static_cast<int64_t>(envelope_.settings.capacity()) +
-           num_readers * PartReader::MemoryBytes(request);
+           num_readers * ItemReader::MemoryBytes(request);
   }
 
   // As the vector of tokens grows, it holds its old buffer and one of twice the size.

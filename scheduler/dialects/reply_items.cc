@@ -1,4 +1,4 @@
-#include "scheduler/dialects/reply_parts.h"
+#include "scheduler/dialects/reply_items.h"
 
 #include <algorithm>
 #include <span>
@@ -11,23 +11,23 @@
 namespace cistern {
 namespace {
 
-using Kind = ReplyPart::Kind;
+using Kind = ReplyItem::Kind;
 
 constexpr size_t kBatchTokens = 32;
 
 }  // namespace
 
-int64_t PartReader::MemoryBytes(const ValidRequest& request) {
+int64_t ItemReader::MemoryBytes(const ValidRequest& request) {
   // The kibibyte is for a batch of tokens, and a call's id and name.
-  return int64_t{sizeof(PartReader)} + kKiB + ChoiceReader::MemoryBytes(request);
+  return int64_t{sizeof(ItemReader)} + kKiB + ChoiceReader::MemoryBytes(request);
 }
 
-void PartReader::Read(const ChoiceOutput& output) {
+void ItemReader::Read(const ChoiceOutput& output) {
   output_ = &output;
   num_read_tokens_ = 0;
 }
 
-std::optional<PartReader::Step> PartReader::Next() {
+std::optional<ItemReader::Step> ItemReader::Next() {
   const std::optional<OutputEvent> event = NextEvent();
   if (!event) return std::nullopt;
   const EventHandlers handlers{
@@ -40,18 +40,18 @@ std::optional<PartReader::Step> PartReader::Next() {
         return End();
       }};
   const Step step = std::visit(handlers, *event);
-  if (part_.index < 0) return std::nullopt;  // The choice is empty.
+  if (item_.index < 0) return std::nullopt;  // The choice is empty.
   return step;
 }
 
-bool PartReader::NextPart() {
+bool ItemReader::NextItem() {
   while (const std::optional<Step> step = Next()) {
     if (step == Step::kBegin) return true;
   }
   return false;
 }
 
-std::optional<OutputEvent> PartReader::NextEvent() {
+std::optional<OutputEvent> ItemReader::NextEvent() {
   if (put_back_) return std::exchange(put_back_, std::nullopt);
   while (!finish_) {
     if (std::optional<OutputEvent> event = events_ ? events_->Next() : std::nullopt) return event;
@@ -66,43 +66,43 @@ std::optional<OutputEvent> PartReader::NextEvent() {
   return std::nullopt;
 }
 
-PartReader::Step PartReader::OnText(const OutputEvent& event, Kind kind, std::string_view text) {
-  if (!in_part_ || part_.kind != kind) {
+ItemReader::Step ItemReader::OnText(const OutputEvent& event, Kind kind, std::string_view text) {
+  if (!in_item_ || item_.kind != kind) {
     put_back_ = event;
-    return in_part_ ? End() : Begin(kind);
+    return in_item_ ? End() : Begin(kind);
   }
   if (kind == Kind::kCall) arguments_.Add(text);
   text_ = text;
   return Step::kText;
 }
 
-PartReader::Step PartReader::OnCall(const ToolCallEvent& call) {
-  if (in_part_) {
+ItemReader::Step ItemReader::OnCall(const ToolCallEvent& call) {
+  if (in_item_) {
     put_back_ = call;
     return End();
   }
   arguments_ = {};
-  part_.call_id = call.id;
-  part_.tool_name = call.name;
+  item_.call_id = call.id;
+  item_.tool_name = call.name;
   return Begin(Kind::kCall);
 }
 
-PartReader::Step PartReader::Begin(Kind kind) {
-  in_part_ = true;
-  part_.kind = kind;
-  part_.is_whole = false;
-  ++part_.index;
+ItemReader::Step ItemReader::Begin(Kind kind) {
+  in_item_ = true;
+  item_.kind = kind;
+  item_.is_whole = false;
+  ++item_.index;
   return Step::kBegin;
 }
 
-PartReader::Step PartReader::End() {
-  in_part_ = false;
-  part_.is_whole =
-      part_.kind == Kind::kCall ? arguments_.closed() : !(finish_ && IsCutShort(*finish_));
+ItemReader::Step ItemReader::End() {
+  in_item_ = false;
+  item_.is_whole =
+      item_.kind == Kind::kCall ? arguments_.closed() : !(finish_ && IsCutShort(*finish_));
   return Step::kEnd;
 }
 
-void PartReader::Nesting::Add(std::string_view text) {
+void ItemReader::Nesting::Add(std::string_view text) {
   for (const char byte : text) {
     if (std::exchange(escaped_, false)) continue;
     if (byte == '"') {
@@ -118,9 +118,9 @@ void PartReader::Nesting::Add(std::string_view text) {
   }
 }
 
-ReplyCoroutine WritePartText(JsonWriter& json, PartReader& parts) {
+ReplyCoroutine WriteItemText(JsonWriter& json, ItemReader& items) {
   json.BeginString();
-  while (parts.Next() == PartReader::Step::kText) co_yield AddToLongString(json, parts.text());
+  while (items.Next() == ItemReader::Step::kText) co_yield AddToLongString(json, items.text());
   json.EndString();
 }
 

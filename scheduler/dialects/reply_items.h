@@ -1,4 +1,4 @@
-// For APIs whose reply is a list, such as Anthropic's content blocks: a choice as parts that each
+// For APIs whose reply is a list, such as Anthropic's content blocks: a choice as items that each
 // begin, get their text, and end before the next one begins.
 #pragma once
 
@@ -13,11 +13,11 @@
 
 namespace cistern {
 
-struct ReplyPart {
+struct ReplyItem {
   enum class Kind : uint8_t { kReasoning, kAnswer, kCall };
 
   Kind kind = Kind::kAnswer;
-  int index = -1;  // Counts the choice's parts.
+  int index = -1;  // Counts the choice's items.
   std::string call_id;
   std::string tool_name;
 
@@ -26,13 +26,13 @@ struct ReplyPart {
 };
 
 // Reads a request's only choice from its start. The request must outlive it. Not thread-safe.
-class PartReader {
+class ItemReader {
  public:
   enum class Step : uint8_t { kBegin, kText, kEnd };
 
-  explicit PartReader(const ValidRequest& request) : reader_(request, 0) {}
-  PartReader(const PartReader&) = delete;
-  PartReader& operator=(const PartReader&) = delete;
+  explicit ItemReader(const ValidRequest& request) : reader_(request, 0) {}
+  ItemReader(const ItemReader&) = delete;
+  ItemReader& operator=(const ItemReader&) = delete;
 
   static int64_t MemoryBytes(const ValidRequest& request);
 
@@ -43,10 +43,10 @@ class PartReader {
   // Unset if the output has no more.
   std::optional<Step> Next();
 
-  // Skips to the beginning of the next part, and returns whether there is one.
-  bool NextPart();
+  // Skips to the beginning of the next item, and returns whether there is one.
+  bool NextItem();
 
-  const ReplyPart& part() const { return part_; }
+  const ReplyItem& item() const { return item_; }
   std::string_view text() const { return text_; }  // Of a kText step, until the next step.
 
   // Set once the choice has ended, by the time of its last kEnd step.
@@ -67,9 +67,9 @@ class PartReader {
   };
 
   std::optional<OutputEvent> NextEvent();
-  Step OnText(const OutputEvent& event, ReplyPart::Kind kind, std::string_view text);
+  Step OnText(const OutputEvent& event, ReplyItem::Kind kind, std::string_view text);
   Step OnCall(const ToolCallEvent& call);
-  Step Begin(ReplyPart::Kind kind);
+  Step Begin(ReplyItem::Kind kind);
   Step End();
 
   ChoiceReader reader_;
@@ -79,8 +79,8 @@ class PartReader {
   std::optional<OutputEvents> events_;
   std::optional<OutputEvent> put_back_;  // An event that takes more than one step.
 
-  ReplyPart part_;
-  bool in_part_ = false;
+  ReplyItem item_;
+  bool in_item_ = false;
   std::string_view text_;
   Nesting arguments_;
   std::optional<FinishEvent> finish_;
@@ -91,8 +91,8 @@ inline bool IsCutShort(const Finish& finish) {
   return finish.reason == FinishReason::kLength || finish.reason == FinishReason::kAbort;
 }
 
-// Writes the rest of the current part as one string.
-ReplyCoroutine WritePartText(JsonWriter& json, PartReader& parts);
+// Writes the rest of the current item as one string.
+ReplyCoroutine WriteItemText(JsonWriter& json, ItemReader& items);
 
 // Adds whole characters of a valid JSON text, as JsonWriter::Raw does, but on one line.
 ReplyCoroutine AddRawJson(JsonWriter& json, std::string_view text);
