@@ -71,7 +71,10 @@ ItemReader::Step ItemReader::OnText(const OutputEvent& event, Kind kind, std::st
     put_back_ = event;
     return in_item_ ? End() : Begin(kind);
   }
-  if (kind == Kind::kCall) arguments_.Add(text);
+  if (kind == Kind::kCall) {
+    std::string unused_copy;
+    for (const char byte : text) arguments_.Feed(byte, unused_copy);
+  }
   text_ = text;
   return Step::kText;
 }
@@ -98,24 +101,8 @@ ItemReader::Step ItemReader::Begin(Kind kind) {
 ItemReader::Step ItemReader::End() {
   in_item_ = false;
   item_.is_whole =
-      item_.kind == Kind::kCall ? arguments_.closed() : !(finish_ && IsCutShort(*finish_));
+      item_.kind == Kind::kCall ? arguments_.is_whole() : !(finish_ && IsCutShort(*finish_));
   return Step::kEnd;
-}
-
-void ItemReader::Nesting::Add(std::string_view text) {
-  for (const char byte : text) {
-    if (std::exchange(escaped_, false)) continue;
-    if (byte == '"') {
-      in_string_ = !in_string_;
-    } else if (in_string_) {
-      escaped_ = byte == '\\';
-    } else if (byte == '{' || byte == '[') {
-      opened_ = true;
-      ++depth_;
-    } else if (byte == '}' || byte == ']') {
-      --depth_;
-    }
-  }
 }
 
 ReplyCoroutine WriteItemText(JsonWriter& json, ItemReader& items) {

@@ -10,6 +10,7 @@
 
 #include "scheduler/engine/request/choice_reader.h"
 #include "scheduler/json/writer.h"
+#include "scheduler/text/reply/json_copier.h"
 
 namespace cistern {
 
@@ -53,19 +54,6 @@ class ItemReader {
   const std::optional<FinishEvent>& finish() const { return finish_; }
 
  private:
-  // Follows a JSON text that comes in pieces, to tell whether its brackets have all been closed.
-  class Nesting {
-   public:
-    void Add(std::string_view text);
-    bool closed() const { return opened_ && depth_ == 0; }
-
-   private:
-    int depth_ = 0;
-    bool opened_ = false;
-    bool in_string_ = false;
-    bool escaped_ = false;
-  };
-
   std::optional<OutputEvent> NextEvent();
   Step OnText(const OutputEvent& event, ReplyItem::Kind kind, std::string_view text);
   Step OnCall(const ToolCallEvent& call);
@@ -82,7 +70,7 @@ class ItemReader {
   ReplyItem item_;
   bool in_item_ = false;
   std::string_view text_;
-  Nesting arguments_;
+  JsonCopier arguments_;  // Only to tell whether they are whole.
   std::optional<FinishEvent> finish_;
 };
 

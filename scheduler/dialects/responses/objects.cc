@@ -39,13 +39,12 @@ JsonWriter& BeginContent(JsonWriter& json, const ReplyItem& item) {
 }
 
 // Up to the first item of `output`.
-ReplyCoroutine BeginResponse(const ReplyContext& reply, const Envelope& envelope,
-                             std::string_view status) {
+ReplyCoroutine BeginResponse(const ReplyContext& reply, const Envelope& envelope) {
   JsonWriter& json = reply.json;
   json.BeginObject().Key("id").BeginString().AddToString("resp_");
   json.AddToString(reply.request().id()).EndString().Key("object").String("response");
   json.Key("created_at").Int(envelope.created).Key("model").String(reply.model.name);
-  json.Key("status").String(status).Key("store").Bool(false).Raw(",");
+  json.Key("store").Bool(false).Raw(",");
   co_yield AddRawJson(json, envelope.settings);
   json.Key("output").BeginArray();
 }
@@ -76,21 +75,21 @@ void EndWithoutUsage(JsonWriter& json) {
 }  // namespace
 
 ReplyCoroutine WriteEmptyResponse(const ReplyContext& reply, const Envelope& envelope) {
-  co_yield BeginResponse(reply, envelope, "in_progress");
-  EndWithoutUsage(reply.json.EndArray().Key("error").Null());
+  co_yield BeginResponse(reply, envelope);
+  EndWithoutUsage(reply.json.EndArray().Key("status").String("in_progress").Key("error").Null());
 }
 
 ReplyCoroutine WriteResponse(const ReplyContext& reply, const Envelope& envelope,
                              const ChoiceOutput& output, const absl::Status& ending) {
   JsonWriter& json = reply.json;
-  co_yield BeginResponse(reply, envelope, StatusOf(output, ending));
+  co_yield BeginResponse(reply, envelope);
   ItemReader items(reply.request());
   items.Read(output);
   while (items.NextItem()) {
     if (json.full()) co_yield Progress::kMore;
     co_yield WriteItem(reply, items);
   }
-  json.EndArray().Key("error");
+  json.EndArray().Key("status").String(StatusOf(items, ending)).Key("error");
   if (!ending.ok()) {
     const HttpError error = ToHttpError(ending);
     json.BeginObject().Key("code").String(error.status == 400 ? "invalid_prompt" : "server_error");
@@ -104,9 +103,9 @@ ReplyCoroutine WriteResponse(const ReplyContext& reply, const Envelope& envelope
   json.EndObject();
 }
 
-std::string_view StatusOf(const ChoiceOutput& output, const absl::Status& ending) {
+std::string_view StatusOf(const ItemReader& items, const absl::Status& ending) {
   if (!ending.ok()) return "failed";
-  return IsCutShort(*output.finish) ? "incomplete" : "completed";
+  return IsCutShort(*items.finish()) ? "incomplete" : "completed";
 }
 
 void WriteItemId(const ReplyContext& reply, const ReplyItem& item) {

@@ -24,8 +24,8 @@ ReplyCoroutine WriteEmptyResponse(const ReplyContext& reply, const Envelope& env
 ReplyCoroutine WriteResponse(const ReplyContext& reply, const Envelope& envelope,
                              const ChoiceOutput& output, const absl::Status& ending);
 
-// "completed", "incomplete" or "failed".
-std::string_view StatusOf(const ChoiceOutput& output, const absl::Status& ending);
+// "completed", "incomplete" or "failed", once all of the items have been read.
+std::string_view StatusOf(const ItemReader& items, const absl::Status& ending);
 
 void WriteItemId(const ReplyContext& reply, const ReplyItem& item);
 

@@ -67,7 +67,7 @@ class Stream {
     if (num_events_ == 0) co_yield WriteStart();
     if (!ending.ok()) co_yield WriteErrorEvent(ending);
     if (json_.full()) co_yield Progress::kMore;
-    BeginEvent(fmt::format("response.{}", StatusOf(output_, ending))).Key("response");
+    BeginEvent(fmt::format("response.{}", StatusOf(items_, ending))).Key("response");
     co_yield WriteResponse(reply_, envelope_, output_, ending);
     EndEvent();
   }
