@@ -53,21 +53,21 @@ int GrammarServer::Serve(Channel scheduler) {
   const auto* vocabulary = call ? std::get_if<protocol::Vocabulary>(&*call) : nullptr;
   if (vocabulary == nullptr) return 1;
 
-  const auto shares =
-      GrammarShares::Within(vocabulary->memory_bytes, static_cast<int>(vocabulary->sizes.size()));
+  const auto vocab_size = static_cast<int>(vocabulary->sizes.size());
+  const auto shares = GrammarShares::Within(vocabulary->memory_bytes, vocab_size);
   LimitMemory(shares.process_bytes());
   Suspect::HandleFatalSignals();
   xgrammar::GrammarCompiler binder = MakeBinder(*vocabulary);
   call.reset();
   ReturnFreeHeap();
-  GrammarServer(std::move(scheduler), shares, std::move(binder)).Run();
+  GrammarServer(std::move(scheduler), shares, std::move(binder), vocab_size).Run();
   return 0;
 }
 
 GrammarServer::GrammarServer(Channel scheduler, const GrammarShares& shares,
-                             xgrammar::GrammarCompiler binder)
+                             xgrammar::GrammarCompiler binder, int vocab_size)
     : scheduler_(std::move(scheduler)),
-      requests_(std::move(binder), TableBytesOf(shares), *this),
+      requests_(std::move(binder), vocab_size, TableBytesOf(shares), *this),
       patient_lane_({.limits = {.memory_bytes = shares.patient_compiler_bytes,
                                 .packed_bytes = PackedBytesOf(shares),
                                 .cpu_milliseconds = kPatientCompileMilliseconds,

@@ -18,7 +18,8 @@ class GrammarServer final : private RequestTable::Listener {
  private:
   using Digest = grammar_protocol::Digest;
 
-  GrammarServer(Channel scheduler, const GrammarShares& shares, xgrammar::GrammarCompiler binder);
+  GrammarServer(Channel scheduler, const GrammarShares& shares, xgrammar::GrammarCompiler binder,
+                int vocab_size);
 
   void Run();
   void Handle(grammar_protocol::Call call);

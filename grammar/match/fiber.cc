@@ -20,6 +20,7 @@ constexpr unsigned kCheckpointsPerClockReading = 32;
 
 struct Abandoned {};
 
+// NOLINTNEXTLINE(cppcoreguidelines-avoid-non-const-global-variables): the hook takes no argument.
 Fiber* running = nullptr;
 
 }  // namespace

@@ -7,7 +7,7 @@
 namespace cistern {
 namespace {
 
-int64_t held_bytes = 0;
+int64_t held_bytes = 0;  // NOLINT(cppcoreguidelines-avoid-non-const-global-variables)
 
 int64_t BlockBytes(void* block) {
   return static_cast<int64_t>(malloc_usable_size(block) + sizeof(size_t));

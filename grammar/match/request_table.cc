@@ -14,9 +14,12 @@ namespace {
 
 using std::chrono::milliseconds;
 
-// The CPU time that a mask may take, and more for each token that comes before it.
-constexpr milliseconds kTimePerMask(2000);
+// Each mask, and each token before it, is allowed some CPU time. What a request's masks take beyond
+// that is a debt, which its cheaper masks pay off.
+constexpr milliseconds kTimePerMask(50);
+constexpr std::chrono::microseconds kTimePerMaskBit(1);
 constexpr milliseconds kTimePerToken(2);
+constexpr milliseconds kMaxDebt(2000);
 
 std::chrono::nanoseconds CpuTimeNow() {
   timespec now{};
@@ -38,9 +41,11 @@ absl::Status OutOfMemory() {
 
 }  // namespace
 
-RequestTable::RequestTable(xgrammar::GrammarCompiler binder, int64_t max_bytes, Listener& listener)
+RequestTable::RequestTable(xgrammar::GrammarCompiler binder, int vocab_size, int64_t max_bytes,
+                           Listener& listener)
     : binder_(std::move(binder)),
       listener_(listener),
+      vocab_size_(vocab_size),
       max_bytes_(max_bytes),
       base_bytes_(HeldBytes()) {}
 
@@ -108,18 +113,20 @@ void RequestTable::RunSlice(std::chrono::microseconds slice) {
 
   if (finished) {
     Finish(*job, request);
-  } else if (job->used_time > kTimePerMask + kTimePerToken * std::ssize(job->tokens)) {
-    Fail(job->request, Invalid("is too costly: one token's mask takes over {} ms of CPU time",
-                               kTimePerMask.count()));
+  } else if (DebtWith(*job, request) > kMaxDebt) {
+    Fail(job->request, Invalid("is too costly: its masks take {} ms more CPU time than is allowed",
+                               kMaxDebt.count()));
   }
   KeepWithinLimit();
 }
 
 bool RequestTable::MakeRoomForGrammar() {
-  // Waiting helps only if some request can finish meanwhile.
-  return EvictDownTo(max_bytes_ / 2) || std::ranges::none_of(requests_, [](const auto& entry) {
-           return entry.second.grammar != nullptr && entry.second.grammar->compiled;
-         });
+  if (EvictDownTo(max_bytes_ / 2)) return true;
+  // No one request may keep all new grammars waiting, and nor may those that are waiting
+  // themselves.
+  const auto largest = Largest();
+  return largest == requests_.end() || largest->second.share_bytes() <= 0 ||
+         HeldBytes() - base_bytes_ - largest->second.share_bytes() <= max_bytes_ / 2;
 }
 
 GrammarState RequestTable::state() const {
@@ -139,6 +146,12 @@ RequestTable::Job* RequestTable::ChooseJob() {
     }
   }
   return cheapest;
+}
+
+RequestTable::CpuTime RequestTable::DebtWith(const Job& job, const Request& request) const {
+  const CpuTime allowed =
+      kTimePerMask + kTimePerMaskBit * vocab_size_ + kTimePerToken * std::ssize(job.tokens);
+  return std::max(request.debt + job.used_time - allowed, CpuTime());
 }
 
 absl::Status RequestTable::Begin(Job& job, Request& request) {
@@ -179,6 +192,7 @@ void RequestTable::Finish(Job& job, Request& request) {
     listener_.OnOpened(job.request, absl::OkStatus());
   }
   request.bytes += GrowthDuring([&] { *job.result = std::vector<uint32_t>(); });
+  request.debt = DebtWith(job, request);
   request.last_job_time = job.used_time;
   spare_fiber_ = std::move(job.fiber);
   std::list<Job>& jobs = jobs_.at(request.grammar);
@@ -229,19 +243,20 @@ bool RequestTable::EvictDownTo(int64_t bytes) {
   return true;
 }
 
+std::map<uint64_t, RequestTable::Request>::iterator RequestTable::Largest() {
+  return std::ranges::max_element(requests_, {},
+                                  [](const auto& entry) { return entry.second.share_bytes(); });
+}
+
 // The largest request gives way, whichever one has just grown.
 void RequestTable::KeepWithinLimit() {
-  const auto bytes_of = [](const auto& entry) -> int64_t {
-    const SharedGrammar* grammar = entry.second.grammar;
-    return grammar != nullptr ? entry.second.bytes + grammar->bytes / grammar->num_requests : -1;
-  };
   while (!EvictDownTo(max_bytes_)) {
-    const auto largest = std::ranges::max_element(requests_, {}, bytes_of);
-    if (largest == requests_.end() || largest->second.grammar == nullptr) return;
-    const bool never_fits = !largest->second.opened && bytes_of(*largest) > max_bytes_ / 2;
-    Fail(largest->first, never_fits
-                             ? Invalid("is too large to match within the server's --grammar-memory")
-                             : OutOfMemory());
+    const auto largest = Largest();
+    if (largest == requests_.end() || largest->second.share_bytes() <= 0) return;
+    const auto& [id, request] = *largest;
+    const bool never_fits = !request.opened && request.share_bytes() > max_bytes_ / 2;
+    Fail(id, never_fits ? Invalid("is too large to match within the server's --grammar-memory")
+                        : OutOfMemory());
   }
 }
 

@@ -36,7 +36,8 @@ class RequestTable {
   };
 
   // It keeps what the process holds to about `max_bytes` more than now.
-  RequestTable(xgrammar::GrammarCompiler binder, int64_t max_bytes, Listener& listener);
+  RequestTable(xgrammar::GrammarCompiler binder, int vocab_size, int64_t max_bytes,
+               Listener& listener);
 
   void Open(grammar_protocol::Open call);
   void Query(grammar_protocol::Query query);
@@ -57,11 +58,17 @@ class RequestTable {
   using CpuTime = std::chrono::nanoseconds;
 
   struct Request {
+    // What it holds, with its part of the grammar.
+    int64_t share_bytes() const {
+      return grammar == nullptr ? 0 : bytes + grammar->bytes / grammar->num_requests;
+    }
+
     SharedGrammar* grammar = nullptr;  // Null once it has failed.
     std::vector<TokenId> stop_tokens;
     std::map<int, Matcher> matchers;  // By choice.
     int64_t bytes = 0;                // How much the process has grown by its jobs.
     CpuTime last_job_time{};
+    CpuTime debt{};
     bool opened = false;
     absl::Status error;
   };
@@ -77,6 +84,7 @@ class RequestTable {
   };
 
   Job* ChooseJob();
+  CpuTime DebtWith(const Job& job, const Request& request) const;
   absl::Status Begin(Job& job, Request& request);
   Mask Compute(const Job& job, Request& request);
   void Finish(Job& job, Request& request);
@@ -89,10 +97,12 @@ class RequestTable {
 
   // Evicts grammars until the process is within `bytes`, and returns whether it is.
   bool EvictDownTo(int64_t bytes);
+  std::map<uint64_t, Request>::iterator Largest();
   void KeepWithinLimit();
 
   xgrammar::GrammarCompiler binder_;
   Listener& listener_;
+  const int vocab_size_;
   const int64_t max_bytes_;
   const int64_t base_bytes_;
 

@@ -14,8 +14,10 @@ namespace cistern {
 namespace {
 
 // The words are made ready beforehand, as a signal handler may do little but write them.
+// NOLINTBEGIN(cppcoreguidelines-avoid-non-const-global-variables)
 std::array<char, 64> last_words;
 std::atomic<size_t> last_words_size = 0;
+// NOLINTEND(cppcoreguidelines-avoid-non-const-global-variables)
 
 void Die(int signal) {
   [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, last_words.data(), last_words_size);

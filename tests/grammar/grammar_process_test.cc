@@ -39,7 +39,7 @@ const Tokenizer& TestTokenizer() {
   return *tokenizer;
 }
 
-GrammarProcessOptions Options(int64_t memory_bytes = DefaultGrammarProcessBytes(kVocabSize)) {
+GrammarProcessOptions Options(int64_t memory_bytes = kGiB) {
   return {.vocab_size = kVocabSize,
           .memory_bytes = memory_bytes,
           .program = CISTERN_GRAMMAR_PATH,
@@ -182,8 +182,8 @@ TEST_F(GrammarProcessTest, AMaskThatAllowsNothingIsAnError) {
 
 TEST_F(GrammarProcessTest, EqualMasksInAReplyShareTheirWords) {
   const RequestId request = Open(Ebnf("root ::= [a-c]*")).request;
-  std::vector<MaskQuery> queries;
-  for (int choice = 0; choice < 100; ++choice) queries.push_back({{request, choice}, {'a'}});
+  std::vector<MaskQuery> queries(100);
+  for (int choice = 0; choice < 100; ++choice) queries[choice] = {{request, choice}, {'a'}};
   client_.service().Query(queries);
   std::set<TokenMask> distinct;
   for (const MaskQuery& query : queries) distinct.insert(client_.AwaitMask(query.choice).value());
@@ -242,6 +242,18 @@ TEST_F(SmallGrammarProcessTest, AGrammarThatKillsItsCompilerFailsAlone) {
   EXPECT_EQ(CloseLast(bystander).pid, pid);
 }
 
+TEST_F(GrammarProcessTest, ACostlyCompileFailsAloneAndHoldsNobodyUp) {
+  // XGrammar takes quadratic time to merge a common prefix.
+  std::string text = "root ::= a b c d e\n";
+  for (const char rule : std::string("abcde")) {
+    text += fmt::format("{0} ::= \"{1}x\" | \"{1}y\"\n", rule, std::string(20'000, rule));
+  }
+  const RequestId costly = client_.StartOpen(Ebnf(text));
+  EXPECT_THAT(client_.Ask(Open(Words(1)), {}), IsOk());
+  EXPECT_FALSE(client_.HasOpened(costly));
+  EXPECT_THAT(client_.AwaitOpened(costly), IsRefusal("the_field", "too costly: compiling"));
+}
+
 TEST_F(GrammarProcessTest, ACostlyMaskFailsAloneAndHoldsNobodyUp) {
   const ChoiceId bystander = Open(Ebnf("root ::= [a-c]*"));
   const RequestId costly = client_.StartOpen(Ambiguous());
@@ -250,6 +262,13 @@ TEST_F(GrammarProcessTest, ACostlyMaskFailsAloneAndHoldsNobodyUp) {
   EXPECT_FALSE(client_.HasOpened(costly));
   EXPECT_THAT(client_.AwaitOpened(costly), IsRefusal("the_field", "too costly"));
   EXPECT_THAT(client_.Ask(later, {'d'}), IsOk());
+}
+
+TEST_F(GrammarProcessTest, MasksThatAreEachAffordableCannotGoOnBeingCostly) {
+  const ChoiceId choice = Open(Ebnf(R"(root ::= root root | root root root | "a")"));
+  absl::Status status;
+  while (status.ok()) status = client_.Ask(choice, std::vector<TokenId>(16, 'a')).status();
+  EXPECT_THAT(status, IsRefusal("the_field", "too costly"));
 }
 
 TEST_F(GrammarProcessTest, ClosingStopsWhateverWasUnderWay) {
@@ -272,16 +291,26 @@ TEST_F(SmallGrammarProcessTest, WhenMemoryIsFullTheLargestRequestIsToldToRetry) 
   EXPECT_THAT(client_.Ask(small, {'a'}), IsOk());
 }
 
+TEST_F(SmallGrammarProcessTest, OneRequestThatFillsMemoryKeepsNoGrammarWaiting) {
+  const ChoiceId large = Open(Ebnf("root ::= [a-d]*"));
+  for (int seed = 0; client_.Ask(large, std::vector<TokenId>(2000, kAbc)).ok(); ++seed) {
+    client_.service().Close(Open(Words(1, seed)).request);
+  }
+}
+
 TEST_F(SmallGrammarProcessTest, NewGrammarsWaitForRoom) {
-  std::vector<RequestId> requests;
-  for (int seed = 0; seed < 40; ++seed) requests.push_back(client_.StartOpen(Words(400, seed)));
-  for (std::set<RequestId> waiting(requests.begin(), requests.end()); !waiting.empty();) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(50));
-    const auto opened =
-        std::ranges::find_if(waiting, [&](auto id) { return client_.HasOpened(id); });
-    if (opened == waiting.end()) continue;
-    EXPECT_THAT(client_.AwaitOpened(*opened), IsOk());
-    client_.service().Close(waiting.extract(opened).value());
+  std::set<RequestId> waiting;
+  for (int seed = 0; seed < 40; ++seed) waiting.insert(client_.StartOpen(Words(400, seed)));
+  // Together they would not fit. Each round leaves time for more to open than there is room for.
+  while (!waiting.empty()) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(300));
+    std::erase_if(waiting, [&](RequestId request) {
+      if (!client_.HasOpened(request)) return false;
+      EXPECT_THAT(client_.AwaitOpened(request), IsOk());
+      EXPECT_THAT(client_.Ask({request}, {}), IsOk());
+      client_.service().Close(request);
+      return true;
+    });
   }
 }
 
