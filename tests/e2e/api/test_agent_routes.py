@@ -72,14 +72,15 @@ def server(build_dir, model, secrets):
 
 @pytest.fixture
 def ask(server, model):
-    """ask(route, script, **fields) gives the whole reply and the streamed one, with one id and no
-    cache hits. The JSON is indented, as a reply that repeats some of it must stay on one line."""
+    """ask(route, script, **fields) gives the whole reply and the streamed one, with one id and
+    from a warm cache. The JSON is indented, as an event that repeats it must stay on one line."""
 
     def run(route, script, **fields):
         body = BODIES[route] | model.fields_for(script) | {"request_id": "1"} | fields
+        server.post(route, body | {"max_tokens" if route == MESSAGES else "max_output_tokens": 1})
         for stream in (False, True):
-            body |= {"stream": stream, "cache_salt": uuid.uuid4().hex}
-            yield server.post(route, json.dumps(body, indent=1, ensure_ascii=False).encode())
+            text = json.dumps(body | {"stream": stream}, indent=1, ensure_ascii=False)
+            yield server.post(route, text.encode())
 
     return run
 
@@ -194,6 +195,12 @@ def test_why_a_message_stopped(message):
     assert stop(stop_sequences=["no", " END"]) == ("It is sunny.", "stop_sequence", " END")
     nearly_full = [{"role": "user", "content": "1" * (CONTEXT - 20)}]
     assert stop(messages=nearly_full, ignore_eos=True)[1] == "model_context_window_exceeded"
+
+
+@pytest.mark.parametrize("prefill", ["", "Well, ", [{"type": "text", "text": "Well"}]], ids=repr)
+def test_a_prefill_is_continued_and_not_repeated(message, prefill):
+    reply = message("answer", messages=[QUESTION, {"role": "assistant", "content": prefill}])
+    assert parts_of_message(reply) == [("answer", SCRIPTS["answer"])]
 
 
 def test_a_failure_in_mid_reply(ask, server, model):

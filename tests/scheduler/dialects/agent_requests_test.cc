@@ -191,5 +191,12 @@ TEST(MessagesRequest, WhatCannotBeDoneIsRefusedByNameEvenIfUnknownFieldsAreIgnor
   }
 }
 
+TEST(MessagesError, AFullQueueIsARateLimit) {
+  JsonWriter json;
+  anthropic::WriteError(json, ToHttpError(absl::ResourceExhaustedError("full"))).Resume();
+  EXPECT_EQ(json.Take(),
+            R"({"type":"error","error":{"type":"rate_limit_error","message":"full"}})");
+}
+
 }  // namespace
 }  // namespace cistern
