@@ -18,7 +18,7 @@ from tests.gpu_check.results import Unavailable
 
 MIB = 1 << 20
 
-PRODUCT = ("bin/cistern", "bin/cistern-worker-cuda")
+PRODUCT = ("bin/cistern", "bin/cistern-worker-cuda", "bin/cistern-grammar")
 OP_SUITE = ("test-bin/cuda_kernels_test", "test-bin/ptx_semantics_test")
 OP_BENCH = "test-bin/cuda_ops_bench"
 

@@ -1,5 +1,6 @@
 """What must not change a token or a logprob: CUDA graphs, and with --batch-invariant, the batch."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -36,6 +37,9 @@ def run_graphs(machine: Machine) -> Iterator[Check]:
 
 def run_batch_invariant(machine: Machine) -> Iterator[Check]:
     folder, requests = _prepare(machine)
+    # When a constrained request joins a batch depends on timing, so only this stage has any.
+    regex, constrained = _constrained(machine)
+    requests += constrained
 
     def serve(pool_tokens: int, *flags: object) -> GpuServer:
         return GpuServer(
@@ -44,6 +48,10 @@ def run_batch_invariant(machine: Machine) -> Iterator[Check]:
 
     with serve(_roomy_pool(machine), "--enforce-eager", "--no-prefix-cache") as server:
         expected = _one_by_one(server, requests)
+    texts = [choice.text for choice in expected[-len(constrained) :]]
+    wrong = [text for text in texts if not re.fullmatch(regex, text)]
+    figures: Figures = {"requests": len(texts), "requests that do not": len(wrong)}
+    yield Check("constrained replies match", passed_if(not wrong), figures, "\n".join(wrong[:5]))
     with serve(_roomy_pool(machine)) as server:
         yield compare_bits(
             "all together, with graphs", expected, server.generate_together(requests)
@@ -74,6 +82,17 @@ def _prepare(machine: Machine) -> tuple[Path, list[Request]]:
         sampling = {**fields, **_SAMPLING[index % len(_SAMPLING)], "ignore_eos": True}
         requests.append((random_tokens(length, index, model.vocab_size), sampling))
     return write_checkpoint(model, machine.scratch / "model"), requests
+
+
+def _constrained(machine: Machine) -> tuple[str, list[Request]]:
+    """A regex, and requests that must match it."""
+    regex = f"([a-z]{{2,6}} [0-9]{{2}};){{{machine.pick(20, toy=1)}}}"
+    vocab_size = machine.pick(_FULL, _TOY).vocab_size
+    fields = {"max_tokens": machine.pick(256, toy=12), "structured_outputs": {"regex": regex}}
+    return regex, [
+        (random_tokens(5 + index, index, vocab_size), {**fields, **rules, "seed": 1, "logprobs": 5})
+        for index, rules in enumerate(machine.pick(_SAMPLING * 2, toy=_SAMPLING[1:2]))
+    ]
 
 
 def _roomy_pool(machine: Machine) -> int:
