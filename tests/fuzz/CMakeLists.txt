@@ -44,6 +44,7 @@ cistern_fuzzer(safetensors DEPS cistern_model_spec)
 cistern_fuzzer(torch_file DEPS cistern_model_spec)
 cistern_fuzzer(request_json DEPS cistern_dialects)
 cistern_fuzzer(template DEPS cistern_jinja)
+cistern_fuzzer(reply DEPS cistern_reply)
 cistern_fuzzer(batch_input DEPS cistern_batch_rows)
 cistern_fuzzer(http2_frames DEPS cistern_grpc_api)
 

@@ -16,3 +16,4 @@ cistern_test_program(tokenizer_driver
 
 add_subdirectory(chat)
 add_subdirectory(jinja)
+add_subdirectory(reply)
