@@ -14,11 +14,17 @@ namespace {
 // An event takes no more tokens once it has this many bytes.
 constexpr size_t kTextEventBytes = 128;
 
-// The same for every reader of the choice, and in a form that the model's template takes back.
-std::string CallIdOf(std::string_view request_id, int choice, int index, const CallSyntax& syntax) {
+// What a choice's call ids are made from, so that every reader gives the same ones. The prompt's
+// size tells apart the turns of a client that sends one request id for them all.
+std::string CallIdSeedOf(const ValidRequest& request, int choice) {
+  return fmt::format("{}:{}:{}", choice, request.TaskOf(choice).prompt.size(), request.id());
+}
+
+// In a form that the model's template takes back.
+std::string CallIdOf(std::string_view seed, int index, const CallSyntax& syntax) {
   constexpr std::string_view kAlphabet =
       "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789";
-  const std::string name = fmt::format("{}:{}:{}", choice, index, request_id);
+  const std::string name = fmt::format("{}:{}", index, seed);
   std::array<unsigned char, SHA256_DIGEST_LENGTH> hash;
   SHA256(reinterpret_cast<const unsigned char*>(name.data()), name.size(), hash.data());
   std::string id = syntax.has_short_ids ? "" : "call_";
@@ -38,9 +44,8 @@ size_t CountBytes(const ReplyParts& parts) {
 
 // What reads a reply that may have reasoning or calls.
 struct ChoiceReader::Split {
-  Split(const ValidRequest& request, int choice_index)
-      : request_id(request.id()),
-        choice(choice_index),
+  Split(const ValidRequest& request, int choice)
+      : call_id_seed(CallIdSeedOf(request, choice)),
         rules(*request.reply_rules()),
         includes_stop(request.text_rules().options().include_stop),
         parser(rules, request.text_rules()) {}
@@ -52,7 +57,7 @@ struct ChoiceReader::Split {
       case ReplyPart::Kind::kAnswer:
         return TextEvent{part.text};
       case ReplyPart::Kind::kCall:
-        call_id = CallIdOf(request_id, choice, num_calls, *rules.calls);
+        call_id = CallIdOf(call_id_seed, num_calls, *rules.calls);
         return ToolCallEvent{num_calls++, call_id, part.text};
       case ReplyPart::Kind::kArguments:
         break;
@@ -72,8 +77,7 @@ struct ChoiceReader::Split {
     return {finish, parser.stop_string(), parser.num_reasoning_tokens()};
   }
 
-  std::string request_id;
-  int choice;
+  std::string call_id_seed;
   const ReplyRules& rules;
   bool includes_stop;
   ReplyParser parser;

@@ -38,7 +38,7 @@ class Driver {
     wishes.prompt = prompt;
     ASSIGN_OR_RETURN(const ReplyPlan plan, PlanReply(std::move(wishes)));
     const std::string reply = request.at("reply");
-    if (plan.rules != nullptr) {
+    if (plan.rules != nullptr && request.value("read", true)) {
       ASSIGN_OR_RETURN(answer["parts"], ReadAtEveryCut(*plan.rules, reply));
     }
     if (plan.grammar != nullptr) {

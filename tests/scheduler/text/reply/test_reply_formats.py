@@ -19,8 +19,8 @@ END_OF_TURN = re.compile(r"(<\|(im_end|eot_id|end_of_text)\|>|</s>|<turn\|>|<\|t
 FORMATS = {
     r"qwen3_(\d|coder)|nemotron_3": "qwen3_xml",
     r"qwen2_5(?!_vl)|qwen3": "hermes",
-    r"llama3_\d": "llama3_json",
-    r"mistral_(large|medium|v2)": "mistral",
+    r"llama3_\d$": "llama3_json",
+    r"mistral_(large|medium)": "mistral",
     r"phi4_mini": "phi4_mini_json",
     r"gemma4|diffusion_gemma": "gemma4",
 }
@@ -175,7 +175,7 @@ def test_the_grammar_allows_what_the_request_asks_for_and_no_more(ask_each, spel
         return ask_each(template, reply=reply, tools=TOOLS, **request)
 
     def allows(reply, **request):
-        return ask(reply, **request)["is_allowed"]
+        return ask(reply, read=False, **request)["is_allowed"]
 
     one = write("add")
     assert calls_in(ask(one)["parts"]) == [("add", {"n": 7})]
