@@ -2,6 +2,7 @@
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/str_join.h>
+#include <absl/strings/str_replace.h>
 
 #include <algorithm>
 #include <set>
@@ -20,38 +21,25 @@ using jinja::Value;
 
 constexpr std::string_view kDescription = "Tells7305";
 
-std::string RenderWithoutSpaces(const ChatTemplate& chat_template, Chat chat) {
-  auto rendered = chat_template.Render(std::move(chat), kMiB, {.null_content = true});
-  if (!rendered.ok()) return "";
-  std::erase_if(rendered->text, absl::ascii_isspace);
-  return std::move(rendered->text);
-}
-
-// What the template makes of a tool, a call to it and its result, without white space.
+// What the template makes of a tool, a call to it and its result, as CallSyntax::sign expects it.
 std::string RenderProbe(const ChatTemplate& chat_template) {
   const Dict properties = {{"key", Dict{{"type", "string"}, {"description", "Any."}}}};
   const Dict parameters = {
       {"type", "object"}, {"properties", properties}, {"required", List{Value("key")}}};
   const Dict function = {
-      {"name", "probe"}, {"description", kDescription}, {"parameters", parameters}};
-  const Dict tools = {{"tools", List{Value(Dict{{"type", "function"}, {"function", function}})}}};
-
-  const CallForm form = FindCallForm(chat_template);
-  const Value arguments =
-      form.arguments_as_text ? Value(R"({"key": "a"})") : Value(Dict{{"key", "a"}});
-  const Value id = "a12345678";
-  const Dict call = {{"id", id},
-                     {"type", "function"},
-                     {"function", Dict{{"name", "probe"}, {"arguments", arguments}}}};
-  Chat with_call{.messages = {{"user", "Hello."},
-                              {"assistant", "", {{"tool_calls", List{Value(call)}}}},
-                              {"tool", "Done.", {{"name", "probe"}, {"tool_call_id", id}}}},
-                 .template_kwargs = tools};
-  if (form.null_content) with_call.messages[1].content.reset();
-
+      {"name", TagOf(0)}, {"description", kDescription}, {"parameters", parameters}};
+  Chat with_call = ChatWithCall(FindCallForm(chat_template));
+  with_call.template_kwargs = {
+      {"tools", List{Value(Dict{{"type", "function"}, {"function", function}})}}};
   const Chat with_field{.messages = {{"system", "Hello.", {{"tools", "[]"}}}, {"user", "Hello."}}};
-  return RenderWithoutSpaces(chat_template, std::move(with_call)) +
-         RenderWithoutSpaces(chat_template, with_field);
+
+  std::string probe;
+  for (const Chat& chat : {with_call, with_field}) {
+    const auto rendered = chat_template.Render(chat, kMiB, {.null_content = true});
+    if (rendered.ok()) probe += rendered->text;
+  }
+  std::erase_if(probe, absl::ascii_isspace);
+  return absl::StrReplaceAll(probe, {{TagOf(0), "probe"}});
 }
 
 // The syntaxes that a flag's value names: all of them for "auto", and none for "none".

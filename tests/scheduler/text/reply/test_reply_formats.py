@@ -77,6 +77,8 @@ def ask_each(request, build_dir, hub_file, tmp_path_factory):
         tokenizer.add_tokens(MARKERS)
     folder = tmp_path_factory.mktemp(request.param)
     tokenizer.save(str(folder / "tokenizer.json"))
+    names = {"bos_token": "<|im_start|>", "eos_token": "<|im_end|>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(names))
     yield from start_driver(build_dir, folder)
 
 
@@ -109,7 +111,7 @@ def render_reply(reference, template, calls):
     whole = reference.apply_chat_template(
         [*question, {**reply, "reasoning_content": "I will."}], **settings
     )
-    prompt = os.path.commonprefix([prompt, whole])
+    prompt = re.sub(r"<\w*$", "", os.path.commonprefix([prompt, whole]))  # Not half a marker.
     return prompt, END_OF_TURN.sub("", whole[len(prompt) :])
 
 
