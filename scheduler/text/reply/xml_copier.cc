@@ -94,12 +94,16 @@ void XmlCopier::BeginValue(std::string& out) {
 void XmlCopier::FeedTrial(char byte, std::string& out) {
   trial_ += byte;
   const bool is_json = FeedJson(byte, trial_copy_);
-  if (is_json && state_ == State::kTrial && trial_.size() < kMaxTrialBytes) return;
-  if (is_json && TrialHasAllowedType()) {
-    out += trial_copy_;
-    if (state_ == State::kTrial) state_ = State::kJson;
-  } else {
+  const bool has_ended = state_ != State::kTrial;
+  const bool has_begun = !std::ranges::all_of(trial_copy_, absl::ascii_isspace);
+  // JSON may have the closing tag in a string, but not at the start of a line.
+  const bool has_open_quote = !has_ended && trial_.ends_with("\n</parameter>");
+  const bool must_decide = has_ended || trial_.size() >= kMaxTrialBytes;
+  if (!is_json || has_open_quote || ((has_begun || must_decide) && !TrialHasAllowedType())) {
     ReadTrialAsString(out);
+  } else if (must_decide) {
+    out += trial_copy_;
+    if (!has_ended) state_ = State::kJson;
   }
 }
 

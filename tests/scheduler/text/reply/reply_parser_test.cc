@@ -134,6 +134,8 @@ TEST_F(ReplyParserTest, AnXmlValueHasTheTypeThatItsSchemaAllows) {
       {"word", "true", R"("true")"},
       {"maybe", "None", "null"},
       {"maybe", "nullable", R"("nullable")"},
+      {"maybe", "'tis so", R"("'tis so")"},
+      {"other", "['tis so", R"("['tis so")"},
       {"maybe", "7", R"("7")"},
       {"id", "7", "7"},
       {"id", "7.5", R"("7.5")"},
@@ -144,8 +146,10 @@ TEST_F(ReplyParserTest, AnXmlValueHasTheTypeThatItsSchemaAllows) {
       {"other", "[note] \"a\"", R"("[note] \"a\"")"},
       {"other", "\"a\"", R"("\"a\"")"}};
   for (const auto& [key, value, json] : cases) {
-    EXPECT_THAT(PartsOf(Xml(key, value)),
-                ElementsAre(Call("f"), Arguments("{\"" + key + "\": " + json + "}")));
+    const ReplyPart arguments = Arguments(fmt::format(R"({{"{}": {}}})", key, json));
+    const ReplyRead read = Read(Xml(key, value) + Xml(key, value));
+    EXPECT_THAT(read.parts, ElementsAre(Call("f"), arguments, Call("f"), arguments));
+    EXPECT_TRUE(read.has_whole_calls);
   }
 }
 
