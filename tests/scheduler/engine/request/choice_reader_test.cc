@@ -79,37 +79,17 @@ class CallReaderTest : public ChoiceReaderTest, public ChatValidator {
   static constexpr std::string_view kCall =
       R"(<tool_call>{"name": "f", "arguments": {"a": "END"}}</tool_call>)";
 
-  struct CallsRead {
-    std::string events;  // Text as it is, and each call as [index name].
-    std::vector<std::string> ids;
-    FinishEvent finish;
-  };
-
   ValidRequest RequestFor(std::string question) const {
     const Chat chat{.messages = {{"user", std::move(question)}}, .tool_use = {{{.name = "f"}}}};
     return Validate({.prompts = {chat}, .sampling = {.n = 2, .stop = {"END"}}, .request_id = "a"})
         .value();
   }
 
-  static CallsRead Read(const ValidRequest& request, int choice,
-                        const std::vector<ChoiceOutput>& outputs) {
-    CallsRead read;
-    const EventHandlers handlers{[&](const TextEvent& event) { read.events += event.text; },
-                                 [&](const ReasoningEvent&) { ADD_FAILURE(); },
-                                 [&](const ToolCallEvent& event) {
-                                   read.events += fmt::format("[{} {}]", event.index, event.name);
-                                   read.ids.emplace_back(event.id);
-                                 },
-                                 [&](const ToolArgumentsEvent& event) {
-                                   EXPECT_EQ(event.index + 1, std::ssize(read.ids));
-                                   read.events += event.text;
-                                 },
-                                 [&](const FinishEvent& event) { read.finish = event; }};
+  static EventsRead Read(const ValidRequest& request, int choice,
+                         const std::vector<ChoiceOutput>& outputs) {
+    EventsRead read;
     ChoiceReader reader(request, choice);
-    for (const ChoiceOutput& output : outputs) {
-      OutputEvents events = reader.Read(output);
-      while (const std::optional<OutputEvent> event = events.Next()) std::visit(handlers, *event);
-    }
+    for (const ChoiceOutput& output : outputs) read = ReadEvents(reader, output, std::move(read));
     return read;
   }
 };
@@ -118,25 +98,26 @@ TEST_F(CallReaderTest, CallsAndTheirIdsAreTheSameWhereverTheOutputIsCut) {
   const ValidRequest request = RequestFor("Hi");
   const std::string bytes = fmt::format("Yes. {0} {0}\n", kCall);
   const Finish finish{.stop_token = '\n'};
-  const std::vector<std::string> ids = Read(request, 0, {OutputOf(bytes, finish)}).ids;
+  const std::vector<std::string> ids = Read(request, 0, {OutputOf(bytes, finish)}).call_ids;
   for (size_t cut = 0; cut < bytes.size(); ++cut) {
-    const CallsRead read =
+    const EventsRead read =
         Read(request, 0, {OutputOf(bytes.substr(0, cut)), OutputOf(bytes.substr(cut), finish)});
-    EXPECT_EQ(read.events, R"(Yes.[0 f]{"a": "END"}[1 f]{"a": "END"})");
-    EXPECT_EQ(read.ids, ids);
-    EXPECT_EQ(read.finish.reason, FinishReason::kToolCalls);
+    EXPECT_EQ(read.text, "Yes.");
+    EXPECT_EQ(read.calls, R"([0 f]{"a": "END"}[1 f]{"a": "END"})");
+    EXPECT_EQ(read.call_ids, ids);
+    EXPECT_EQ(read.finish.value().reason, FinishReason::kToolCalls);
   }
 
   EXPECT_THAT(ids.at(0), testing::MatchesRegex("call_[a-zA-Z0-9]{24}"));
   EXPECT_NE(ids.at(0), ids.at(1));
-  EXPECT_NE(ids.at(0), Read(request, 1, {OutputOf(kCall)}).ids.at(0));
-  EXPECT_NE(ids.at(0), Read(RequestFor("Hi again"), 0, {OutputOf(kCall)}).ids.at(0));
+  EXPECT_NE(ids.at(0), Read(request, 1, {OutputOf(kCall)}).call_ids.at(0));
+  EXPECT_NE(ids.at(0), Read(RequestFor("Hi again"), 0, {OutputOf(kCall)}).call_ids.at(0));
 }
 
 TEST_F(CallReaderTest, OnlyAStopAfterWholeCallsFinishesAsToolCalls) {
   const ValidRequest request = RequestFor("Hi");
   const auto reason_of = [&](std::string_view bytes, FinishReason reason) {
-    return Read(request, 0, {OutputOf(bytes, Finish{reason})}).finish.reason;
+    return Read(request, 0, {OutputOf(bytes, Finish{reason})}).finish.value().reason;
   };
   EXPECT_EQ(reason_of(kCall, FinishReason::kLength), FinishReason::kLength);
   EXPECT_EQ(reason_of(kCall.substr(0, kCall.find("END")), FinishReason::kStop),
