@@ -1,7 +1,6 @@
 """What a template writes is read back as it was given, and its grammar allows nothing else."""
 
 import json
-import os
 import re
 import subprocess
 
@@ -10,9 +9,13 @@ from tokenizers import Tokenizer
 
 from tests.scheduler.text.chat.test_chat_parity import MODEL, load_reference, published_templates
 
-MARKERS = """<tool_call> </tool_call> <think> </think> [THINK] [/THINK] [TOOL_CALLS] [ARGS] [CALL_ID]
-    <|python_tag|> <|tool_call|> <|/tool_call|> <|tool_call> <tool_call|> <|"|> <|channel>
-    <channel|> <start_function_call> <end_function_call> <escape>""".split()
+MARKERS = [
+    *("<tool_call>", "</tool_call>", "<think>", "</think>", "<|python_tag|>"),
+    *("[THINK]", "[/THINK]", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"),
+    *("<|tool_call|>", "<|/tool_call|>"),
+    *("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"),
+    *("<start_function_call>", "<end_function_call>", "<escape>"),
+]
 END_OF_TURN = re.compile(r"(<\|(im_end|eot_id|end_of_text)\|>|</s>|<turn\|>|<\|tool_response>)\s*$")
 
 # By the start of a template's name, in order. Any other template must get the fallback.
@@ -111,7 +114,8 @@ def render_reply(reference, template, calls):
     whole = reference.apply_chat_template(
         [*question, {**reply, "reasoning_content": "I will."}], **settings
     )
-    prompt = re.sub(r"<\w*$", "", os.path.commonprefix([prompt, whole]))  # Not half a marker.
+    while not whole.startswith(prompt):  # It may open reasoning that the whole chat leaves out.
+        prompt = prompt[: prompt.rindex("<")]
     return prompt, END_OF_TURN.sub("", whole[len(prompt) :])
 
 
