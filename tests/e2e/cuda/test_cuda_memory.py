@@ -79,6 +79,14 @@ def test_decode_step_is_one_graph_launch_and_reads_the_kv_once(
     assert attended <= read <= 1.15 * attended
 
 
+def test_masked_step_keeps_its_graph_and_one_wait_and_allocates_nothing(cuda_server):
+    with cuda_server.counting() as counted:
+        cuda_server.client.generate(PROMPT, constraint={"regex": "[0-9]{20}"}, max_tokens=20)
+    assert [counted[name] for name in ALLOCATIONS] == [0, 0]
+    assert counted["graph_launches"] > 0
+    assert counted["steps"] == counted["waits"] < counted["uploads"] <= 2 * counted["steps"]
+
+
 def test_pool_takes_all_that_the_gpu_has_and_the_metrics_say_so(serve_cuda, build_dir):
     size = 160 * MIB
     server = serve_cuda("--gpu-memory", size, "--gpu-library-memory", "64MiB", memory=size)
