@@ -11,6 +11,7 @@
 #include "common/json_file.h"
 #include "common/model/weight_digest.h"
 #include "common/stable_hash.h"
+#include "scheduler/text/reply/reply_format.h"
 
 namespace cistern {
 namespace {
@@ -49,10 +50,24 @@ std::vector<const char*> VocabularyFilesIn(const fs::path& dir) {
   return {"vocab.json", "merges.txt"};
 }
 
+// A parser that is named, and is the one that would be found anyway, changes no answer.
+void AddParsers(const ServedModel& model, const ChatTemplateOptions& chat,
+                absl::FunctionRef<void(std::string_view)> add) {
+  if (model.reply_format == nullptr) return;
+  if (chat.tool_call_parser == "auto" && chat.reasoning_parser == "auto") return;
+  const ReplyFormat& used = *model.reply_format;
+  const auto found = ReplyFormat::Find(*model.chat_template, *model.tokenizer, {}).value();
+  if (used.calls() != found->calls() || used.tool_prompt() != found->tool_prompt()) {
+    add("tool_call_parser " + chat.tool_call_parser);
+  }
+  if (used.reasoning() != found->reasoning()) add("reasoning_parser " + chat.reasoning_parser);
+}
+
 void AddChatOptions(const ServedModel& model, const ChatTemplateOptions& chat,
                     absl::FunctionRef<void(std::string_view)> add) {
   if (chat.override_template) add(model.chat_template->source());
   if (chat.allow_special_tokens) add("allow_special_tokens");
+  AddParsers(model, chat, add);
 }
 
 }  // namespace

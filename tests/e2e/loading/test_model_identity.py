@@ -68,6 +68,13 @@ def test_gpu_has_the_same_identity_and_refuses_other_weights(serve, serve_cuda, 
     assert on_gpu == on_cpu
 
 
+def test_a_parser_is_part_of_the_identity_only_if_it_changes_answers(serve):
+    plain = identity(serve())
+    assert identity(serve("--tool-call-parser", "hermes", "--reasoning-parser", "none")) == plain
+    assert identity(serve("--tool-call-parser", "none")) != plain
+    assert identity(serve("--reasoning-parser", "qwen3")) != plain
+
+
 def test_server_recovers_once_the_old_weights_are_back(serve, tmp_path):
     server = serve(model=TinyModel().write(tmp_path))
     before = answer(server)
