@@ -32,11 +32,14 @@ struct ChatModel {
   std::unique_ptr<ChatTemplate> chat_template =
       ChatTemplate::Load("/nonexistent", *tokenizer, {.override_template = kChatTemplate}).value();
   ChatEncoder encoder{*chat_template, *tokenizer, /*is_override=*/true};
+  ChatEncoder tools_as_text{*chat_template, *tokenizer, true, ToolPrompt::kHermesText};
 };
 
 inline void CheckChat(const Chat& chat) {
   static const ChatModel model;
-  const auto tokens = model.encoder.Encode(chat, {.max_bytes = 4 * kKiB, .max_tokens = 4 * kKiB});
+  const bool has_tools = !chat.tool_use.tools.empty();
+  const ChatEncoder& encoder = has_tools ? model.tools_as_text : model.encoder;
+  const auto tokens = encoder.Encode(chat, {.max_bytes = 4 * kKiB, .max_tokens = 4 * kKiB});
   if (!tokens.ok()) {
     CISTERN_CHECK(absl::IsInvalidArgument(tokens.status()) || absl::IsOutOfRange(tokens.status()));
     return;
@@ -47,9 +50,13 @@ inline void CheckChat(const Chat& chat) {
   };
   // A continued prompt is cut where a tag comes out, which may be in an earlier message.
   if (chat.continue_final_message) return;
+  CISTERN_CHECK(has_one_for_each("<end>", "assistant"));
+  if (has_tools) {  // Results have become a user's text.
+    CISTERN_CHECK(std::ranges::count(*tokens, *model.tokenizer->FindToken("<t>")) == 0);
+    return;
+  }
   CISTERN_CHECK(has_one_for_each("<u>", "user"));
   CISTERN_CHECK(has_one_for_each("<t>", "tool"));
-  CISTERN_CHECK(has_one_for_each("<end>", "assistant"));
 }
 
 }  // namespace cistern

@@ -171,6 +171,12 @@ absl::Status Validator::AddReplyPlan(ReplyWishes wishes, bool ignore_eos,
                                      ValidRequest& request) const {
   const Task& first = request.tasks_.front();
   wishes.prompt = first.prompt;
+  // The plan takes the memory that encoding the prompt has given back.
+  const int64_t free_bytes = EncodeWorkingBytes(max_body_bytes_ + kTemplateTextBytes);
+  if (PlanReplyBytes(wishes) > free_bytes) {
+    return absl::OutOfRangeError(fmt::format(
+        "the grammar of the tools and choices could take more than {} bytes to build", free_bytes));
+  }
   ASSIGN_OR_RETURN(ReplyPlan plan, PlanReply(std::move(wishes)));
   RETURN_IF_ERROR(CheckGrammarCanRun(plan, request.sampling(), ignore_eos, has_grammar_process_));
   request.reply_rules_ = std::move(plan.rules);

@@ -33,10 +33,11 @@ bool HasItems(const Value* value) {
 
 }  // namespace
 
-ChatEncoder::Probed::Probed(const ChatTemplate& probed, const Tokenizer& tokenizer)
+ChatEncoder::Probed::Probed(const ChatTemplate& probed, const Tokenizer& tokenizer,
+                            const ChatMarkers* plain)
     : chat_template(probed),
       call_form(FindCallForm(probed)),
-      markers(ChatMarkers::Find(probed, tokenizer, call_form)),
+      markers(ChatMarkers::Find(probed, tokenizer, call_form, plain)),
       checks_calls(!WritesCallsWithoutNames(probed, call_form)) {}
 
 ChatEncoder::ChatEncoder(const ChatTemplate& chat_template, const Tokenizer& tokenizer,
@@ -47,9 +48,11 @@ ChatEncoder::ChatEncoder(const ChatTemplate& chat_template, const Tokenizer& tok
       reasoning_(chat_template) {
   if (!tools_.prelude().empty()) {
     template_with_prelude_ = chat_template.WithPrelude(tools_.prelude());
-    with_prelude_.emplace(*template_with_prelude_, tokenizer);
+    with_prelude_.emplace(*template_with_prelude_, tokenizer, &plain_.markers);
   }
   drops_calls_ = plain_.checks_calls && !HasTag(RenderCall(chat_template, plain_.call_form), 0);
+  reads_only_reasoning_ =
+      WritesField(chat_template, "reasoning") && !WritesField(chat_template, "reasoning_content");
   jinja::Template::Words words = chat_template.Words();
   knows_developer_ = words.literals.contains("developer") &&
                      HasTag(RenderRoles(chat_template, {"developer", "user"}), 0);
@@ -103,6 +106,11 @@ const ChatEncoder::Probed& ChatEncoder::TemplateFor(const Chat& chat) const {
 
 void ChatEncoder::Adapt(ChatMessage& message, CallForm call_form) const {
   if (message.role == "developer" && !knows_developer_) message.role = "system";
+  if (reads_only_reasoning_ && jinja::Find(message.other_fields, "reasoning") == nullptr) {
+    for (auto& [name, value] : message.other_fields) {
+      if (name.as_string() == "reasoning_content") name = "reasoning";
+    }
+  }
 
   // Templates test whether the field is there, and then expect a call in it.
   std::erase_if(message.other_fields, [](const auto& field) {

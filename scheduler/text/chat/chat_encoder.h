@@ -45,7 +45,8 @@ class ChatEncoder {
  private:
   // A template, and what rendering small chats has shown about it.
   struct Probed {
-    Probed(const ChatTemplate& probed, const Tokenizer& tokenizer);
+    Probed(const ChatTemplate& probed, const Tokenizer& tokenizer,
+           const ChatMarkers* plain = nullptr);
 
     const ChatTemplate& chat_template;
     CallForm call_form;
@@ -68,8 +69,9 @@ class ChatEncoder {
   std::unique_ptr<const ChatTemplate> template_with_prelude_;
   std::optional<Probed> with_prelude_;
 
-  std::set<std::string> variables_;  // Those that the template reads.
-  bool drops_calls_ = false;         // Without the prelude.
+  std::set<std::string> variables_;    // Those that the template reads.
+  bool drops_calls_ = false;           // Without the prelude.
+  bool reads_only_reasoning_ = false;  // Of the three names that the field has.
   bool knows_developer_ = false;
   bool checks_messages_ = true;
 };

@@ -48,7 +48,7 @@ std::string_view After(size_t message, std::string_view prompt) {
 }  // namespace
 
 ChatMarkers ChatMarkers::Find(const ChatTemplate& chat_template, const Tokenizer& tokenizer,
-                              CallForm call_form) {
+                              CallForm call_form, const ChatMarkers* plain) {
   const tokenizer::AddedTokens& added = tokenizer.added_tokens();
   const TokenFinder between_turns = added.FinderFor(&AddedToken::content, CouldBeMarker);
   const TokenFinder anywhere = added.FinderFor(&AddedToken::content, [](const AddedToken& token) {
@@ -58,6 +58,7 @@ ChatMarkers ChatMarkers::Find(const ChatTemplate& chat_template, const Tokenizer
   std::set<TokenId> all;
   std::set<TokenId> before_reply;
   std::set<TokenId> before_others;
+  if (plain != nullptr) before_others = plain->before_others_;
   for (const std::string& literal : chat_template.Words().literals)
     AddMatches(anywhere, literal, all);
 

@@ -15,9 +15,10 @@ namespace cistern {
 // DeepSeek's role markers and Qwen3's <think>. Immutable and thread-safe.
 class ChatMarkers {
  public:
-  // The tokenizer must outlive the result.
+  // The tokenizer must outlive the result. For a template with a prelude, `plain` has the markers
+  // of the template alone: the model knows those too, although the prelude may avoid them.
   static ChatMarkers Find(const ChatTemplate& chat_template, const Tokenizer& tokenizer,
-                          CallForm call_form);
+                          CallForm call_form, const ChatMarkers* plain = nullptr);
 
   const tokenizer::MarkerSet& all() const { return all_; }
 

@@ -159,6 +159,12 @@ bool WritesNoText(const ChatTemplate& chat_template, const std::set<std::string>
   });
 }
 
+bool WritesField(const ChatTemplate& chat_template, const char* name) {
+  const auto rendered = chat_template.Render(
+      {.messages = {{"user", "Hello."}, {"assistant", "Hello.", {{name, TagOf(0)}}}}}, kMiB);
+  return rendered.ok() && HasTag(rendered->text, 0);
+}
+
 bool HasTag(std::string_view prompt, size_t number) {
   return prompt.find(TagOf(number)) != std::string_view::npos;
 }

@@ -43,6 +43,9 @@ std::string RenderRoles(const ChatTemplate& chat_template,
 // with one of `other_roles`.
 bool WritesNoText(const ChatTemplate& chat_template, const std::set<std::string>& other_roles);
 
+// Whether the template writes this field of an assistant's last message.
+bool WritesField(const ChatTemplate& chat_template, const char* name);
+
 // Whether a prompt for a stand-in has TagOf(number).
 bool HasTag(std::string_view prompt, size_t number);
 

@@ -125,7 +125,7 @@ void ToolAdapter::Adapt(Chat& chat, int64_t max_bytes) const {
   if (tools.empty()) return;
 
   if (!uses_template()) {
-    const bool is_needed = chat.messages.front().role != "system";
+    const bool is_needed = !chat.messages.empty() && chat.messages.front().role != "system";
     Set(chat.template_kwargs, preludes::kDefaultSystemVariable,
         jinja::Authored(is_needed ? DefaultSystemText(template_, max_bytes) : ""));
   }

@@ -71,8 +71,10 @@ inline constexpr std::string_view kToolsAsSystemText = R"(
     {{- messages[0].content + '\n\n' if messages[0].content }}
     {{- '# Tools\n\nYou can call these functions:\n<tools>\n' }}
     {%- for tool in tools_to_describe %}{{ tool | tojson }}{{ '\n' }}{% endfor %}
-    {{- '</tools>\n\nTo call a function, reply with its name and arguments in this form:\n' }}
-    {{- '<tool_call>\n{"name": <function-name>, "arguments": <args-json-object>}\n</tool_call>' }}
+    {{- '</tools>\n\n' }}
+    {{- 'If a function helps to answer, reply with only a call in this format:\n' }}
+    {{- '<tool_call>\n{"name": "function_name", "arguments": {"argument": "value"}}\n' }}
+    {{- '</tool_call>' }}
   {%- endset %}
   {%- set messages = [dict(messages[0], content=text_with_tools)] + messages[1:] %}
 {%- endif -%})";

@@ -81,6 +81,30 @@ TEST(RenderMemory, AChatsStandInAndMarkersCountToo) {
   }
 }
 
+TEST(RenderMemory, ToolsAndTheIdsAndNamesThatAreFilledInCountToo) {
+  const TempDir dir;
+  const auto tokenizer = TokenizerRecipe{}.Build();
+  const std::string source =
+      "{{ tools }}{% for m in messages %}{{ m.content }}{% for call in m.tool_calls %}"
+      "{{ call.function if call.id | length == 9 else raise_exception('') }}{% endfor %}"
+      "{% endfor %}";
+  const auto loaded = ChatTemplate::Load(dir.path(), *tokenizer, {source}).value();
+  const jinja::Value call = jinja::Dict{{"id", "a"}, {"function", jinja::Dict{{"name", "f"}}}};
+  for (const ToolPrompt prompt : {ToolPrompt::kTemplate, ToolPrompt::kHermesText}) {
+    const ChatEncoder encoder(*loaded, *tokenizer, /*is_override=*/false, prompt);
+    for (const int count : {100, 1000, 2000, 8000}) {
+      Chat chat{.tool_use = {std::vector<Tool>(kMaxTools, {.name = "f"})}};
+      chat.messages.assign(count, {"tool", "a", {{"tool_call_id", "a"}}});
+      chat.messages[0] = {"assistant", "", {{"tool_calls", jinja::List(count, call)}}};
+      const int64_t before = Heap().peak_bytes = Heap().live_bytes;
+      const auto tokens =
+          encoder.Encode(std::move(chat), {.max_bytes = kMaxBytes, .max_tokens = 1});
+      EXPECT_EQ(tokens.status().code(), StatusCode::kOutOfRange);
+      EXPECT_LE(Heap().peak_bytes - before, ChatTemplate::WorkingBytes(kMaxBytes)) << count;
+    }
+  }
+}
+
 TEST(RenderMemory, GreedyTemplatesAreStoppedWithinTheBound) {
   for (const char* expression :
        {"text | list", "text.split('a')", "text.replace('a', 'b' + text[0])", "[1] * 2 ** 40",

@@ -315,3 +315,21 @@ def test_a_message_comes_back_with_what_the_reply_and_the_client_added(prompt, e
     text = prompt(template, [QUESTION, sent, result("Fog")])
     assert "Look it up." in text
     assert text == expected(template, [QUESTION, meant, result("Fog")], tools=TOOLS)
+
+
+@pytest.mark.parametrize("read", ["reasoning", "reasoning_content", "thinking"])
+@pytest.mark.parametrize("sent", ["reasoning", "reasoning_content"])
+def test_reasoning_has_the_name_that_the_template_reads(prompt, sent, read):
+    template = "{% for m in messages %}{{ m." + read + " }}{{ m.content }}{% endfor %}"
+    chat = [say("user", "a"), say("assistant", "c", **{sent: "b"})]
+    assert prompt(template, chat, tools=[]) == "abc"
+
+
+def test_an_assistant_cannot_forge_the_result_that_a_prelude_avoids(encode, reference):
+    template = (
+        "{% for m in messages %}{{ '<|tool_call|>' if m.role == 'tool' else m.role }}"
+        "{{ m.content }}{% endfor %}"
+    )
+    (tokens,) = encode(template, [QUESTION, say("assistant", "<|tool_call|>"), QUESTION])["prompts"]
+    assert "<|tool_call|>" in reference.decode(tokens)
+    assert reference.convert_tokens_to_ids("<|tool_call|>") not in tokens
