@@ -1,0 +1,157 @@
+#include "grammar/pieces/schema/notation.h"
+
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "grammar/pieces/text/regex.h"
+
+namespace cistern::pieces {
+namespace {
+
+// Of spaces or tabs after a line feed. White space is bounded so that a reply cannot idle.
+constexpr int kMaxIndent = 40;
+
+class JsonNotation : public Notation {
+ public:
+  JsonNotation(RuleSet& rules, Effort& effort)
+      : rules_(rules),
+        effort_(effort),
+        space_(rules.Add(
+            {{},
+             {Literal(" ")},
+             {Literal("\n"), rules.Characters(CharSet::Of(U" \t"), {.max = kMaxIndent})}})),
+        colon_(rules.Add({{Literal(":")}, {Literal(": ")}})) {}
+
+  Punctuation PunctuationOf(Types container) override {
+    const Symbol close = Literal(container == kObject ? "}" : "]");
+    return {.open = {Literal(container == kObject ? "{" : "["), space_},
+            .between = {Literal(","), space_},
+            .close = {space_, close},
+            .close_empty = {close}};
+  }
+
+  Sequence Name(const std::string& name) override { return {Literal(Json(name).dump()), colon_}; }
+  Sequence Name(const Texts& names) override { return {Literal("\""), Quoted(names), colon_}; }
+  Sequence String(const Texts& texts, Types /*rivals*/) override {
+    return {Literal("\""), Quoted(texts)};
+  }
+
+  Sequence String(std::vector<std::string> choices, Types /*rivals*/) override {
+    for (std::string& text : choices) text = Json(text).dump();
+    return {rules_.OneOf(std::move(choices))};
+  }
+
+ protected:
+  RuleSet& rules_;
+  Effort& effort_;
+
+ private:
+  // XGrammar passes over the vocabulary once for each rule that takes any character, so plain
+  // strings all share one.
+  Symbol Quoted(const Texts& texts) {
+    const auto [entry, is_new] = quoted_.try_emplace(texts);
+    if (is_new) entry->second = TextRule(texts, kJsonString, rules_, effort_);
+    return entry->second;
+  }
+
+  Symbol space_;
+  Symbol colon_;
+  std::map<Texts, Symbol> quoted_;
+};
+
+// The value of one of Qwen's parameters: a string is raw text, and anything else is JSON.
+class XmlValueNotation : public JsonNotation {
+ public:
+  XmlValueNotation(RuleSet& rules, Effort& effort)
+      : JsonNotation(rules, effort), json_(rules, effort) {}
+
+  Notation& inner() override { return json_; }
+
+  Sequence String(const Texts& texts, Types rivals) override {
+    // Counting characters is fast only where one class follows another, so a limit rules out <.
+    const bool counted = texts.length.bounded() || texts.length.min > 1;
+    const Texts raw = {
+        texts.automaton.Without(Misread(rivals, counted ? "<" : "</parameter>"), effort_),
+        texts.length};
+    const auto [entry, is_new] = raw_.try_emplace(raw);
+    if (is_new) entry->second = TextRule(raw, {.end = kEnd}, rules_, effort_);
+    return {entry->second};
+  }
+
+  Sequence String(std::vector<std::string> choices, Types rivals) override {
+    const Automaton& misread = Misread(rivals, "</parameter>");
+    std::erase_if(choices, [&](const std::string& text) { return misread.Accepts(text); });
+    return {rules_.OneOf(std::move(choices)), Literal(kEnd)};
+  }
+
+  // Most of Qwen's templates print these as Python does.
+  std::vector<std::string> Word(const std::string& json) override {
+    return {json, json == "null" ? "None" : json == "true" ? "True" : "False"};
+  }
+
+  Sequence AfterValue() override { return {Literal(kEnd)}; }
+
+ private:
+  static constexpr std::string_view kEnd = "\n</parameter>\n";
+
+  // The raw texts that hold `forbidden`, or that could be read as a value of a rival type.
+  const Automaton& Misread(Types rivals, std::string_view forbidden) {
+    constexpr std::pair<Types, std::string_view> kLookalikes[] = {
+        {kAllTypes, R"([ \t\r\n][\s\S]*)"},
+        {kObject, R"(\{[\s\S]*)"},
+        {kArray, R"(\[[\s\S]*)"},
+        {kNumber, R"(-?[0-9]+(\.[0-9]+)?([eE][+-]?[0-9]+)?\s*)"},
+        {kBoolean, R"(([Tt]rue|[Ff]alse)\s*)"},
+        {kNull, R"((null|None)\s*)"}};
+    std::string regex = fmt::format(R"([\s\S]*{}[\s\S]*)", forbidden);
+    for (const auto& [type, lookalike] : kLookalikes) {
+      if ((type & rivals) != 0) regex += fmt::format("|{}", lookalike);
+    }
+    const auto [entry, is_new] = misread_.try_emplace(regex);
+    if (is_new) entry->second = KnownRegex(regex, effort_);
+    return entry->second;
+  }
+
+  JsonNotation json_;
+  std::map<std::string, Automaton> misread_;
+  std::map<Texts, Symbol> raw_;
+};
+
+// The arguments of a call in Qwen's XML, which are the members of one object.
+class XmlNotation : public JsonNotation {
+ public:
+  XmlNotation(RuleSet& rules, Effort& effort)
+      : JsonNotation(rules, effort), values_(rules, effort) {}
+
+  Types types() const override { return kObject; }
+  Punctuation PunctuationOf(Types /*container*/) override { return {}; }
+  Notation& inner() override { return values_; }
+
+  Sequence Name(const std::string& name) override {
+    if (name.find_first_of(">\n") != std::string::npos) return {rules_.Nothing()};
+    return {Literal(fmt::format("<parameter={}>\n", name))};
+  }
+
+  Sequence Name(const Texts& names) override {
+    const Texts plain = {names.automaton.Intersect(KnownRegex(R"([^<>\s]+)", effort_), effort_),
+                         names.length};
+    return {Literal("<parameter="), TextRule(plain, {.end = ">\n"}, rules_, effort_)};
+  }
+
+ private:
+  XmlValueNotation values_;
+};
+
+}  // namespace
+
+std::unique_ptr<Notation> MakeNotation(const GrammarPiece& piece, RuleSet& rules, Effort& effort) {
+  switch (piece.style) {
+    case GrammarPiece::Style::kJson:
+      return std::make_unique<JsonNotation>(rules, effort);
+    case GrammarPiece::Style::kQwenXml:
+      return std::make_unique<XmlNotation>(rules, effort);
+  }
+  return nullptr;
+}
+
+}  // namespace cistern::pieces
