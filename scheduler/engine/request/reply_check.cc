@@ -11,6 +11,7 @@
 #include "common/utf8.h"
 #include "scheduler/engine/request/sampling_check.h"
 #include "scheduler/text/jinja/error.h"
+#include "scheduler/text/reply/reply_format.h"
 
 namespace cistern {
 namespace {
@@ -92,15 +93,29 @@ ToolUse TakeCallableTools(ToolUse& offered) {
   return callable;
 }
 
-absl::Status WhyGrammarCannotRun(std::string_view field, const SamplingParams& sampling,
-                                 bool ignore_eos, bool has_grammar_process) {
-  if (!has_grammar_process) {
+// A grammar allows a stop token only at its end, so it could not write this one's text before that.
+bool IsClientsTextToken(TokenId token, const ServedModel& model) {
+  const bool is_models = std::ranges::count(model.eos_tokens, token) > 0 ||
+                         (model.reply_format && model.reply_format->end_of_calls() == token);
+  return !is_models && !model.tokenizer->IsSpecial(token) &&
+         !model.tokenizer->TokenBytes(token).empty();
+}
+
+absl::Status WhyGrammarCannotRun(std::string_view field, const GrammarConditions& conditions) {
+  const auto& [model, sampling, ignore_eos, has_process] = conditions;
+  if (!has_process) {
     return FieldError(field,
                       "needs a grammar, and this server has no memory for grammars. Start it with "
                       "more --grammar-memory, or a larger --memory");
   }
   if (sampling.min_tokens > 0) {
     return InvalidField("min_tokens", "cannot go with {}, which may end the reply sooner", field);
+  }
+  for (const TokenId token : sampling.stop_tokens) {
+    if (!IsClientsTextToken(token, model)) continue;
+    return InvalidField("stop_token_ids",
+                        "{} is not a special token, and {} may need its text. Use stop instead",
+                        token, field);
   }
   if (!sampling.stop_tokens.empty()) return absl::OkStatus();
   if (ignore_eos) {
@@ -153,11 +168,9 @@ absl::StatusOr<ReplyWishes> TakeReplyWishes(RequestDraft& draft, const ServedMod
   return wishes;
 }
 
-absl::Status CheckGrammarCanRun(ReplyPlan& plan, const SamplingParams& sampling, bool ignore_eos,
-                                bool has_grammar_process) {
+absl::Status CheckGrammarCanRun(ReplyPlan& plan, const GrammarConditions& conditions) {
   if (plan.grammar == nullptr) return absl::OkStatus();
-  absl::Status obstacle =
-      WhyGrammarCannotRun(plan.grammar_needed_by, sampling, ignore_eos, has_grammar_process);
+  absl::Status obstacle = WhyGrammarCannotRun(plan.grammar_needed_by, conditions);
   if (obstacle.ok() || !plan.grammar_needed_by.empty()) return obstacle;
   plan.grammar = nullptr;
   return absl::OkStatus();

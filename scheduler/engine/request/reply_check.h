@@ -24,9 +24,16 @@ absl::Status CheckToolUse(const ToolUse& tool_use);
 // `prompt` yet, and only the tools that may be called.
 absl::StatusOr<ReplyWishes> TakeReplyWishes(RequestDraft& draft, const ServedModel& model);
 
-// A grammar needs the grammar process, and must be free to end the reply with a stop token. Without
-// that, this refuses the request, or drops a grammar that the request can do without.
-absl::Status CheckGrammarCanRun(ReplyPlan& plan, const SamplingParams& sampling, bool ignore_eos,
-                                bool has_grammar_process);
+// What a grammar depends on. It needs the grammar process, and must be free to end the reply with a
+// stop token, and to write any text before that.
+struct GrammarConditions {
+  const ServedModel& model;
+  const SamplingParams& sampling;
+  bool ignore_eos = false;
+  bool has_process = false;
+};
+
+// If they are not met, refuses the request, or drops a grammar that the request can do without.
+absl::Status CheckGrammarCanRun(ReplyPlan& plan, const GrammarConditions& conditions);
 
 }  // namespace cistern

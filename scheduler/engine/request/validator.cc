@@ -178,7 +178,8 @@ absl::Status Validator::AddReplyPlan(ReplyWishes wishes, bool ignore_eos,
         "the grammar of the tools and choices could take more than {} bytes to build", free_bytes));
   }
   ASSIGN_OR_RETURN(ReplyPlan plan, PlanReply(std::move(wishes)));
-  RETURN_IF_ERROR(CheckGrammarCanRun(plan, request.sampling(), ignore_eos, has_grammar_process_));
+  RETURN_IF_ERROR(
+      CheckGrammarCanRun(plan, {model_, request.sampling(), ignore_eos, has_grammar_process_}));
   request.reply_rules_ = std::move(plan.rules);
   if (first.max_tokens > 0) request.grammar_ = std::move(plan.grammar);
   for (Task& task : request.tasks_) task.constrained = request.grammar_ != nullptr;

@@ -121,8 +121,9 @@ TEST_F(ReplyCheckTest, ABudgetIsForAChatAndIsNotNegative) {
 TEST_F(ReplyCheckTest, AGrammarMustBeFreeToEnd) {
   EXPECT_EQ(FieldRefused(Constrained({.min_tokens = 1})), "min_tokens");
   EXPECT_EQ(FieldRefused(Constrained({.ignore_eos = true})), "ignore_eos");
-  const SamplingDraft own_end{.stop_token_ids = {'.'}, .ignore_eos = true};
-  EXPECT_THAT(Validate(Constrained(own_end))->sampling().stop_tokens, Contains('.'));
+  EXPECT_EQ(FieldRefused(Constrained({.stop_token_ids = {'b'}})), "stop_token_ids");
+  const SamplingDraft own_end{.stop_token_ids = {'\n'}, .ignore_eos = true};
+  EXPECT_THAT(Validate(Constrained(own_end))->sampling().stop_tokens, Contains('\n'));
   model.eos_tokens.clear();
   EXPECT_THAT(Validate(Constrained()), FailsWith("pattern: needs a token to end the reply"));
 }
@@ -145,6 +146,7 @@ TEST_F(ReplyCheckTest, OptionalCallsAreStillReadWhereNoGrammarCanRun) {
   EXPECT_NE(Validate(Offering(tool_use))->grammar(), nullptr);
   expect_read_freely({.min_tokens = 1});
   expect_read_freely({.ignore_eos = true});
+  expect_read_freely({.stop_token_ids = {','}});
   limits.grammar_process_bytes = 0;
   expect_read_freely({});
 }
