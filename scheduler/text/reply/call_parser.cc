@@ -17,7 +17,7 @@ bool IsNameByte(char byte) {
 }  // namespace
 
 CallParser::CallParser(const ReplyRules& rules)
-    : rules_(&rules), syntax_(rules.calls), state_(State::kOnlyText) {
+    : rules_(&rules), syntax_(rules.calls) {
   if (syntax_ == nullptr) return;
   opener_ = MarkerFinder(syntax_->open);
   state_ = rules.is_constrained || syntax_->may_be_bare ? State::kFirst : State::kText;
@@ -43,7 +43,10 @@ void CallParser::Flush(ReplyParts& parts) {
 }
 
 void CallParser::FeedText(char byte, ReplyParts& parts) {
-  if (state_ == State::kOnlyText) return AddAnswer({&byte, 1}, parts);
+  if (state_ == State::kOnlyText) {
+    AddAnswer({&byte, 1}, parts);
+    return;
+  }
   if (num_calls_ > 0 && !has_answer_ && !opener_.is_in_marker() && absl::ascii_isspace(byte))
     return;
 

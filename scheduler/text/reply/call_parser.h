@@ -64,7 +64,7 @@ class CallParser {
 
   const ReplyRules* rules_;
   const CallSyntax* syntax_;
-  State state_;
+  State state_ = State::kOnlyText;
   MarkerFinder opener_;
   PhraseMatcher phrase_;
   std::string markup_;           // What has been read of the call outside its arguments.

@@ -114,14 +114,18 @@ void ReplyParser::Feed(char byte) {
         marker_.Take();
         state_ = State::kLastSpaces;
       }
-      return AddPart(Kind::kReasoning, text, unsearched_);
+      AddPart(Kind::kReasoning, text, unsearched_);
+      return;
     case State::kLastSpaces:
       // A constrained answer may itself begin with white space, so its grammar writes just the gap.
-      if (rules_->is_constrained && gap_.starts_with(byte)) return gap_.remove_prefix(1);
-      if (!rules_->is_constrained && absl::ascii_isspace(byte)) return;
-      return BeginAnswer({&byte, 1});
+      if (rules_->is_constrained && gap_.starts_with(byte)) {
+        gap_.remove_prefix(1);
+      } else if (rules_->is_constrained || !absl::ascii_isspace(byte)) {
+        BeginAnswer({&byte, 1});
+      }
+      return;
     case State::kAfterReasoning:
-      return calls_.Feed(byte, unsearched_);
+      calls_.Feed(byte, unsearched_);
   }
 }
 

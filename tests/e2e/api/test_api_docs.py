@@ -10,7 +10,9 @@ from pathlib import Path
 import pytest
 
 DOCS = Path(__file__).resolve().parents[3] / "docs"
-PAGES = "".join((DOCS / f"{name}.md").read_text() for name in ("api", "responses", "anthropic"))
+PAGES = "".join(
+    (DOCS / f"{name}.md").read_text() for name in ("api", "responses", "anthropic", "tools")
+)
 BLOCKS = re.findall(r"^```(\w+)\n(.*?)^```", PAGES, re.M | re.S)
 INTERPRETERS = {"sh": ["bash", "-euo", "pipefail", "-c"], "python": [sys.executable, "-c"]}
 EXAMPLES = [
