@@ -16,8 +16,7 @@ bool IsNameByte(char byte) {
 
 }  // namespace
 
-CallParser::CallParser(const ReplyRules& rules)
-    : rules_(&rules), syntax_(rules.calls) {
+CallParser::CallParser(const ReplyRules& rules) : rules_(&rules), syntax_(rules.calls) {
   if (syntax_ == nullptr) return;
   opener_ = MarkerFinder(syntax_->open);
   state_ = rules.is_constrained || syntax_->may_be_bare ? State::kFirst : State::kText;

@@ -110,7 +110,8 @@ absl::Status ReplyFormat::FindReasoning(const ChatTemplate& chat_template,
   const std::set<std::string> literals = chat_template.Words().literals;
   const auto in_template = std::ranges::find_if(ReasoningSyntaxes(), [&](const auto& syntax) {
     return std::ranges::any_of(literals, [&](std::string_view text) {
-      return text.find(syntax.open) != std::string::npos || text.find(syntax.close) != std::string::npos;
+      return text.find(syntax.open) != std::string::npos ||
+             text.find(syntax.close) != std::string::npos;
     });
   });
   const bool is_in_template = in_template != ReasoningSyntaxes().end();

@@ -21,7 +21,8 @@ constexpr const char* kShowsTools = "{{ messages[0].content }}{{ tools }}";
 
 class ReplyPlanTest : public testing::Test {
  protected:
-  absl::StatusOr<std::shared_ptr<const ReplyFormat>> Find(ChatTemplateOptions options) const {
+  absl::StatusOr<std::shared_ptr<const ReplyFormat>> Find(
+      const ChatTemplateOptions& options) const {
     const auto chat_template = ChatTemplate::Load(dir_.path(), *tokenizer_, options).value();
     return ReplyFormat::Find(*chat_template, *tokenizer_, options);
   }
