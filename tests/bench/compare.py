@@ -10,6 +10,7 @@ import re
 import shlex
 import signal
 import sys
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -31,6 +32,12 @@ def existing_file(text: str) -> Path:
     return Path(text).absolute()
 
 
+def add_llama_arguments(add: Callable[..., object]) -> None:
+    add("--llama-server", type=existing_file, metavar="FILE", help="compiled for this CPU")
+    add("--llama-converter", type=existing_file, metavar="FILE", help="convert_hf_to_gguf.py")
+    add("--llama-flags", type=shlex.split, default=[], metavar="TEXT", help="more for its server")
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="./run benchmark compare", description=__doc__)
     add = parser.add_argument_group("what to measure (by default, all)").add_argument
@@ -42,9 +49,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--scale", type=float, default=1.0, help="shortens every request, to try the harness")
 
     add = parser.add_argument_group("peers (one that is not named is absent)").add_argument
-    add("--llama-server", type=existing_file, metavar="FILE", help="compiled for this CPU")
-    add("--llama-converter", type=existing_file, metavar="FILE", help="convert_hf_to_gguf.py")
-    add("--llama-flags", type=shlex.split, default=[], metavar="TEXT", help="more for its server")
+    add_llama_arguments(add)
     add(
         "--openvino-python",
         type=existing_file,

@@ -3,6 +3,7 @@
 import http.client
 import json
 import time
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -39,7 +40,9 @@ _QUESTIONS = [
 class Chats(Workload):
     """Every engine gets the same tokens, so none pays for the chat template."""
 
-    def __init__(self, model: Model, load: Load) -> None:
+    def __init__(self, model: Model, load: Load, fields: Mapping[str, Any] | None = None) -> None:
+        """`fields` are added to each request."""
+        self._fields = fields or {}
         prompts = [model.chat_prompt(question) for question in _QUESTIONS[: load.requests]]
         max_tokens = [load.output_tokens[1]] * len(prompts)
         super().__init__(model, Kind.CHATS, load, prompts, max_tokens)
@@ -51,7 +54,7 @@ class Chats(Workload):
             for prompt, max_tokens in zip(self.prompts, self.max_tokens):
                 connection = http.client.HTTPConnection("127.0.0.1", port, timeout=TIMEOUT_SECONDS)
                 connections.append(stack.enter_context(closing(connection)))
-                body = _request(prompt, max_tokens)
+                body = _request(prompt, max_tokens, self._fields)
                 connection.request("POST", "/v1/completions", body, _HEADERS)
             # The other replies wait in their sockets, which leaves the cores to the server.
             streams = [connection.getresponse().read() for connection in connections]
@@ -65,10 +68,10 @@ class Chats(Workload):
 _HEADERS = {"Content-Type": "application/json"}
 
 
-def _request(prompt: list[int], max_tokens: int) -> str:
+def _request(prompt: list[int], max_tokens: int, more: Mapping[str, Any]) -> str:
     fields = {"model": MODEL_ALIAS, "prompt": prompt, "max_tokens": max_tokens}
     streamed = {"stream": True, "stream_options": {"include_usage": True}}
-    return json.dumps({**fields, **streamed, "temperature": 0, "ignore_eos": True})
+    return json.dumps({**fields, **streamed, "temperature": 0, "ignore_eos": True, **more})
 
 
 def _usage(stream: bytes) -> Any:

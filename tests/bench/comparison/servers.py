@@ -35,13 +35,13 @@ _POLL_SECONDS = 0.01
 
 
 @dataclass(frozen=True)
-class _Running:
+class Running:
     port: int
     first_token_seconds: float  # From the start of the process.
     log: str  # Until then.
 
 
-def _complete(port: int, **fields: object) -> Any:
+def complete(port: int, **fields: object) -> Any:
     """The reply, or None if the server is not ready."""
     body = json.dumps({"model": MODEL_ALIAS, "temperature": 0, "ignore_eos": True, **fields})
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=TIMEOUT_SECONDS)
@@ -57,7 +57,7 @@ def _complete(port: int, **fields: object) -> Any:
 
 def _score(port: int, prompt: list[int]) -> Timing:
     began = time.perf_counter()
-    reply = _complete(port, prompt=prompt, max_tokens=0, echo=True, logprobs=0)
+    reply = complete(port, prompt=prompt, max_tokens=0, echo=True, logprobs=0)
     seconds = time.perf_counter() - began
     if not reply or len(reply["choices"][0]["logprobs"]["token_logprobs"]) != len(prompt):
         raise ComparisonError("the prompt was not scored")
@@ -69,7 +69,7 @@ def _free_port() -> int:
         return int(listener.getsockname()[1])
 
 
-class _Server(Engine):
+class ServerEngine(Engine):
     @abstractmethod
     def _command(
         self, model: Model, setting: str, streams: int, context: int, port: int
@@ -79,11 +79,11 @@ class _Server(Engine):
     def time(self, setting: str, warm_up: Workload, work: Workload) -> Timing:
         if work.kind is Kind.START:
             for _ in range(2):  # The first start brings the files into the page cache.
-                with self._serving(work.model, setting, 1, _START_CONTEXT, work.prompts[0]) as up:
+                with self.serving(work.model, setting, 1, _START_CONTEXT, work.prompts[0]) as up:
                     pass
             return Timing(up.first_token_seconds, up.first_token_seconds, 1)
         context = (work.load.context // 256 + 1) * 256
-        with self._serving(work.model, setting, work.load.streams, context) as up:
+        with self.serving(work.model, setting, work.load.streams, context) as up:
             if work.kind is Kind.SCORE:
                 _score(up.port, warm_up.prompts[0])
                 return _score(up.port, work.prompts[0])
@@ -91,7 +91,7 @@ class _Server(Engine):
             return work.send_to(up.port)
 
     @contextmanager
-    def _serving(
+    def serving(
         self,
         model: Model,
         setting: str,
@@ -99,7 +99,7 @@ class _Server(Engine):
         context: int,
         first_prompt: Sequence[int] = (100,),
         flags: Sequence[str] = (),
-    ) -> Iterator[_Running]:
+    ) -> Iterator[Running]:
         port = _free_port()
         command = [*map(str, self._command(model, setting, streams, context, port)), *flags]
         with tempfile.NamedTemporaryFile() as output:
@@ -112,12 +112,12 @@ class _Server(Engine):
                 command, stdin=subprocess.DEVNULL, stdout=output, stderr=output
             )
             try:
-                while not _complete(port, prompt=first_prompt, max_tokens=1):
+                while not complete(port, prompt=first_prompt, max_tokens=1):
                     is_late = time.perf_counter() - began > _START_TIMEOUT_SECONDS
                     if is_late or process.poll() is not None:
                         raise ComparisonError("the server did not start")
                     time.sleep(_POLL_SECONDS)
-                yield _Running(port, time.perf_counter() - began, log())
+                yield Running(port, time.perf_counter() - began, log())
             except ComparisonError as error:
                 raise ComparisonError(f"{error}\n{' '.join(command)}\n{log_tail(log())}") from None
             finally:
@@ -128,7 +128,7 @@ class _Server(Engine):
                 process.wait()
 
 
-class Cistern(_Server):
+class Cistern(ServerEngine):
     def __init__(self, binary: Path) -> None:
         self._binary = binary
 
@@ -150,7 +150,7 @@ class Cistern(_Server):
         ]
 
 
-class LlamaCpp(_Server):
+class LlamaCpp(ServerEngine):
     def __init__(
         self, binary: Path, converter: Path | None, flags: Sequence[str], work_dir: Path
     ) -> None:
@@ -160,7 +160,7 @@ class LlamaCpp(_Server):
         self._work_dir = work_dir
 
     def version(self, model: Model) -> str:
-        with self._serving(model, "F16", 1, 256, flags=["--verbosity", "4"]) as up:
+        with self.serving(model, "F16", 1, 256, flags=["--verbosity", "4"]) as up:
             features = re.findall(r"(\w+) = 1\b", "".join(re.findall("system_info.*", up.log)))
         if platform.machine() == "x86_64" and "AVX2" not in features:
             raise ComparisonError(f"{self._binary} was built without AVX2: it has {features}")
