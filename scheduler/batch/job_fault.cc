@@ -1,6 +1,7 @@
 #include "scheduler/batch/job_fault.h"
 
 #include "scheduler/dialects/openai/batch_request.h"
+#include "scheduler/engine/request/reply_check.h"
 
 namespace cistern {
 namespace {
@@ -28,6 +29,9 @@ absl::Status CheckForJobFault(const Row& row, const SuccessHistory& earlier,
         "{} is a chat, and {} has no chat template. Give the rows a \"prompt\" in place of "
         "\"messages\", or run the model with --chat-template",
         row.location, model.name);
+  }
+  if (row.error->message.ends_with(kNoGrammarMemory)) {
+    return Invalid("{}: {}", row.location, row.error->message);
   }
   return absl::OkStatus();
 }

@@ -103,11 +103,7 @@ bool IsClientsTextToken(TokenId token, const ServedModel& model) {
 
 absl::Status WhyGrammarCannotRun(std::string_view field, const GrammarConditions& conditions) {
   const auto& [model, sampling, ignore_eos, has_process] = conditions;
-  if (!has_process) {
-    return FieldError(field,
-                      "needs a grammar, and this server has no memory for grammars. Start it with "
-                      "more --grammar-memory, or a larger --memory");
-  }
+  if (!has_process) return FieldError(field, kNoGrammarMemory);
   if (sampling.min_tokens > 0) {
     return InvalidField("min_tokens", "cannot go with {}, which may end the reply sooner", field);
   }

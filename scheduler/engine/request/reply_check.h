@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 
 #include "common/sampling_params.h"
 #include "common/status.h"
@@ -17,6 +18,11 @@ inline constexpr int kMaxConstraintChoices = 2048;
 
 // For a constraint's text, and also for the schemas of all of a request's tools together.
 inline constexpr int64_t kMaxGrammarTextBytes = 512 * kKiB;
+
+// How a refusal ends if the server has no grammar process. A batch job stops at it.
+inline constexpr std::string_view kNoGrammarMemory =
+    "needs a grammar, and this server has no memory for grammars. Start it with more "
+    "--grammar-memory, or a larger --memory";
 
 absl::Status CheckToolUse(const ToolUse& tool_use);
 

@@ -55,6 +55,13 @@ def test_a_chat_with_no_template_stops_it_unless_a_row_has_succeeded(make_job, t
     assert [row["response"]["status_code"] for row in job.rows()] == [200, 400, 200]
 
 
+def test_a_constraint_with_no_memory_for_grammars_stops_it(job):
+    job.write([{"prompt": "a"}, {"prompt": "b", "regex": "c"}])
+    assert "line 2: regex: needs a grammar" in job.run("--grammar-memory", 0, status=1)
+    assert "Resuming after row 1" in job.run()
+    assert job.rows()[1]["response"]["body"]["choices"][0]["text"] == "c"
+
+
 @pytest.fixture
 def poisoned_job(make_job, serve, tmp_path):
     """Its model gives BAD a server error."""
