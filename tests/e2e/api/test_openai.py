@@ -249,11 +249,10 @@ def test_cached_tokens_are_reported_for_the_same_salt_only(client):
 
 
 def test_errors_become_the_clients_own(client, tiny_server):
-    tool = {"type": "function", "function": {"name": "f"}}
     for fields, error, param in [
         ({"model": "other"}, openai.NotFoundError, "model"),
-        ({"tools": [tool]}, openai.BadRequestError, "tools"),
-        ({"response_format": {"type": "json_object"}}, openai.BadRequestError, "response_format"),
+        ({"functions": [{"name": "f"}]}, openai.BadRequestError, "functions"),
+        ({"response_format": {"type": "xml"}}, openai.BadRequestError, "response_format.type"),
         ({"max_completion_tokens": 5000}, openai.BadRequestError, "max_completion_tokens"),
         ({"logprobs": True, "top_logprobs": 21}, openai.BadRequestError, "top_logprobs"),
         ({"messages": [], "stream": True}, openai.BadRequestError, "messages"),

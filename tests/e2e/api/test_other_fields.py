@@ -63,7 +63,9 @@ def test_a_server_can_ignore_unknown_fields_but_not_constraints(serve):
         "verbosity": "low",
     }
     assert answer(server, {**CHAT, **nested}) == answer(server, CHAT)
-    constraints = {"tools": [{}], "response_format": {"type": "json_object"}, "guided_regex": "a"}
+    choices, *_ = answer(server, {**CHAT, "ignore_eos": False, "guided_regex": "a"})
+    assert choices[0]["message"]["content"] == "a"
+    constraints = {"functions": [{}], "structural_tag": "{}", "allowed_token_ids": [1]}
     for field, value in constraints.items():
         reply = server.post("/v1/chat/completions", {**CHAT, field: value})
         assert (reply.status, reply.json()["error"]["param"]) == (400, field)
