@@ -33,7 +33,7 @@ class ParseError(Error, ValueError):
     """An answer in JSON was cut short, or its Pydantic class refused it."""
 
     result: "Completion"
-    """What was generated. Its `parsed` is None."""
+    """What was generated. A choice that could not be parsed has None as its `parsed`."""
 
 
 class AuthenticationError(Error):
