@@ -44,7 +44,11 @@ async def main():
         with cistern.connect(sys.argv[1]) as other:
             calls = client(batch, **options), asyncio.to_thread(other, batch, **options)
             first, second = await asyncio.gather(*calls)
-    print(first == second)
+        tools = [{"type": "function", "function": {"name": "f", "parameters": "[]"}}]
+        try:
+            await client.chat("a", tools=tools, tool_choice="required")
+        except cistern.InvalidRequestError as error:
+            print(error.field, first == second)
 
 asyncio.run(main())
 """
@@ -122,7 +126,7 @@ def test_the_example_runs_from_a_wheel_beside_the_oldest_dependencies(
     check_example(python, user_env, tmp_path)
 
     script = program(BOTH_CLIENTS, server.grpc_address, python=python, PYTHONPATH="")
-    assert (script.finish(), script.stderr()) == ("True\n", "")
+    assert (script.finish(), script.stderr()) == ("tools[0].parameters True\n", "")
 
 
 def test_the_package_has_the_servers_version(build_dir):

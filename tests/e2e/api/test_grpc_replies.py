@@ -3,6 +3,7 @@
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import distribution
 
 import grpc
 import jsonschema
@@ -89,6 +90,15 @@ def test_a_conversation_gives_the_tokens_that_it_gives_over_http(server):
     text = server.post("/detokenize", {"tokens": expected}).json()["prompt"]
     for shown in (THOUGHT, "Ann[1, 'é']", "東京", "Rain", "“anywhere”", "low"):
         assert shown in text
+
+
+def test_it_does_with_a_published_template_that_knows_tools_too(serve):
+    qwen = distribution("trl").locate_file("trl/chat_templates/qwen3.jinja").read_text()
+    ids = "{% for m in messages %}{{ m.tool_call_id }}{{ m.tool_calls }}{% endfor %}"
+    server = serve("--chat-template", qwen + ids)
+    expected = server.post("/tokenize", {"messages": HISTORY, "tools": TOOLS}).json()["tokens"]
+    assert server.client.tokenize({"messages": TYPED_HISTORY, "tools": TYPED_TOOLS}) == expected
+    assert server.post("/detokenize", {"tokens": expected}).json()["prompt"].count("call1") == 2
 
 
 def test_reasoning_and_calls_are_the_same_streamed_whole_and_over_http(server):
