@@ -1,9 +1,11 @@
 """Constraints, tools, reasoning, Complete and error details, as a gRPC client sees them."""
 
 import json
+import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import distribution
+from importlib.util import find_spec
 
 import grpc
 import jsonschema
@@ -92,6 +94,7 @@ def test_a_conversation_gives_the_tokens_that_it_gives_over_http(server):
         assert shown in text
 
 
+@pytest.mark.skipif(not (find_spec("trl") or os.environ.get("CI")), reason="trl is not installed")
 def test_it_does_with_a_published_template_that_knows_tools_too(serve):
     qwen = distribution("trl").locate_file("trl/chat_templates/qwen3.jinja").read_text()
     ids = "{% for m in messages %}{{ m.tool_call_id }}{{ m.tool_calls }}{% endfor %}"
