@@ -16,7 +16,8 @@ constexpr std::array<std::string_view, 6> kLevels = {"minimal", "low",   "medium
 ReasoningSwitch::ReasoningSwitch(const ChatTemplate& chat_template) {
   const jinja::Template::Words words = chat_template.Words();
   const auto has_tag = [](std::string_view literal) {
-    return literal.find("think>") != literal.npos || literal.find("[THINK]") != literal.npos;
+    return literal.find("think>") != std::string_view::npos ||
+           literal.find("[THINK]") != std::string_view::npos;
   };
   has_levels_ = words.variables.contains("reasoning_effort");
   reasons_ = words.variables.contains("enable_thinking") || words.variables.contains("thinking") ||

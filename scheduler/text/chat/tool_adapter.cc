@@ -168,18 +168,18 @@ std::string ToolAdapter::Render(Chat chat, Tool tool) const {
 }
 
 std::string ToolAdapter::FindPrelude() const {
-  using namespace preludes;
   const bool has_system_role = HasTag(RenderRoles(template_, {"system", "user"}), 0);
-  const std::string_view system_fix = has_system_role ? "" : kSystemInFirstUserText;
+  const std::string_view system_fix = has_system_role ? "" : preludes::kSystemInFirstUserText;
   switch (tool_prompt_) {
     case ToolPrompt::kHermesText:
-      return fmt::format("{}{}{}{}{}{}", kHermesCalls, kCallsAsText, kResultsAsUserText,
-                         kEnsureSystemMessage, kToolsAsSystemText, system_fix);
+      return fmt::format("{}{}{}{}{}{}", preludes::kHermesCalls, preludes::kCallsAsText,
+                         preludes::kResultsAsUserText, preludes::kEnsureSystemMessage,
+                         preludes::kToolsAsSystemText, system_fix);
     case ToolPrompt::kSystemField:
-      return fmt::format("{}{}{}{}", kPhiCalls, kCallsAsText, kEnsureSystemMessage,
-                         kToolsAsSystemField);
+      return fmt::format("{}{}{}{}", preludes::kPhiCalls, preludes::kCallsAsText,
+                         preludes::kEnsureSystemMessage, preludes::kToolsAsSystemField);
     case ToolPrompt::kTemplateWithoutCalls:
-      return fmt::format("{}{}", kGraniteCalls, kCallsAsText);
+      return fmt::format("{}{}", preludes::kGraniteCalls, preludes::kCallsAsText);
     case ToolPrompt::kTemplate:
       break;
   }
@@ -188,13 +188,14 @@ std::string ToolAdapter::FindPrelude() const {
   std::string prelude;
   Chat chat = ChatWithCall(call_form_);
   const std::string prompt = Render(chat, SampleTool());
-  if (!HasTag(prompt, 0) && !HasTag(prompt, 1)) prelude.append(kHermesCalls).append(kCallsAsText);
-  if (!HasTag(prompt, 2)) prelude.append(kResultsAsUserText);
+  if (!HasTag(prompt, 0) && !HasTag(prompt, 1))
+    prelude.append(preludes::kHermesCalls).append(preludes::kCallsAsText);
+  if (!HasTag(prompt, 2)) prelude.append(preludes::kResultsAsUserText);
 
   chat.messages.insert(chat.messages.begin(), {"system", TagOf(3)});
   const std::string with_system = Render(std::move(chat), SampleTool());
   if (has_system_role && !with_system.empty() && !HasTag(with_system, 3)) {
-    prelude.append(kSystemInLastUserText);
+    prelude.append(preludes::kSystemInLastUserText);
   }
   return prelude;
 }
