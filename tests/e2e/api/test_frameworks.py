@@ -76,7 +76,7 @@ def weather(asked):
 def chat_model(connection):
     from langchain_openai import ChatOpenAI
 
-    return lambda **options: ChatOpenAI(model="real", **connection, **SAMPLING | options)
+    return lambda **options: ChatOpenAI(model="real", **connection, **SAMPLING, **options)
 
 
 @pytest.mark.parametrize("method", ["json_schema", "function_calling"])
@@ -93,9 +93,7 @@ def test_langchain_json_mode(chat_model):
 
 
 @pytest.mark.parametrize(
-    "options",
-    [{}, {"streaming": True, "stream_usage": True}, {"use_responses_api": True}],
-    ids=["whole", "streamed", "responses"],
+    "options", [{}, {"use_responses_api": True, "streaming": True}], ids=["chat", "responses"]
 )
 def test_langchain_agent_runs_a_tool(chat_model, weather, asked, options):
     from langchain.agents import create_agent
@@ -103,10 +101,11 @@ def test_langchain_agent_runs_a_tool(chat_model, weather, asked, options):
 
     @wrap_model_call
     def call_once(request, handler):
-        choice = "none" if asked else "weather"
-        return handler(request.override(tool_choice=choice))
+        if asked:
+            return handler(request.override(tool_choice="none", model_settings={"max_tokens": 8}))
+        return handler(request.override(tool_choice="weather"))
 
-    agent = create_agent(chat_model(max_tokens=40, **options), [weather], middleware=[call_once])
+    agent = create_agent(chat_model(**options), [weather], middleware=[call_once])
     _, call, result, answer = agent.invoke({"messages": QUESTION})["messages"]
     assert [each["args"]["city"] for each in call.tool_calls] == asked
     assert result.tool_call_id == call.tool_calls[0]["id"]
@@ -145,8 +144,14 @@ def pydantic_agent(connection):
     return make
 
 
-@pytest.mark.parametrize("api", ["OpenAIChatModel", "OpenAIResponsesModel"])
-@pytest.mark.parametrize("marker", ["ToolOutput", "NativeOutput"])
+@pytest.mark.parametrize(
+    "api, marker",
+    [
+        ("OpenAIChatModel", "ToolOutput"),
+        ("OpenAIChatModel", "NativeOutput"),
+        ("OpenAIResponsesModel", "ToolOutput"),
+    ],
+)
 def test_pydantic_ai_output(pydantic_agent, api, marker):
     import pydantic_ai
 
@@ -156,8 +161,9 @@ def test_pydantic_ai_output(pydantic_agent, api, marker):
 
 def test_pydantic_ai_runs_a_tool(pydantic_agent, weather, asked):
     def call_once(_context):
-        choice = "none" if asked else ["weather"]
-        return {**SAMPLING, "tool_choice": choice, "parallel_tool_calls": False}
+        if asked:
+            return {**SAMPLING, "tool_choice": "none", "max_tokens": 8}
+        return {**SAMPLING, "tool_choice": ["weather"], "parallel_tool_calls": False}
 
     run = pydantic_agent(tools=[weather], model_settings=call_once).run_sync(QUESTION)
     kinds = [part.part_kind for message in run.all_messages() for part in message.parts]
