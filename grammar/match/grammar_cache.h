@@ -15,7 +15,8 @@ struct SharedGrammar {
   grammar_protocol::Digest digest{};
   std::optional<xgrammar::Grammar> compiled;       // Unset until a compiler has finished.
   std::optional<xgrammar::CompiledGrammar> bound;  // That with the vocabulary, once it is needed.
-  int64_t bytes = 0;  // Without what has been added by requests that are still open.
+  bool has_states = false;  // Whether `bound` has any for ForgetStates to free.
+  int64_t bytes = 0;        // Without what has been added by requests that are still open.
   int num_requests = 0;
 };
 

@@ -1,5 +1,6 @@
 #include "grammar/match/matcher.h"
 
+#include <compiled_grammar_impl.h>
 #include <earley_parser.h>
 
 #include <algorithm>
@@ -39,31 +40,35 @@ xgrammar::GrammarCompiler MakeBinder(const grammar_protocol::Vocabulary& vocabul
           /*enable_dynamic_compilation=*/true};
 }
 
-Matcher::Matcher(const xgrammar::CompiledGrammar& grammar, std::span<const TokenId> stop_tokens)
-    : matcher_(grammar),
-      stop_tokens_(stop_tokens),
-      vocab_size_(grammar.GetTokenizerInfo().GetVocabSize()) {}
+void ForgetStates(xgrammar::CompiledGrammar& grammar) {
+  grammar->adaptive_token_mask_cache.clear();
+}
 
-absl::StatusOr<std::vector<uint32_t>> Matcher::Advance(std::span<const TokenId> tokens) {
-  for (const TokenId token : tokens) {
-    if (!Accept(token)) {
+absl::StatusOr<std::vector<uint32_t>> Matcher::NextMask(const xgrammar::CompiledGrammar& grammar) {
+  xgrammar::GrammarMatcher& parser = parser_ ? *parser_ : parser_.emplace(grammar);
+  for (; num_accepted_ < tokens_.size(); ++num_accepted_) {
+    // A choice may run on past a stop token, which is no part of its text.
+    const TokenId token = tokens_[num_accepted_];
+    const bool is_stop = std::ranges::count(stop_tokens_, token) > 0;
+    if (!(is_stop ? parser.IsCompleted() : parser.AcceptToken(token))) {
       return absl::InternalError(fmt::format("the grammar does not allow token {} here", token));
     }
   }
 
-  int64_t num_words = MaskWordsFor(vocab_size_);
+  const int vocab_size = grammar.GetTokenizerInfo().GetVocabSize();
+  int64_t num_words = MaskWordsFor(vocab_size);
   std::vector<uint32_t> mask(num_words);
   DLTensor tensor{.data = mask.data(),
                   .device = {kDLCPU, 0},
                   .ndim = 1,
                   .dtype = xgrammar::GetBitmaskDLType(),
                   .shape = &num_words};
-  matcher_.FillNextTokenBitmask(&tensor);
-  mask.back() &= ~0U >> (num_words * 32 - vocab_size_);
+  parser.FillNextTokenBitmask(&tensor);
+  mask.back() &= ~0U >> (num_words * 32 - vocab_size);
   for (const TokenId token : stop_tokens_) {
-    if (token < 0 || token >= vocab_size_) continue;
+    if (token < 0 || token >= vocab_size) continue;
     const uint32_t bit = 1U << (token % 32);
-    mask[token / 32] = (mask[token / 32] & ~bit) | (matcher_.IsCompleted() ? bit : 0);
+    mask[token / 32] = (mask[token / 32] & ~bit) | (parser.IsCompleted() ? bit : 0);
   }
 
   if (std::ranges::all_of(mask, [](uint32_t word) { return word == 0; })) {
@@ -72,10 +77,9 @@ absl::StatusOr<std::vector<uint32_t>> Matcher::Advance(std::span<const TokenId> 
   return mask;
 }
 
-bool Matcher::Accept(TokenId token) {
-  // A choice may run on past a stop token, which is no part of its text.
-  if (std::ranges::count(stop_tokens_, token) > 0) return matcher_.IsCompleted();
-  return matcher_.AcceptToken(token);
+void Matcher::Rewind() {
+  parser_.reset();
+  num_accepted_ = 0;
 }
 
 }  // namespace cistern

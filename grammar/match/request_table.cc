@@ -63,13 +63,16 @@ void RequestTable::Query(grammar_protocol::Query query) {
   const auto found = requests_.find(query.request);
   if (found == requests_.end() || !found->second.opened) {
     listener_.OnMask(query.request, query.choice, absl::InternalError("its grammar is not open"));
-  } else if (const Request& request = found->second; !request.error.ok()) {
+  } else if (Request& request = found->second; !request.error.ok()) {
     listener_.OnMask(query.request, query.choice, request.error);
   } else {
-    jobs_[request.grammar].push_back({.request = query.request,
-                                      .choice = query.choice,
-                                      .tokens = std::move(query.new_tokens),
-                                      .expected_time = request.last_job_time});
+    request.bytes += GrowthDuring([&] {
+      const auto [entry, is_new] = request.matchers.try_emplace(query.choice, request.stop_tokens);
+      num_matchers_ += is_new ? 1 : 0;
+      entry->second.Append(query.new_tokens);
+    });
+    jobs_[request.grammar].push_back(
+        {.request = query.request, .choice = query.choice, .expected_time = request.last_job_time});
     KeepWithinLimit();
   }
 }
@@ -113,7 +116,7 @@ void RequestTable::RunSlice(std::chrono::microseconds slice) {
 
   if (finished) {
     Finish(*job, request);
-  } else if (DebtWith(*job, request) > kMaxDebt) {
+  } else if (request.debt + job->used_time - job->allowed_time > kMaxDebt) {
     Fail(job->request, Invalid("is too costly: its masks take {} ms more CPU time than is allowed",
                                kMaxDebt.count()));
   }
@@ -139,22 +142,21 @@ GrammarState RequestTable::state() const {
 
 RequestTable::Job* RequestTable::ChooseJob() {
   const auto cost = [](const Job& job) { return std::max(job.expected_time, job.used_time); };
+  const bool turn_is_taken = std::ranges::any_of(jobs_, [](const auto& entry) {
+    return entry.second.front().was_preempted && entry.second.front().fiber;
+  });
   Job* cheapest = nullptr;
   for (auto& [grammar, jobs] : jobs_) {
-    if (grammar->compiled && (cheapest == nullptr || cost(jobs.front()) < cost(*cheapest))) {
-      cheapest = &jobs.front();
-    }
+    Job& job = jobs.front();
+    if (!grammar->compiled || (job.was_preempted && !job.fiber && turn_is_taken)) continue;
+    if (cheapest == nullptr || cost(job) < cost(*cheapest)) cheapest = &job;
   }
   return cheapest;
 }
 
-RequestTable::CpuTime RequestTable::DebtWith(const Job& job, const Request& request) const {
-  const CpuTime allowed =
-      kTimePerMask + kTimePerMaskBit * vocab_size_ + kTimePerToken * std::ssize(job.tokens);
-  return std::max(request.debt + job.used_time - allowed, CpuTime());
-}
-
 absl::Status RequestTable::Begin(Job& job, Request& request) {
+  const size_t num_tokens = job.choice ? request.matchers.at(*job.choice).num_new_tokens() : 0;
+  job.allowed_time = kTimePerMask + kTimePerMaskBit * vocab_size_ + kTimePerToken * num_tokens;
   try {
     job.fiber = spare_fiber_ ? std::move(spare_fiber_) : std::make_unique<Fiber>();
     job.fiber->Assign([this, &job, &request] { job.result = Compute(job, request); });
@@ -168,11 +170,9 @@ RequestTable::Mask RequestTable::Compute(const Job& job, Request& request) {
   try {
     SharedGrammar& grammar = *request.grammar;
     if (!grammar.bound) grammar.bound = binder_.CompileGrammar(*grammar.compiled);
-    if (!job.choice) return Matcher(*grammar.bound, request.stop_tokens).Advance({});
-    const auto [entry, is_new] =
-        request.matchers.try_emplace(*job.choice, *grammar.bound, request.stop_tokens);
-    num_matchers_ += is_new ? 1 : 0;
-    return entry->second.Advance(job.tokens);
+    grammar.has_states = true;
+    if (!job.choice) return Matcher(request.stop_tokens).NextMask(*grammar.bound);
+    return request.matchers.at(*job.choice).NextMask(*grammar.bound);
   } catch (const std::bad_alloc&) {
     return OutOfMemory();
   } catch (const std::exception&) {
@@ -192,7 +192,7 @@ void RequestTable::Finish(Job& job, Request& request) {
     listener_.OnOpened(job.request, absl::OkStatus());
   }
   request.bytes += GrowthDuring([&] { *job.result = std::vector<uint32_t>(); });
-  request.debt = DebtWith(job, request);
+  request.debt = std::max(request.debt + job.used_time - job.allowed_time, CpuTime());
   request.last_job_time = job.used_time;
   spare_fiber_ = std::move(job.fiber);
   std::list<Job>& jobs = jobs_.at(request.grammar);
@@ -248,16 +248,52 @@ std::map<uint64_t, RequestTable::Request>::iterator RequestTable::Largest() {
                                   [](const auto& entry) { return entry.second.share_bytes(); });
 }
 
-// The largest request gives way, whichever one has just grown.
+// If time cannot be traded for memory, the largest request gives way, whichever has just grown.
 void RequestTable::KeepWithinLimit() {
   while (!EvictDownTo(max_bytes_)) {
     const auto largest = Largest();
     if (largest == requests_.end() || largest->second.share_bytes() <= 0) return;
     const auto& [id, request] = *largest;
-    const bool never_fits = !request.opened && request.share_bytes() > max_bytes_ / 2;
-    Fail(id, never_fits ? Invalid("is too large to match within the server's --grammar-memory")
-                        : OutOfMemory());
+    const bool is_too_large = request.share_bytes() > max_bytes_ * 3 / 4;
+    if (!is_too_large && (PreemptOneJob() || ForgetOneGrammarsStates())) continue;
+    Fail(id, is_too_large && !request.opened
+                 ? Invalid("is too large to match within the server's --grammar-memory")
+                 : OutOfMemory());
   }
+}
+
+bool RequestTable::PreemptOneJob() {
+  Job* youngest = nullptr;
+  for (auto& [grammar, jobs] : jobs_) {
+    Job& job = jobs.front();
+    if (!job.fiber || job.was_preempted) continue;
+    if (youngest == nullptr || job.used_time < youngest->used_time) youngest = &job;
+  }
+  if (youngest == nullptr) return false;
+
+  Request& request = requests_.at(youngest->request);
+  request.bytes += GrowthDuring([&] {
+    youngest->fiber->Abandon();
+    if (youngest->choice) request.matchers.at(*youngest->choice).Rewind();
+  });
+  youngest->fiber.reset();
+  youngest->was_preempted = true;
+  youngest->expected_time = std::exchange(youngest->used_time, {});
+  return true;
+}
+
+bool RequestTable::ForgetOneGrammarsStates() {
+  Request* largest = nullptr;
+  for (auto& [id, request] : requests_) {
+    if (request.grammar == nullptr || !request.grammar->has_states) continue;
+    const auto jobs = jobs_.find(request.grammar);
+    if (jobs != jobs_.end() && jobs->second.front().fiber) continue;
+    if (largest == nullptr || request.share_bytes() > largest->share_bytes()) largest = &request;
+  }
+  if (largest == nullptr) return false;
+  largest->bytes += GrowthDuring([&] { ForgetStates(largest->grammar->bound.value()); });
+  largest->grammar->has_states = false;
+  return true;
 }
 
 }  // namespace cistern

@@ -76,15 +76,16 @@ class RequestTable {
   struct Job {
     uint64_t request = 0;
     std::optional<int> choice;  // Unset for the trial of the first mask, which opens the request.
-    std::vector<TokenId> tokens;
     CpuTime expected_time{};
+    CpuTime allowed_time{};
     CpuTime used_time{};
-    std::unique_ptr<Fiber> fiber;  // Set once it has begun.
+    std::unique_ptr<Fiber> fiber;  // Set while it is under way.
+    bool was_preempted = false;    // Such jobs take turns, and are not preempted again.
     Mask result = absl::UnknownError("");
   };
 
   Job* ChooseJob();
-  CpuTime DebtWith(const Job& job, const Request& request) const;
+
   absl::Status Begin(Job& job, Request& request);
   Mask Compute(const Job& job, Request& request);
   void Finish(Job& job, Request& request);
@@ -99,6 +100,10 @@ class RequestTable {
   bool EvictDownTo(int64_t bytes);
   std::map<uint64_t, Request>::iterator Largest();
   void KeepWithinLimit();
+
+  // Each frees memory at the price of time, and returns false if it finds none to free.
+  bool PreemptOneJob();
+  bool ForgetOneGrammarsStates();
 
   xgrammar::GrammarCompiler binder_;
   Listener& listener_;

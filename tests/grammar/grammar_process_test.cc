@@ -298,6 +298,22 @@ TEST_F(SmallGrammarProcessTest, OneRequestThatFillsMemoryKeepsNoGrammarWaiting) 
   }
 }
 
+TEST_F(SmallGrammarProcessTest, JobsThatDoNotFitTogetherTakeTurns) {
+  // Each opens small, and then needs a good part of the memory for as long as one mask takes.
+  std::vector<MaskQuery> queries(12);
+  for (MaskQuery& query : queries) {
+    const std::string ending(&query - queries.data() + 1, '!');
+    query = {Open(Ebnf(fmt::format(R"(root ::= "a" x "{}"
+x ::= "z" x "y" | "z" x "w" | "z" x "v" | "")",
+                                   ending))),
+             {'a'}};
+  }
+  client_.service().Query(queries);
+  for (const MaskQuery& query : queries) {
+    EXPECT_EQ(Allowed(client_.AwaitMask(query.choice)).size(), 14);  // "!" and the runs of "z".
+  }
+}
+
 TEST_F(SmallGrammarProcessTest, NewGrammarsWaitForRoom) {
   std::set<RequestId> waiting;
   for (int seed = 0; seed < 40; ++seed) waiting.insert(client_.StartOpen(Words(400, seed)));
