@@ -96,9 +96,11 @@ void XmlCopier::FeedTrial(char byte, std::string& out) {
   const bool is_json = FeedJson(byte, trial_copy_);
   const bool has_ended = state_ != State::kTrial;
   const bool has_begun = !std::ranges::all_of(trial_copy_, absl::ascii_isspace);
-  // JSON may have the closing tag in a string, but not at the start of a line.
+  // JSON may have the closing tag in a string, but not at the start of a line. The trial ends there
+  // either way, so that it never holds what follows the value.
   const bool has_open_quote = !has_ended && trial_.ends_with("\n</parameter>");
-  const bool must_decide = has_ended || trial_.size() >= kMaxTrialBytes;
+  const bool must_decide =
+      has_ended || trial_.ends_with(kEndParameter) || trial_.size() >= kMaxTrialBytes;
   if (!is_json || has_open_quote || ((has_begun || must_decide) && !TrialHasAllowedType())) {
     ReadTrialAsString(out);
   } else if (must_decide) {
@@ -119,10 +121,7 @@ bool XmlCopier::TrialHasAllowedType() const {
 void XmlCopier::ReadTrialAsString(std::string& out) {
   out += '"';
   state_ = State::kString;
-  // The string may end within the trial, if the JSON had the closing tag in a string of its own.
-  for (const char byte : std::exchange(trial_, {})) {
-    if (!Feed(byte, out)) break;
-  }
+  for (const char byte : std::exchange(trial_, {})) FeedString(byte, out);
 }
 
 bool XmlCopier::FeedJson(char byte, std::string& out) {

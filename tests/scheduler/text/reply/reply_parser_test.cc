@@ -153,6 +153,12 @@ TEST_F(ReplyParserTest, AnXmlValueHasTheTypeThatItsSchemaAllows) {
   }
 }
 
+TEST_F(ReplyParserTest, WhatFollowsABrokenXmlValueIsKept) {
+  Use("qwen3_xml");
+  EXPECT_THAT(PartsOf(R"(<tool_call><function=f><parameter=a>["</parameter>b" é)"),
+              ElementsAre(Call("f"), Arguments(R"({"a": ["</parameter>b" )"), Answer("é")));
+}
+
 TEST_F(ReplyParserTest, ABareCallIsAllOfTheReply) {
   Use("llama3_json");
   const std::string call = R"({"name": "f", "parameters": {}})";
