@@ -167,7 +167,13 @@ SPELLINGS = {
 }
 
 
-@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize(
+    ("ask_each", "spelling"),
+    [("special", spelling) for spelling in SPELLINGS]
+    + [(kind, spelling) for kind in ("added", "spelled") for spelling in ("hermes", "gemma")],
+    indirect=["ask_each"],
+    scope="module",
+)
 def test_the_grammar_allows_what_the_request_asks_for_and_no_more(ask_each, spelling):
     call, between, around, sign = SPELLINGS[spelling]
 
