@@ -30,12 +30,13 @@ absl::StatusOr<MemoryPlan> PlanRoomForGrammars(
   }
 
   ASSIGN_OR_RETURN(MemoryPlan without, plan_with(0));
-  machine_bytes = std::max(machine_bytes, without.host.total_bytes());
+  // A plan that is too large for this machine anyway can only be meant for another.
+  const bool is_for_another_machine = without.host.total_bytes() > machine_bytes;
   for (int64_t bytes = DefaultGrammarProcessBytes(vocab_size);;
        bytes = std::max(least, bytes * 3 / 4)) {
     absl::StatusOr<MemoryPlan> with = plan_with(bytes);
     const bool fits = with.ok() && PromisesOf(*with) == PromisesOf(without) &&
-                      with->host.total_bytes() <= machine_bytes;
+                      (is_for_another_machine || with->host.total_bytes() <= machine_bytes);
     // More than the least is not worth a quarter of the pool.
     if (fits &&
         (bytes == least || 4 * with->num_kv_cache_tokens() >= 3 * without.num_kv_cache_tokens())) {

@@ -232,6 +232,16 @@ TEST_F(PlanTest, GrammarsGiveWayOnAMachineThatOnlyJustHoldsTheRest) {
   EXPECT_THAT(CheckFitsMachine(*Plan({}), machine_), IsOk());
 }
 
+TEST_F(PlanTest, APlanForALargerMachineHasTheGrammarsThatItWouldHaveThere) {
+  const int64_t there = Plan({})->limits.grammar_process_bytes;
+  ASSERT_GT(there, 0);
+  machine_.physical_bytes = 100 * kMiB;
+  EXPECT_EQ(Plan({})->limits.grammar_process_bytes, there);
+  for (int64_t budget = 4 * kGiB; budget < 12 * kGiB; budget += kGiB) {
+    EXPECT_EQ(Plan({.memory_bytes = budget})->limits.grammar_process_bytes, there) << budget;
+  }
+}
+
 TEST_F(PlanTest, FlagsThatContradictTheModelOrEachOtherAreRefused) {
   EXPECT_THAT(Plan({.max_model_len = 8193}), FailsWith("the model's context of 8192"));
   EXPECT_THAT(Plan({.kv_cache_tokens = 64, .max_model_len = 65}),
