@@ -122,7 +122,13 @@ void LiveRequest::Abort() {
 void LiveRequest::End(const absl::Status& ending) {
   for (int index = 0; index < request().num_choices(); ++index) scheduler_.Finish({id_, index});
   summary_.duration = Clock::now() - accepted_at_;
-  metrics_.CountEnding(summary_, ending);
+  // A grammar is refused later than any other field, but its client sees no difference.
+  const bool is_refusal = absl::IsInvalidArgument(ending) || absl::IsResourceExhausted(ending);
+  if (is_refusal && !state_->confirmed()) {
+    metrics_.CountRejection(ending);
+  } else {
+    metrics_.CountEnding(summary_, ending);
+  }
   state_->End(ending);
 }
 

@@ -107,6 +107,7 @@ const char* ReasonFor(const absl::Status& refusal) {
 
 const char* FailureOf(const absl::Status& ending) {
   if (absl::IsCancelled(ending)) return "cancelled";
+  if (absl::IsInvalidArgument(ending)) return "invalid";
   return absl::IsDeadlineExceeded(ending) ? "stalled" : "error";
 }
 
@@ -126,7 +127,7 @@ struct Metrics::Series : Catalogue {
       "finished_reason", {"stop", "length", "abort"});
   Family<Counter>& failures =
       Counters("request_failure_total", "Accepted requests that did not run to an end.", "reason",
-               {"cancelled", "stalled", "error"});
+               {"cancelled", "stalled", "invalid", "error"});
   Family<Counter>& rejections =
       Counters("requests_rejected_total", "Requests that were not accepted.", "reason",
                {"invalid", "too_large", "overloaded", "unavailable", "timeout", "unauthorized"});

@@ -48,6 +48,11 @@ class GrammarsTest : public StepLoopTest {
     Settle();
   }
 
+  bool Counted(std::string_view counter, std::string_view reason, int count) const {
+    return metrics_.Scrape().find(fmt::format("{}{{model_name=\"\",reason=\"{}\"}} {}\n", counter,
+                                              reason, count)) != std::string::npos;
+  }
+
   // The fixture gives a mask half a millisecond, and then only the loop's own alarm wakes it.
   void AwaitLateMasks() {
     while (metrics_.Scrape().find("late_masks_total{model_name=\"\"} 1") == std::string::npos) {
@@ -79,6 +84,23 @@ TEST_F(GrammarsTest, AGrammarThatIsRefusedEndsItsRequestAndIsClosed) {
   EXPECT_EQ(FieldOf(generation.ending().value()), "regex");
   EXPECT_THAT(grammars_.open, IsEmpty());
   EXPECT_THAT(workers_.steps, IsEmpty());
+}
+
+TEST_F(GrammarsTest, AClientsBadGrammarIsNeverCountedAsTheServersError) {
+  const Generation refused = SubmitConstrained();
+  OpenAll(FieldError("regex", "is too costly"));
+  EXPECT_TRUE(Counted("rejected_total", "invalid", 1));
+  const Generation crowded_out = SubmitConstrained();
+  OpenAll(absl::ResourceExhaustedError("no room"));
+  EXPECT_TRUE(Counted("rejected_total", "overloaded", 1));
+
+  const Generation accepted = SubmitConstrained();
+  OpenAll();
+  AnswerAll();
+  Lose(*grammars_.open.begin(), FieldError("regex", "killed the process"));
+  EXPECT_TRUE(Counted("failure_total", "invalid", 1));
+  EXPECT_TRUE(Counted("rejected_total", "invalid", 1));
+  EXPECT_TRUE(Counted("failure_total", "error", 0));
 }
 
 TEST_F(GrammarsTest, ARequestThatIsDroppedWhileItCompilesIsClosed) {
