@@ -15,6 +15,7 @@ struct GrammarPiece {
   enum class Style : uint8_t {
     kJson,
     kQwenXml,  // Each property as <parameter=NAME>VALUE</parameter>.
+    kGemma,    // Bare keys, no white space, and raw strings between two of `quote`.
   };
 
   Kind kind = Kind::kJsonSchema;
@@ -24,6 +25,8 @@ struct GrammarPiece {
 
   // If not, a schema's keyword that cannot be enforced is a hint to the model, and not an error.
   bool strict = true;
+
+  std::string quote;  // For kGemma: a literal or a token, in XGrammar's EBNF.
 };
 
 struct Grammar {
@@ -35,7 +38,8 @@ struct Grammar {
   int64_t memory_bytes() const {
     size_t bytes = sizeof(Grammar) + structure.capacity();
     for (const GrammarPiece& piece : pieces) {
-      bytes += sizeof(piece) + piece.field.capacity() + piece.text.capacity();
+      bytes +=
+          sizeof(piece) + piece.field.capacity() + piece.text.capacity() + piece.quote.capacity();
     }
     return static_cast<int64_t>(bytes);
   }

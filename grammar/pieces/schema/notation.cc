@@ -11,6 +11,24 @@ namespace {
 // Of spaces or tabs after a line feed. White space is bounded so that a reply cannot idle.
 constexpr int kMaxIndent = 40;
 
+// XGrammar passes over the vocabulary once for each rule that takes many characters, so equal
+// strings share their rules.
+class TextCache {
+ public:
+  TextCache(RuleSet& rules, Effort& effort) : rules_(rules), effort_(effort) {}
+
+  Symbol Rule(const Texts& texts, Spelling spelling) {
+    const auto [entry, is_new] = rule_of_.try_emplace({spelling.end, texts});
+    if (is_new) entry->second = TextRule(texts, spelling, rules_, effort_);
+    return entry->second;
+  }
+
+ private:
+  RuleSet& rules_;
+  Effort& effort_;
+  std::map<std::pair<std::string_view, Texts>, Symbol> rule_of_;  // Each spelling has its own end.
+};
+
 class JsonNotation : public Notation {
  public:
   JsonNotation(RuleSet& rules, Effort& effort)
@@ -31,9 +49,11 @@ class JsonNotation : public Notation {
   }
 
   Sequence Name(const std::string& name) override { return {Literal(Json(name).dump()), colon_}; }
-  Sequence Name(const Texts& names) override { return {Literal("\""), Quoted(names), colon_}; }
+  Sequence Name(const Texts& names) override {
+    return {Literal("\""), texts_.Rule(names, kJsonString), colon_};
+  }
   Sequence String(const Texts& texts, Types /*rivals*/) override {
-    return {Literal("\""), Quoted(texts)};
+    return {Literal("\""), texts_.Rule(texts, kJsonString)};
   }
 
   Sequence String(std::vector<std::string> choices, Types /*rivals*/) override {
@@ -44,19 +64,11 @@ class JsonNotation : public Notation {
  protected:
   RuleSet& rules_;
   Effort& effort_;
+  TextCache texts_{rules_, effort_};
 
  private:
-  // XGrammar passes over the vocabulary once for each rule that takes any character, so plain
-  // strings all share one.
-  Symbol Quoted(const Texts& texts) {
-    const auto [entry, is_new] = quoted_.try_emplace(texts);
-    if (is_new) entry->second = TextRule(texts, kJsonString, rules_, effort_);
-    return entry->second;
-  }
-
   Symbol space_;
   Symbol colon_;
-  std::map<Texts, Symbol> quoted_;
 };
 
 // The value of one of Qwen's parameters: a string is raw text, and anything else is JSON.
@@ -73,9 +85,7 @@ class XmlValueNotation : public JsonNotation {
     const Texts raw = {
         texts.automaton.Without(Misread(rivals, counted ? "<" : "</parameter>"), effort_),
         texts.length};
-    const auto [entry, is_new] = raw_.try_emplace(raw);
-    if (is_new) entry->second = TextRule(raw, {.end = kEnd}, rules_, effort_);
-    return {entry->second};
+    return {texts_.Rule(raw, {.end = kEnd})};
   }
 
   Sequence String(std::vector<std::string> choices, Types rivals) override {
@@ -114,7 +124,6 @@ class XmlValueNotation : public JsonNotation {
 
   JsonNotation json_;
   std::map<std::string, Automaton> misread_;
-  std::map<Texts, Symbol> raw_;
 };
 
 // The arguments of a call in Qwen's XML, which are the members of one object.
@@ -135,11 +144,63 @@ class XmlNotation : public JsonNotation {
   Sequence Name(const Texts& names) override {
     const Texts plain = {names.automaton.Intersect(KnownRegex(R"([^<>\s]+)", effort_), effort_),
                          names.length};
-    return {Literal("<parameter="), TextRule(plain, {.end = ">\n"}, rules_, effort_)};
+    return {Literal("<parameter="), texts_.Rule(plain, {.end = ">\n"})};
   }
 
  private:
   XmlValueNotation values_;
+};
+
+// JSON with no white space, with bare names, and with raw strings between two markers.
+class GemmaNotation : public Notation {
+ public:
+  GemmaNotation(std::string quote, RuleSet& rules, Effort& effort)
+      : quote_{std::move(quote)},
+        rules_(rules),
+        effort_(effort),
+        unquoted_(KnownRegex(R"((?![\s\S]*(<\|"\|>|<escape>))[\s\S]*)", effort)),
+        bare_names_(KnownRegex(R"([^:{}\[\],"'<\s\x00-\x1f][^:"\\\x00-\x1f]*)", effort)) {}
+
+  Punctuation PunctuationOf(Types container) override {
+    const Symbol close = Literal(container == kObject ? "}" : "]");
+    return {{Literal(container == kObject ? "{" : "[")}, {Literal(",")}, {close}, {close}};
+  }
+
+  Sequence Name(const std::string& name) override {
+    return {bare_names_.Accepts(name) ? Literal(name + ":") : rules_.Nothing()};
+  }
+
+  // With no closing quote to end it, a name that the model chooses is kept to a word.
+  Sequence Name(const Texts& names) override {
+    const Automaton words = KnownRegex(R"([\w$@.-]+)", effort_);
+    return {texts_.Rule({names.automaton.Intersect(words, effort_), names.length}, {.end = ":"})};
+  }
+
+  Sequence String(const Texts& texts, Types /*rivals*/) override {
+    // A limit needs a rule for each state at each position, so it rules out < instead.
+    const Automaton allowed =
+        texts.length == Counts() ? unquoted_ : Automaton::AnyTextOf(~CharSet::Of(U"<"));
+    return {quote_, texts_.Rule({texts.automaton.Intersect(allowed, effort_), texts.length}, {}),
+            quote_};
+  }
+
+  Sequence String(std::vector<std::string> choices, Types /*rivals*/) override {
+    std::erase_if(choices, [&](const std::string& text) { return !unquoted_.Accepts(text); });
+    return {quote_, rules_.OneOf(std::move(choices)), quote_};
+  }
+
+  std::vector<std::string> Word(const std::string& json) override {
+    if (json == "null") return {json, "None"};
+    return {json};
+  }
+
+ private:
+  Symbol quote_;
+  RuleSet& rules_;
+  Effort& effort_;
+  TextCache texts_{rules_, effort_};
+  Automaton unquoted_;
+  Automaton bare_names_;
 };
 
 }  // namespace
@@ -150,6 +211,8 @@ std::unique_ptr<Notation> MakeNotation(const GrammarPiece& piece, RuleSet& rules
       return std::make_unique<JsonNotation>(rules, effort);
     case GrammarPiece::Style::kQwenXml:
       return std::make_unique<XmlNotation>(rules, effort);
+    case GrammarPiece::Style::kGemma:
+      return std::make_unique<GemmaNotation>(piece.quote, rules, effort);
   }
   return nullptr;
 }

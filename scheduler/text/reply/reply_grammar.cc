@@ -142,32 +142,19 @@ class GrammarWriter {
     const bool is_xml = style == ArgumentStyle::kXml;
     if (tool.parameters.empty()) return Text(is_xml ? kEndOfXmlArguments : "{}");
     RETURN_IF_ERROR(RequireObject(tool));
-    if (style == ArgumentStyle::kGemma) return GemmaArguments(tool);
-    Format piece =
-        AddPiece({.field = std::move(tool.field),
-                  .text = std::move(tool.parameters),
-                  .style = is_xml ? GrammarPiece::Style::kQwenXml : GrammarPiece::Style::kJson,
-                  .strict = tool.strict});
-    return is_xml ? Sequence({std::move(piece), Text(kEndOfXmlArguments)}) : piece;
-  }
-
-  // Any object, as no piece has this style.
-  absl::StatusOr<Format> GemmaArguments(const Tool& tool) const {
-    if (tool.strict) {
-      return FieldError(tool.field,
-                        "cannot be enforced in Gemma's format for calls. Leave out `strict`");
+    GrammarPiece piece{
+        .field = std::move(tool.field), .text = std::move(tool.parameters), .strict = tool.strict};
+    if (is_xml) {
+      piece.style = GrammarPiece::Style::kQwenXml;
+      return Sequence({AddPiece(std::move(piece)), Text(kEndOfXmlArguments)});
     }
-    const std::string text = structure::Quoted(rules_.calls->quote);
-    const std::optional<TokenId> token = tokenizer().FindToken(rules_.calls->quote);
-    return structure::Ebnf(fmt::format(
-        R"(root ::= "{{" (member ("," member)*)? "}}"
-member ::= [a-zA-Z0-9_$@.\-]+ ":" value
-value ::= root | "[" (value ("," value)*)? "]" | quote text quote | number | word
-number ::= "-"? ("0" | [1-9] [0-9]*) ("." [0-9]+)? ([eE] [+\-]? [0-9]+)?
-word ::= "true" | "false" | "null" | "None"
-text ::= TagDispatch(loop_after_dispatch=false, excludes=({}))
-quote ::= {})",
-        text, token ? fmt::format("Token({})", *token) : text));
+    if (style == ArgumentStyle::kGemma) {
+      const std::optional<TokenId> token = tokenizer().FindToken(rules_.calls->quote);
+      piece.style = GrammarPiece::Style::kGemma;
+      piece.quote =
+          token ? fmt::format("Token({})", *token) : structure::Quoted(rules_.calls->quote);
+    }
+    return AddPiece(std::move(piece));
   }
 
   Format AddPiece(GrammarPiece piece) {

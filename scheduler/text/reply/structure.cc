@@ -35,8 +35,6 @@ Format AnyTokenBut(std::span<const TokenId> tokens) {
 
 Format Regex(std::string_view pattern) { return Make("regex", "pattern", Quoted(pattern)); }
 
-Format Ebnf(std::string_view grammar) { return Make("grammar", "grammar", Quoted(grammar)); }
-
 Format Piece(size_t index) { return Make("piece", "index", std::to_string(index)); }
 
 Format AnyText(std::span<const std::string_view> excluded, std::optional<int64_t> max_tokens) {

@@ -22,7 +22,6 @@ Format Text(std::string_view text);
 Format Token(TokenId token);
 Format AnyTokenBut(std::span<const TokenId> tokens);
 Format Regex(std::string_view pattern);
-Format Ebnf(std::string_view grammar);
 Format Piece(size_t index);
 
 // Text that has none of `excluded` in it.

@@ -26,47 +26,14 @@ std::vector<std::string> MakeVocabulary() {
   std::vector<std::string> tokens;
   tokens.reserve(kNumByteTokens);
   for (int byte = 0; byte < kNumByteTokens; ++byte) tokens.emplace_back(1, static_cast<char>(byte));
-  tokens.insert(tokens.end(), {"{\"",
-                               "\":",
-                               "\": \"",
-                               "\",",
-                               "\", \"",
-                               "\"}",
-                               "\"]",
-                               "\"\n",
-                               "},",
-                               "]}",
-                               "[]",
-                               "{}",
-                               "\"\"",
-                               ",\n  ",
-                               "\n\n",
-                               "  ",
-                               "a\"",
-                               "ab",
-                               " the",
-                               "aaaaaaaa",
-                               "00",
-                               "10",
-                               "99",
-                               ".5",
-                               "0,",
-                               "\\\"",
-                               "\\n",
-                               "a\\n",
-                               "\\\\\"",
-                               "\\ud83d",
-                               "\\ude00",
-                               "\\u0061",
-                               "true",
-                               "null",
-                               "é",
-                               "٣",
-                               "\u00a0",
-                               "\u2028",
-                               "😀",
-                               "</parameter>",
-                               "\n</parameter>\n"});
+  tokens.insert(
+      tokens.end(),
+      {"{\"",    "\":",     "\": \"",  "\",",     "\", \"",       "\"}",      "\"]",
+       "\"\n",   "},",      "]}",      "[]",      "{}",           "\"\"",     ",\n  ",
+       "\n\n",   "  ",      "a\"",     "ab",      " the",         "aaaaaaaa", "00",
+       "10",     "99",      ".5",      "0,",      "\\\"",         "\\n",      "a\\n",
+       "\\\\\"", "\\ud83d", "\\ude00", "\\u0061", "true",         "null",     "é",
+       "٣",      "\u00a0",  "\u2028",  "😀",      "</parameter>", "<escape>", "\n</parameter>\n"});
   return tokens;
 }
 
@@ -104,7 +71,8 @@ class Walker {
         ++num_stuck_;
         break;
       }
-      if (copying.empty() && Below(4) == 0) copying = source.substr(Below(source.size() + 1), 8);
+      if (copying.empty() && Below(4) == 0)
+        copying = source.substr(Below(source.size() + 1), 4 << Below(4));
       int token = allowed[Below(allowed.size())];
       if (!copying.empty() && std::ranges::count(allowed, static_cast<uint8_t>(copying[0])) > 0) {
         token = static_cast<uint8_t>(copying[0]);
@@ -126,7 +94,8 @@ class Walker {
     std::vector<int> closers;
     for (const int token : allowed) {
       const std::string& text = tokens_[token];
-      if (text == "\"" || text == "}" || text == "]" || text.ends_with(">\n") || text == ">")
+      if (text == "\"" || text == "}" || text == "]" || text.ends_with(">\n") ||
+          text.ends_with(">"))
         closers.push_back(token);
     }
     if (closers.empty()) return std::nullopt;
@@ -163,7 +132,8 @@ json Answer(const json& question, const std::vector<std::string>& tokens,
                               .field = "field",
                               .text = question.at("text").get<std::string>(),
                               .style = question.at("style").get<GrammarPiece::Style>(),
-                              .strict = question.at("strict").get<bool>()};
+                              .strict = question.at("strict").get<bool>(),
+                              .quote = R"("<escape>")"};
   const absl::StatusOr<json> format = PieceFormat(piece);
   if (!format.ok()) return {{"error", MessageOf(format.status())}};
 

@@ -8,7 +8,7 @@ import jsonschema
 from referencing import Registry
 
 SCHEMA, REGEX, EBNF = range(3)
-JSON, QWEN_XML = range(2)
+JSON, QWEN_XML, GEMMA = range(3)
 
 
 @dataclass

@@ -203,7 +203,7 @@ def test_the_grammar_allows_what_the_request_asks_for_and_no_more(ask_each, spel
     assert not allows(write("other"))
     assert not allows(one[:-1])
     assert not allows(one + "\n" * 4)
-    assert not allows(write("add", value="[1,2]" if "gemma" not in spelling else "[1,"))
+    assert not allows(write("add", value="[1,2]"))
 
     assert allows(one, choices=["yes", "no"]) and allows("no", choices=["yes", "no"])
     assert not allows("Hello.", choices=["yes", "no"])
