@@ -1,28 +1,30 @@
 """Counts the schemas in some folders that are enforced, refused, and wrongly accepted.
 
-    python -m tests.bench.schema_coverage FOLDER... [--sample N] [--walks N]
+    ./run benchmark schema_coverage FOLDER... [--sample N] [--walks N]
 
 A file holds one schema, or a list of {"schema", "tests"} as in the JSON Schema Test Suite. A schema
 is wrongly accepted if a random walk through its masks, or an instance of the suite's that the masks
-let through, is not valid. Build the target grammar_walker first.
+let through, is not valid.
 """
 
 import argparse
-import collections
 import json
 import random
 import re
+import sys
 import warnings
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from tests.conftest import REPOSITORY
 from tests.grammar.pieces.walker import Walker, is_valid, validator_for
 
 # The suite's schemas leave their draft to the name of their folder.
 DRAFTS = {f"draft{n}": f"http://json-schema.org/draft-0{n}/schema#" for n in (4, 6, 7)}
 
 
-def cases_in(file):
+def cases_in(file: Path) -> Iterator[tuple[str, Any, list[Any]]]:
     content = json.loads(file.read_bytes())
     if not isinstance(content, list):
         yield str(file), content, []
@@ -34,17 +36,19 @@ def cases_in(file):
         yield f"{file}: {group['description']}", schema, group["tests"]
 
 
-def compact(value):
+def compact(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"), ensure_ascii=False)
 
 
-def cause_of(error):
+def cause_of(error: str) -> str:
     return re.sub(
         r" at #.*? (?=is |must |cannot |makes |points |names |uses |has )|, near .*", " ", error
     )
 
 
-def judge(walker, schema, tests, walks, counts):
+def judge(
+    walker: Walker, schema: Any, tests: list[Any], walks: int, counts: Counter[str]
+) -> tuple[str, str]:
     """Returns the verdict on one schema, and what it rests on."""
     offers = [compact(test["data"]) for test in tests]
     outcome = walker.ask(compact(schema), walks=walks, offers=offers)
@@ -66,20 +70,21 @@ def judge(walker, schema, tests, walks, counts):
     return ("wrongly accepted", wrong[0]) if wrong else ("enforced", "")
 
 
-def main():
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folders", nargs="+", type=Path)
     parser.add_argument("--sample", type=int, help="a seeded sample of this many files")
     parser.add_argument("--walks", type=int, default=5, help="for each schema")
     parser.add_argument("--verbose", action="store_true", help="list each refusal too")
+    parser.add_argument("--build-dir", type=Path, default=Path("build"))
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", FutureWarning)  # Of `re`, about the schemas' patterns.
 
     files = sorted(file for folder in arguments.folders for file in folder.glob("*.json"))
     if arguments.sample:
         files = random.Random(0).sample(files, arguments.sample)
-    verdicts, causes, counts = (collections.Counter() for _ in range(3))
-    with Walker(REPOSITORY / "build") as walker:
+    verdicts, causes, counts = (Counter[str]() for _ in range(3))
+    with Walker(arguments.build_dir) as walker:
         for name, schema, tests in (case for file in files for case in cases_in(file)):
             verdict, evidence = judge(walker, schema, tests, arguments.walks, counts)
             verdicts[verdict] += 1
@@ -88,12 +93,12 @@ def main():
             if verdict != "enforced" and (verdict != "refused" or arguments.verbose):
                 print(f"{verdict}: {name}: {evidence[:300]!r}", flush=True)
 
-    print(
-        f"\n{verdicts.total():6} schemas\n{verdicts.pop('wrongly accepted', 0):6} wrongly accepted"
-    )
+    num_wrong = verdicts.setdefault("wrongly accepted", 0)
+    print(f"\n{verdicts.total():6} schemas")
     for what, count in [*verdicts.most_common(), *sorted(counts.items()), *causes.most_common(20)]:
         print(f"{count:6} {what}")
+    return 1 if num_wrong else 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -192,7 +192,7 @@ absl::StatusOr<Document> Document::Parse(std::string_view text) {
 
 Document::Document(Json root) : root_(std::make_unique<Json>(std::move(root))) {
   MakeWholeNumbersIntegers(*root_);
-  draft_ = DraftOf(StringAt(*root_, "$schema"));
+  draft_ = oldest_draft_ = newest_draft_ = DraftOf(StringAt(*root_, "$schema"));
   uri_of_resource_[root_.get()] = "";
   IndexIds(this->root());
   AddName(uri_of_resource_[root_.get()], this->root());
@@ -207,6 +207,9 @@ Location Document::Child(const Location& parent, std::string_view key, const Jso
 }
 
 absl::StatusOr<Location> Document::Resolve(const Location& from, std::string_view reference) const {
+  if (has_inner_ids_ && oldest_draft_ != newest_draft_) {
+    return Invalid("is ambiguous, as the schema has ids and names several drafts");
+  }
   const auto [address, fragment] = SplitFragment(reference);
   const std::string uri = JoinUri(uri_of_resource_.at(from.resource), address);
   if (!fragment.empty() && fragment[0] != '/') return Named(fmt::format("{}#{}", uri, fragment));
@@ -218,6 +221,12 @@ absl::StatusOr<Location> Document::Resolve(const Location& from, std::string_vie
 void Document::IndexIds(Location location) {
   const Json& json = *location.json;
   if (!json.is_object()) return;
+  if (const std::string_view name = StringAt(json, "$schema"); !name.empty()) {
+    oldest_draft_ = std::min(oldest_draft_, DraftOf(name));
+    newest_draft_ = std::max(newest_draft_, DraftOf(name));
+  }
+  has_inner_ids_ |=
+      &json != root_.get() && !(StringAt(json, "id").empty() && StringAt(json, "$id").empty());
   auto [address, anchor] = SplitFragment(StringAt(json, draft_ <= Draft::k4 ? "id" : "$id"));
   if (draft_ <= Draft::k7 && json.contains("$ref")) address = anchor = {};
   if (draft_ > Draft::k7) anchor = StringAt(json, "$anchor");

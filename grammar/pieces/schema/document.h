@@ -31,7 +31,10 @@ class Document {
   Document(Document&&) noexcept;
   ~Document();
 
-  Draft draft() const { return draft_; }
+  // Subschemas may name other drafts than the root does, and validators differ on which then holds.
+  Draft oldest_draft() const { return oldest_draft_; }
+  Draft newest_draft() const { return newest_draft_; }
+
   Location root() const { return {root_.get(), "#", root_.get()}; }
 
   // `child` is the member or item of `parent` that `key` names.
@@ -49,7 +52,10 @@ class Document {
   absl::StatusOr<Location> FollowPointer(Location location, std::string_view pointer) const;
 
   std::unique_ptr<Json> root_;
-  Draft draft_ = Draft::k2020;
+  Draft draft_ = Draft::k2020;  // The root's.
+  Draft oldest_draft_ = Draft::k2020;
+  Draft newest_draft_ = Draft::k2020;
+  bool has_inner_ids_ = false;
   std::map<const Json*, std::string> uri_of_resource_;
   std::multimap<std::string, Location> named_;  // By id, or by id#anchor.
 };

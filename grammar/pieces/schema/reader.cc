@@ -164,14 +164,15 @@ class Reader {
     }
     if (!json.is_object()) return;
 
-    const Draft draft = document_.draft();
-    const bool only_reference = draft <= Draft::k7 && json.contains("$ref");
+    const Draft oldest = document_.oldest_draft();
+    const Draft newest = document_.newest_draft();
+    const bool only_reference = oldest <= Draft::k7 && json.contains("$ref");
     for (const auto& [name, value] : json.get_ref<const Json::object_t&>()) {
       const Keyword* keyword = FindKeyword(name);
       if (keyword == nullptr || (name != "oneOf" && dropped_.contains({schema.path, name})))
         continue;
-      const bool applies =
-          keyword->first <= draft && draft <= keyword->last && (!only_reference || name == "$ref");
+      const bool applies = keyword->first <= oldest && newest <= keyword->last &&
+                           (!only_reference || name == "$ref");
       schema.implied_types |= keyword->about;
       const absl::Status status = (this->*keyword->read)(
           {location, keyword->name, value, applies ? schema : Advisory(schema)});
@@ -208,7 +209,8 @@ class Reader {
     if (!use.value.is_string()) return Invalid("must be a string");
     const Draft draft = DraftOf(use.value.get_ref<const std::string&>());
     if (draft == Draft::k3) return Invalid("names draft 3, and the oldest that is supported is 4");
-    if (draft != document_.draft()) return Invalid("names another draft than the root's");
+    if (draft < document_.oldest_draft() || draft > document_.newest_draft())
+      return Invalid("names another draft than the root's");
     return absl::OkStatus();
   }
 
@@ -330,9 +332,7 @@ class Reader {
     Effort& effort = workspace_.effort();
     const absl::StatusOr<RegexNode> regex = ParseRegex(text, effort);
     if (!regex.ok()) return WithContext(regex.status(), "cannot be enforced");
-    return pattern =
-               workspace_.Keep({RegexAutomaton(*regex, Extent::kAnyPart, Reading::kNarrow, effort),
-                                RegexAutomaton(*regex, Extent::kAnyPart, Reading::kWide, effort)});
+    return pattern = workspace_.Keep(Pattern::Of(*regex, effort));
   }
 
   absl::Status StringPattern(const Use& use) {

@@ -61,9 +61,13 @@ struct Interval {
   bool empty() const;
 };
 
+struct RegexNode;
+
 struct Pattern {
   Automaton narrow;  // The strings that every validator accepts.
   Automaton wide;    // All that any does, and perhaps more.
+
+  static Pattern Of(const RegexNode& regex, Effort& effort);
 
   Verdict Matches(std::string_view text) const;
 };

@@ -26,14 +26,28 @@ std::vector<std::string> MakeVocabulary() {
   std::vector<std::string> tokens;
   tokens.reserve(kNumByteTokens);
   for (int byte = 0; byte < kNumByteTokens; ++byte) tokens.emplace_back(1, static_cast<char>(byte));
-  tokens.insert(
-      tokens.end(),
-      {"{\"",    "\":",     "\": \"",  "\",",     "\", \"",       "\"}",      "\"]",
-       "\"\n",   "},",      "]}",      "[]",      "{}",           "\"\"",     ",\n  ",
-       "\n\n",   "  ",      "a\"",     "ab",      " the",         "aaaaaaaa", "00",
-       "10",     "99",      ".5",      "0,",      "\\\"",         "\\n",      "a\\n",
-       "\\\\\"", "\\ud83d", "\\ude00", "\\u0061", "true",         "null",     "é",
-       "٣",      "\u00a0",  "\u2028",  "😀",      "</parameter>", "<escape>", "\n</parameter>\n"});
+  tokens.insert(tokens.end(), {"{\"",      "\":",
+                               "\": \"",   "\",",
+                               "\", \"",   "\"}",
+                               "\"]",      "\"\n",
+                               "},",       "]}",
+                               "[]",       "{}",
+                               "\"\"",     ",\n  ",
+                               "\n\n",     "  ",
+                               "a\"",      "ab",
+                               " the",     "aaaaaaaa",
+                               "00",       "10",
+                               "99",       ".5",
+                               "0,",       "\\\"",
+                               "\\n",      "a\\n",
+                               "\\\\\"",   "\\ud83d",
+                               "\\ude00",  "\\u0061",
+                               "true",     " true",
+                               " \"",      "null",
+                               "é",        "٣",
+                               "\u00a0",   "\u2028",
+                               "😀",       "</parameter>",
+                               "<escape>", "\n</parameter>\n"});
   return tokens;
 }
 

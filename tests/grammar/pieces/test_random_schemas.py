@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -19,18 +20,6 @@ VALUES = st.recursive(
     max_leaves=3,
 )
 NAME_LISTS = st.lists(NAMES, max_size=2, unique=True)
-PLAIN = {
-    "type": TYPES | st.lists(TYPES, min_size=1, max_size=3, unique=True),
-    "enum": st.lists(VALUES, min_size=1, max_size=4),
-    "const": VALUES,
-    "multipleOf": st.sampled_from([0.5, 2, 3]),
-    "pattern": PATTERNS,
-    "required": NAME_LISTS,
-    "uniqueItems": st.booleans(),
-    "dependentRequired": st.dictionaries(NAMES, NAME_LISTS, max_size=2),
-    **dict.fromkeys(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"], NUMBERS),
-    **{end + what: COUNTS for end in ("min", "max") for what in ("Length", "Items", "Properties")},
-}
 
 
 def some_of(keywords):
@@ -38,38 +27,61 @@ def some_of(keywords):
     return st.lists(pairs, min_size=1, max_size=2).map(dict)
 
 
-def with_subschemas(inner):
-    child = inner | st.just({"$ref": "#"})
-    keywords = {
-        **dict.fromkeys(["allOf", "anyOf", "oneOf"], st.lists(inner, min_size=1, max_size=3)),
-        **dict.fromkeys(["items", "additionalProperties", "unevaluatedProperties"], child),
-        **dict.fromkeys(["not", "propertyNames"], inner),
-        "prefixItems": st.lists(child, min_size=1, max_size=2),
-        "properties": st.dictionaries(NAMES, child, max_size=3),
-        "patternProperties": st.dictionaries(PATTERNS, child, max_size=2),
-        "dependentSchemas": st.dictionaries(NAMES, inner, max_size=1),
+def schemas_of(keywords):
+    """Combinations of schemas with these keywords, which are all about one type."""
+    plain = some_of(keywords | {"type": TYPES, "enum": st.lists(VALUES, min_size=1, max_size=4)})
+
+    def combined(inner):
+        lists = dict.fromkeys(["allOf", "anyOf", "oneOf"], st.lists(inner, min_size=2, max_size=3))
+        condition = st.fixed_dictionaries({"if": inner, "then": inner}, optional={"else": inner})
+        combination = some_of(lists) | st.fixed_dictionaries({"not": inner}) | condition
+        return st.builds(dict.__or__, st.just({}) | plain, combination)
+
+    return plain | combined(plain) | combined(plain | combined(plain))
+
+
+STRINGS = schemas_of(
+    {"pattern": PATTERNS, "minLength": COUNTS, "maxLength": COUNTS, "const": NAMES}
+)
+BOUNDS = dict.fromkeys(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"], NUMBERS)
+SCALARS = STRINGS | schemas_of(
+    BOUNDS | {"multipleOf": st.sampled_from([0.5, 2, 3]), "const": NUMBERS}
+)
+CHILDREN = SCALARS | st.booleans() | st.just({"$ref": "#"})
+ARRAYS = schemas_of(
+    {
+        "items": CHILDREN,
+        "prefixItems": st.lists(CHILDREN, min_size=1, max_size=2),
+        "uniqueItems": st.booleans(),
+        **dict.fromkeys(["minItems", "maxItems"], COUNTS),
     }
-    condition = st.fixed_dictionaries({"if": inner}, optional={"then": inner, "else": inner})
-    return st.builds(dict.__or__, some_of(keywords) | condition, st.just({}) | some_of(PLAIN))
-
-
-SCHEMAS = with_subschemas(
-    st.recursive(some_of(PLAIN) | st.booleans(), with_subschemas, max_leaves=4)
+)
+OBJECTS = schemas_of(
+    {
+        "properties": st.dictionaries(NAMES, CHILDREN, max_size=2),
+        "patternProperties": st.dictionaries(PATTERNS, CHILDREN, max_size=2),
+        "propertyNames": STRINGS,
+        "required": NAME_LISTS,
+        "dependentRequired": st.dictionaries(NAMES, NAME_LISTS, max_size=2),
+        **dict.fromkeys(["additionalProperties", "unevaluatedProperties"], CHILDREN),
+        **dict.fromkeys(["minProperties", "maxProperties"], COUNTS),
+    }
 )
 DRAFTS = st.sampled_from([{}, {}, {"$schema": "http://json-schema.org/draft-07/schema#"}])
 
 
-def test_no_random_schema_is_wrongly_accepted(walker):
+@pytest.mark.parametrize("schemas", [SCALARS, ARRAYS, OBJECTS], ids=["scalar", "array", "object"])
+def test_no_random_schema_is_wrongly_accepted(walker, schemas):
     enforced = []
 
     @settings(
-        max_examples=250,
+        max_examples=120,
         derandomize=True,
         database=None,
         deadline=None,
         suppress_health_check=list(HealthCheck),
     )
-    @given(st.builds(dict.__or__, DRAFTS, SCHEMAS), st.lists(VALUES, max_size=4))
+    @given(st.builds(dict.__or__, DRAFTS, schemas), st.lists(VALUES, max_size=4))
     def check(schema, values):
         offers = [json.dumps(value, ensure_ascii=False) for value in values]
         outcome = walker.ask(json.dumps(schema), walks=8, offers=offers)

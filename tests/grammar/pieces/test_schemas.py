@@ -37,42 +37,90 @@ def check(walker, schema, instances, walks=30):
     assert [text for text in outcome.walked if not is_valid(validator, text)] == []
 
 
-ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"  # noqa: E501
+EMAIL = r"^(?!\.)(?!.*\.\.)[\w'+.-]+@([a-z0-9][a-z0-9-]*\.)+[a-z]{2,}$"
 
 CASES = {
     "anything": ({}, [None, 1.5e-7, 'a"\n😀', [1, [{}]], {"a": {"b": []}}]),
     "types": ({"type": ["integer", "null"]}, [1, -20, None, 1.5, "1", True]),
-    "lengths": (STRING | {"minLength": 2, "maxLength": 5}, ["a", "é😀", 'a"\n', "abcde", "abcdef", "a\n\n\n\n\n"]),
-    "long maximum": (STRING | {"maxLength": 1000}, ["", "a" * 1000, "a" * 1001, "line\n" * 20, "a\n" * 501]),
+    "lengths": (
+        STRING | {"minLength": 2, "maxLength": 5},
+        ["a", "é😀", 'a"\n', "abcde", "abcdef", "a\n\n\n\n\n"],
+    ),
+    "long maximum": (
+        STRING | {"maxLength": 1000},
+        ["", "a" * 1000, "a" * 1001, "line\n" * 20, "a\n" * 501],
+    ),
     "long minimum": (STRING | {"minLength": 20}, ["a" * 19, "a" * 20, "a" * 19 + '"\n', "\n" * 19]),
-    "unanchored pattern": (STRING | {"pattern": "b+c"}, ["abbcd", "bc", "ac", '"bc\n']),
+    "unanchored pattern": (STRING | {"pattern": "ab+"}, ["cabbd", "ab", "ac", '"ab\n']),
     "pattern with escapes": (STRING | {"pattern": r'^["\\\n\x01]+$'}, ['"\\\n\x01', "n", ""]),
-    "pattern and length": (STRING | {"pattern": "^[a-z][a-z_]*$", "maxLength": 40}, ["a" * 40, "a" * 41, "_"]),
-    "two patterns": ({"allOf": [STRING, {"pattern": "^a"}, {"pattern": "z$"}]}, ["az", "a-z", "a", "z"]),
-    "classes that Python widens": (STRING | {"pattern": r"^\D\W\S$"}, ["a-b", "٣-b", "aéb", "a-\u00a0"]),
-    "zod's email": (STRING | {"format": "email", "pattern": ZOD_EMAIL}, ["a.b@c.org", "a..b@c.org", "a"]),
-    "date": (STRING | {"format": "date"}, ["2024-02-29", "2023-02-29", "1900-02-29", "2024-04-31", "0000-01-01"]),
+    "pattern and length": (
+        STRING | {"pattern": "^[a-z][a-z_]*$", "maxLength": 40},
+        ["a" * 40, "a" * 41, "_"],
+    ),
+    "two patterns": (
+        {"allOf": [STRING, {"pattern": "^a"}, {"pattern": "z$"}]},
+        ["az", "a-z", "a", "z"],
+    ),
+    "classes that Python widens": (
+        STRING | {"pattern": r"^\D\W\S$"},
+        ["a-b", "٣-b", "aéb", "a-\u00a0"],
+    ),
+    "format and lookahead": (
+        STRING | {"format": "email", "pattern": EMAIL},
+        ["a.b@c.org", "a..b@c.org", "a"],
+    ),
+    "date": (
+        STRING | {"format": "date"},
+        ["2024-02-29", "2023-02-29", "1900-02-29", "2024-04-31", "0000-01-01"],
+    ),
     "unknown format": (INTEGER | {"format": "int32"}, [1, "1"]),
-    "integer bounds": (INTEGER | {"minimum": -17, "exclusiveMaximum": 230}, [-18, -17, 0, 99, 229, 230, 1000]),
-    "number bounds": (NUMBER | {"exclusiveMinimum": 0, "maximum": 1.25}, [0, 0.0, 0.001, 1, 1.25, 1.251, -0.5]),
+    "integer bounds": (
+        INTEGER | {"minimum": -17, "exclusiveMaximum": 230},
+        [-18, -17, 0, 99, 229, 230, 1000],
+    ),
+    "number bounds": (
+        NUMBER | {"exclusiveMinimum": 0, "maximum": 1.25},
+        [0, 0.0, 0.001, 1, 1.25, 1.251, -0.5],
+    ),
     "bounds between integers": (INTEGER | {"minimum": 0.5, "maximum": 2.5}, [0, 1, 2, 3]),
     "64 bits": (INTEGER | {"minimum": 0, "maximum": 2**63 - 1}, [2**63 - 1, 2**63, -1]),
-    "a narrow interval": (NUMBER | {"exclusiveMinimum": 0.1, "exclusiveMaximum": 0.1000000000000001}, [0.1]),
+    "a narrow interval": (
+        NUMBER | {"exclusiveMinimum": 0.1, "exclusiveMaximum": 0.1000000000000001},
+        [0.1],
+    ),
     "multiples": (INTEGER | {"multipleOf": 7, "minimum": -10}, [-14, -7, 0, 700, 701]),
     "fractional multiples": (NUMBER | {"multipleOf": 0.25}, [0.75, 3, 0.8, 0.125]),
     "draft 4 bounds": (DRAFT_4 | INTEGER | {"minimum": 3, "exclusiveMinimum": True}, [3, 4]),
-    "enum with siblings": ({"enum": ["a", "bb", 1, None], "type": "string", "minLength": 2}, ["a", "bb", 1]),
-    "large enum": ({"enum": [f"é{n}" for n in range(300)] + ["è"]}, ["é0", "é29", "é299", "é300", "è", "é"]),
-    "structured const": ({"const": {"a": [1, "\0"], "b": {}}}, [{"a": [1, "\0"], "b": {}}, {"a": [1]}]),
-    "optional properties": (record(["b"], a=STRING, b=INTEGER, c=NULL), [{"b": 1}, {"a": "", "b": 1, "c": None}, {"a": ""}, {}]),
+    "enum with siblings": (
+        {"enum": ["a", "bb", 1, None], "type": "string", "minLength": 2},
+        ["a", "bb", 1],
+    ),
+    "large enum": (
+        {"enum": [f"é{n}" for n in range(300)] + ["è"]},
+        ["é0", "é29", "é299", "é300", "è", "é"],
+    ),
+    "structured const": (
+        {"const": {"a": [1, "\0"], "b": {}}},
+        [{"a": [1, "\0"], "b": {}}, {"a": [1]}],
+    ),
+    "optional properties": (
+        record(["b"], a=STRING, b=INTEGER, c=NULL),
+        [{"b": 1}, {"a": "", "b": 1, "c": None}, {"a": ""}, {}],
+    ),
     "required without a property": (record(["b"], a=STRING), [{"b": [1]}, {"a": ""}]),
     "names with escapes": (record(['"\\\n'], **{'"\\\n': INTEGER}), [{'"\\\n': 1}, {}]),
-    "other properties": (record(a=STRING) | {"additionalProperties": INTEGER}, [{"a": "", "ab": 1, "": 2}, {"a": 1}, {"b": ""}]),
+    "other properties": (
+        record(a=STRING) | {"additionalProperties": INTEGER},
+        [{"a": "", "ab": 1, "": 2}, {"a": 1}, {"b": ""}],
+    ),
     "pattern properties": (
         {"patternProperties": {"^a": INTEGER, "b$": {"minimum": 5}}, "additionalProperties": False},
         [{"a": 1, "ab": 5}, {"ab": 1}, {"c": 1}],
     ),
-    "property names": ({"type": "object", "propertyNames": {"enum": ["x", "y"]}}, [{"x": 1, "y": 2}, {"z": 1}]),
+    "property names": (
+        {"type": "object", "propertyNames": {"enum": ["x", "y"]}},
+        [{"x": 1, "y": 2}, {"z": 1}],
+    ),
     "property counts": (
         record(a=NULL, b=NULL, c=NULL) | {"minProperties": 1, "maxProperties": 2},
         [{}, {"c": None}, {"a": None, "c": None}, dict.fromkeys("abc")],
@@ -82,11 +130,20 @@ CASES = {
         [{"b": None, "a": None}, {"c": None}],
     ),
     "item counts": (array(INTEGER, minItems=2, maxItems=3), [[1] * n for n in range(5)]),
-    "many items": (array(NULL, minItems=130, maxItems=200), [[None] * n for n in (129, 130, 200, 201)]),
+    "many items": (
+        array(NULL, minItems=130, maxItems=200),
+        [[None] * n for n in (129, 130, 200, 201)],
+    ),
     "tuple": (array(False, prefixItems=[STRING, INTEGER]), [[], [""], ["", 1], ["", 1, 1], [1]]),
     "draft 7 tuple": (DRAFT_7 | array([STRING], additionalItems=INTEGER), [["", 1, 2], ["", ""]]),
-    "set": (array({"enum": ["a", "b", "c"]}, uniqueItems=True, minItems=1), [["c", "a"], ["a", "b", "a"], []]),
-    "allOf": ({"allOf": [record(["a"], a=INTEGER), record(a={"minimum": 3}, b=NULL)]}, [{"a": 3, "b": None}, {"a": 2}]),
+    "set": (
+        array({"enum": ["a", "b", "c"]}, uniqueItems=True, minItems=1),
+        [["c", "a"], ["a", "b", "a"], []],
+    ),
+    "allOf": (
+        {"allOf": [record(["a"], a=INTEGER), record(a={"minimum": 3}, b=NULL)]},
+        [{"a": 3, "b": None}, {"a": 2}],
+    ),
     "anyOf with siblings": (INTEGER | {"anyOf": [{"maximum": 1}, {"minimum": 9}]}, [1, 5, 9, "a"]),
     "overlapping oneOf": ({"oneOf": [INTEGER, NUMBER | {"minimum": 2}]}, [1, 2.5, 3, 1.5]),
     "oneOf of requirements": (
@@ -104,15 +161,32 @@ CASES = {
         record(a=NULL, b=NULL) | {"dependentRequired": {"a": ["b"]}},
         [{}, {"a": None}, {"b": None}, dict.fromkeys("ab")],
     ),
-    "recursion": (record(["v"], v=INTEGER, next={"$ref": "#"}), [{"v": 1, "next": {"v": 2}}, {"v": 1, "next": {}}]),
-    "reference with siblings": ({"$defs": {"a/b c": INTEGER}, "$ref": "#/$defs/a~1b%20c", "minimum": 1}, [0, 1]),
+    "recursion": (
+        record(["v"], v=INTEGER, next={"$ref": "#"}),
+        [{"v": 1, "next": {"v": 2}}, {"v": 1, "next": {}}],
+    ),
+    "reference with siblings": (
+        {"$defs": {"a/b c": INTEGER}, "$ref": "#/$defs/a~1b%20c", "minimum": 1},
+        [0, 1],
+    ),
     "ids and anchors": (
-        {"$id": "https://example.com/a/root", "$defs": {"x": {"$id": "x", "$defs": {"y": NULL | {"$anchor": "y"}}}}}
+        {
+            "$id": "https://example.com/a/root",
+            "$defs": {"x": {"$id": "x", "$defs": {"y": NULL | {"$anchor": "y"}}}},
+        }
         | array({"$ref": "/a/x#y"}),
         [[None], [1]],
     ),
-    "annotations": (INTEGER | {"title": "t", "default": "x", "x-vendor": {"contains": 1}}, [1, "x"]),
-}  # fmt: skip
+    "two drafts": (array(DRAFT_4 | INTEGER | {"maximum": 3, "exclusiveMaximum": True}), [[2], [3]]),
+    "count of words": (
+        STRING | {"pattern": r"^(?:\S+\s+){0,99}\S+$"},
+        ["a " * 99 + "a", "a " * 100 + "a"],
+    ),
+    "annotations": (
+        INTEGER | {"title": "t", "default": "x", "x-vendor": {"contains": 1}},
+        [1, "x"],
+    ),
+}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -148,8 +222,9 @@ class Owner(pydantic.BaseModel):
 
 
 def test_a_pydantic_model_is_enforced(walker):
-    common = dict(id=uuid.UUID(int=7), name="Zoë", since="2024-01-02T03:04:05Z", paid="12.50")
-    common |= dict(site="https://example.com/a?b=c%20d", colours={"red"}, scores={"blue": 0.5})
+    common = {"id": uuid.UUID(int=7), "name": "Zoë", "since": "2024-01-02T03:04:05Z"}
+    common |= {"paid": "12.50", "site": "https://example.com/a?b=c%20d"}
+    common |= {"colours": {"red"}, "scores": {"blue": 0.5}}
     pets = [Cat(kind="cat", lives=9), Dog(friends=[Dog()])]
     owners = [Owner(pet=pet, place=(1, -2.5), **common).model_dump(mode="json") for pet in pets]
     check(
