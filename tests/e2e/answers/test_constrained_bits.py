@@ -11,11 +11,10 @@ import jsonschema
 import numpy as np
 import psutil
 import pytest
-from tokenizers import Tokenizer
 
 from tests.e2e.client import GREEDY, SMALL_WINDOW, Client, collect
 from tests.e2e.cuda_server import CUDA_MODEL, CudaServer, cuda_prompt
-from tests.e2e.reference import Reference, table
+from tests.e2e.reference import table
 from tests.e2e.server import Server, suspend
 
 MODEL = replace(CUDA_MODEL, layers=1, hidden_size=128, heads=2)
@@ -174,23 +173,3 @@ def test_nothing_is_held_after_a_disconnect_a_cancel_or_an_abort(server):
         assert {choice.finish_reason for choice in collect(calls[1])} == {"abort"}
         server.wait_for_status(lambda status: status["grammars"]["requests"] == 1)
     server.wait_until_idle()
-
-
-def test_greedy_takes_the_likeliest_token_that_the_regex_allows(tiny_server):
-    prompt, length = "Letters:", 60
-    choice = tiny_server.client.generate(
-        prompt, constraint={"regex": f"[a-m]{{{length}}}"}, temperature=0, max_tokens=100
-    )
-    vocabulary = Tokenizer.from_file(str(tiny_server.model / "tokenizer.json")).get_vocab()
-    lengths = {
-        token: len(text) for text, token in vocabulary.items() if re.fullmatch("[a-m]+", text)
-    }
-    tokens = tiny_server.client.tokenize(prompt)
-    logits = Reference(tiny_server.model).logits(tokens + choice.tokens, len(tokens))
-    assert choice.finish_reason == "stop"
-    for row, token in zip(logits, choice.tokens[:-1]):
-        allowed = [each for each in lengths if lengths[each] <= length]
-        assert token in allowed
-        assert row[token] > np.max(row[allowed]) - 0.05
-        length -= lengths[token]
-    assert length == 0

@@ -1,7 +1,10 @@
 """The choice of tokens, against the same rules applied to transformers' logits."""
 
+import re
+
 import numpy as np
 import pytest
+from tokenizers import Tokenizer
 
 from tests.e2e.client import GREEDY, collect
 from tests.e2e.models import IM_END, TinyModel, random_tokens
@@ -65,6 +68,26 @@ def test_min_tokens_bans_stop_tokens_for_exactly_that_long(client, token, stop_t
     held_back = client.generate(PROMPT, logit_bias={token: 100}, min_tokens=7, **fields)
     assert held_back.tokens == [*without.tokens[:7], token]
     assert (held_back.finish_reason, held_back.stop_reason) == ("stop", token)
+
+
+def test_greedy_takes_the_likeliest_token_that_the_regex_allows(server, client, reference):
+    prompt, length = "Letters:", 60
+    choice = client.generate(
+        prompt, constraint={"regex": f"[a-m]{{{length}}}"}, temperature=0, max_tokens=100
+    )
+    vocabulary = Tokenizer.from_file(str(server.model / "tokenizer.json")).get_vocab()
+    lengths = {
+        token: len(text) for text, token in vocabulary.items() if re.fullmatch("[a-m]+", text)
+    }
+    tokens = client.tokenize(prompt)
+    logits = reference.logits(tokens + choice.tokens, len(tokens))
+    assert choice.finish_reason == "stop"
+    for row, token in zip(logits, choice.tokens[:-1]):
+        allowed = [each for each in lengths if lengths[each] <= length]
+        assert token in allowed
+        assert row[token] > np.max(row[allowed]) - 0.05
+        length -= lengths[token]
+    assert length == 0
 
 
 def distribution(logits, temperature, min_p=0, top_k=0, top_p=1):
