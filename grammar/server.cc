@@ -123,7 +123,9 @@ void GrammarServer::Work() {
 }
 
 void GrammarServer::SendAnswers() {
-  if (!answers_.answers.empty()) scheduler_.Send(protocol::Reply(std::exchange(answers_, {})));
+  if (answers_.answers.empty()) return;
+  answers_.state = requests_.state();
+  scheduler_.Send(protocol::Reply(std::exchange(answers_, {})));
 }
 
 CompileLane::Listener GrammarServer::LaneListener() {
@@ -150,7 +152,7 @@ void GrammarServer::OnOpened(uint64_t request, const absl::Status& status) {
 }
 
 void GrammarServer::OnMask(uint64_t request, int choice, const RequestTable::Mask& mask) {
-  auto& [masks, answers] = answers_;
+  auto& [masks, answers, state] = answers_;
   if (mask.ok()) {
     const size_t index = std::ranges::find(masks, *mask) - masks.begin();
     if (index == masks.size()) masks.push_back(*mask);

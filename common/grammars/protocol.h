@@ -97,6 +97,7 @@ struct Answers {
 
   std::vector<std::vector<uint32_t>> masks;  // No two are equal.
   std::vector<Answer> answers;
+  State state;
 };
 
 using Reply = std::variant<State, SourceWanted, Opened, Answers>;

@@ -194,6 +194,7 @@ TEST_F(GrammarProcessTest, GrammarsAreKeptForEachTenantAndNothingElseIs) {
   const ChoiceId first = Open(Words(3));
   EXPECT_THAT(client_.Ask(first, {}), IsOk());
   EXPECT_THAT(client_.Ask({first.request, 1}, {}), IsOk());
+  EXPECT_EQ(client_.service().state().num_matchers, 2);
   client_.service().Close(Open(Words(3)).request);
   EXPECT_EQ(client_.AwaitState([](auto state) { return state.num_requests == 1; }).num_matchers, 2);
 

@@ -182,6 +182,7 @@ bool GrammarConnection::Handle(protocol::Answers& reply) {
       return false;
     }
   }
+  listener_.on_state(reply.state);
   listener_.on_masks(std::move(answers));
   return true;
 }
