@@ -22,7 +22,11 @@ constexpr std::chrono::milliseconds kSlice(2);
 constexpr int kQuickCompileMilliseconds = 40;
 constexpr int kPatientCompileMilliseconds = 2000;
 constexpr int kPatientNiceness = 10;
-constexpr int64_t kMaxQuickGrammarBytes = 64 * kKiB;
+
+// A lane waits while the grammars in use fill this much of the table. So large grammars leave room
+// for small ones, and both leave room for matching.
+constexpr double kQuickMaxShare = 0.5;
+constexpr double kPatientMaxShare = 0.25;
 
 // A reply is sent when it has this much, and no more masks are made while this much is unsent.
 constexpr size_t kReplyBytes = 256 * kKiB;
@@ -72,12 +76,12 @@ GrammarServer::GrammarServer(Channel scheduler, const GrammarShares& shares,
                                 .packed_bytes = PackedBytesOf(shares),
                                 .cpu_milliseconds = kPatientCompileMilliseconds,
                                 .niceness = kPatientNiceness}},
-                    LaneListener()),
+                    LaneListener(kPatientMaxShare)),
       quick_lane_({.limits = {.memory_bytes = shares.quick_compiler_bytes,
                               .packed_bytes = kMiB / 2,
                               .cpu_milliseconds = kQuickCompileMilliseconds},
                    .fallback = &patient_lane_},
-                  LaneListener()) {}
+                  LaneListener(kQuickMaxShare)) {}
 
 void GrammarServer::Run() {
   const Descriptor children = WatchChildren();
@@ -128,8 +132,8 @@ void GrammarServer::SendAnswers() {
   scheduler_.Send(protocol::Reply(std::exchange(answers_, {})));
 }
 
-CompileLane::Listener GrammarServer::LaneListener() {
-  return {.has_room = [this] { return requests_.MakeRoomForGrammar(); },
+CompileLane::Listener GrammarServer::LaneListener(double max_share) {
+  return {.has_room = [this, max_share] { return requests_.ShareOfGrammarsInUse() < max_share; },
           .on_source_wanted =
               [this](const Digest& digest) {
                 scheduler_.Send(protocol::Reply(protocol::SourceWanted{digest}));
@@ -137,9 +141,7 @@ CompileLane::Listener GrammarServer::LaneListener() {
           .on_compiled = std::bind_front(&RequestTable::SetCompiled, &requests_)};
 }
 
-void GrammarServer::OnGrammarWanted(const Digest& digest, int64_t grammar_bytes) {
-  (grammar_bytes <= kMaxQuickGrammarBytes ? quick_lane_ : patient_lane_).Add(digest);
-}
+void GrammarServer::OnGrammarWanted(const Digest& digest) { quick_lane_.Add(digest); }
 
 void GrammarServer::OnGrammarUnwanted(const Digest& digest) {
   quick_lane_.Cancel(digest);

@@ -26,9 +26,9 @@ class GrammarServer final : private RequestTable::Listener {
   bool CanWork();
   void Work();
   void SendAnswers();
-  CompileLane::Listener LaneListener();
+  CompileLane::Listener LaneListener(double max_share);
 
-  void OnGrammarWanted(const Digest& digest, int64_t grammar_bytes) override;
+  void OnGrammarWanted(const Digest& digest) override;
   void OnGrammarUnwanted(const Digest& digest) override;
   void OnOpened(uint64_t request, const absl::Status& status) override;
   void OnMask(uint64_t request, int choice, const RequestTable::Mask& mask) override;

@@ -49,7 +49,6 @@ struct Vocabulary {
 struct Open {
   uint64_t request = 0;
   Digest digest{};
-  int64_t grammar_bytes = 0;
   std::vector<TokenId> stop_tokens;
 };
 

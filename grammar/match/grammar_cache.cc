@@ -32,6 +32,15 @@ SharedGrammar* GrammarCache::Find(const grammar_protocol::Digest& digest) {
   return entry != by_digest_.end() && entry->second->num_requests > 0 ? &*entry->second : nullptr;
 }
 
+int64_t GrammarCache::LeastBytesInUse() const {
+  constexpr int64_t kOverheadBytes = 16 * kKiB;  // About that of binding it, and of a request.
+  int64_t bytes = 0;
+  for (const SharedGrammar& grammar : in_use_) {
+    if (grammar.compiled) bytes += grammar.compiled_bytes + kOverheadBytes;
+  }
+  return bytes;
+}
+
 bool GrammarCache::EvictOne() {
   if (kept_.empty()) return false;
   kept_bytes_ -= kept_.front().bytes;

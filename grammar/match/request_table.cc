@@ -54,9 +54,7 @@ void RequestTable::Open(grammar_protocol::Open call) {
   SharedGrammar& grammar = cache_.Acquire(call.digest);
   requests_[call.request] = {.grammar = &grammar, .stop_tokens = std::move(call.stop_tokens)};
   jobs_[&grammar].push_back({.request = call.request});
-  if (!grammar.compiled && grammar.num_requests == 1) {
-    listener_.OnGrammarWanted(call.digest, call.grammar_bytes);
-  }
+  if (!grammar.compiled && grammar.num_requests == 1) listener_.OnGrammarWanted(call.digest);
 }
 
 void RequestTable::Query(grammar_protocol::Query query) {
@@ -91,6 +89,7 @@ void RequestTable::SetCompiled(const Digest& digest, const absl::StatusOr<std::s
     if (packed.ok()) grammar->bytes = GrowthDuring([&] { grammar->compiled = Unpack(*packed); });
   } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): it stays uncompiled.
   }
+  grammar->compiled_bytes = grammar->bytes;
   if (grammar->compiled) return;
   std::vector<uint64_t> waiting;
   for (const Job& job : jobs_[grammar]) waiting.push_back(job.request);
@@ -123,13 +122,8 @@ void RequestTable::RunSlice(std::chrono::microseconds slice) {
   KeepWithinLimit();
 }
 
-bool RequestTable::MakeRoomForGrammar() {
-  if (EvictDownTo(max_bytes_ / 2)) return true;
-  // No one request may keep all new grammars waiting, and nor may those that are waiting
-  // themselves.
-  const auto largest = Largest();
-  return largest == requests_.end() || largest->second.share_bytes() <= 0 ||
-         HeldBytes() - base_bytes_ - largest->second.share_bytes() <= max_bytes_ / 2;
+double RequestTable::ShareOfGrammarsInUse() const {
+  return static_cast<double>(cache_.LeastBytesInUse()) / static_cast<double>(max_bytes_);
 }
 
 GrammarState RequestTable::state() const {
@@ -236,22 +230,12 @@ std::list<RequestTable::Job> RequestTable::Release(uint64_t id, Request& request
   return dropped;
 }
 
-bool RequestTable::EvictDownTo(int64_t bytes) {
-  while (HeldBytes() - base_bytes_ > bytes) {
-    if (!cache_.EvictOne()) return false;
-  }
-  return true;
-}
-
-std::map<uint64_t, RequestTable::Request>::iterator RequestTable::Largest() {
-  return std::ranges::max_element(requests_, {},
-                                  [](const auto& entry) { return entry.second.share_bytes(); });
-}
-
 // If time cannot be traded for memory, the largest request gives way, whichever has just grown.
 void RequestTable::KeepWithinLimit() {
-  while (!EvictDownTo(max_bytes_)) {
-    const auto largest = Largest();
+  while (HeldBytes() - base_bytes_ > max_bytes_) {
+    if (cache_.EvictOne()) continue;
+    const auto largest = std::ranges::max_element(
+        requests_, {}, [](const auto& entry) { return entry.second.share_bytes(); });
     if (largest == requests_.end() || largest->second.share_bytes() <= 0) return;
     const auto& [id, request] = *largest;
     const bool is_too_large = request.share_bytes() > max_bytes_ * 3 / 4;
@@ -263,22 +247,22 @@ void RequestTable::KeepWithinLimit() {
 }
 
 bool RequestTable::PreemptOneJob() {
-  Job* youngest = nullptr;
+  Job* slowest = nullptr;
   for (auto& [grammar, jobs] : jobs_) {
     Job& job = jobs.front();
     if (!job.fiber || job.was_preempted) continue;
-    if (youngest == nullptr || job.used_time < youngest->used_time) youngest = &job;
+    if (slowest == nullptr || job.used_time > slowest->used_time) slowest = &job;
   }
-  if (youngest == nullptr) return false;
+  if (slowest == nullptr) return false;
 
-  Request& request = requests_.at(youngest->request);
+  Request& request = requests_.at(slowest->request);
   request.bytes += GrowthDuring([&] {
-    youngest->fiber->Abandon();
-    if (youngest->choice) request.matchers.at(*youngest->choice).Rewind();
+    slowest->fiber->Abandon();
+    if (slowest->choice) request.matchers.at(*slowest->choice).Rewind();
   });
-  youngest->fiber.reset();
-  youngest->was_preempted = true;
-  youngest->expected_time = std::exchange(youngest->used_time, {});
+  slowest->fiber.reset();
+  slowest->was_preempted = true;
+  slowest->expected_time = std::exchange(slowest->used_time, {});
   return true;
 }
 

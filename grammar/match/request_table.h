@@ -28,7 +28,7 @@ class RequestTable {
     virtual ~Listener() = default;
 
     // Answer the first with SetCompiled, unless the second comes before that.
-    virtual void OnGrammarWanted(const Digest& digest, int64_t grammar_bytes) = 0;
+    virtual void OnGrammarWanted(const Digest& digest) = 0;
     virtual void OnGrammarUnwanted(const Digest& digest) = 0;
 
     virtual void OnOpened(uint64_t request, const absl::Status& status) = 0;
@@ -49,8 +49,8 @@ class RequestTable {
   // Runs one job for up to `slice`. There must be work.
   void RunSlice(std::chrono::microseconds slice);
 
-  // Whether another grammar may be compiled. Some room is left for those in use to grow into.
-  bool MakeRoomForGrammar();
+  // How much of `max_bytes` the grammars in use would hold if all else were freed.
+  double ShareOfGrammarsInUse() const;
 
   GrammarState state() const;
 
@@ -96,9 +96,6 @@ class RequestTable {
   // Returns the jobs that it had not finished.
   std::list<Job> Release(uint64_t id, Request& request);
 
-  // Evicts grammars until the process is within `bytes`, and returns whether it is.
-  bool EvictDownTo(int64_t bytes);
-  std::map<uint64_t, Request>::iterator Largest();
   void KeepWithinLimit();
 
   // Each frees memory at the price of time, and returns false if it finds none to free.

@@ -301,7 +301,7 @@ TEST_F(SmallGrammarProcessTest, OneRequestThatFillsMemoryKeepsNoGrammarWaiting) 
 
 TEST_F(SmallGrammarProcessTest, JobsThatDoNotFitTogetherTakeTurns) {
   // Each opens small, and then needs a good part of the memory for as long as one mask takes.
-  std::vector<MaskQuery> queries(12);
+  std::vector<MaskQuery> queries(40);
   for (MaskQuery& query : queries) {
     const std::string ending(&query - queries.data() + 1, '!');
     query = {Open(Ebnf(fmt::format(R"(root ::= "a" x "{}"

@@ -78,8 +78,7 @@ GrammarConnection::GrammarConnection(std::unique_ptr<ChildProcess> child, Descri
 
 void GrammarConnection::Open(RequestId request, std::shared_ptr<const Grammar> grammar,
                              const Tenant& tenant, std::vector<TokenId> stop_tokens) {
-  const auto bytes = static_cast<int64_t>(wire::SizeOf(*grammar));
-  if (bytes > kMaxGrammarBytes) {
+  if (std::cmp_greater(wire::SizeOf(*grammar), kMaxGrammarBytes)) {
     const absl::Status error =
         Invalid("is too large: a request's grammar may have {} bytes in all", kMaxGrammarBytes);
     listener_.on_opened(request,
@@ -89,7 +88,7 @@ void GrammarConnection::Open(RequestId request, std::shared_ptr<const Grammar> g
   if (idle()) last_heard_ = clock_.Now();
   const protocol::Digest digest = DigestOf(tenant, *grammar);
   requests_[request] = {std::move(grammar), digest};
-  Send(protocol::Open{request.value(), digest, bytes, std::move(stop_tokens)});
+  Send(protocol::Open{request.value(), digest, std::move(stop_tokens)});
 }
 
 void GrammarConnection::Query(std::vector<MaskQuery> queries) {
