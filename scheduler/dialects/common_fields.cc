@@ -80,6 +80,16 @@ void ReadVllmFields(Fields& fields, RequestDraft& draft) {
   ReadConstraintFields(fields, draft.constraint);
 }
 
+void ReadListedReplyFields(Fields& fields, RequestDraft& draft) {
+  draft.stream = false;
+  fields.Read("stream", draft.stream);
+  fields.Refuse({"n"}, {"1"});
+  fields.Refuse({"include_reasoning", "separate_reasoning"}, {"true"});
+  fields.Refuse({"reasoning_format"}, {R"("auto")"});
+  ReadSampling(fields, draft.sampling);
+  ReadVllmFields(fields, draft);
+}
+
 void ReadOtherServersFields(Fields& fields) {
   // Labels, and hints about caching, scheduling and routing.
   fields.Ignore({"user",
@@ -106,7 +116,7 @@ void ReadOtherServersFields(Fields& fields) {
                  "conversation_id",
                  "provider",
                  "usage"});
-  // How reasoning is presented. The server's --reasoning-parser decides that.
+  // How reasoning is presented. A route whose replies have any has read these already.
   fields.Ignore(
       {"include_reasoning", "separate_reasoning", "stream_reasoning", "reasoning_format"});
   fields.AllowNeutral({"no_stop_trim", "return_hidden_states", "safe_prompt"}, {"false"});

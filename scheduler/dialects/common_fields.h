@@ -22,6 +22,9 @@ void ReadSampling(Fields& fields, SamplingDraft& sampling);
 // Reads what vLLM adds to each of OpenAI's routes, and every field that gives a constraint.
 void ReadVllmFields(Fields& fields, RequestDraft& draft);
 
+// `stream`, the sampling fields and vLLM's, for an API whose reply is the items of one choice.
+void ReadListedReplyFields(Fields& fields, RequestDraft& draft);
+
 // Takes what clients send for other servers, where it cannot change the answer. Refuses what would
 // constrain the answer and has not been read, even on a server that ignores unknown fields.
 void ReadOtherServersFields(Fields& fields);

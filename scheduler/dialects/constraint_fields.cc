@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "common/field_error.h"
+#include "scheduler/dialects/typed_objects.h"
 
 namespace cistern {
 namespace {
@@ -84,10 +85,7 @@ void SetIfAny(Fields& fields, absl::StatusOr<std::optional<Constraint>> wanted,
   if (wanted.ok() && *wanted) SetConstraint(fields, **std::move(wanted), constraint);
 }
 
-void ReadStructuredOutputs(Fields& body, std::optional<Constraint>& constraint) {
-  const JsonValue object = body.Take("structured_outputs");
-  if (object.is(Type::kNull)) return;
-  Fields fields = body.Inner(object, body.PathOf("structured_outputs"));
+absl::Status ReadStructuredOutputs(Fields& fields, std::optional<Constraint>& constraint) {
   ReadConstraint(fields, "json", Kind::kJsonSchema, constraint);
   ReadConstraint(fields, "json_object", Kind::kJsonObject, constraint);
   ReadConstraint(fields, "regex", Kind::kRegex, constraint);
@@ -96,7 +94,7 @@ void ReadStructuredOutputs(Fields& body, std::optional<Constraint>& constraint) 
   fields.Refuse({"structural_tag", "whitespace_pattern"}, {"null"});
   fields.Refuse({"disable_any_whitespace", "disable_additional_properties"}, {"false"});
   fields.Ignore({"disable_fallback"});  // There is no other back end to fall back to.
-  body.Update(fields.Finish());
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -127,7 +125,8 @@ void ReadResponseFormat(Fields& fields, std::string_view name,
 
 void ReadConstraintFields(Fields& fields, std::optional<Constraint>& constraint) {
   ReadResponseFormat(fields, "response_format", constraint);
-  ReadStructuredOutputs(fields, constraint);
+  ReadObject(fields, "structured_outputs",
+             [&](Fields& outputs) { return ReadStructuredOutputs(outputs, constraint); });
 
   // vLLM's earlier names.
   ReadConstraint(fields, "guided_json", Kind::kJsonSchema, constraint);

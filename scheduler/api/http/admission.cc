@@ -26,6 +26,9 @@ bool TakesMethod(const Route& route, std::string_view method) {
 }
 
 HttpError NoSuchRoute(const std::string& path) {
+  if (path.starts_with("/v1/v1/")) {
+    return {404, "no such route: this client adds /v1 itself, so take it off the base URL"};
+  }
   if (FindRoute("/v1" + path) == nullptr) return {404, "no such route"};
   return {404, "no such route: the client's base URL must end in /v1"};
 }

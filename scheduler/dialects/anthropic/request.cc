@@ -10,6 +10,7 @@
 #include "scheduler/dialects/constraint_fields.h"
 #include "scheduler/dialects/tool_fields.h"
 #include "scheduler/dialects/typed_objects.h"
+#include "scheduler/text/chat/tool_calls.h"
 
 namespace cistern::anthropic {
 namespace {
@@ -52,7 +53,9 @@ absl::StatusOr<Chat> ReadConversation(Fields& body, int64_t body_bytes) {
   std::optional<bool> continues;
   body.Read("continue_final_message", continues);
   ASSIGN_OR_RETURN(Chat chat, FinishChat(std::move(builder), body));
-  const bool has_prefill = !chat.messages.empty() && chat.messages.back().role == "assistant";
+  // A prefill ends with the message's text, so any calls after that would be lost.
+  const bool has_prefill = !chat.messages.empty() && chat.messages.back().role == "assistant" &&
+                           ToolCallsOf(chat.messages.back()).empty();
   chat.continue_final_message =
       continues.value_or(has_prefill && !chat.add_generation_prompt.value_or(false));
   ReadObject(body, "tool_choice",
@@ -106,14 +109,10 @@ absl::StatusOr<RequestDraft> ToDraft(JsonValue body, std::string_view model_name
   draft.field_names = {{"stop", "stop_sequences"},
                        {"thinking_token_budget", "thinking.budget_tokens"},
                        {"reasoning_effort", "thinking"}};
-  draft.stream = false;
   draft.sampling.clamp_max_tokens = true;
-  fields.Read("stream", draft.stream);
   fields.Read("max_tokens", draft.sampling.max_tokens);
   fields.Read("stop_sequences", draft.sampling.stop);
-  fields.Refuse({"n"}, {"1"});
-  ReadSampling(fields, draft.sampling);
-  ReadVllmFields(fields, draft);
+  ReadListedReplyFields(fields, draft);
   ReadOutputConfig(fields, draft, chat);
   ReadObject(fields, "thinking",
              [&](Fields& thinking) { return ReadThinking(thinking, draft, chat, options); });

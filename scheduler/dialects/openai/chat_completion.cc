@@ -23,6 +23,15 @@ void ReadLogprobs(Fields& fields, RequestDraft& draft) {
   }
 }
 
+// vLLM's, SGLang's, llama.cpp's and Groq's fields. Returns false if it is to stay in `content`.
+bool ReadReasoningStyle(Fields& fields, MessageOptions& message) {
+  fields.Read("include_reasoning", message.include_reasoning);
+  if (fields.AllowNeutral({"reasoning_format"}, {R"("hidden")"})) message.include_reasoning = false;
+  const bool stays = fields.AllowNeutral({"separate_reasoning", "reasoning_format"},
+                                         {"false", R"("none")", R"("raw")"});
+  return !stays || !message.include_reasoning;
+}
+
 }  // namespace
 
 absl::StatusOr<ParsedRequest> ParseChatCompletion(JsonValue body, std::string_view model_name,
@@ -31,9 +40,10 @@ absl::StatusOr<ParsedRequest> ParseChatCompletion(JsonValue body, std::string_vi
   RequestDraft draft;
   ReplyOptions options;
   MessageOptions message;
-  fields.Read("include_reasoning", message.include_reasoning);
+  const bool splits_reasoning = ReadReasoningStyle(fields, message);
   ReadSharedFields(fields, model_name, draft, options);
   Chat chat = ReadChat(fields.Take("messages"), fields, std::ssize(body.text()));
+  chat.splits_reasoning = splits_reasoning;
   message.allows_calls = chat.tool_use.allows_calls();
   draft.prompts.emplace_back(std::move(chat));
   ReadLogprobs(fields, draft);

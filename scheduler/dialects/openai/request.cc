@@ -4,6 +4,7 @@
 
 #include "common/field_error.h"
 #include "scheduler/dialects/common_fields.h"
+#include "scheduler/dialects/typed_objects.h"
 
 namespace cistern::openai {
 namespace {
@@ -11,13 +12,12 @@ namespace {
 void ReadStreaming(Fields& fields, RequestDraft& draft, ReplyOptions& options) {
   draft.stream = false;
   fields.Read("stream", draft.stream);
-  const JsonValue object = fields.Take("stream_options");
-  if (object.is(JsonValue::Type::kNull)) return;
-  Fields inner = fields.Inner(object, "stream_options");
-  inner.Read("include_usage", options.include_usage);
-  inner.Read("continuous_usage_stats", options.continuous_usage);
-  inner.Ignore({"include_obfuscation"});
-  fields.Update(inner.Finish());
+  ReadObject(fields, "stream_options", [&](Fields& inner) {
+    inner.Read("include_usage", options.include_usage);
+    inner.Read("continuous_usage_stats", options.continuous_usage);
+    inner.Ignore({"include_obfuscation"});
+    return absl::OkStatus();
+  });
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <string_view>
 #include <utility>
 
+#include "scheduler/dialects/kept_output.h"
 #include "scheduler/dialects/responses/objects.h"
 #include "scheduler/dialects/server_events.h"
 
@@ -55,8 +56,7 @@ class Stream {
 
   ReplyCoroutine WriteDelta(const Delta& delta) {
     if (num_events_ == 0) co_yield WriteStart();
-    output_.tokens.insert(output_.tokens.end(), delta.tokens.begin(), delta.tokens.end());
-    output_.finish = delta.finish;
+    KeepDelta(reply_.request(), delta, output_);
     while (const std::optional<Step> step = items_.Next()) {
       if (json_.full()) co_yield Progress::kMore;
       co_yield WriteStep(*step);
@@ -183,9 +183,8 @@ class Writer final : public ReplyWriter {
            num_readers * ItemReader::MemoryBytes(request);
   }
 
-  // As the vector of tokens grows, it holds its old buffer and one of twice the size.
   int64_t HeldBytesPerToken(const ValidRequest& request) const override {
-    return request.stream() ? 3 * sizeof(TokenId) : 0;
+    return request.stream() ? KeptBytesPerToken(request) : 0;
   }
 
   ReplyCoroutine WriteWhole(const ReplyContext& reply) override {

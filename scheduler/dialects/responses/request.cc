@@ -92,8 +92,6 @@ void ReadReasoning(Fields& body, Chat& chat) {
 }
 
 void ReadOutputOptions(Fields& body, RequestDraft& draft) {
-  draft.stream = false;
-  body.Read("stream", draft.stream);
   body.Read("max_output_tokens", draft.sampling.max_tokens);
   ReadObject(body, "text", [&](Fields& text) {
     ReadResponseFormat(text, "format", draft.constraint);
@@ -129,9 +127,7 @@ absl::StatusOr<ParsedRequest> ParseCreate(JsonValue body, std::string_view model
                        {"max_tokens", "max_output_tokens"},
                        {"reasoning_effort", "reasoning.effort"}};
   ReadOutputOptions(fields, draft);
-  fields.Refuse({"n"}, {"1"});
-  ReadSampling(fields, draft.sampling);
-  ReadVllmFields(fields, draft);
+  ReadListedReplyFields(fields, draft);
   // `max_tool_calls` limits only hosted tools.
   fields.Ignore({"client_metadata", "max_tool_calls"});
   ReadOtherServersFields(fields);

@@ -4,6 +4,7 @@
 
 #include "common/utf8.h"
 #include "scheduler/dialects/choice_text.h"
+#include "scheduler/dialects/kept_output.h"
 #include "scheduler/dialects/positions.h"
 #include "scheduler/dialects/server_events.h"
 
@@ -107,14 +108,11 @@ class Writer final : public ReplyWriter {
   explicit Writer(const ReplyOptions& options) : options_(options) {}
 
   int64_t HeldBytes(const ValidRequest& request) const override {
-    if (!request.stream()) return 0;
-    const size_t token_bytes =
-        sizeof(TokenId) + request.logprobs_per_token() * sizeof(TokenLogprob);
-    size_t bytes = 0;
-    for (const Task& task : request.tasks()) {
-      bytes += task.num_choices * (2 * sizeof(ChoiceOutput) + task.max_tokens * token_bytes);
-    }
-    return static_cast<int64_t>(bytes);
+    return request.stream() ? int64_t{2 * sizeof(ChoiceOutput)} * request.num_choices() : 0;
+  }
+
+  int64_t HeldBytesPerToken(const ValidRequest& request) const override {
+    return request.stream() ? KeptBytesPerToken(request) : 0;
   }
 
   ReplyCoroutine WriteWhole(const ReplyContext& reply) override {
@@ -128,7 +126,9 @@ class Writer final : public ReplyWriter {
 
   // As in SGLang, each event repeats all of its choice so far.
   ReplyCoroutine WriteDelta(const ReplyContext& reply, const Delta& delta) override {
-    const ChoiceOutput& output = Accumulate(reply.request(), delta);
+    outputs_.resize(reply.request().num_choices());
+    ChoiceOutput& output = outputs_[delta.choice];
+    KeepDelta(reply.request(), delta, output);
     BeginServerEvent(reply.json);
     co_yield WriteChoice(reply, options_, delta.choice, output);
     EndServerEvent(reply.json);
@@ -139,18 +139,6 @@ class Writer final : public ReplyWriter {
   }
 
  private:
-  const ChoiceOutput& Accumulate(const ValidRequest& request, const Delta& delta) {
-    outputs_.resize(request.num_choices());
-    ChoiceOutput& output = outputs_[delta.choice];
-    const size_t max_tokens = request.TaskOf(delta.choice).max_tokens;
-    output.tokens.reserve(max_tokens);
-    output.logprobs.reserve(max_tokens * request.logprobs_per_token());
-    output.tokens.insert(output.tokens.end(), delta.tokens.begin(), delta.tokens.end());
-    output.logprobs.insert(output.logprobs.end(), delta.logprobs.begin(), delta.logprobs.end());
-    output.finish = delta.finish;
-    return output;
-  }
-
   ReplyOptions options_;
   std::vector<ChoiceOutput> outputs_;  // Each choice of a stream, so far.
 };

@@ -160,6 +160,7 @@ absl::StatusOr<ReplyWishes> TakeReplyWishes(RequestDraft& draft, const ServedMod
   RETURN_IF_ERROR(CheckToolUse(chat->tool_use));
   wishes.format = model.reply_format.get();
   wishes.continues_message = chat->continue_final_message;
+  wishes.splits_reasoning = chat->splits_reasoning;
   wishes.tool_use = TakeCallableTools(chat->tool_use);
   return wishes;
 }

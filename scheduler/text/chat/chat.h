@@ -36,8 +36,9 @@ struct Chat {
   std::optional<bool> add_generation_prompt;  // As the client gave it. Use opens_reply().
   bool continue_final_message = false;        // End the prompt inside the last message.
   std::string reasoning_effort;               // Empty if unset.
-  bool effort_is_hint = false;  // A model that does not reason takes the effort all the same.
-  bool asks_to_reason = false;  // With no effort given: turn reasoning on, if it has a switch.
+  bool effort_is_hint = false;   // A model that does not reason takes the effort all the same.
+  bool asks_to_reason = false;   // With no effort given: turn reasoning on, if it has a switch.
+  bool splits_reasoning = true;  // If not, the reply's reasoning is part of its answer.
   std::vector<ParsedArguments> parsed_arguments;  // In order.
 };
 

@@ -45,7 +45,8 @@ ChatEncoder::ChatEncoder(const ChatTemplate& chat_template, const Tokenizer& tok
     : tokenizer_(tokenizer),
       plain_(chat_template, tokenizer),
       tools_(chat_template, tool_prompt, plain_.call_form),
-      reasoning_(chat_template) {
+      reasoning_(chat_template),
+      system_(chat_template) {
   if (!tools_.prelude().empty()) {
     template_with_prelude_ = chat_template.WithPrelude(tools_.prelude());
     with_prelude_.emplace(*template_with_prelude_, tokenizer, &plain_.markers);
@@ -74,9 +75,11 @@ absl::StatusOr<std::vector<TokenId>> ChatEncoder::Encode(Chat chat, const Option
   }
   if (!probed.call_form.arguments_as_text) UseParsedArguments(chat);
   for (ChatMessage& message : chat.messages) Adapt(message, probed.call_form);
+  const size_t num_joined = system_.Join(chat.messages);
   tools_.Adapt(chat, options.max_bytes);
 
-  RETURN_IF_ERROR(CheckNothingIsLost(chat, probed, has_tools, options.max_bytes, added_bytes));
+  RETURN_IF_ERROR(
+      CheckNothingIsLost(chat, probed, has_tools, num_joined, options.max_bytes, added_bytes));
   const bool must_not_reason = chat.reasoning_effort == "none" && chat.opens_reply() &&
                                !options.effort_is_optional && !chat.effort_is_hint;
   ASSIGN_OR_RETURN(const ChatTemplate::Rendered prompt,
@@ -144,7 +147,8 @@ absl::Status ChatEncoder::CheckVariables(const Chat& chat) const {
 }
 
 absl::Status ChatEncoder::CheckNothingIsLost(const Chat& chat, const Probed& probed, bool has_tools,
-                                             int64_t max_bytes, int64_t held_bytes) const {
+                                             size_t num_joined, int64_t max_bytes,
+                                             int64_t held_bytes) const {
   if (!checks_messages_) return absl::OkStatus();
   const size_t tool_tag = NumTags(chat);
   Chat stand_in = StandInFor(chat);
@@ -161,7 +165,7 @@ absl::Status ChatEncoder::CheckNothingIsLost(const Chat& chat, const Probed& pro
   if (has_tools && !HasTag(rendered->text, tool_tag)) {
     return FieldError("tools", "the model's chat template leaves them out of this chat");
   }
-  return CheckNothingIsLeftOut(chat, rendered->text, probed.checks_calls);
+  return CheckNothingIsLeftOut(chat, rendered->text, probed.checks_calls, num_joined);
 }
 
 }  // namespace cistern

@@ -13,6 +13,7 @@
 #include "scheduler/text/chat/chat_probe.h"
 #include "scheduler/text/chat/chat_template.h"
 #include "scheduler/text/chat/reasoning_switch.h"
+#include "scheduler/text/chat/system_joiner.h"
 #include "scheduler/text/chat/tool_adapter.h"
 #include "scheduler/text/tokenizer/tokenizer.h"
 
@@ -58,12 +59,13 @@ class ChatEncoder {
   void Adapt(ChatMessage& message, CallForm call_form) const;
   absl::Status CheckVariables(const Chat& chat) const;
   absl::Status CheckNothingIsLost(const Chat& chat, const Probed& probed, bool has_tools,
-                                  int64_t max_bytes, int64_t held_bytes) const;
+                                  size_t num_joined, int64_t max_bytes, int64_t held_bytes) const;
 
   const Tokenizer& tokenizer_;
   Probed plain_;
   ToolAdapter tools_;
   ReasoningSwitch reasoning_;
+  SystemJoiner system_;
 
   // The template behind the prelude that it needs for tools. Unset if it needs none.
   std::unique_ptr<const ChatTemplate> template_with_prelude_;

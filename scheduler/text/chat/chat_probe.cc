@@ -117,12 +117,13 @@ int64_t TagBytes(const Chat& chat) {
 }
 
 absl::Status CheckNothingIsLeftOut(const Chat& chat, std::string_view stand_in_prompt,
-                                   bool check_calls) {
+                                   bool check_calls, size_t num_joined) {
   const std::vector<bool> shown = FindTags(stand_in_prompt, NumTags(chat));
 
   size_t first_tag = 0;
-  for (size_t index = 0; index < chat.messages.size(); ++index) {
-    const ChatMessage& message = chat.messages[index];
+  for (size_t place = 0; place < chat.messages.size(); ++place) {
+    const ChatMessage& message = chat.messages[place];
+    const size_t index = place == 0 ? 0 : place + num_joined;
     bool has_calls = HasName(FunctionCallOf(message));
     if (check_calls && has_calls && !shown[first_tag + 1])
       return CallIsLeftOut(index, "function_call");

@@ -31,9 +31,9 @@ int64_t TagBytes(const Chat& chat);
 
 // Given the prompt for StandInFor(chat), refuses the chat if the template leaves out a message
 // or, with `check_calls`, a tool call. The text beside a call may be left out: many models' formats
-// have no place for it.
+// have no place for it. An error counts the `num_joined` messages that are now part of the first.
 absl::Status CheckNothingIsLeftOut(const Chat& chat, std::string_view stand_in_prompt,
-                                   bool check_calls);
+                                   bool check_calls, size_t num_joined);
 
 // Renders a small stand-in, whose message number i says TagOf(i). Empty if the template refuses it.
 std::string RenderRoles(const ChatTemplate& chat_template,

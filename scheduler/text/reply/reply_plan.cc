@@ -18,6 +18,7 @@ namespace {
 // follow that. In a message that is continued, anything but the special token that began the turn.
 Thinking FindThinking(const ReplyWishes& wishes) {
   if (wishes.format == nullptr || wishes.format->reasoning() == nullptr) return Thinking::kOver;
+  if (!wishes.splits_reasoning) return Thinking::kOver;
   const ReasoningSyntax& syntax = *wishes.format->reasoning();
   const Tokenizer& tokenizer = wishes.format->tokenizer();
   const size_t marker_bytes = std::max(syntax.open.size(), syntax.close.size());
@@ -87,6 +88,9 @@ absl::Status CheckFormatCanDo(const ReplyWishes& wishes) {
     return FieldError(
         "thinking_token_budget",
         format == nullptr ? "is only for a chat" : "cannot be kept under --reasoning-parser none");
+  }
+  if (wishes.thinking_token_budget && !wishes.splits_reasoning) {
+    return FieldError("thinking_token_budget", "cannot be kept if reasoning stays in the text");
   }
   const std::string field = FieldThatNeedsCalls(wishes.tool_use);
   if (format != nullptr && format->calls() == nullptr && !field.empty()) {

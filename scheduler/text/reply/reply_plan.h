@@ -25,6 +25,7 @@ struct ReplyWishes {
   const ReplyFormat* format = nullptr;  // Null unless the prompt is a chat. Outlives the plan.
   std::span<const TokenId> prompt;      // The chat's. Its end says whether the thinking has begun.
   bool continues_message = false;       // The prompt ends inside an assistant's message.
+  bool splits_reasoning = true;         // As in Chat.
   ToolUse tool_use;
   std::optional<Constraint> constraint;
   std::optional<int64_t> thinking_token_budget;

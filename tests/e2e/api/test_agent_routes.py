@@ -203,6 +203,21 @@ def test_a_prefill_is_continued_and_not_repeated(message, prefill):
     assert parts_of_message(reply) == [("answer", SCRIPTS["answer"])]
 
 
+def test_a_last_message_with_a_call_is_no_prefill(server):
+    block = {"type": "tool_use", "id": "a", "name": "weather", "input": {}}
+    call = {"id": "a", "type": "function", "function": {"name": "weather", "arguments": "{}"}}
+    chat = {"messages": [QUESTION, {"role": "assistant", "tool_calls": [call]}]}
+    turns = {"messages": [QUESTION, {"role": "assistant", "content": [block]}]}
+    size = server.post("/tokenize", chat).json()["count"]
+    assert server.post(COUNT_TOKENS, turns).json() == {"input_tokens": size}
+
+
+def test_a_base_url_with_v1_gets_a_hint(server):
+    client = anthropic.Anthropic(base_url=server.http_url + "/v1", api_key=KEY_A)
+    with client, pytest.raises(anthropic.NotFoundError, match="take it off the base URL"):
+        client.messages.create(model="scripted", **BODIES[MESSAGES])
+
+
 def test_a_failure_in_mid_reply(ask, server, model):
     text = SCRIPTS["failure"].rstrip(FAILURE)
     whole, stream = ask(RESPONSES, "failure")

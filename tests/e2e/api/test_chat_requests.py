@@ -115,6 +115,10 @@ def refusal_of(server, messages, **fields):
 
 SAME_AS = {
     "developer": ([say("developer", "be brief"), HI], [RULES, HI]),
+    "more_systems": (
+        [RULES, say("system", ""), say("developer", "be kind"), HI],
+        [say("system", "be brief\n\nbe kind"), HI],
+    ),
     "no_calls": ([HI, calling(content="ok"), HI], [HI, say("assistant", "ok"), HI]),
     "null": ([HI, say("assistant", None), HI], [HI, say("assistant", ""), HI]),
     "null_result": ([HI, calling({}), say("tool", None)], [HI, calling({}), say("tool", "")]),
@@ -139,7 +143,8 @@ OLD_CALL = say("assistant", "", function_call={"name": "f", "arguments": "{}"})
 LEFT_OUT = {
     "unknown_role": ([HI, say("function", "21")], "messages[1], whose role is 'function'"),
     "misspelt_role": ([say("User", "hi")], "messages[0], whose role is 'User'"),
-    "second_system": ([RULES, say("developer", "be kind"), HI], "messages[1], whose role is 'sys"),
+    "named_system": ([RULES, RULES | {"name": "a"}, HI], "messages[1], whose role is 'system'"),
+    "after_joined_ones": ([RULES, RULES, HI, RULES], "messages[3], whose role is 'system'"),
     "late_system": ([RULES, HI, RULES], "messages[2], whose role is 'system'"),
     "second_call": ([HI, calling({}, {}), RESULT], "messages[1].tool_calls[1]"),
     "function_call": ([HI, OLD_CALL, HI], "messages[1].function_call"),
@@ -169,8 +174,8 @@ OTHER_TEMPLATES = {
     "names_developer": (
         "{% for m in messages %}{{ 'D' if m.role == 'developer' else 'U' }}{{ m.content }}"
         "{% endfor %}",
-        [say("developer", "x"), HI],
-        "DxUhi",
+        [RULES, say("developer", "x"), HI],
+        "Ube briefDxUhi",
     ),
     "names_developer_in_vain": (
         "{% for m in messages if m.role != 'developer' %}{{ m.role }}{{ m.content }}{% endfor %}",

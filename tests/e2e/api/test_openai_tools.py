@@ -171,6 +171,19 @@ def test_reasoning_can_be_left_out_or_limited(ask):
     assert "two." not in (reasoning or "") and rest == ["4", [], "stop"]
 
 
+@pytest.mark.parametrize(
+    ("fields", "content"),
+    [
+        ({"separate_reasoning": False}, SCRIPTS["thought"]),
+        ({"reasoning_format": "none"}, SCRIPTS["thought"]),
+        ({"reasoning_format": "hidden"}, "It is four."),
+    ],
+    ids=["sglang", "llama_cpp", "groq"],
+)
+def test_other_servers_ways_to_present_reasoning(ask, fields, content):
+    assert parts(ask("thought", extra_body=fields).choices[0]) == (None, content, [], "stop")
+
+
 def test_without_tools_every_delta_has_content_and_a_call_is_text(server, model):
     body = question("hi", model="scripted", stream=True) | model.fields_for("everything")
     events = server.post(CHAT, body).events()

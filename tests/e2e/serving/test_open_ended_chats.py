@@ -58,6 +58,15 @@ def test_500_streamed_responses_queue_although_each_keeps_its_tokens(long_server
     long_server.assert_within_plan()
 
 
+def test_500_sglang_streams_with_a_high_limit_queue(long_server):
+    sampling = {"max_new_tokens": CONTEXT - 8, "min_new_tokens": 2, "logit_bias": {IM_END: 100}}
+    request = {"text": "Hi", "stream": True, "return_logprob": True, "sampling_params": sampling}
+    replies = send_together(long_server, [request] * 500, "/generate")
+    assert [reply.status for reply in replies] == [200] * 500
+    long_server.wait_until_idle()
+    long_server.assert_within_plan()
+
+
 def test_chats_that_outgrow_the_memory_together_finish_with_the_bits_that_they_have_alone(serve):
     # Each comes to 90 KiB, and they run out of room together.
     server = serve("--request-memory", "512KiB", "--max-model-len", 512)

@@ -97,6 +97,7 @@ TEST(ResponsesRequest, WhatCannotBeDoneIsRefusedByNameEvenIfUnknownFieldsAreIgno
       {"truncation", R"("truncation":"auto")"},
       {"include", R"("include":["message.output_text.logprobs"])"},
       {"n", R"("n":2)"},
+      {"include_reasoning", R"("include_reasoning":false)"},
       {"input", R"("input":null)"},
       {"input[0]", R"("input":["a"])"},
       {"input[0].role", R"("input":[{"content":"a"}])"},
@@ -167,6 +168,7 @@ TEST(MessagesRequest, WhatCannotBeDoneIsRefusedByNameEvenIfUnknownFieldsAreIgnor
   const Refusals refusals = {
       {"max_tokens", R"("max_tokens":null)"},
       {"n", R"("n":2)"},
+      {"include_reasoning", R"("include_reasoning":false)"},
       {"container", R"("container":"c")"},
       {"mcp_servers", R"("mcp_servers":[{}])"},
       {"thinking.type", R"("thinking":{"type":"between_tools"})"},

@@ -148,6 +148,12 @@ def test_nothing_is_lost_and_a_template_that_knows_tools_matches(encode, expecte
             assert text == expected(template, messages, tools=TOOLS)
 
 
+@pytest.mark.parametrize("name", ["qwen3_coder", "llama3_1", "gemma", "gemma4", "smollm2"])
+def test_an_agents_two_system_messages_both_reach_the_prompt(prompt, name):
+    text = prompt(published(name), [SYSTEM, say("developer", "Be kind."), QUESTION])
+    assert re.search(r"Be brief\..*Be kind\..*How warm", text, re.S), text
+
+
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_coder", "llama3_1", "gemma4"])
 def test_the_main_families_list_tools_themselves(encode, name):
     assert encode(published(name), [QUESTION])["template_lists_tools"]
