@@ -152,6 +152,14 @@ ReplySize CompleteListBytes(const ValidRequest& request) {
           .bytes_per_token = kMaxTokenIdBytes + request.logprobs_per_token() * kMaxEntryBytes};
 }
 
+int64_t BytesAtEnd(const ReplySize& size, const Generation& generation) {
+  int64_t bytes = size.fixed_bytes;
+  for (int choice = 0; choice < generation.request().num_choices(); ++choice) {
+    bytes += size.bytes_per_token * std::ssize(generation.output(choice).tokens);
+  }
+  return bytes;
+}
+
 }  // namespace
 
 Positions PromptPositions(const Generation& generation) {
@@ -211,24 +219,23 @@ ReplySize ExpectedCompleteSize(const ValidRequest& request) {
   return size;
 }
 
-absl::StatusOr<ChargedReply> EncodeCompleteResponse(Generation& generation, RequestMemory& memory) {
-  const ValidRequest& request = generation.request();
-  int64_t num_tokens = 0;
-  int64_t text_bytes = 0;
-  for (int choice = 0; choice < request.num_choices(); ++choice) {
-    num_tokens += std::ssize(generation.output(choice).tokens);
-    text_bytes += MeasureText(generation, choice);
-  }
-  ChargedReply reply;
-  const int64_t excess_bytes = text_bytes - request.num_choices() * kExpectedTextBytesPerChoice -
-                               num_tokens * kExpectedTextBytesPerToken;
-  if (excess_bytes > 0) {
-    ASSIGN_OR_RETURN(reply.charge, memory.ChargeResults(kTextCopies * excess_bytes));
-  }
+int64_t ExpectedCompleteBytes(const Generation& generation) {
+  return BytesAtEnd(ExpectedCompleteSize(generation.request()), generation);
+}
 
-  std::string& bytes = reply.bytes;
-  const ReplySize lists = CompleteListBytes(request);
-  bytes.reserve(lists.fixed_bytes + num_tokens * lists.bytes_per_token + text_bytes);
+CompleteText MeasureCompleteText(const Generation& generation) {
+  const int num_choices = generation.request().num_choices();
+  int64_t bytes = 0;
+  for (int choice = 0; choice < num_choices; ++choice) bytes += MeasureText(generation, choice);
+  const int64_t expected_bytes = BytesAtEnd(
+      {num_choices * kExpectedTextBytesPerChoice, kExpectedTextBytesPerToken}, generation);
+  return {bytes, kTextCopies * std::max<int64_t>(bytes - expected_bytes, 0)};
+}
+
+std::string EncodeCompleteResponse(Generation& generation, const CompleteText& text) {
+  const ValidRequest& request = generation.request();
+  std::string bytes;
+  bytes.reserve(BytesAtEnd(CompleteListBytes(request), generation) + text.bytes);
   v1::CompleteResponse head;
   head.set_request_id(request.id());
   if (request.tasks().front().scoring) {
@@ -248,7 +255,7 @@ absl::StatusOr<ChargedReply> EncodeCompleteResponse(Generation& generation, Requ
     AppendLogprobs<v1::Choice>({output.logprobs, request.sampling().num_top_logprobs}, bytes);
     MakeField(v1::CompleteResponse::kChoicesFieldNumber, start, bytes);
   }
-  return reply;
+  return bytes;
 }
 
 std::string EncodeScoreResponse(Positions positions, const Finish& finish) {

@@ -11,7 +11,6 @@
 #include "common/units.h"
 #include "scheduler/engine/request/generation.h"
 #include "scheduler/engine/request/reply_size.h"
-#include "scheduler/engine/request/request_memory.h"
 
 namespace cistern::grpc_api {
 
@@ -31,11 +30,6 @@ struct Positions {
 // Those of the prompt, which the request must have asked for.
 Positions PromptPositions(const Generation& generation);
 
-struct ChargedReply {
-  Charge charge;
-  std::string bytes;
-};
-
 inline constexpr int64_t kMaxPieceBytes = 16 * kKiB;
 
 // The most bytes that this many positions take in a message.
@@ -54,9 +48,15 @@ std::string EncodePromptLogprobs(const Positions& piece, std::string_view reques
 // some 30 times the average one, so a charge for the worst case would let few requests in at once.
 ReplySize ExpectedCompleteSize(const ValidRequest& request);
 
-// For a whole reply that ended OK. It first measures the text, and charges for any that is more
-// than expected. That fails as ChargeResults does.
-absl::StatusOr<ChargedReply> EncodeCompleteResponse(Generation& generation, RequestMemory& memory);
+struct CompleteText {
+  int64_t bytes = 0;
+  int64_t uncharged_bytes = 0;  // What encoding it holds beyond ExpectedCompleteBytes.
+};
+
+// These are for a whole reply that ended OK.
+int64_t ExpectedCompleteBytes(const Generation& generation);
+CompleteText MeasureCompleteText(const Generation& generation);
+std::string EncodeCompleteResponse(Generation& generation, const CompleteText& text);
 
 std::string EncodeScoreResponse(Positions positions, const Finish& finish);
 

@@ -88,6 +88,7 @@ class ByteBudget {
   bool IsWanted(int64_t charged_bytes) const;
 
   int64_t total_bytes() const { return total_bytes_; }
+  int64_t max_charge_bytes() const { return total_bytes_ - options_.small_reserve_bytes; }
   int64_t used_bytes() const;
 
  private:

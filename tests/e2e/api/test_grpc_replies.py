@@ -1,5 +1,6 @@
 """Constraints, tools, reasoning, Complete and error details, as a gRPC client sees them."""
 
+import bisect
 import json
 import os
 import re
@@ -229,10 +230,26 @@ def test_a_whole_reply_is_charged_as_it_grows(serve):
 
     too_large = failure_of(complete, server.client, "a", n=2, logprobs=20)
     assert too_large.code() == StatusCode.OUT_OF_RANGE and "stream it" in too_large.details()
+    server.wait_until_clean()
 
-    # At 12 bytes a token, this text is more than was charged for beforehand.
-    fields = {"logit_bias": {IM_START: 100}, "skip_special_tokens": False, "max_tokens": 1000}
-    assert complete(server.client, "a", **fields).choices[0].text == "<|im_start|>" * 1000
+
+def test_long_text_is_delivered_although_request_memory_has_no_room_for_it(serve):
+    server = serve("--request-memory", "512KiB")
+    fields = {"n": 12, "logit_bias": {IM_START: 100}, "skip_special_tokens": False}
+
+    def is_too_large(max_tokens):
+        try:
+            complete(server.client, "a", max_tokens=max_tokens, stop_token_ids=[IM_START], **fields)
+        except grpc.RpcError as error:
+            assert "stream it" in error.details()
+            return True
+        return False
+
+    # The longest request that fits. At 12 bytes a token, its text is more than it is charged for.
+    length = bisect.bisect(range(1, 1000), False, key=is_too_large)
+    assert 600 < length < 999
+    reply = complete(server.client, "a", max_tokens=length, **fields)
+    assert [choice.text for choice in reply.choices] == ["<|im_start|>" * length] * 12
     server.wait_until_clean()
 
 

@@ -12,65 +12,11 @@
 #include "scheduler/api/grpc/reply_codec.h"
 #include "scheduler/api/grpc/request_codec.h"
 #include "scheduler/api/grpc/services/control_method.h"
-#include "scheduler/api/grpc/services/inference_handler.h"
+#include "scheduler/api/grpc/services/generation_handler.h"
 #include "scheduler/api/grpc/services/methods.h"
-#include "scheduler/engine/submit.h"
 
 namespace cistern::grpc_api {
 namespace {
-
-// A call that runs on the model.
-class GenerationHandler : public InferenceHandler {
- public:
-  // A method says how its message becomes a draft, and how much memory its reply holds.
-  using Decoder = absl::StatusOr<RequestDraft> (*)(std::string_view bytes);
-  using ReplySizer = ReplySize (*)(const ValidRequest&);
-
-  GenerationHandler(Call& call, const Services& services, Decoder decode, ReplySizer reply_size)
-      : InferenceHandler(call, services), decode_(decode), reply_size_(reply_size) {}
-
-  void OnMessage(std::shared_ptr<Body> body) final {
-    const Generation::Listener listener = [this, mailbox = call().mailbox()] {
-      mailbox.Post([this] { Resume(); });
-    };
-    const auto submit = [&services = services(), decode = decode_, reply_size = reply_size_, body,
-                         key = call().key(), listener] {
-      const int64_t body_bytes = body->size();
-      absl::StatusOr<RequestDraft> draft = decode(body->Take());
-      if (draft.ok()) draft->key = key;
-      absl::StatusOr<Generation> generation =
-          draft.ok() ? Submit(services, *std::move(draft), body_bytes, reply_size, listener)
-                     : draft.status();
-      if (!generation.ok()) services.metrics.CountRejection(generation.status());
-      return generation;
-    };
-    Offload(body->size(), submit, [this](Generation generation) {
-      generation_ = std::make_shared<Generation>(std::move(generation));
-      Resume();
-    });
-  }
-
-  void OnWritten() final { Resume(); }
-
-  void OnCut(const absl::Status& reason) final {
-    if (generation_) generation_->Cancel(reason);
-  }
-
- protected:
-  // Called whenever the generation may have more and the call can take it.
-  virtual void Advance(std::shared_ptr<Generation>& generation) = 0;
-
-  ReplySize SizeOf(const ValidRequest& request) const { return reply_size_(request); }
-
- private:
-  void Resume() {
-    if (generation_ && call().writable()) Advance(generation_);
-  }
-
-  Decoder decode_;
-  ReplySizer reply_size_;
-  std::shared_ptr<Generation> generation_;
-};
 
 class Generate final : public GenerationHandler {
  public:
@@ -108,70 +54,32 @@ class Generate final : public GenerationHandler {
   std::optional<Delta> delta_;
 };
 
-// A call that replies once, when its request has ended.
-class WholeReplyHandler : public GenerationHandler {
- public:
-  // Runs on an Intake thread, for a request that ended OK.
-  using Encoder = absl::StatusOr<ChargedReply> (*)(Generation&, RequestMemory&);
-
-  WholeReplyHandler(Call& call, const Services& services, Decoder decode, ReplySizer reply_size,
-                    Encoder encode)
-      : GenerationHandler(call, services, decode, reply_size), encode_(encode) {}
-
- private:
-  // The generation is kept to the end of the call, because the reply is part of its charge.
-  void Advance(std::shared_ptr<Generation>& generation) final {
-    const std::optional<absl::Status> ending = generation->ending();
-    if (encoding_ || !ending) return;
-    if (!ending->ok()) {
-      generation.reset();
-      call().Finish(*ending);
-      return;
-    }
-    encoding_ = true;
-    const ReplySize size = SizeOf(generation->request());
-    int64_t bytes = size.fixed_bytes;
-    for (int choice = 0; choice < generation->request().num_choices(); ++choice) {
-      bytes += size.bytes_per_token * std::ssize(generation->output(choice).tokens);
-    }
-    Offload(
-        bytes,
-        [generation, encode = encode_, &memory = services().memory] {
-          return encode(*generation, memory);
-        },
-        [this](ChargedReply reply) {
-          charge_ = std::move(reply.charge);
-          call().FinishWith(std::move(reply.bytes));
-        });
-  }
-
-  Encoder encode_;
-  bool encoding_ = false;
-  Charge charge_;
-};
-
-class Complete final : public WholeReplyHandler {
- public:
-  Complete(Call& call, const Services& services)
-      : WholeReplyHandler(call, services, DecodeCompleteRequest, ExpectedCompleteSize,
-                          EncodeCompleteResponse) {}
-};
-
 class Score final : public WholeReplyHandler {
  public:
   Score(Call& call, const Services& services)
-      : WholeReplyHandler(call, services, DecodeScoreRequest, HeldBytes, Encode) {}
+      : WholeReplyHandler(call, services, DecodeScoreRequest, HeldBytes) {}
 
  private:
   static ReplySize HeldBytes(const ValidRequest& request) {
     return {MaxPromptLogprobsBytes(request.tasks().front())};
   }
 
-  static absl::StatusOr<ChargedReply> Encode(Generation& generation, RequestMemory& /*memory*/) {
+  void Reply(const std::shared_ptr<Generation>& generation) override {
+    Offload(
+        HeldBytes(generation->request()).fixed_bytes, [generation] { return Encode(*generation); },
+        [this](std::string bytes) { call().FinishWith(std::move(bytes)); });
+  }
+
+  static absl::StatusOr<std::string> Encode(const Generation& generation) {
     const Finish& finish = *generation.output(0).finish;
     if (finish.reason == FinishReason::kAbort) return absl::AbortedError("the request was aborted");
-    return ChargedReply{.bytes = EncodeScoreResponse(PromptPositions(generation), finish)};
+    return EncodeScoreResponse(PromptPositions(generation), finish);
   }
+};
+
+struct ChargedReply {
+  Charge charge;
+  std::string bytes;
 };
 
 // A call that needs only the tokenizer.
@@ -253,7 +161,7 @@ v1::AbortResponse AbortResponse(int num_aborted) {
 void AddInferenceMethods(const Services& services, std::vector<Method>& methods) {
   const std::string service = "/cistern.v1.InferenceService/";
   methods.push_back(MethodOf<Generate>(service + "Generate", CallKind::kInference, services));
-  methods.push_back(MethodOf<Complete>(service + "Complete", CallKind::kInference, services));
+  methods.push_back(CompleteMethod(services));
   methods.push_back(MethodOf<Score>(service + "Score", CallKind::kInference, services));
   methods.push_back(BatchRowMethod(services));
   methods.push_back(

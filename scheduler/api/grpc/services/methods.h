@@ -19,7 +19,9 @@ void AddAdminMethods(const Services& services, std::vector<Method>& methods);
 void AddHealthMethods(const Services& services, std::vector<Method>& methods);
 void AddReflectionMethods(std::vector<Method>& methods);
 
-Method BatchRowMethod(const Services& services);  // One of the inference methods.
+// Two of the inference methods.
+Method BatchRowMethod(const Services& services);
+Method CompleteMethod(const Services& services);
 
 // A method whose every call gets a `MethodHandler(call, services)`.
 template <typename MethodHandler>
