@@ -36,7 +36,7 @@ std::string CallIdOf(std::string_view seed, int index, const CallSyntax& syntax)
 
 size_t CountBytes(const ReplyParts& parts) {
   size_t count = 0;
-  for (const ReplyPart& part : parts) count += part.text.size();
+  for (const ReplyPart& part : parts) count += sizeof(part) + part.text.size();
   return count;
 }
 
