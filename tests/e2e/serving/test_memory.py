@@ -64,12 +64,17 @@ def test_costliest_sampling_in_every_slot_stays_under_the_plan(serve, record_pro
         assert reference.error(prompt + choice.tokens, reported) < LOGPROB_TOLERANCE
 
 
-def test_1gib_gives_the_real_model_22000_tokens_and_1000_open_streams(
-    serve, real_model_dir, record_property
+@pytest.mark.parametrize(
+    ("flags", "tokens"),
+    [(("--grammar-memory", 0), 22_000), ((), 17_000)],
+    ids=["plain", "grammars"],
+)
+def test_1gib_gives_the_real_model_its_tokens_and_1000_open_streams(
+    serve, real_model_dir, record_property, flags, tokens
 ):
-    server = serve("--memory", "1GiB", "--threads", 2, model=real_model_dir)
+    server = serve("--memory", "1GiB", "--threads", 2, *flags, model=real_model_dir)
     assert server.plan["host"]["total"] <= GIB
-    assert server.plan["kv_cache_tokens"] >= 22_000
+    assert server.plan["kv_cache_tokens"] >= tokens
     with server.frozen():
         # With no max_tokens, each is charged for a whole context. The bias ends it at two tokens.
         fields = {"min_tokens": 1, "stop_token_ids": [0], "logit_bias": {0: 100}, "temperature": 0}
