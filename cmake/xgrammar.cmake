@@ -58,6 +58,21 @@ function(unpack_xgrammar archive)
   insert_in_xgrammar(grammar_compiler.cc "GetFirstCharacterMask(first_character_mask);"
                      "first_character_mask.reset(0xFF);")
 
+  # A rule named `counted...` is one character in any spelling, and is counted as fast as a class is.
+  patch_xgrammar(compiled_grammar.cc
+    "body.type != Grammar::Impl::GrammarExprType::kCharacterClass || !rule_fsm" "!rule_fsm")
+  insert_in_xgrammar(grammar_functor.cc "counted_repetition_ = counted;"
+    [[counted_repetition_ = counted = counted || (follow_byte_ && !HasLazyRules() &&
+        repeated_expr.type == GrammarExprType::kRuleRef &&
+        base_grammar_->GetRule(repeated_expr[0]).name.rfind("counted", 0) == 0);]])
+  insert_in_xgrammar(grammar_functor.cc [[cur_rule_name + "_repeat",]]
+    [[repeated_expr.type == GrammarExprType::kRuleRef ?
+        VisitExpr(base_grammar_->GetRule(repeated_expr[0]).body_expr_id) :]])
+
+  # It rules out a token with its prefixes, and took any substring for one.
+  patch_xgrammar(tokenizer_info.cc "token.find(prefix_stack.top().first)"
+                 "token.rfind(prefix_stack.top().first, 0)")
+
   # A grammar that another process has optimised is taken as it is.
   patch_xgrammar(grammar_compiler.cc "GrammarOptimizer::Apply(grammar_unoptimized)"
     "grammar_unoptimized->optimized ? grammar_unoptimized : GrammarOptimizer::Apply(grammar_unoptimized)")

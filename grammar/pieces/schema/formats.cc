@@ -50,7 +50,7 @@ std::string Ipv6() {
 
 std::string Label() { return "[A-Za-z0-9]+(-[A-Za-z0-9]+)*"; }
 std::string Host() { return "(" + Label() + "\\.)*(?=[A-Za-z])" + Label(); }
-std::string Email() { return "[\\w%+-]+(\\.[\\w%+-]+)*@(" + Label() + "\\.)+[A-Za-z]{2,}"; }
+std::string Email() { return "[\\w%+'-]+(\\.[\\w%+'-]+)*@(" + Label() + "\\.)+[A-Za-z]{2,}"; }
 
 // A path, a query and a fragment.
 std::string UriTail() {
@@ -59,8 +59,11 @@ std::string UriTail() {
 }
 
 std::string Uri() {
-  return "[a-z][a-z0-9+.-]*:(//[A-Za-z0-9.-]+(:[0-9]{1,4})?((?=[/?#])" + UriTail() +
-         ")?|(?=\\w|/[^/]|///)" + UriTail() + ")";
+  const std::string port =
+      "[0-5]?[0-9]{1,4}|6([0-4][0-9]{3}|5([0-4][0-9]{2}|5([0-2][0-9]|3[0-5])))";
+  const std::string authority = R"(([\w.~-]+(:[\w.~-]+)?@)?[\w.-]+(:()" + port + "))?";
+  return "[a-z][a-z0-9+.-]*:(//" + authority + "((?=[/?#])" + UriTail() + ")?|(?=\\w|/[^/]|///)" +
+         UriTail() + ")";
 }
 
 std::string UriReference() { return Uri() + "|(?!//|[^/?#]*:)" + UriTail(); }

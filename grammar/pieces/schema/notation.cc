@@ -11,6 +11,8 @@ namespace {
 // Of spaces or tabs after a line feed. White space is bounded so that a reply cannot idle.
 constexpr int kMaxIndent = 40;
 
+bool IsCounted(const Texts& texts) { return texts.length.bounded() || texts.length.min > 1; }
+
 // XGrammar passes over the vocabulary once for each rule that takes many characters, so equal
 // strings share their rules.
 class TextCache {
@@ -81,9 +83,8 @@ class XmlValueNotation : public JsonNotation {
 
   Sequence String(const Texts& texts, Types rivals) override {
     // Counting characters is fast only where one class follows another, so a limit rules out <.
-    const bool counted = texts.length.bounded() || texts.length.min > 1;
     const Texts raw = {
-        texts.automaton.Without(Misread(rivals, counted ? "<" : "</parameter>"), effort_),
+        texts.automaton.Without(Misread(rivals, IsCounted(texts) ? "<" : "</parameter>"), effort_),
         texts.length};
     return {texts_.Rule(raw, {.end = kEnd})};
   }
@@ -179,7 +180,7 @@ class GemmaNotation : public Notation {
   Sequence String(const Texts& texts, Types /*rivals*/) override {
     // A limit needs a rule for each state at each position, so it rules out < instead.
     const Automaton allowed =
-        texts.length == Counts() ? unquoted_ : Automaton::AnyTextOf(~CharSet::Of(U"<"));
+        IsCounted(texts) ? Automaton::AnyTextOf(~CharSet::Of(U"<")) : unquoted_;
     return {quote_, texts_.Rule({texts.automaton.Intersect(allowed, effort_), texts.length}, {}),
             quote_};
   }

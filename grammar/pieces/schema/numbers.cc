@@ -202,6 +202,16 @@ class NumberMachine : public Automaton::Machine {
   std::optional<Range> ranges_[2];  // For each sign, the magnitudes that are allowed.
 };
 
+// Alternatives of a regex, each after a bar, for numbers with this sign and an exponent. An
+// exponent is allowed if no magnitude that it can give is out of bounds.
+std::string Scientific(const std::string& sign, double least, double most) {
+  const std::string start = "|" + sign + R"([1-9](\.[0-9]{1,14})?[eE])";
+  std::string regex;
+  if (least <= 0 && most >= 1) regex += start + "-(0?[1-9]|[1-9][0-9])";
+  if (least < 1 && most == HUGE_VALL) regex += start + R"(\+?[0-9]{1,2})";
+  return regex;
+}
+
 }  // namespace
 
 bool IsExactDivisor(double divisor) {
@@ -221,7 +231,15 @@ Automaton NumberTexts(Types types, const Interval& interval, std::span<const dou
     if (effort.exhausted()) return {};
   }
   NumberMachine machine(types, interval, units);
-  return Automaton::Explore(machine, NumberMachine::Start(), effort);
+  Automaton plain = Automaton::Explore(machine, NumberMachine::Start(), effort);
+  if (types != kNumber || !divisors.empty()) return plain;
+
+  const double lower = interval.lower.value;
+  const double upper = interval.upper.value;
+  const std::string scientific = Scientific("", lower, upper) + Scientific("-", -upper, -lower);
+  if (scientific.empty()) return plain;
+  const Automaton more = KnownRegex(scientific.substr(1), effort);
+  return plain.Complement(effort).Without(more, effort).Complement(effort);
 }
 
 }  // namespace cistern::pieces

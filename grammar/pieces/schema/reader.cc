@@ -41,6 +41,11 @@ class Reader {
     for (size_t i = 0; i < found_.size() && !workspace_.effort().exhausted(); ++i) {
       ReadKeywords(found_[i].first, *found_[i].second);
     }
+    for (const auto& [location, schema] : found_) {
+      // Without one of its keywords, a negated schema would rule out more than it should.
+      if (schema->negated != nullptr && HasSkippedKeyword(*schema->negated))
+        schema->negated = nullptr;
+    }
     for (const auto& [location, schema] : found_) CombinedDepth(*schema, 0);
     return *root;
   }
@@ -75,6 +80,7 @@ class Reader {
         {"allOf", &Reader::Combination},
         {"anyOf", &Reader::Combination},
         {"oneOf", &Reader::Combination},
+        {"discriminator", &Reader::Discriminator},
         {"not", &Reader::Subschema<&Schema::negated>},
         {"if", &Reader::Condition, 0, Draft::k7},
         {"minimum", &Reader::Limit, kNumber},
@@ -171,15 +177,24 @@ class Reader {
       const Keyword* keyword = FindKeyword(name);
       if (keyword == nullptr || (name != "oneOf" && dropped_.contains({schema.path, name})))
         continue;
-      const bool applies = keyword->first <= oldest && newest <= keyword->last &&
+      // Only in draft 2020 does `items` leave out those of `prefixItems`.
+      const bool disputed = name == "items" && oldest != newest && json.contains("prefixItems");
+      const bool applies = keyword->first <= oldest && newest <= keyword->last && !disputed &&
                            (!only_reference || name == "$ref");
       schema.implied_types |= keyword->about;
       const absl::Status status = (this->*keyword->read)(
           {location, keyword->name, value, applies ? schema : Advisory(schema)});
       workspace_.BlameIfExhausted(schema.path, name);
-      if (!status.ok())
-        workspace_.RefuseIfStrict({schema.path, name}, std::string(MessageOf(status)));
+      if (status.ok()) continue;
+      workspace_.RefuseIfStrict({schema.path, name}, std::string(MessageOf(status)));
+      skipped_in_.insert(schema.path + '/');
     }
+  }
+
+  // In the schema, or in one that is written inside it.
+  bool HasSkippedKeyword(const Schema& schema) const {
+    const auto first = skipped_in_.lower_bound(schema.path + '/');
+    return first != skipped_in_.end() && first->starts_with(schema.path + '/');
   }
 
   // Refuses a schema that combines itself, which no validator could finish either.
@@ -268,6 +283,14 @@ class Reader {
           use.keyword == "oneOf" && !dropped_.contains({use.schema.path, "oneOf"});
       use.schema.unions.push_back({use.keyword, std::move(schemas), exclusive});
     }
+    return absl::OkStatus();
+  }
+
+  // Validators ignore it, but Pydantic cannot read a union's value that has no tag.
+  absl::Status Discriminator(const Use& use) {
+    const auto name = use.value.find("propertyName");
+    if (name != use.value.end() && name->is_string() && use.owner.json->contains("oneOf"))
+      Advisory(use.schema).required.push_back(name->get<std::string>());
     return absl::OkStatus();
   }
 
@@ -389,8 +412,14 @@ class Reader {
     if (!use.value.is_object()) return Invalid("must be an object");
     use.schema.lists_properties = true;
     for (const auto& [text, value] : use.value.get_ref<const Json::object_t&>()) {
-      ASSIGN_OR_RETURN(const Pattern* pattern, PatternOf(text));
-      use.schema.pattern_properties.emplace_back(pattern, SchemaIn(use, text, value));
+      const absl::StatusOr<const Pattern*> pattern = PatternOf(text);
+      if (!pattern.ok()) {
+        // If the keyword is dropped, any name may be one that it allowed.
+        ASSIGN_OR_RETURN(const Pattern* any, PatternOf(""));
+        use.schema.pattern_properties.emplace_back(any, AllOf(use, {}));
+        return pattern.status();
+      }
+      use.schema.pattern_properties.emplace_back(*pattern, SchemaIn(use, text, value));
     }
     return absl::OkStatus();
   }
@@ -429,6 +458,7 @@ class Reader {
   std::map<const Json*, Schema*> schema_of_;
   std::map<const Schema*, Schema*> advisory_of_;
   std::map<const Schema*, int> depths_;
+  std::set<std::string> skipped_in_;  // Paths, each with a final slash.
   std::map<std::string, const Pattern*> patterns_;
   std::map<std::string, const Pattern*> formats_;
 };

@@ -30,6 +30,10 @@ bool IsImplied(const Shape& shape) {
   return implied == 0 || (implied & shape.type) != 0;
 }
 
+bool HasFormat(const Schema* schema) {
+  return schema->advisory != nullptr && schema->advisory->pattern != nullptr;
+}
+
 Place PlaceOf(const Shape::Exclusion& exclusion) {
   return {exclusion.owner->path, exclusion.group == nullptr ? "not" : "oneOf"};
 }
@@ -148,10 +152,14 @@ Shapes ShapeFinder::ResolveExclusions(Shapes shapes, std::optional<Place>& last_
     }
     const Shape::Exclusion exclusion = shape.exclusions.back();
     shape.exclusions.pop_back();
+    const bool has_format = shape.type == kString && std::ranges::any_of(shape.parts, HasFormat);
     Shapes rest = exclusion.group == nullptr
                       ? Subtract(shape, *exclusion.owner->negated)
                       : SubtractAll(std::move(shape), exclusion.group->branches, exclusion.chosen);
     if (rest.empty()) last_emptied = PlaceOf(exclusion);
+    // The branch may well have valid values, so it is not left out in silence.
+    if (rest.empty() && has_format && exclusion.group != nullptr && depth_ == 0)
+      workspace_.Refuse(*last_emptied, "cannot be enforced when branches differ only in `format`");
     std::ranges::reverse(rest);
     Append(std::move(rest), shapes);
     if (shapes.size() + resolved.size() > kMaxShapes) effort_.Exhaust();

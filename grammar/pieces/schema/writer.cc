@@ -1,5 +1,7 @@
 #include "grammar/pieces/schema/writer.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <bit>
 #include <nlohmann/json.hpp>

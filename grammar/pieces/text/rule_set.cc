@@ -41,14 +41,14 @@ std::string CountsText(Counts counts) {
   return counts.min == 0 ? "*" : fmt::format("{{{},}}", counts.min);
 }
 
-// `number` gives the number by which a rule is named.
-void AppendBody(const Choices& choices, const auto& number, std::string& out) {
+// `name` gives the name of a rule.
+void AppendBody(const Choices& choices, const auto& name, std::string& out) {
   for (const Sequence& sequence : choices) {
     if (&sequence != choices.data()) out += " |";
     if (sequence.empty()) out += " \"\"";
     for (const Symbol& symbol : sequence) {
       out += ' ';
-      if (symbol.rule != Symbol::kNoRule) out += 'r' + std::to_string(number(symbol.rule));
+      if (symbol.rule != Symbol::kNoRule) out += name(symbol.rule);
       out += symbol.text;
     }
   }
@@ -77,7 +77,7 @@ void RuleSet::Define(const Symbol& rule, Choices choices) {
 
 Symbol RuleSet::Add(Choices choices) {
   std::string body;
-  AppendBody(choices, std::identity(), body);
+  AppendBody(choices, [](int rule) { return 'r' + std::to_string(rule); }, body);
   effort_.Spend(body.size() / 4);
   if (const auto known = rule_of_body_.find(body); known != rule_of_body_.end()) {
     return {.rule = known->second};
@@ -99,6 +99,14 @@ Symbol RuleSet::Characters(const CharSet& set, Counts counts) {
   if (counts.max == 0 || written.empty()) return Literal("");
   // XGrammar counts the repetitions of a negated class, and would unroll those of any other.
   return {ClassText("[^", ~written) + CountsText(counts)};
+}
+
+Symbol RuleSet::Counted(Choices spellings, Counts counts) {
+  if (counts.empty()) return Nothing();
+  Symbol character = Add(std::move(spellings));
+  counted_.insert(character.rule);
+  character.text = CountsText(counts);
+  return character;
 }
 
 Symbol RuleSet::OneOf(std::vector<std::string> texts) {
@@ -214,15 +222,15 @@ int RuleSet::SkipAliases(int rule) const {
 std::string RuleSet::Print(const Symbol& root) const {
   std::vector<int> reached;
   absl::flat_hash_map<int, size_t> numbers;
-  const auto number = [&](int rule) {
+  const auto name = [&](int rule) {
     const auto [entry, is_new] = numbers.emplace(SkipAliases(rule), reached.size());
     if (is_new) reached.push_back(entry->first);
-    return entry->second;
+    return fmt::format("{}{}", counted_.contains(entry->first) ? "counted" : "r", entry->second);
   };
-  std::string text = fmt::format("root ::= r{}\n", number(root.rule));
+  std::string text = fmt::format("root ::= {}\n", name(root.rule));
   for (size_t next = 0; next < reached.size(); ++next) {
-    text += fmt::format("r{} ::=", next);
-    AppendBody(rules_[reached[next]], number, text);
+    text += name(reached[next]) + " ::=";
+    AppendBody(rules_[reached[next]], name, text);
     text += '\n';
   }
   return text;

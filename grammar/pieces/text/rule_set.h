@@ -2,6 +2,7 @@
 #pragma once
 
 #include <absl/container/flat_hash_map.h>
+#include <absl/container/flat_hash_set.h>
 
 #include <span>
 #include <string>
@@ -44,6 +45,10 @@ class RuleSet {
   Symbol Character(const CharSet& set);
   Symbol Characters(const CharSet& set, Counts counts);
 
+  // `counts` characters, each in one of `spellings`, which are terminals and none a prefix of
+  // another. A literal must follow that none starts as. See cmake/xgrammar.cmake.
+  Symbol Counted(Choices spellings, Counts counts);
+
   // One of `texts`. Many become a trie, so that the matcher follows few at a time.
   Symbol OneOf(std::vector<std::string> texts);
 
@@ -64,6 +69,7 @@ class RuleSet {
   Effort& effort_;
   std::vector<Choices> rules_;
   absl::flat_hash_map<std::string, int> rule_of_body_;
+  absl::flat_hash_set<int> counted_;
 };
 
 }  // namespace cistern::pieces

@@ -26,18 +26,17 @@ struct Run {
 CharSet JsonEscaped() { return CharSet{{0, 0x1F}} | CharSet::Of(U"\"\\"); }
 
 // What may follow a backslash, for one of the characters in `set`.
-Symbol EscapeRule(const CharSet& set, RuleSet& rules) {
+Choices Escapes(const CharSet& set, RuleSet& rules) {
   const Symbol hex = rules.Character({{'0', '9'}, {'A', 'F'}, {'a', 'f'}});
   const auto one_of = [&](std::u32string_view each) { return rules.Character(CharSet::Of(each)); };
   if (set == CharSet::All()) {
     const Symbol u = Literal("u");
     const Symbol d = one_of(U"dD");
     // A surrogate is written only as half of a pair.
-    return rules.Add(
-        {{one_of(U"\"\\/bfnrt")},
-         {u, one_of(U"0123456789abcefABCEF"), hex, hex, hex},
-         {u, d, one_of(U"01234567"), hex, hex},
-         {u, d, one_of(U"89abAB"), hex, hex, Literal("\\u"), d, one_of(U"cdefCDEF"), hex, hex}});
+    return {{one_of(U"\"\\/bfnrt")},
+            {u, one_of(U"0123456789abcefABCEF"), hex, hex, hex},
+            {u, d, one_of(U"01234567"), hex, hex},
+            {u, d, one_of(U"89abAB"), hex, hex, Literal("\\u"), d, one_of(U"cdefCDEF"), hex, hex}};
   }
   constexpr std::u32string_view kShort = U"\"\\\b\f\n\r\t";
   constexpr std::u32string_view kLetters = U"\"\\bfnrt";
@@ -51,9 +50,9 @@ Symbol EscapeRule(const CharSet& set, RuleSet& rules) {
       last_digits[character / 16] += U"0123456789abcdef"[character % 16];
     }
   }
-  return rules.Add({{one_of(letters)},
-                    {Literal("u000"), one_of(last_digits[0])},
-                    {Literal("u001"), one_of(last_digits[1])}});
+  return {{one_of(letters)},
+          {Literal("u000"), one_of(last_digits[0])},
+          {Literal("u001"), one_of(last_digits[1])}};
 }
 
 class TextWriter {
@@ -119,13 +118,20 @@ class TextWriter {
       const Counts counts = run->counts & length_.After(position);
       const int64_t num_positions = counts.bounded() ? counts.max : counts.min;
       if (num_positions > 1 && num_positions * run->set.size() > kSmallRunSize) {
+        if (spelling_.json_escapes) return {{JsonRun(run->set, counts), Literal(spelling_.end)}};
         return CountedRun(run->set, counts, /*with_escapes=*/position <= std::ssize(states_));
       }
     }
     Choices choices;
     if (states_[state].accepting && position >= length_.min)
       choices.push_back({Literal(spelling_.end)});
-    if (length_.bounded() && position >= std::min(length_.max, max_position_)) return choices;
+    if (length_.bounded() && position >= std::min(length_.max, max_position_)) {
+      // A text that could end here may go on with the characters that keep it in this state.
+      const auto loop = edges_[state].find(state);
+      if (!choices.empty() && loop != edges_[state].end() && spelling_.json_escapes)
+        return {{JsonRun(loop->second, length_.After(position)), Literal(spelling_.end)}};
+      return choices;
+    }
     for (const auto& [target, set] : edges_[state])
       AddSteps(set, RuleAt(target, position + 1), choices);
     return choices;
@@ -135,17 +141,26 @@ class TextWriter {
   void AddSteps(const CharSet& set, const Symbol& next, Choices& choices) {
     const CharSet plain = spelling_.json_escapes ? set - JsonEscaped() : set;
     choices.push_back({rules_.Character(plain), next});
-    if (plain != set) choices.push_back({Literal("\\"), EscapeRule(set, rules_), next});
+    if (plain != set) choices.push_back({Literal("\\"), rules_.Add(Escapes(set, rules_)), next});
+  }
+
+  Symbol JsonRun(const CharSet& set, Counts counts) {
+    const CharSet plain = set - JsonEscaped();
+    if (plain == set) return rules_.Characters(set, counts);
+    Choices spellings = Escapes(set, rules_);
+    for (Sequence& escape : spellings) escape.insert(escape.begin(), Literal("\\"));
+    spellings.push_back({rules_.Character(plain)});
+    return rules_.Counted(std::move(spellings), counts);
   }
 
   // A rule for each position would cost a pass over the vocabulary for each token of the reply.
   // XGrammar avoids that only for a repeated class that is followed by a byte outside it. So the
-  // run is cut into segments at each escape, and a segment's length is rounded up to whole units.
+  // run is cut into segments at each byte that could begin its end, which is called an escape here.
+  // A segment's length is rounded up to whole units.
   Choices CountedRun(const CharSet& set, Counts counts, bool with_escapes) {
     const char32_t end = spelling_.end[0];
-    const CharSet plain = set - (spelling_.json_escapes ? JsonEscaped() : CharSet{{end, end}});
-    Sequence escape = {Literal(spelling_.end.substr(0, 1))};
-    if (spelling_.json_escapes) escape = {Literal("\\"), EscapeRule(set, rules_)};
+    const CharSet plain = set - CharSet{{end, end}};
+    const Sequence escape = {Literal(spelling_.end.substr(0, 1))};
     const auto segment = [&](Counts length, Sequence follow, const Symbol& next) {
       follow.insert(follow.begin(), rules_.Characters(plain, length));
       follow.push_back(next);

@@ -84,3 +84,9 @@ def test_gemma_has_bare_names_and_raw_strings(walker):
     }
     outcome = walker.ask(json.dumps(SCHEMA), style=GEMMA, offers=offers)
     assert dict(zip(offers, outcome.accepted, strict=True)) == offers
+
+
+def test_a_string_that_must_not_be_empty_can_hold_markup(walker):
+    schema = json.dumps({"properties": {"a": {"type": "string", "minLength": 1}}})
+    offers = [f"{{a:<escape>{text}<escape>}}" for text in ("a < b", "a" * 700, "")]
+    assert walker.ask(schema, style=GEMMA, offers=offers).accepted == [True, True, False]

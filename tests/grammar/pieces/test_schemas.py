@@ -48,9 +48,22 @@ CASES = {
     ),
     "long maximum": (
         STRING | {"maxLength": 1000},
-        ["", "a" * 1000, "a" * 1001, "line\n" * 20, "a\n" * 501],
+        ["", "a" * 1000, "a" * 1001, "line\n" * 20, "a\n" * 500, "a\n" * 501, '\\"' * 500],
     ),
-    "long minimum": (STRING | {"minLength": 20}, ["a" * 19, "a" * 20, "a" * 19 + '"\n', "\n" * 19]),
+    "long minimum": (
+        STRING | {"minLength": 20},
+        ["a" * 19, "a" * 20, "a" * 19 + '"\n', "\n" * 19, "\n" * 20, 'He said "hello" to me'],
+    ),
+    "counted class": (STRING | {"pattern": r"^[\s\S]{1,500}$"}, ["", "a\n" * 250, "a\n" * 251]),
+    "late escapes": (STRING | {"pattern": r"^\w+: .*$", "maxLength": 500}, ['title: "b"', '"b"']),
+    "uri": (
+        STRING | {"format": "uri", "maxLength": 2083},
+        ["http://my_host:11434/", "postgres://ann:pw@db/x", "a b", "https://a.com/" + "a" * 999],
+    ),
+    "email": (STRING | {"format": "email"}, ["o'brien@example.ie", "a"]),
+    "exponents": (NUMBER | {"exclusiveMinimum": 0}, [1e-5, 6.022e23, -1e-5, -1e23]),
+    "small exponents": (NUMBER | {"minimum": -1, "maximum": 1}, [3e-7, -3e-7, 1e23, -1e23]),
+    "negative exponents": (NUMBER | {"maximum": 0}, [3e-7, -3e-7, 1e23, -1e23]),
     "unanchored pattern": (STRING | {"pattern": "ab+"}, ["cabbd", "ab", "ac", '"ab\n']),
     "pattern with escapes": (STRING | {"pattern": r'^["\\\n\x01]+$'}, ['"\\\n\x01', "n", ""]),
     "pattern and length": (
@@ -251,6 +264,35 @@ def test_a_format_is_read_by_its_parser(walker, name, example, parse):
         parse(json.loads(text))
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "duration",
+        "hostname",
+        "uri",
+        "uri-reference",
+        "uri-template",
+        "json-pointer",
+        "relative-json-pointer",
+    ],
+)
+def test_a_format_passes_its_checker(walker, name):
+    assert name in validator_for({}).format_checker.checkers
+    check(walker, STRING | {"format": name}, ["{ "])
+
+
+def test_the_tag_of_a_union_is_written_although_it_has_a_default(walker):
+    union = pydantic.TypeAdapter(Annotated[Cat | Dog, pydantic.Field(discriminator="kind")])
+    offers = ['{"friends": []}', '{"kind": "dog", "friends": []}']
+    assert walker.ask(json.dumps(union.json_schema()), offers=offers).accepted == [False, True]
+
+
+def test_a_keyword_that_drafts_read_differently_lets_nothing_invalid_through(walker):
+    schema = {"$defs": {"x": DRAFT_7}, "type": "array", "not": array(STRING, prefixItems=[{}])}
+    assert not is_valid(validator_for(schema), "[1]")
+    assert walker.ask(json.dumps(schema), offers=["[1]"]).accepted != [True]
+
+
 def test_white_space_and_digits_are_bounded(walker):
     value = {"a": [1, {"b": []}]}
     allowed = [json.dumps(value, indent=indent) for indent in (None, 2, 4, "\t")]
@@ -315,6 +357,22 @@ def test_a_keyword_that_cannot_be_enforced_is_refused_by_name_or_else_dropped(wa
     assert walker.ask(schema).error.startswith(f"field: `{keyword}` at #/properties/a~1b ")
     lenient = walker.ask(schema, strict=False, walks=5)
     assert {type(json.loads(text)["n"]) for text in lenient.walked} == {int}
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        (STRING | {"not": {"pattern": r"\bdrop\b"}}, "b"),
+        ({"type": "array", "not": {"contains": {"const": 1}}}, []),
+        ({"patternProperties": {r"^\p{L}+$": STRING}, "additionalProperties": False}, {"a": "b"}),
+        ({"oneOf": [STRING | {"format": "date"}, STRING | {"format": "time"}, NULL]}, "2020-01-01"),
+    ],
+    ids=["pattern", "contains", "patternProperties", "oneOf"],
+)
+def test_dropping_a_keyword_rules_out_no_valid_value(walker, schema, value):
+    text = json.dumps(record(["a"], a=schema))
+    assert walker.ask(text).error
+    assert walker.ask(text, strict=False, offers=[json.dumps({"a": value})]).accepted == [True]
 
 
 def nested(depth):
