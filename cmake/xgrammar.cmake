@@ -73,6 +73,11 @@ function(unpack_xgrammar archive)
   patch_xgrammar(tokenizer_info.cc "token.find(prefix_stack.top().first)"
                  "token.rfind(prefix_stack.top().first, 0)")
 
+  # Between masks, each choice would keep scratch space of up to 10 bytes for each token.
+  insert_in_xgrammar(grammar_matcher.cc "tmp_rejected_indices_, can_reach_end, false\n  );"
+    "std::vector<int32_t>().swap(tmp_rejected_indices_);
+     std::vector<int32_t>().swap(tmp_rejected_indices_delta_);")
+
   # A grammar that another process has optimised is taken as it is.
   patch_xgrammar(grammar_compiler.cc "GrammarOptimizer::Apply(grammar_unoptimized)"
     "grammar_unoptimized->optimized ? grammar_unoptimized : GrammarOptimizer::Apply(grammar_unoptimized)")

@@ -26,7 +26,7 @@ constexpr int kPatientNiceness = 10;
 // A lane waits while the grammars in use fill this much of the table. So large grammars leave room
 // for small ones, and both leave room for matching.
 constexpr double kQuickMaxShare = 0.5;
-constexpr double kPatientMaxShare = 0.25;
+constexpr double kPatientMaxShare = 0.35;
 
 // A reply is sent when it has this much, and no more masks are made while this much is unsent.
 constexpr size_t kReplyBytes = 256 * kKiB;
@@ -141,7 +141,9 @@ CompileLane::Listener GrammarServer::LaneListener(double max_share) {
           .on_compiled = std::bind_front(&RequestTable::SetCompiled, &requests_)};
 }
 
-void GrammarServer::OnGrammarWanted(const Digest& digest) { quick_lane_.Add(digest); }
+void GrammarServer::OnGrammarWanted(const Digest& digest, bool was_open) {
+  quick_lane_.Add({digest, /*needs_room=*/!was_open});
+}
 
 void GrammarServer::OnGrammarUnwanted(const Digest& digest) {
   quick_lane_.Cancel(digest);

@@ -28,7 +28,7 @@ class GrammarServer final : private RequestTable::Listener {
   void SendAnswers();
   CompileLane::Listener LaneListener(double max_share);
 
-  void OnGrammarWanted(const Digest& digest) override;
+  void OnGrammarWanted(const Digest& digest, bool was_open) override;
   void OnGrammarUnwanted(const Digest& digest) override;
   void OnOpened(uint64_t request, const absl::Status& status) override;
   void OnMask(uint64_t request, int choice, const RequestTable::Mask& mask) override;

@@ -50,6 +50,7 @@ struct Open {
   uint64_t request = 0;
   Digest digest{};
   std::vector<TokenId> stop_tokens;
+  bool was_open = false;  // As in GrammarOpening.
 };
 
 struct Source {

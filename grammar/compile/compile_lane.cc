@@ -4,6 +4,7 @@
 #include <spawn.h>
 #include <sys/wait.h>
 
+#include <algorithm>
 #include <array>
 #include <csignal>
 
@@ -30,7 +31,7 @@ absl::StatusOr<pid_t> SpawnCompiler(const Descriptor& output) {
 }  // namespace
 
 void CompileLane::Cancel(const Digest& digest) {
-  std::erase(waiting_, digest);
+  std::erase_if(waiting_, [&](const Entry& entry) { return entry.digest == digest; });
   if (run_ && run_->digest == digest) {
     run_->digest.reset();
     kill(run_->pid, SIGKILL);
@@ -58,11 +59,14 @@ void CompileLane::Advance() {
     FallBackOrFail(ErrorForDeath(status));
     run_.reset();
   }
-  while (!run_ && !waiting_.empty() && listener_.has_room()) {
-    const Digest digest = waiting_.front();
-    waiting_.pop_front();
-    if (const absl::Status status = Start(digest); !status.ok()) {
-      listener_.on_compiled(digest, absl::ResourceExhaustedError(status.message()));
+  while (!run_ && !waiting_.empty()) {
+    const auto next = listener_.has_room() ? waiting_.begin()
+                                           : std::ranges::find(waiting_, false, &Entry::needs_room);
+    if (next == waiting_.end()) return;
+    const Entry entry = *next;
+    waiting_.erase(next);
+    if (const absl::Status status = Start(entry); !status.ok()) {
+      listener_.on_compiled(entry.digest, absl::ResourceExhaustedError(status.message()));
     }
   }
 }
@@ -71,14 +75,14 @@ pollfd CompileLane::interest() const {
   return run_ && !run_->channel.ended() ? run_->channel.interest() : pollfd{.fd = -1};
 }
 
-absl::Status CompileLane::Start(const Digest& digest) {
+absl::Status CompileLane::Start(const Entry& entry) {
   ASSIGN_OR_RETURN(auto sockets, MakeSocketPair());
   ASSIGN_OR_RETURN(const pid_t pid, SpawnCompiler(sockets.second));
   run_ = {pid,
           Channel(std::move(sockets.first),
                   grammar_protocol::kMaxReplyBytes + options_.limits.packed_bytes),
-          digest};
-  listener_.on_source_wanted(digest);
+          entry.digest, entry.needs_room};
+  listener_.on_source_wanted(entry.digest);
   return absl::OkStatus();
 }
 
@@ -87,13 +91,21 @@ void CompileLane::ReadReports() {
     if (auto* working = std::get_if<compiler::Working>(&*report)) {
       run_->field = std::move(working->field);
     } else if (auto* compiled = std::get_if<compiler::Compiled>(&*report)) {
-      Finish(std::move(compiled->packed_grammar));
+      HasRoomFor(compiled->packed_grammar)
+          ? Finish(std::move(compiled->packed_grammar))
+          : FallBackOrFail(absl::ResourceExhaustedError("no room"));
     } else if (auto& error = std::get<grammar_protocol::Outcome>(*report); error.field.empty()) {
       FallBackOrFail(error.ToStatus());
     } else {
       Finish(error.ToStatus());
     }
   }
+}
+
+bool CompileLane::HasRoomFor(const std::string& packed_grammar) const {
+  constexpr size_t kSmallBytes = 32 * kKiB;
+  return options_.fallback == nullptr || !run_->needs_room ||
+         packed_grammar.size() <= kSmallBytes || options_.fallback->listener_.has_room();
 }
 
 void CompileLane::Finish(const absl::StatusOr<std::string>& result) {
@@ -104,7 +116,7 @@ void CompileLane::Finish(const absl::StatusOr<std::string>& result) {
 
 void CompileLane::FallBackOrFail(const absl::Status& error) {
   if (run_->digest && options_.fallback != nullptr) {
-    options_.fallback->Add(*std::exchange(run_->digest, std::nullopt));
+    options_.fallback->Add({*std::exchange(run_->digest, std::nullopt), run_->needs_room});
   } else {
     Finish(error);
   }

@@ -25,8 +25,15 @@ class CompileLane {
     CompileLane* fallback = nullptr;
   };
 
+  struct Entry {
+    Digest digest{};
+    bool needs_room = true;
+  };
+
   struct Listener {
-    // Whether there is room for another compiled grammar. While there is not, the lane waits.
+    // Whether there is room for another compiled grammar. While there is not, those that need it
+    // wait. A grammar that turns out large needs room in the fallback too, or else goes to wait
+    // there.
     std::function<bool()> has_room;
 
     // Answer it with Supply, or else Cancel.
@@ -39,7 +46,7 @@ class CompileLane {
   CompileLane(Options options, Listener listener)
       : options_(options), listener_(std::move(listener)) {}
 
-  void Add(const Digest& digest) { waiting_.push_back(digest); }
+  void Add(const Entry& entry) { waiting_.push_back(entry); }
   void Cancel(const Digest& digest);
 
   bool Wants(const Digest& digest) const;
@@ -54,19 +61,21 @@ class CompileLane {
     pid_t pid;
     Channel channel;
     std::optional<Digest> digest;  // Unset once it is finished or cancelled.
+    bool needs_room = true;
     bool supplied = false;
     std::string field;
   };
 
-  absl::Status Start(const Digest& digest);
+  absl::Status Start(const Entry& entry);
   void ReadReports();
+  bool HasRoomFor(const std::string& packed_grammar) const;
   void Finish(const absl::StatusOr<std::string>& result);
   void FallBackOrFail(const absl::Status& error);
   absl::Status ErrorForDeath(int wait_status) const;
 
   Options options_;
   Listener listener_;
-  std::deque<Digest> waiting_;
+  std::deque<Entry> waiting_;
   std::optional<Run> run_;  // Kept until the child is gone, so that two never hold memory at once.
 };
 

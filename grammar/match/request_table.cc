@@ -54,7 +54,8 @@ void RequestTable::Open(grammar_protocol::Open call) {
   SharedGrammar& grammar = cache_.Acquire(call.digest);
   requests_[call.request] = {.grammar = &grammar, .stop_tokens = std::move(call.stop_tokens)};
   jobs_[&grammar].push_back({.request = call.request});
-  if (!grammar.compiled && grammar.num_requests == 1) listener_.OnGrammarWanted(call.digest);
+  if (!grammar.compiled && grammar.num_requests == 1)
+    listener_.OnGrammarWanted(call.digest, call.was_open);
 }
 
 void RequestTable::Query(grammar_protocol::Query query) {
@@ -233,13 +234,12 @@ std::list<RequestTable::Job> RequestTable::Release(uint64_t id, Request& request
 // If time cannot be traded for memory, the largest request gives way, whichever has just grown.
 void RequestTable::KeepWithinLimit() {
   while (HeldBytes() - base_bytes_ > max_bytes_) {
-    if (cache_.EvictOne()) continue;
+    if (cache_.EvictOne() || PreemptOneJob() || ForgetOneGrammarsStates()) continue;
     const auto largest = std::ranges::max_element(
         requests_, {}, [](const auto& entry) { return entry.second.share_bytes(); });
     if (largest == requests_.end() || largest->second.share_bytes() <= 0) return;
     const auto& [id, request] = *largest;
     const bool is_too_large = request.share_bytes() > max_bytes_ * 3 / 4;
-    if (!is_too_large && (PreemptOneJob() || ForgetOneGrammarsStates())) continue;
     Fail(id, is_too_large && !request.opened
                  ? Invalid("is too large to match within the server's --grammar-memory")
                  : OutOfMemory());
@@ -261,6 +261,8 @@ bool RequestTable::PreemptOneJob() {
     if (slowest->choice) request.matchers.at(*slowest->choice).Rewind();
   });
   slowest->fiber.reset();
+  // It will not be preempted again, and while it runs its grammar's states cannot be forgotten.
+  Forget(request);
   slowest->was_preempted = true;
   slowest->expected_time = std::exchange(slowest->used_time, {});
   return true;
@@ -275,9 +277,13 @@ bool RequestTable::ForgetOneGrammarsStates() {
     if (largest == nullptr || request.share_bytes() > largest->share_bytes()) largest = &request;
   }
   if (largest == nullptr) return false;
-  largest->bytes += GrowthDuring([&] { ForgetStates(largest->grammar->bound.value()); });
-  largest->grammar->has_states = false;
+  Forget(*largest);
   return true;
+}
+
+void RequestTable::Forget(Request& request) {
+  if (!std::exchange(request.grammar->has_states, false)) return;
+  request.bytes += GrowthDuring([&] { ForgetStates(request.grammar->bound.value()); });
 }
 
 }  // namespace cistern

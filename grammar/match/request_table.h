@@ -28,7 +28,7 @@ class RequestTable {
     virtual ~Listener() = default;
 
     // Answer the first with SetCompiled, unless the second comes before that.
-    virtual void OnGrammarWanted(const Digest& digest) = 0;
+    virtual void OnGrammarWanted(const Digest& digest, bool was_open) = 0;
     virtual void OnGrammarUnwanted(const Digest& digest) = 0;
 
     virtual void OnOpened(uint64_t request, const absl::Status& status) = 0;
@@ -101,6 +101,8 @@ class RequestTable {
   // Each frees memory at the price of time, and returns false if it finds none to free.
   bool PreemptOneJob();
   bool ForgetOneGrammarsStates();
+
+  static void Forget(Request& request);
 
   xgrammar::GrammarCompiler binder_;
   Listener& listener_;

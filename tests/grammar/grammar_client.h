@@ -41,9 +41,13 @@ class GrammarClient {
                            auto cause) { Record([&] { loss_ = {culprit, cause}; }); }});
   }
 
-  RequestId StartOpen(Grammar grammar, std::vector<TokenId> stop_tokens = {}, uint8_t tenant = 0) {
-    service_->Open(++last_request_, std::make_shared<Grammar>(std::move(grammar)), {tenant},
-                   std::move(stop_tokens));
+  RequestId StartOpen(Grammar grammar, std::vector<TokenId> stop_tokens = {}, uint8_t tenant = 0,
+                      bool was_open = false) {
+    service_->Open({++last_request_,
+                    std::make_shared<Grammar>(std::move(grammar)),
+                    {tenant},
+                    std::move(stop_tokens),
+                    was_open});
     return last_request_;
   }
 

@@ -5,6 +5,7 @@
 #include <random>
 #include <regex>
 #include <set>
+#include <sstream>
 
 #include "common/field_error.h"
 #include "common/os/file.h"
@@ -276,11 +277,14 @@ TEST_F(GrammarProcessTest, ClosingStopsWhateverWasUnderWay) {
   const RequestId matching = client_.StartOpen(Ambiguous());
   const RequestId compiling = client_.StartOpen(Words(50'000));
   const ChoiceId last = Open(Words(1));
+  const std::string path = fmt::format("/proc/{0}/task/{0}/children", Pid());
+  // A compiler that is stopped goes only if it is killed.
+  std::istringstream children(ReadFile(path).value());
+  for (int child = 0; children >> child;) kill(child, SIGSTOP);
   client_.service().Close(matching);
   client_.service().Close(compiling);
-  const int pid = CloseLast(last).pid;
-  const std::string children = fmt::format("/proc/{0}/task/{0}/children", pid);
-  client_.AwaitState([&](auto) { return ReadFile(children).value_or("").empty(); });
+  CloseLast(last);
+  client_.AwaitState([&](auto) { return ReadFile(path).value_or("").empty(); });
   EXPECT_FALSE(client_.HasOpened(matching));
 }
 
@@ -315,12 +319,15 @@ x ::= "z" x "y" | "z" x "w" | "z" x "v" | "")",
   }
 }
 
-TEST_F(SmallGrammarProcessTest, NewGrammarsWaitForRoom) {
+TEST_F(SmallGrammarProcessTest, OnlyNewGrammarsThatAreLargeWaitForRoom) {
   std::set<RequestId> waiting;
-  for (int seed = 0; seed < 40; ++seed) waiting.insert(client_.StartOpen(Words(400, seed)));
-  // Together they would not fit. Each round leaves time for more to open than there is room for.
+  for (int seed = 0; seed < 100; ++seed) waiting.insert(client_.StartOpen(Words(400, seed)));
+  // Together they would not fit. These two come after them all, and wait for none.
+  Open(Words(1));
+  EXPECT_THAT(client_.AwaitOpened(client_.StartOpen(Words(400), {}, 1, /*was_open=*/true)), IsOk());
+  EXPECT_FALSE(client_.HasOpened(*waiting.rbegin()));
   while (!waiting.empty()) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(300));
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
     std::erase_if(waiting, [&](RequestId request) {
       if (!client_.HasOpened(request)) return false;
       EXPECT_THAT(client_.AwaitOpened(request), IsOk());

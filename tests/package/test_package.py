@@ -84,6 +84,8 @@ def serving(image, options, *flags):
 def assert_knows_the_capital(ask):
     reply = ask("/v1/chat/completions", messages=[QUESTION], temperature=0, max_tokens=16)
     assert "Paris" in reply["choices"][0]["message"]["content"]
+    reply = ask("/v1/chat/completions", messages=[QUESTION], structured_outputs={"choice": ["42"]})
+    assert reply["choices"][0]["message"]["content"] == "42"
 
 
 def test_package_in_a_bare_root_serves_as_the_cpu_image_would(dockerfile, hub_cache):

@@ -76,8 +76,8 @@ GrammarConnection::GrammarConnection(std::unique_ptr<ChildProcess> child, Descri
       options_(options),
       listener_(std::move(listener)) {}
 
-void GrammarConnection::Open(RequestId request, std::shared_ptr<const Grammar> grammar,
-                             const Tenant& tenant, std::vector<TokenId> stop_tokens) {
+void GrammarConnection::Open(GrammarOpening opening) {
+  auto& [request, grammar, tenant, stop_tokens, was_open] = opening;
   if (std::cmp_greater(wire::SizeOf(*grammar), kMaxGrammarBytes)) {
     const absl::Status error =
         Invalid("is too large: a request's grammar may have {} bytes in all", kMaxGrammarBytes);
@@ -88,7 +88,7 @@ void GrammarConnection::Open(RequestId request, std::shared_ptr<const Grammar> g
   if (idle()) last_heard_ = clock_.Now();
   const protocol::Digest digest = DigestOf(tenant, *grammar);
   requests_[request] = {std::move(grammar), digest};
-  Send(protocol::Open{request.value(), digest, std::move(stop_tokens)});
+  Send(protocol::Open{request.value(), digest, std::move(stop_tokens), was_open});
 }
 
 void GrammarConnection::Query(std::vector<MaskQuery> queries) {

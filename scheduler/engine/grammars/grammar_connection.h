@@ -44,8 +44,7 @@ class GrammarConnection {
   bool drained() const { return channel_.unsent_bytes() == 0; }
 
   // As GrammarService's.
-  void Open(RequestId request, std::shared_ptr<const Grammar> grammar, const Tenant& tenant,
-            std::vector<TokenId> stop_tokens);
+  void Open(GrammarOpening opening);
   void Query(std::vector<MaskQuery> queries);
   void Close(RequestId request);
 

@@ -48,11 +48,9 @@ class GrammarProcess final : public GrammarService {
     });
   }
 
-  void Open(RequestId request, std::shared_ptr<const Grammar> grammar, const Tenant& tenant,
-            std::vector<TokenId> stop_tokens) override {
+  void Open(GrammarOpening opening) override {
     Post([&] {
-      if (listener_)
-        calls_.push_back({request, std::move(grammar), tenant, std::move(stop_tokens)});
+      if (listener_) calls_.push_back(std::move(opening));
     });
   }
 
@@ -76,13 +74,7 @@ class GrammarProcess final : public GrammarService {
   }
 
  private:
-  // An Open, or without a grammar a Close.
-  struct Call {
-    RequestId request;
-    std::shared_ptr<const Grammar> grammar;
-    Tenant tenant{};
-    std::vector<TokenId> stop_tokens;
-  };
+  using Call = GrammarOpening;  // One without a grammar is a Close.
 
   auto Locked(const auto& action) {
     const std::scoped_lock lock(mutex_);
@@ -196,8 +188,7 @@ class GrammarProcess final : public GrammarService {
 
     if (!queries.empty()) connection.Query(std::move(queries));
     if (call && call->grammar != nullptr) {
-      connection.Open(call->request, std::move(call->grammar), call->tenant,
-                      std::move(call->stop_tokens));
+      connection.Open(*std::move(call));
     } else if (call) {
       connection.Close(call->request);
     }

@@ -13,6 +13,16 @@
 
 namespace cistern {
 
+struct GrammarOpening {
+  RequestId request;
+  std::shared_ptr<const Grammar> grammar;
+  Tenant tenant{};
+  std::vector<TokenId> stop_tokens;  // Each is allowed exactly where the grammar may end.
+
+  // In a process that was lost. It may hold KV blocks, so it does not wait for room.
+  bool was_open = false;
+};
+
 // Asks for the mask of a choice's next token.
 struct MaskQuery {
   ChoiceId choice;
@@ -47,10 +57,8 @@ class GrammarService {
   // fails.
   virtual void Begin(Listener listener) = 0;
 
-  // Compiles a request's grammar, or finds it among the tenant's. A stop token is allowed exactly
-  // where the grammar may end.
-  virtual void Open(RequestId request, std::shared_ptr<const Grammar> grammar, const Tenant& tenant,
-                    std::vector<TokenId> stop_tokens) = 0;
+  // Compiles a request's grammar, or finds it among the tenant's.
+  virtual void Open(GrammarOpening opening) = 0;
 
   // For requests that have opened. A choice has at most one query unanswered.
   virtual void Query(std::vector<MaskQuery> queries) = 0;

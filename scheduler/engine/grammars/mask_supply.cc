@@ -1,6 +1,9 @@
 #include "scheduler/engine/grammars/mask_supply.h"
 
+#include <algorithm>
 #include <utility>
+
+#include "common/units.h"
 
 namespace cistern {
 namespace {
@@ -37,7 +40,8 @@ void MaskSupply::Remove(RequestId id) {
 void MaskSupply::Open(RequestId id, Request& request) {
   const ValidRequest& valid = *request.valid;
   request.choices.clear();
-  service_->Open(id, valid.grammar(), valid.tasks().front().tenant, valid.sampling().stop_tokens);
+  service_->Open({id, valid.grammar(), valid.tasks().front().tenant, valid.sampling().stop_tokens,
+                  request.has_opened});
 }
 
 void MaskSupply::OnOpened(RequestId id, const absl::Status& status) {
@@ -48,10 +52,14 @@ void MaskSupply::OnOpened(RequestId id, const absl::Status& status) {
     return;
   }
   Request& request = found->second;
+  request.has_opened = true;
   request.choices.resize(request.valid->num_choices());
   std::vector<ChoiceId> choices;
   choices.reserve(request.choices.size());
   for (int index = 0; index < request.valid->num_choices(); ++index) choices.push_back({id, index});
+  // One that has its masks already, as when it is queued or paused, has not been starved.
+  const auto needs_mask = [&](ChoiceId each) { return scheduler_.TokensToMask(each).has_value(); };
+  if (std::ranges::none_of(choices, needs_mask)) request.num_losses = 0;
   Query(choices);
 }
 
@@ -112,6 +120,13 @@ void MaskSupply::OnLost(std::optional<RequestId> culprit, const absl::Status& ca
   }
   Start();
   for (auto& [id, request] : requests_) Open(id, request);
+}
+
+GrammarState MaskSupply::state() const {
+  GrammarState state = service_ == nullptr ? GrammarState() : service_->state();
+  // Anyone may read this, and an exact size would tell which schema another tenant has sent.
+  state.cached_bytes = CeilDiv(state.cached_bytes, kMiB) * kMiB;
+  return state;
 }
 
 std::optional<StepMasks> MaskSupply::TakeMasks() {

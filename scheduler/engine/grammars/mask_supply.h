@@ -59,7 +59,7 @@ class MaskSupply {
   // The masks that the workers wait for, once they have all come or the rest are too late.
   std::optional<StepMasks> TakeMasks();
 
-  GrammarState state() const { return service_ == nullptr ? GrammarState() : service_->state(); }
+  GrammarState state() const;
 
  private:
   struct Choice {
@@ -69,6 +69,7 @@ class MaskSupply {
   struct Request {
     const ValidRequest* valid = nullptr;
     std::vector<Choice> choices;  // Empty until it has opened in this process.
+    bool has_opened = false;      // In any process.
     int num_losses = 0;           // Of the process, with no culprit, since its last mask.
   };
 

@@ -5,6 +5,7 @@
 
 import resource
 
+from tests.e2e.client import collect
 from tests.e2e.schema_crowd import HOSTILE, send_crowd
 from tests.e2e.server import MIB, is_alive, suspend, wait_for
 
@@ -18,8 +19,23 @@ def test_a_crowd_of_hostile_and_honest_schemas_harms_nobody(serve):
     assert server.wait_until_idle()["grammars"]["pid"] == pid
     server.assert_within_plan()
     (process,) = server.grammar_processes()
-    assert process.rlimit(resource.RLIMIT_AS)[0] < 96 * MIB
+    assert 0 < process.rlimit(resource.RLIMIT_AS)[0] < 96 * MIB  # No limit is -1.
     wait_for(lambda: not process.children(), "the compilers to exit")
+
+
+def test_a_full_batch_of_constrained_choices_fits_the_default_memory(serve, real_model_dir):
+    server = serve(model=real_model_dir)
+    fields = {"constraint": {"regex": "Name: .{1,20}"}, "n": 16, "max_tokens": 6, "seed": 1}
+    with server.frozen():
+        calls = [server.client.start("a", **fields) for _ in range(16)]
+        server.wait_for_requests(16)
+    assert {choice.text[:2] for call in calls for choice in collect(call)} == {"Na"}
+
+
+def test_a_long_reply_forgets_states_instead_of_failing(serve, real_model_dir):
+    server = serve("--grammar-memory", "80MiB", model=real_model_dir)
+    fields = {"constraint": {"regex": "[a-z ]{1,1000}"}, "logit_bias": {2: -100}, "max_tokens": 160}
+    assert len(server.client.generate("Once upon a time", temperature=0, **fields).tokens) == 160
 
 
 def test_the_grammar_process_dies_with_the_scheduler(serve):

@@ -121,6 +121,7 @@ TEST_F(GrammarsTest, ANewProcessIsToldEveryTokenAndOnlyTheCulpritFails) {
   Lose(grammars_.opening.front(), FieldError("regex", "killed the process"));
   EXPECT_EQ(FieldOf(hostile.ending().value()), "regex");
   EXPECT_THAT(grammars_.opening, SizeIs(1));
+  EXPECT_EQ(grammars_.num_reopened, 1);
   OpenAll();
   EXPECT_EQ(AnswerAll(), "x");
   EXPECT_FALSE(honest.ending());
@@ -133,6 +134,21 @@ TEST_F(GrammarsTest, ARequestFailsIfProcessAfterProcessDiesBeforeItGetsAMask) {
     Lose(std::nullopt, absl::UnavailableError("killed"));
   }
   EXPECT_THAT(std::string(generation.ending().value().message()), HasSubstr("failed each time"));
+}
+
+TEST_F(GrammarsTest, ARequestThatWaitsForNoMaskOutlivesAnyNumberOfProcesses) {
+  const Generation generation = SubmitConstrained();
+  OpenAll();
+  AnswerAll();
+  for (int i = 0; i < 10; ++i) {
+    Lose(std::nullopt, absl::UnavailableError("killed"));
+    OpenAll();
+  }
+  EXPECT_FALSE(generation.ending());
+}
+
+TEST_F(GrammarsTest, TheStatusDoesNotGiveAwayAGrammarsExactSize) {
+  EXPECT_EQ(Settle().grammars.cached_bytes, kMiB);
 }
 
 TEST_F(GrammarsTest, AStepGoesOnWithoutALateMaskAndItsTokenIsThrownAway) {

@@ -55,17 +55,18 @@ struct ScriptedWorkers final : WorkerGroup {
 // Likewise.
 struct ScriptedGrammars final : GrammarService {
   void Begin(Listener next) override { listener = std::move(next); }
-  void Open(RequestId request, std::shared_ptr<const Grammar> /*grammar*/, const Tenant& /*tenant*/,
-            std::vector<TokenId> /*stop_tokens*/) override {
-    opening.push_back(request);
-    open.insert(request);
+  void Open(GrammarOpening call) override {
+    opening.push_back(call.request);
+    open.insert(call.request);
+    num_reopened += call.was_open ? 1 : 0;
   }
   void Query(std::vector<MaskQuery> more) override {
     queries.insert(queries.end(), more.begin(), more.end());
   }
   void Close(RequestId request) override { open.erase(request); }
-  GrammarState state() const override { return {}; }
+  GrammarState state() const override { return {.cached_bytes = 1840}; }
 
+  int num_reopened = 0;
   Listener listener;
   std::vector<RequestId> opening;
   std::set<RequestId> open;
