@@ -18,7 +18,7 @@ bool IsNameCharacter(char each) { return absl::ascii_isalnum(each) || each == '-
 void SkipSpace(Scanner& in) {
   in.TakeWhile(absl::ascii_isspace);
   while (in.Take("#")) {
-    in.TakeWhile([](char each) { return each != '\n'; });
+    in.TakeWhile([](char each) { return each != '\n' && each != '\r'; });
     in.TakeWhile(absl::ascii_isspace);
   }
 }

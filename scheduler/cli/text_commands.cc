@@ -20,6 +20,7 @@
 #include "scheduler/client/server_client.h"
 #include "scheduler/engine/request/sampling_check.h"
 #include "scheduler/engine/request/validator.h"
+#include "scheduler/json/reader.h"
 
 namespace cistern {
 namespace {
@@ -42,6 +43,14 @@ absl::StatusOr<std::string> ReadUtf8File(const std::string& path) {
   return text;
 }
 
+// The server's message has neither the file's name nor the kind of mistake.
+absl::StatusOr<std::string> ReadSchemaFile(const std::string& path) {
+  ASSIGN_OR_RETURN(std::string text, ReadUtf8File(path));
+  const absl::Status syntax = JsonValue::Parse(text).status();
+  if (syntax.ok() || IsJsonTooDeep(syntax)) return text;
+  return Invalid("{}: is not valid JSON ({})", path, MessageOf(syntax));
+}
+
 absl::Status SetConstraint(const ConstraintOptions& given, v1::GenerateRequest& request) {
   if (given.json_object) request.mutable_constraint()->set_json_object(true);
   if (given.regex) request.mutable_constraint()->set_regex(*given.regex);
@@ -50,7 +59,7 @@ absl::Status SetConstraint(const ConstraintOptions& given, v1::GenerateRequest& 
   }
   if (!given.json_schema_file.empty()) {
     ASSIGN_OR_RETURN(*request.mutable_constraint()->mutable_json_schema(),
-                     ReadUtf8File(given.json_schema_file));
+                     ReadSchemaFile(given.json_schema_file));
   }
   if (!given.grammar_file.empty()) {
     ASSIGN_OR_RETURN(*request.mutable_constraint()->mutable_grammar(),
@@ -115,10 +124,11 @@ absl::StatusOr<v1::ChatMessage> PrintAnswer(const ServerClient& client,
   if (status.ok() || !answer.content().empty()) status.Update(Print("\n"));
   RETURN_IF_ERROR(status);
   if (request.has_constraint() && !stop.stop_requested() && reason != v1::FINISH_REASON_STOP) {
-    return absl::OutOfRangeError(fmt::format(
-        "the answer is incomplete: {}", reason == v1::FINISH_REASON_LENGTH
-                                            ? "it reached --max-tokens or the end of the context"
-                                            : "it was aborted"));
+    return absl::OutOfRangeError(
+        fmt::format("the answer is incomplete: {}",
+                    reason == v1::FINISH_REASON_LENGTH
+                        ? "it reached --max-tokens, --stop or the end of the context"
+                        : "it was aborted"));
   }
   return answer;
 }

@@ -16,10 +16,15 @@ absl::StatusOr<Fields> FunctionOf(Fields wrapper, FunctionForm form) {
   wrapper.Read("type", type);
   if (type != "function") wrapper.Update(UnsupportedType(wrapper, type, "function"));
   wrapper.Ignore({"cache_control"});
-  if (form == FunctionForm::kFlat) return wrapper;
   const JsonValue function = wrapper.Take("function");
+  const bool is_flat = form == FunctionForm::kFlat;
+  if (is_flat != function.is(Type::kNull)) {
+    wrapper.Update(FieldError(wrapper.PathOf("function"),
+                              is_flat ? "is for chats. Here its fields go beside type"
+                                      : "is required, and holds the name and the other fields"));
+  }
+  if (is_flat) return wrapper;
   RETURN_IF_ERROR(wrapper.Finish());
-  if (function.is(Type::kNull)) return FieldError(wrapper.PathOf("function"), "is required");
   return wrapper.Inner(function, wrapper.PathOf("function"));
 }
 

@@ -11,6 +11,7 @@ import grpc
 import jsonschema
 import pydantic
 import pytest
+from openai.types.chat import ChatCompletionMessage
 
 from tests.e2e.client import pb, pb_grpc
 from tests.e2e.weather_chat import (
@@ -151,7 +152,7 @@ def test_a_choice_of_tools_has_the_effect_that_it_has_over_http(client, server, 
 
 def test_a_result_goes_back_into_the_conversation(client, server):
     options = {"tools": TOOLS, **server.script("calls")}
-    result = client.chat(QUESTION, **options)
+    result = client.chat(QUESTION, thinking_token_budget=-1, **options)
     assert result["finish_reason"] == "tool_calls" and result["usage"]["reasoning_tokens"] > 0
     assert [call["function"] for call in result["tool_calls"]] == [
         call["function"] for call in CALLS
@@ -168,6 +169,8 @@ def test_a_result_goes_back_into_the_conversation(client, server):
     over_http = server.chat_over_http(QUESTION, **options)["choices"][0]["message"]
     assert prompt_after(result["message"]) == prompt_after(over_http)
     assert "Two of them" in prompt_after(result["message"])
+    from_openai = ChatCompletionMessage.model_validate(over_http)
+    assert client.tokenize([*QUESTION, from_openai]) == client.tokenize([*QUESTION, over_http])
 
 
 def test_a_tools_parameters_may_be_a_class(client):

@@ -30,6 +30,14 @@ bool HasHugeNumber(const Json& json) {
   return json.is_number_float() && std::abs(json.get<double>()) > 0x1p53;
 }
 
+bool IsUsualAnnotation(std::string_view name) {
+  constexpr std::string_view kNames[] = {
+      "contentEncoding", "contentMediaType", "contentSchema", "default", "definitions",
+      "deprecated",      "description",      "examples",      "id",      "readOnly",
+      "title",           "writeOnly"};
+  return name.starts_with('$') || name.starts_with("x-") || std::ranges::count(kNames, name) > 0;
+}
+
 class Reader {
  public:
   Reader(const Document& document, const std::set<Place>& dropped, Workspace& workspace)
@@ -37,6 +45,7 @@ class Reader {
 
   const Schema& Read() {
     const Schema* root = SchemaAt(document_.root());
+    RefuseIfNoKeyword(*document_.root().json, *root);
     // A queue, so that a long chain of references takes no stack.
     for (size_t i = 0; i < found_.size() && !workspace_.effort().exhausted(); ++i) {
       ReadKeywords(found_[i].first, *found_[i].second);
@@ -189,6 +198,17 @@ class Reader {
       workspace_.RefuseIfStrict({schema.path, name}, std::string(MessageOf(status)));
       skipped_in_.insert(schema.path + '/');
     }
+  }
+
+  // An example, or a wrapper around a schema, is a valid schema that allows any value.
+  void RefuseIfNoKeyword(const Json& json, const Schema& root) {
+    if (!json.is_object()) return;
+    const auto names = std::views::keys(json.get_ref<const Json::object_t&>());
+    const auto stranger = std::ranges::find_if_not(names, IsUsualAnnotation);
+    if (stranger == names.end() || std::ranges::any_of(names, FindKeyword)) return;
+    workspace_.RefuseIfStrict(
+        {root.path, *stranger},
+        "is not a keyword of JSON Schema, and nothing beside it limits the value");
   }
 
   // In the schema, or in one that is written inside it.

@@ -77,15 +77,16 @@ class BodyWriter {
     text_ += value;
   }
 
-  std::string Finish(const RowDefaults& defaults, int64_t row_number) {
-    if (defaults.max_tokens && !Has("max_tokens") && !Has("max_completion_tokens")) {
-      Add("max_tokens", fmt::format("{}", *defaults.max_tokens));
+  std::string Finish(const RowDefaults& defaults, const Row& row) {
+    const char* limit = row.url == kResponsesUrl ? "max_output_tokens" : "max_tokens";
+    if (defaults.max_tokens && !Has(limit) && !Has("max_completion_tokens")) {
+      Add(limit, fmt::format("{}", *defaults.max_tokens));
     }
     if (defaults.temperature && !Has("temperature")) {
       Add("temperature", fmt::format("{}", *defaults.temperature));
     }
     if (!Has("seed")) {
-      const std::string source = fmt::format("{} {}", row_number, defaults.job_seed);
+      const std::string source = fmt::format("{} {}", row.number, defaults.job_seed);
       Add("seed", fmt::format("{}", StableHash().Add(source).value()));
     }
     text_ += '}';
@@ -106,7 +107,7 @@ absl::StatusOr<Members> OpenEnvelope(Fields& fields, Row& row) {
   fields.Read("method", method);
   fields.Read("url", url);
   if (!absl::EqualsIgnoreCase(method, "POST")) return FieldError("method", "must be POST");
-  for (const std::string_view known : {kCompletionsUrl, kChatCompletionsUrl}) {
+  for (const std::string_view known : {kCompletionsUrl, kChatCompletionsUrl, kResponsesUrl}) {
     if (url == known) row.url = known;
   }
   if (row.url.empty() && !url.empty()) return UnknownBatchUrl();
@@ -141,7 +142,7 @@ absl::Status ParseJsonRow(std::string_view text, const RowDefaults& defaults, Ro
     }
     row.url = body.Has("prompt") ? kCompletionsUrl : kChatCompletionsUrl;
   }
-  row.body = body.Finish(defaults, row.number);
+  row.body = body.Finish(defaults, row);
   return absl::OkStatus();
 }
 
@@ -163,7 +164,7 @@ absl::Status ParseTextRow(std::string_view text, const RowDefaults& defaults, in
   BodyWriter body(none);
   body.Add("prompt", std::exchange(prompt, {}));
   row.url = kCompletionsUrl;
-  row.body = body.Finish(defaults, row.number);
+  row.body = body.Finish(defaults, row);
   return absl::OkStatus();
 }
 

@@ -44,6 +44,7 @@ absl::Status ReadToolResult(Fields& block, ChatBuilder& builder) {
   if (const JsonValue content = block.Take("content"); !content.is(Type::kNull)) {
     ASSIGN_OR_RETURN(result.content, ToText(content, block, "content"));
   }
+  block.AllowNeutral({"status"}, {R"("completed")"});
   bool is_error = false;
   block.Read("is_error", is_error);
   // Chat templates have no such flag, so the model is told in words.

@@ -120,7 +120,7 @@ absl::StatusOr<RequestDraft> ToDraft(JsonValue body, std::string_view model_name
 
   ReadObject(fields, "context_management", ReadContextManagement);
   fields.Refuse({"container", "mcp_servers"}, {"[]"});
-  fields.Ignore({"speed"});
+  fields.Ignore({"speed", "inference_geo"});
   ReadOtherServersFields(fields);
   RETURN_IF_ERROR(fields.Finish());
   return draft;

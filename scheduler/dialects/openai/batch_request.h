@@ -13,6 +13,7 @@ namespace cistern {
 
 inline constexpr std::string_view kCompletionsUrl = "/v1/completions";
 inline constexpr std::string_view kChatCompletionsUrl = "/v1/chat/completions";
+inline constexpr std::string_view kResponsesUrl = "/v1/responses";
 
 absl::Status UnknownBatchUrl();
 

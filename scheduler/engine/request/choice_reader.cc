@@ -89,15 +89,16 @@ struct ChoiceReader::Split {
 
 ChoiceReader::ChoiceReader(const ValidRequest& request, int choice)
     : answer_(request.text_rules()),
-      split_(request.reply_rules() != nullptr ? std::make_unique<Split>(request, choice)
-                                              : nullptr) {}
+      split_(request.reply_rules() != nullptr ? std::make_unique<Split>(request, choice) : nullptr),
+      has_constraint_(request.has_constraint()) {}
 
 ChoiceReader::ChoiceReader(ChoiceReader&&) noexcept = default;
 ChoiceReader& ChoiceReader::operator=(ChoiceReader&&) noexcept = default;
 ChoiceReader::~ChoiceReader() = default;
 
 int64_t ChoiceReader::MemoryBytes(const ValidRequest& request) {
-  const int64_t bytes = request.text_rules().stream_bytes() + int64_t{sizeof(split_)};
+  const int64_t bytes =
+      request.text_rules().stream_bytes() + int64_t{sizeof(ChoiceReader) - sizeof(TextStream)};
   if (request.reply_rules() == nullptr) return bytes;
   return bytes + static_cast<int64_t>(sizeof(Split) + request.id().size() + 4 * kTextEventBytes) +
          ReplyParser::MemoryBytes(*request.reply_rules(), request.text_rules());
@@ -118,7 +119,14 @@ int64_t ReplyRulesBytes(const ValidRequest& request) {
 }
 
 std::optional<OutputEvent> OutputEvents::Next() {
-  return reader_.split_ == nullptr ? NextOfPlainReply() : NextOfSplitReply();
+  std::optional<OutputEvent> event =
+      reader_.split_ == nullptr ? NextOfPlainReply() : NextOfSplitReply();
+  // What comes before a stop string need not meet the constraint, so it must not pass for whole.
+  auto* finish = event ? std::get_if<FinishEvent>(&*event) : nullptr;
+  if (finish != nullptr && finish->stop_string && reader_.has_constraint_) {
+    finish->reason = FinishReason::kLength;
+  }
+  return event;
 }
 
 std::optional<OutputEvent> OutputEvents::NextOfPlainReply() {

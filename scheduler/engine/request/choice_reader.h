@@ -111,6 +111,7 @@ class ChoiceReader {
 
   TextStream answer_;
   std::unique_ptr<Split> split_;  // Null if all of the text is the answer.
+  bool has_constraint_;
 };
 
 // The heap that a request's ReplyRules hold, if it has any.

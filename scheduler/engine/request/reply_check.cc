@@ -161,6 +161,7 @@ absl::StatusOr<ReplyWishes> TakeReplyWishes(RequestDraft& draft, const ServedMod
   wishes.format = model.reply_format.get();
   wishes.continues_message = chat->continue_final_message;
   wishes.splits_reasoning = chat->splits_reasoning;
+  wishes.must_not_reason = chat->reasoning_effort == "none" && !model.ignore_unknown_fields;
   wishes.tool_use = TakeCallableTools(chat->tool_use);
   return wishes;
 }

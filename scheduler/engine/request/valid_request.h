@@ -28,6 +28,7 @@ class ValidRequest {
   const SamplingParams& sampling() const { return *tasks_.front().sampling; }
   const TextRules& text_rules() const { return *text_rules_; }
   const std::shared_ptr<const Grammar>& grammar() const { return grammar_; }  // Null if free.
+  bool has_constraint() const { return has_constraint_; }  // On its answer, not only its calls.
   int vocab_size() const { return vocab_size_; }
 
   // How reasoning and tool calls are told from the answer. Null if all of the text is the answer.
@@ -59,6 +60,7 @@ class ValidRequest {
   std::shared_ptr<const ReplyRules> reply_rules_;
   int vocab_size_ = 0;
   bool stream_ = true;
+  bool has_constraint_ = false;
   bool wants_logprobs_ = false;
 };
 

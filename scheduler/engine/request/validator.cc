@@ -177,6 +177,7 @@ absl::Status Validator::AddReplyPlan(ReplyWishes wishes, bool ignore_eos,
     return absl::OutOfRangeError(fmt::format(
         "the grammar of the tools and choices could take more than {} bytes to build", free_bytes));
   }
+  request.has_constraint_ = wishes.constraint.has_value();
   ASSIGN_OR_RETURN(ReplyPlan plan, PlanReply(std::move(wishes)));
   RETURN_IF_ERROR(
       CheckGrammarCanRun(plan, {model_, request.sampling(), ignore_eos, has_grammar_process_}));

@@ -79,6 +79,13 @@ ReplyRules RulesFor(const ReplyWishes& wishes) {
   return rules;
 }
 
+// Such a token is not written in text, and a grammar of plain text would forbid it.
+bool HasSpecialReasoningMarker(const ReplyFormat& format) {
+  if (format.reasoning() == nullptr) return false;
+  const std::optional<TokenId> close = format.tokenizer().FindToken(format.reasoning()->close);
+  return close && format.tokenizer().IsSpecial(*close);
+}
+
 absl::Status CheckFormatCanDo(const ReplyWishes& wishes) {
   const ReplyFormat* format = wishes.format;
   if (format == nullptr && !wishes.tool_use.tools.empty()) {
@@ -91,6 +98,9 @@ absl::Status CheckFormatCanDo(const ReplyWishes& wishes) {
   }
   if (wishes.thinking_token_budget && !wishes.splits_reasoning) {
     return FieldError("thinking_token_budget", "cannot be kept if reasoning stays in the text");
+  }
+  if (!wishes.splits_reasoning && format != nullptr && HasSpecialReasoningMarker(*format)) {
+    return Invalid("reasoning cannot stay in the text, as this model marks it with special tokens");
   }
   const std::string field = FieldThatNeedsCalls(wishes.tool_use);
   if (format != nullptr && format->calls() == nullptr && !field.empty()) {
@@ -138,6 +148,10 @@ absl::StatusOr<ReplyPlan> PlanReply(ReplyWishes wishes) {
   ReplyPlan plan{.grammar_needed_by = FieldThatNeedsCalls(tool_use)};
   if (wishes.thinking_token_budget && rules.thinking != Thinking::kOver) {
     plan.grammar_needed_by = "thinking_token_budget";
+  }
+  if (wishes.must_not_reason && rules.thinking == Thinking::kOpened) {
+    wishes.thinking_token_budget = 0;
+    plan.grammar_needed_by = "reasoning_effort";
   }
   if (wishes.constraint) plan.grammar_needed_by = wishes.constraint->field;
   const bool guards_calls = !tool_use.tools.empty() && wishes.format->calls() != nullptr;

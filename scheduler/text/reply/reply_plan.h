@@ -26,6 +26,7 @@ struct ReplyWishes {
   std::span<const TokenId> prompt;      // The chat's. Its end says whether the thinking has begun.
   bool continues_message = false;       // The prompt ends inside an assistant's message.
   bool splits_reasoning = true;         // As in Chat.
+  bool must_not_reason = false;         // Even if the prompt opens the reasoning.
   ToolUse tool_use;
   std::optional<Constraint> constraint;
   std::optional<int64_t> thinking_token_budget;

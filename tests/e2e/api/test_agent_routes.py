@@ -203,6 +203,21 @@ def test_a_prefill_is_continued_and_not_repeated(message, prefill):
     assert parts_of_message(reply) == [("answer", SCRIPTS["answer"])]
 
 
+def test_reasoning_is_turned_off_although_the_template_opens_it(serve):
+    server = serve("--chat-template", "{{ messages[0].content }}<think>")
+    fields = {"structured_outputs": {"choice": ["yes"]}, "max_output_tokens": 30}
+    body = BODIES[RESPONSES] | fields | {"reasoning": {"effort": "none"}}
+    (item,) = server.post(RESPONSES, body).json()["output"]
+    assert item["content"][0]["text"] == "yes"
+
+
+def test_an_answer_that_a_stop_string_cuts_does_not_pass_for_whole(tiny_server):
+    fields = {"structured_outputs": {"choice": ["New York"]}, "stop": " "}
+    (choice,) = tiny_server.post(CHAT, {"messages": [QUESTION]} | fields).json()["choices"]
+    assert (choice["finish_reason"], choice["stop_reason"]) == ("length", " ")
+    assert tiny_server.post(RESPONSES, BODIES[RESPONSES] | fields).json()["status"] == "incomplete"
+
+
 def test_a_last_message_with_a_call_is_no_prefill(server):
     block = {"type": "tool_use", "id": "a", "name": "weather", "input": {}}
     call = {"id": "a", "type": "function", "function": {"name": "weather", "arguments": "{}"}}

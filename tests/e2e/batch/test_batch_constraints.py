@@ -57,3 +57,15 @@ def test_a_bad_schema_fails_its_row_and_the_others_get_the_replies_of_the_http_a
     (expected,) = tiny_server.post(CHAT, BODIES[2]).json()["choices"][0]["message"]["tool_calls"]
     assert (choice["finish_reason"], call["function"]) == ("tool_calls", expected["function"])
     jsonschema.validate(json.loads(call["function"]["arguments"]), SCHEMA)
+
+
+@pytest.mark.parametrize("where", ["job", "served_job"])
+def test_a_row_can_be_for_the_responses_route(request, tiny_server, where):
+    job, url = request.getfixturevalue(where), "/v1/responses"
+    body = {"input": "hello", "seed": 5, "structured_outputs": {"regex": "[a-z]{50}"}}
+    job.input.write_text(as_lines([{"url": url, "body": body}]))
+    job.run("--max-tokens", 3)
+    reply = job.rows()[0]["response"]["body"]
+    expected = tiny_server.post(url, body | {"max_output_tokens": 3}).json()
+    assert reply["status"] == "incomplete"
+    assert reply["output"][0]["content"] == expected["output"][0]["content"]

@@ -114,6 +114,9 @@ def test_generate_takes_each_constraint(build_dir, tiny_server, tmp_path):
 
     cut = answer("--json-object", "--max-tokens", 1, status=1)
     assert cut.stdout.startswith("{") and "incomplete" in cut.stderr
+    assert "incomplete" in answer("--choices", "a-b,c-d", "--stop", "-", status=1).stderr
+    (tmp_path / "comma.json").write_text('{"type": "null",}')
+    assert "comma.json: is not" in answer("--json-schema", tmp_path / "comma.json", status=1).stderr
     assert "missing.json" in answer("--json-schema", "missing.json", status=1).stderr
     assert "excludes" in answer("--regex", "a", "--choices", "b", status=2).stderr
     pid = tiny_server.status()["grammars"]["pid"]

@@ -23,19 +23,16 @@ def test_a_crowd_of_hostile_and_honest_schemas_harms_nobody(serve):
     wait_for(lambda: not process.children(), "the compilers to exit")
 
 
-def test_a_full_batch_of_constrained_choices_fits_the_default_memory(serve, real_model_dir):
-    server = serve(model=real_model_dir)
-    fields = {"constraint": {"regex": "Name: .{1,20}"}, "n": 16, "max_tokens": 6, "seed": 1}
-    with server.frozen():
-        calls = [server.client.start("a", **fields) for _ in range(16)]
-        server.wait_for_requests(16)
-    assert {choice.text[:2] for call in calls for choice in collect(call)} == {"Na"}
+def test_many_choices_fit_the_least_memory(serve, real_model_dir):
+    server = serve("--grammar-memory", "80MiB", model=real_model_dir)
+    choices = collect(server.client.start("a", constraint={"regex": "#.{1,3}"}, n=64, seed=1))
+    assert [(choice.text[0], choice.finish_reason) for choice in choices] == [("#", "stop")] * 64
 
 
 def test_a_long_reply_forgets_states_instead_of_failing(serve, real_model_dir):
     server = serve("--grammar-memory", "80MiB", model=real_model_dir)
-    fields = {"constraint": {"regex": "[a-z ]{1,1000}"}, "logit_bias": {2: -100}, "max_tokens": 160}
-    assert len(server.client.generate("Once upon a time", temperature=0, **fields).tokens) == 160
+    fields = {"constraint": {"regex": "[a-z ]{1,1000}"}, "logit_bias": {2: -100}, "max_tokens": 200}
+    assert len(server.client.generate("Once upon a time", temperature=0, **fields).tokens) == 200
 
 
 def test_the_grammar_process_dies_with_the_scheduler(serve):

@@ -86,6 +86,7 @@ def test_a_regex_that_cannot_be_enforced_is_refused_by_name(walker, regex, messa
     [
         ('root ::= "a"+ ("b" | [0-9])? # A comment.', "a+[b0-9]?"),
         ('root ::= pair{1,2}\n  | "1"\npair ::= (\n  [^b] .\n)', r"([^b][\s\S]){1,2}|1"),
+        ('# A comment.\rroot ::= "a"', "a"),
         ('root ::= root "a" | "b" |', "b?a*"),
         ('root ::= "\\x61b" [\\u0031]*', "ab1*"),
         ('root ::= "a" | "b" loop | loop* "1"\nloop ::= "b" loop', "a|1"),

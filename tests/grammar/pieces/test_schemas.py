@@ -41,6 +41,7 @@ EMAIL = r"^(?!\.)(?!.*\.\.)[\w'+.-]+@([a-z0-9][a-z0-9-]*\.)+[a-z]{2,}$"
 
 CASES = {
     "anything": ({}, [None, 1.5e-7, 'a"\n😀', [1, [{}]], {"a": {"b": []}}]),
+    "only annotations": ({"title": "t", "$comment": "c"}, [1, {"a": None}]),
     "types": ({"type": ["integer", "null"]}, [1, -20, None, 1.5, "1", True]),
     "lengths": (
         STRING | {"minLength": 2, "maxLength": 5},
@@ -384,6 +385,8 @@ def nested(depth):
     [
         ("{", "not valid JSON"),
         ("[]", "at # must be an object or a boolean"),
+        ({"name": "n", "schema": STRING}, "`name` at # is not a keyword of JSON Schema"),
+        ({"title": "t", "city": "string"}, "`city` at # is not a keyword of JSON Schema"),
         ("false", "at # is unsatisfiable"),
         (
             record(["b"], a=False, b=INTEGER | {"minimum": 2, "maximum": 1}),

@@ -85,7 +85,7 @@ def to_tool_choice(choice: str | Mapping[str, Any]) -> Any:
             raise ValueError('it must be "auto", "none", "required" or a dict')
         return pb.ToolChoice(mode=_TOOL_MODES[choice])
     if choice.get("type") != "allowed_tools":
-        return pb.ToolChoice(name=_function_of(choice)["name"])
+        return pb.ToolChoice(name=_function_of(choice)["name"] or "")
     allowed = choice["allowed_tools"]
     if not allowed["tools"]:
         raise ValueError("it allows no tool")
@@ -96,6 +96,7 @@ def to_tool_choice(choice: str | Mapping[str, Any]) -> Any:
 
 def _function_of(wrapper: Mapping[str, Any]) -> Any:
     known = {"type", "function", "cache_control"}
-    if wrapper.get("type", "function") != "function" or not wrapper.keys() <= known:
+    is_tool = isinstance(wrapper, Mapping) and wrapper.keys() <= known
+    if not is_tool or wrapper.get("type", "function") != "function":
         raise ValueError('a tool is written {"type": "function", "function": {"name": ...}}')
     return wrapper["function"]

@@ -119,6 +119,7 @@ def check_names(given: Iterable[str], known: Collection[str]) -> None:
     """Refuses an unknown keyword, as Python does for a function that spells its own out."""
     for name in given:
         if name not in known:
-            close = difflib.get_close_matches(name, known, n=1)
+            is_constraint = name in ("response_format", "structured_outputs")
+            close = difflib.get_close_matches("json_schema" if is_constraint else name, known, n=1)
             hint = f"did you mean {close[0]!r}?" if close else f"it takes {', '.join(known)}"
             raise TypeError(f"unexpected option {name!r}: {hint}")

@@ -44,7 +44,7 @@ def plain_prompt(prompt: Any, *, is_chat: bool = False) -> PlainPrompt:
         return [{"role": "user", "content": str(prompt)}] if is_chat else str(prompt)
     items = _unwrapped(prompt)
     if isinstance(items, Sequence) and not isinstance(items, bytes):
-        if all(isinstance(item, Mapping) for item in items):
+        if all(isinstance(item, Mapping) or hasattr(item, "model_dump") for item in items):
             return [_plain_message(item) for item in items]
         if not is_chat and all(isinstance(item, Integral) for item in items):
             return [int(item) for item in items]
@@ -56,7 +56,9 @@ def is_conversation(prompt: PlainPrompt | None) -> TypeGuard[list[dict[str, Any]
     return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], dict)
 
 
-def _plain_message(message: Mapping[str, Any]) -> dict[str, Any]:
+def _plain_message(message: Any) -> dict[str, Any]:
+    if not isinstance(message, Mapping):  # A reply of OpenAI's client.
+        message = message.model_dump(exclude_none=True)
     fields = {name: value for name, value in message.items() if value is not None}
     may_be_empty = fields.get("role") == "assistant" or fields.keys() & {"tool_call_id", "tools"}
     if not (

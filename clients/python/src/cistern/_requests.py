@@ -99,6 +99,8 @@ class RequestTemplate:
             request.sampling.stop.append(value)
         elif name == "logit_bias":  # Its keys are texts if it came from JSON.
             _merge(request.sampling, name, {int(token): bias for token, bias in value.items()})
+        elif name == "thinking_token_budget" and value == -1:
+            pass  # No limit, as over HTTP.
         elif name == "tools":
             self._chat.tools.extend([to_tool(tool) for tool in value])
         elif name == "tool_choice":

@@ -52,6 +52,8 @@ def add_parsed(completion: Completion, parse: Parser | None) -> Completion:
 def _parse_choice(choice: Choice, parse: Parser) -> str | None:
     choice["parsed"] = None
     reason = choice["finish_reason"]
+    if choice["stop_string"] is not None:
+        return f"the JSON was cut short by the stop string {choice['stop_string']!r}"
     if reason in _CUT_SHORT:
         count = choice["usage"]["completion_tokens"]
         return f"the JSON was cut short after {count} tokens: {_CUT_SHORT[reason]}"
@@ -60,7 +62,5 @@ def _parse_choice(choice: Choice, parse: Parser) -> str | None:
     try:
         choice["parsed"] = parse(choice["text"])
     except ValueError as error:  # As from a class's own validator.
-        if choice["stop_string"] is not None:
-            return f"the JSON was cut short by the stop string {choice['stop_string']!r}"
         return f"the answer cannot be parsed: {error}"
     return None

@@ -112,6 +112,17 @@ TEST_F(ReplyPlanTest, WhatTheFormatCannotGiveIsRefused) {
   EXPECT_EQ(FieldOf(PlanReply({.format = plain.get(), .tool_use = no_object}).status()), "schema");
 }
 
+TEST_F(ReplyPlanTest, ReasoningCannotStayInTheTextIfItsMarkersAreSpecialTokens) {
+  const auto plan = [&] {
+    const auto format = Find({kThinks}).value();
+    return PlanReply({.format = format.get(), .splits_reasoning = false}).status();
+  };
+  EXPECT_TRUE(plan().ok());
+  tokenizer_ =
+      TokenizerRecipe{.added_tokens = R"([{"content": "</think>", "special": true}])"}.Build();
+  EXPECT_THAT(MessageOf(plan()), HasSubstr("special tokens"));
+}
+
 TEST_F(ReplyPlanTest, PlanningStaysWithinItsEstimate) {
   ReplyWishes choices{.constraint = Constraint{.kind = Constraint::Kind::kChoice, .field = "a"}};
   choices.constraint->choices.assign(5000, "\x01");
