@@ -6,6 +6,7 @@
 
 #include <cstdlib>
 
+#include "common/rpc/grpc_lifetime.h"
 #include "common/rpc/grpc_status.h"
 #include "scheduler/api/grpc/library_log.h"
 #include "scheduler/api/key_file.h"
@@ -53,6 +54,7 @@ absl::StatusOr<ServerChannel> ServerChannel::Open(const ClientOptions& options) 
   // By default the pause between tries grows to two minutes, long after a server is back.
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 2000);
   if (!options.tls_server_name.empty()) arguments.SetSslTargetNameOverride(options.tls_server_name);
+  KeepGrpcUntilExit();
   return ServerChannel(options, std::move(key),
                        grpc::CreateCustomChannel(options.server, credentials, arguments));
 }

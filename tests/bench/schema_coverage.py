@@ -66,6 +66,8 @@ def judge(
         wrong = [text for text in outcome.walked if not is_valid(validator, text)]
     except Exception as error:  # jsonschema raises all sorts for a schema that it cannot read.
         return "accepted, but jsonschema cannot judge it", repr(error)
+    if wrong and any(validator.is_valid(test["data"]) != test["valid"] for test in tests):
+        return "accepted, but jsonschema fails the suite's own tests of it", wrong[0]
     counts["walks judged"] += len(outcome.walked)
     return ("wrongly accepted", wrong[0]) if wrong else ("enforced", "")
 

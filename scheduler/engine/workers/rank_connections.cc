@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "cistern/worker/v1/worker.grpc.pb.h"
+#include "common/rpc/grpc_lifetime.h"
 #include "common/rpc/grpc_status.h"
 #include "common/rpc/worker_address.h"
 #include "common/rpc/worker_codec.h"
@@ -45,6 +46,7 @@ std::shared_ptr<grpc::Channel> MakeChannel(const std::string& target,
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, settings.step_timeout.count());
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
 
+  KeepGrpcUntilExit();
   const WorkerCredentials& credentials = settings.credentials;
   return grpc::CreateCustomChannel(
       target,
