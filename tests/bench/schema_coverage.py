@@ -11,6 +11,7 @@ import argparse
 import json
 import random
 import re
+import signal
 import sys
 import warnings
 from collections import Counter
@@ -22,6 +23,12 @@ from tests.grammar.pieces.walker import Walker, is_valid, validator_for
 
 # The suite's schemas leave their draft to the name of their folder.
 DRAFTS = {f"draft{n}": f"http://json-schema.org/draft-0{n}/schema#" for n in (4, 6, 7)}
+
+JUDGING_SECONDS = 10  # `re` takes exponential time on some schemas' patterns.
+
+
+def give_up(*_: object) -> None:
+    raise TimeoutError
 
 
 def cases_in(file: Path) -> Iterator[tuple[str, Any, list[Any]]]:
@@ -61,11 +68,14 @@ def judge(
             return "wrongly accepted", offer
     if not outcome.walked:
         return "accepted, but no walk finished", ""
+    signal.alarm(JUDGING_SECONDS)
     try:
         validator = validator_for(schema)
         wrong = [text for text in outcome.walked if not is_valid(validator, text)]
     except Exception as error:  # jsonschema raises all sorts for a schema that it cannot read.
         return "accepted, but jsonschema cannot judge it", repr(error)
+    finally:
+        signal.alarm(0)
     if wrong and any(validator.is_valid(test["data"]) != test["valid"] for test in tests):
         return "accepted, but jsonschema fails the suite's own tests of it", wrong[0]
     counts["walks judged"] += len(outcome.walked)
@@ -81,6 +91,7 @@ def main() -> int:
     parser.add_argument("--build-dir", type=Path, default=Path("build"))
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", FutureWarning)  # Of `re`, about the schemas' patterns.
+    signal.signal(signal.SIGALRM, give_up)
 
     files = sorted(file for folder in arguments.folders for file in folder.glob("*.json"))
     if arguments.sample:

@@ -228,9 +228,10 @@ std::string RuleSet::Print(const Symbol& root) const {
     return fmt::format("{}{}", counted_.contains(entry->first) ? "counted" : "r", entry->second);
   };
   std::string text = fmt::format("root ::= {}\n", name(root.rule));
-  for (size_t next = 0; next < reached.size(); ++next) {
-    text += name(reached[next]) + " ::=";
-    AppendBody(rules_[reached[next]], name, text);
+  for (size_t next = 0; next < reached.size();) {  // Naming a rule can add to the list.
+    const int rule = reached[next++];
+    text += name(rule) + " ::=";
+    AppendBody(rules_[rule], name, text);
     text += '\n';
   }
   return text;

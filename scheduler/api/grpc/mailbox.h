@@ -57,7 +57,7 @@ class Mailbox {
 
   // Runs `receive(value)` in the same way. The value need not be copyable.
   template <typename T, typename Receive>
-  void Deliver(T value, Receive receive) const {
+  void Deliver(T value, const Receive& receive) const {
     Post([value = std::make_shared<T>(std::move(value)), receive] { receive(std::move(*value)); });
   }
 

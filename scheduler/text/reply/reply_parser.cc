@@ -5,8 +5,11 @@
 #include <algorithm>
 
 namespace cistern {
+namespace {
 
 using Kind = ReplyPart::Kind;
+
+}  // namespace
 
 ReplyParser::ReplyParser(const ReplyRules& rules, const TextRules& text_rules)
     : rules_(&rules), text_rules_(&text_rules), calls_(rules), answer_(text_rules) {
