@@ -23,10 +23,11 @@ constexpr int kQuickCompileMilliseconds = 40;
 constexpr int kPatientCompileMilliseconds = 2000;
 constexpr int kPatientNiceness = 10;
 
-// A lane waits while the grammars in use fill this much of the table. So large grammars leave room
-// for small ones, and both leave room for matching.
-constexpr double kQuickMaxShare = 0.5;
-constexpr double kPatientMaxShare = 0.35;
+// A lane waits while the grammars in use fill this much of the table, which leaves room for
+// matching. Small grammars alone cannot close the patient lane, nor large ones the quick lane.
+constexpr double kQuickMaxShare = 0.45;
+constexpr double kPatientMaxShare = 0.55;
+constexpr double kPatientMaxLargeShare = 0.3;
 
 // A reply is sent when it has this much, and no more masks are made while this much is unsent.
 constexpr size_t kReplyBytes = 256 * kKiB;
@@ -76,12 +77,12 @@ GrammarServer::GrammarServer(Channel scheduler, const GrammarShares& shares,
                                 .packed_bytes = PackedBytesOf(shares),
                                 .cpu_milliseconds = kPatientCompileMilliseconds,
                                 .niceness = kPatientNiceness}},
-                    LaneListener(kPatientMaxShare)),
+                    LaneListener(kPatientMaxShare, kPatientMaxLargeShare)),
       quick_lane_({.limits = {.memory_bytes = shares.quick_compiler_bytes,
                               .packed_bytes = kMiB / 2,
                               .cpu_milliseconds = kQuickCompileMilliseconds},
                    .fallback = &patient_lane_},
-                  LaneListener(kQuickMaxShare)) {}
+                  LaneListener(kQuickMaxShare, kQuickMaxShare)) {}
 
 void GrammarServer::Run() {
   const Descriptor children = WatchChildren();
@@ -132,8 +133,12 @@ void GrammarServer::SendAnswers() {
   scheduler_.Send(protocol::Reply(std::exchange(answers_, {})));
 }
 
-CompileLane::Listener GrammarServer::LaneListener(double max_share) {
-  return {.has_room = [this, max_share] { return requests_.ShareOfGrammarsInUse() < max_share; },
+CompileLane::Listener GrammarServer::LaneListener(double max_share, double max_large_share) {
+  return {.has_room =
+              [=, this] {
+                return requests_.ShareOfGrammarsInUse() < max_share &&
+                       requests_.ShareOfGrammarsInUse(/*only_large=*/true) < max_large_share;
+              },
           .on_source_wanted =
               [this](const Digest& digest) {
                 scheduler_.Send(protocol::Reply(protocol::SourceWanted{digest}));

@@ -26,7 +26,7 @@ class GrammarServer final : private RequestTable::Listener {
   bool CanWork();
   void Work();
   void SendAnswers();
-  CompileLane::Listener LaneListener(double max_share);
+  CompileLane::Listener LaneListener(double max_share, double max_large_share);
 
   void OnGrammarWanted(const Digest& digest, bool was_open) override;
   void OnGrammarUnwanted(const Digest& digest) override;

@@ -9,6 +9,7 @@
 #include <csignal>
 
 #include "common/field_error.h"
+#include "grammar/compile/packed_grammar.h"
 
 namespace cistern {
 namespace {
@@ -55,7 +56,10 @@ void CompileLane::Advance() {
     int status = 0;
     const bool dead = waitpid(run_->pid, &status, WNOHANG) == run_->pid;
     ReadReports();
-    if (!dead) return;
+    if (!dead) {
+      if (!run_->digest) kill(run_->pid, SIGKILL);  // It has nothing more to say.
+      return;
+    }
     FallBackOrFail(ErrorForDeath(status));
     run_.reset();
   }
@@ -103,9 +107,8 @@ void CompileLane::ReadReports() {
 }
 
 bool CompileLane::HasRoomFor(const std::string& packed_grammar) const {
-  constexpr size_t kSmallBytes = 32 * kKiB;
-  return options_.fallback == nullptr || !run_->needs_room ||
-         packed_grammar.size() <= kSmallBytes || options_.fallback->listener_.has_room();
+  return options_.fallback == nullptr || !run_->needs_room || !IsLargeGrammar(packed_grammar) ||
+         options_.fallback->listener_.has_room();
 }
 
 void CompileLane::Finish(const absl::StatusOr<std::string>& result) {

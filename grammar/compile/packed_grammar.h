@@ -8,6 +8,8 @@
 #include <string>
 #include <string_view>
 
+#include "common/units.h"
+
 namespace cistern {
 
 // Builds the grammar's automata, which is the costly part of compiling and needs no vocabulary.
@@ -16,5 +18,8 @@ std::string OptimizeAndPack(const xgrammar::Grammar& grammar);
 
 // Takes about as long as copying the bytes.
 std::optional<xgrammar::Grammar> Unpack(std::string_view bytes);
+
+// Large grammars and small ones wait for room apart, so that neither kind can starve the other.
+inline bool IsLargeGrammar(std::string_view packed) { return packed.size() > 32 * kKiB; }
 
 }  // namespace cistern

@@ -32,11 +32,12 @@ SharedGrammar* GrammarCache::Find(const grammar_protocol::Digest& digest) {
   return entry != by_digest_.end() && entry->second->num_requests > 0 ? &*entry->second : nullptr;
 }
 
-int64_t GrammarCache::LeastBytesInUse() const {
+int64_t GrammarCache::LeastBytesInUse(bool only_large) const {
   constexpr int64_t kOverheadBytes = 16 * kKiB;  // About that of binding it, and of a request.
   int64_t bytes = 0;
   for (const SharedGrammar& grammar : in_use_) {
-    if (grammar.compiled) bytes += grammar.compiled_bytes + kOverheadBytes;
+    if (!grammar.compiled || (only_large && !grammar.is_large)) continue;
+    bytes += grammar.compiled_bytes + kOverheadBytes;
   }
   return bytes;
 }

@@ -16,6 +16,7 @@ struct SharedGrammar {
   std::optional<xgrammar::Grammar> compiled;       // Unset until a compiler has finished.
   std::optional<xgrammar::CompiledGrammar> bound;  // That with the vocabulary, once it is needed.
   bool has_states = false;  // Whether `bound` has any for ForgetStates to free.
+  bool is_large = false;
   int64_t compiled_bytes = 0;
   int64_t bytes = 0;  // Without what has been added by requests that are still open.
   int num_requests = 0;
@@ -37,7 +38,7 @@ class GrammarCache {
   bool EvictOne();
 
   // What the grammars in use hold that cannot be forgotten.
-  int64_t LeastBytesInUse() const;
+  int64_t LeastBytesInUse(bool only_large) const;
 
   int num_kept() const { return static_cast<int>(kept_.size()); }
   int64_t kept_bytes() const { return kept_bytes_; }

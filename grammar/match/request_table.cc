@@ -91,6 +91,7 @@ void RequestTable::SetCompiled(const Digest& digest, const absl::StatusOr<std::s
   } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): it stays uncompiled.
   }
   grammar->compiled_bytes = grammar->bytes;
+  grammar->is_large = packed.ok() && IsLargeGrammar(*packed);
   if (grammar->compiled) return;
   std::vector<uint64_t> waiting;
   for (const Job& job : jobs_[grammar]) waiting.push_back(job.request);
@@ -123,8 +124,8 @@ void RequestTable::RunSlice(std::chrono::microseconds slice) {
   KeepWithinLimit();
 }
 
-double RequestTable::ShareOfGrammarsInUse() const {
-  return static_cast<double>(cache_.LeastBytesInUse()) / static_cast<double>(max_bytes_);
+double RequestTable::ShareOfGrammarsInUse(bool only_large) const {
+  return static_cast<double>(cache_.LeastBytesInUse(only_large)) / static_cast<double>(max_bytes_);
 }
 
 GrammarState RequestTable::state() const {

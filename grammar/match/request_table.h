@@ -50,7 +50,7 @@ class RequestTable {
   void RunSlice(std::chrono::microseconds slice);
 
   // How much of `max_bytes` the grammars in use would hold if all else were freed.
-  double ShareOfGrammarsInUse() const;
+  double ShareOfGrammarsInUse(bool only_large = false) const;
 
   GrammarState state() const;
 

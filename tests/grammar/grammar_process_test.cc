@@ -338,6 +338,12 @@ TEST_F(SmallGrammarProcessTest, OnlyNewGrammarsThatAreLargeWaitForRoom) {
   }
 }
 
+TEST_F(SmallGrammarProcessTest, SmallGrammarsLeaveRoomForALargeOne) {
+  // They hold more than large ones may, and less than makes small ones wait.
+  for (int seed = 0; seed < 190; ++seed) Open(Words(1, seed));
+  EXPECT_THAT(TryOpen(Words(400)), IsOk());
+}
+
 TEST_F(GrammarProcessTest, AKilledProcessIsReportedAndItsSuccessorGivesTheSameMask) {
   const Grammar grammar = Ebnf(R"(root ::= "[" root* "]" | "abc")");
   const ChoiceId before = Open(grammar);
