@@ -1,7 +1,7 @@
 # Turns an input's bytes into rows.
 cistern_library(cistern_batch_rows
   SOURCES input/row.cc input/row_splitter.cc input/text_decoder.cc input/text_source.cc
-  DEPS cistern_dialects)
+  DEPS cistern_batch_request)
 
 # The job is separate from the runners, so that its tests need no gRPC.
 cistern_library(cistern_batch_job

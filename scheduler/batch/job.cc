@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "common/units.h"
+#include "scheduler/api/batch_request.h"
 #include "scheduler/batch/output/row_writer.h"
-#include "scheduler/dialects/openai/batch_request.h"
 
 namespace cistern {
 namespace {

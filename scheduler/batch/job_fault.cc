@@ -1,6 +1,6 @@
 #include "scheduler/batch/job_fault.h"
 
-#include "scheduler/dialects/openai/batch_request.h"
+#include "scheduler/api/batch_request.h"
 #include "scheduler/engine/request/reply_check.h"
 
 namespace cistern {

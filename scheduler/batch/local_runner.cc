@@ -4,7 +4,7 @@
 #include <future>
 #include <utility>
 
-#include "scheduler/dialects/openai/batch_request.h"
+#include "scheduler/api/batch_request.h"
 
 namespace cistern {
 namespace {

@@ -45,6 +45,10 @@ class ReplyWriter {
   // For a request that is not a stream, once it has ended OK.
   virtual ReplyCoroutine WriteWhole(const ReplyContext& reply) = 0;
 
+  // How many of the tokens in that reply were reasoning, once it is written. Only the dialects that
+  // batch rows take are asked.
+  virtual int64_t num_reasoning_tokens() const { return 0; }
+
   // For a stream: the server-sent events for each delta in turn, and then those that end it.
   // `ending` is OK, or else why the request failed.
   virtual ReplyCoroutine WriteDelta(const ReplyContext& reply, const Delta& delta) = 0;

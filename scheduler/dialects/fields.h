@@ -56,6 +56,9 @@ class Fields {
     return Fields(object, std::move(path), ignore_unknown_);
   }
 
+  // How many fields the object has, taken or not.
+  size_t size() const { return fields_.size(); }
+
   // Null if the field is unset.
   JsonValue Take(std::string_view name);
 

@@ -6,5 +6,5 @@ cistern_library(cistern_grpc_api
           relay/frame_filter.cc relay/relay.cc relay/relay_connection.cc services/admin_service.cc
           services/batch_row_method.cc services/complete_method.cc services/health_service.cc
           services/inference_service.cc services/reflection_service.cc
-  DEPS cistern_dialects cistern_health_proto cistern_inference_proto cistern_reflection_proto
+  DEPS cistern_batch_request cistern_health_proto cistern_inference_proto cistern_reflection_proto
        cistern_security)

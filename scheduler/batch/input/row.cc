@@ -9,8 +9,8 @@
 #include "common/field_error.h"
 #include "common/stable_hash.h"
 #include "common/utf8.h"
+#include "scheduler/api/batch_request.h"
 #include "scheduler/dialects/fields.h"
-#include "scheduler/dialects/openai/batch_request.h"
 
 namespace cistern {
 namespace {

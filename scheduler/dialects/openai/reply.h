@@ -18,6 +18,7 @@ class Writer : public ReplyWriter {
  public:
   int64_t HeldBytes(const ValidRequest& request) const override;
   ReplyCoroutine WriteWhole(const ReplyContext& reply) final;
+  int64_t num_reasoning_tokens() const final { return num_reasoning_tokens_; }
   ReplyCoroutine WriteDelta(const ReplyContext& reply, const Delta& delta) final;
   ReplyCoroutine WriteStreamEnd(const ReplyContext& reply, const absl::Status& ending) final;
 

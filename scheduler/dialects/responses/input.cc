@@ -20,7 +20,9 @@ class InputReader {
 
   absl::Status Read(Fields& item) {
     const bool follows_answer = std::exchange(follows_answer_, false);
-    std::string type = "message";
+    // Without a type, it is a message or, if it has only an id, a reference to a stored item.
+    const bool has_only_id = item.size() == 1 && !item.Take("id").is(Type::kNull);
+    std::string type = has_only_id ? "item_reference" : "message";
     item.Read("type", type);
     item.Ignore({"id", "status"});
     item.AllowNeutral({"caller"}, {R"({"type":"direct"})"});

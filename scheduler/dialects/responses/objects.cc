@@ -79,12 +79,10 @@ ReplyCoroutine WriteEmptyResponse(const ReplyContext& reply, const Envelope& env
   EndWithoutUsage(reply.json.EndArray().Key("status").String("in_progress").Key("error").Null());
 }
 
-ReplyCoroutine WriteResponse(const ReplyContext& reply, const Envelope& envelope,
-                             const ChoiceOutput& output, const absl::Status& ending) {
+ReplyCoroutine WriteResponse(const ReplyContext& reply, const Envelope& envelope, ItemReader& items,
+                             const absl::Status& ending) {
   JsonWriter& json = reply.json;
   co_yield BeginResponse(reply, envelope);
-  ItemReader items(reply.request());
-  items.Read(output);
   while (items.NextItem()) {
     if (json.full()) co_yield Progress::kMore;
     co_yield WriteItem(reply, items);

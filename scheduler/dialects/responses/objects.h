@@ -20,9 +20,9 @@ struct Envelope {
 // A response that has no output yet.
 ReplyCoroutine WriteEmptyResponse(const ReplyContext& reply, const Envelope& envelope);
 
-// A response that has ended with this output. It has failed unless `ending` is OK.
-ReplyCoroutine WriteResponse(const ReplyContext& reply, const Envelope& envelope,
-                             const ChoiceOutput& output, const absl::Status& ending);
+// A response that has ended, and all of its items. It has failed unless `ending` is OK.
+ReplyCoroutine WriteResponse(const ReplyContext& reply, const Envelope& envelope, ItemReader& items,
+                             const absl::Status& ending);
 
 // "completed", "incomplete" or "failed", once all of the items have been read.
 std::string_view StatusOf(const ItemReader& items, const absl::Status& ending);

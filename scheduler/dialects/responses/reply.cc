@@ -68,7 +68,9 @@ class Stream {
     if (!ending.ok()) co_yield WriteErrorEvent(ending);
     if (json_.full()) co_yield Progress::kMore;
     BeginEvent(fmt::format("response.{}", StatusOf(items_, ending))).Key("response");
-    co_yield WriteResponse(reply_, envelope_, output_, ending);
+    ItemReader from_start(reply_.request());
+    from_start.Read(output_);
+    co_yield WriteResponse(reply_, envelope_, from_start, ending);
     EndEvent();
   }
 
@@ -189,8 +191,13 @@ class Writer final : public ReplyWriter {
 
   ReplyCoroutine WriteWhole(const ReplyContext& reply) override {
     const absl::Status ending;
-    co_yield WriteResponse(reply, envelope_, reply.generation.output(0), ending);
+    ItemReader items(reply.request());
+    items.Read(reply.generation.output(0));
+    co_yield WriteResponse(reply, envelope_, items, ending);
+    num_reasoning_tokens_ = items.finish()->num_reasoning_tokens;
   }
+
+  int64_t num_reasoning_tokens() const override { return num_reasoning_tokens_; }
 
   ReplyCoroutine WriteDelta(const ReplyContext& reply, const Delta& delta) override {
     return StreamFor(reply).WriteDelta(delta);
@@ -208,6 +215,7 @@ class Writer final : public ReplyWriter {
 
   Envelope envelope_;
   std::unique_ptr<Stream> stream_;
+  int64_t num_reasoning_tokens_ = 0;
 };
 
 }  // namespace

@@ -131,6 +131,20 @@ def test_reasoning_and_calls_are_the_same_streamed_whole_and_over_http(server):
 
 
 @pytest.mark.parametrize(
+    "url, chat, details",
+    [
+        ("/v1/chat/completions", {"messages": QUESTION}, "completion_tokens_details"),
+        ("/v1/responses", {"input": QUESTION}, "output_tokens_details"),
+    ],
+)
+def test_a_batch_rows_usage_counts_the_reasoning_that_its_reply_does(server, url, chat, details):
+    row = pb.RunBatchRowRequest(url=url, body=json.dumps(chat | server.script("calls")))
+    *pieces, last = server.client.inference.RunBatchRow(row, timeout=DEADLINE_SECONDS)
+    usage = json.loads(b"".join(piece.body for piece in pieces))["usage"]
+    assert last.usage.reasoning_tokens == usage[details]["reasoning_tokens"] > 0
+
+
+@pytest.mark.parametrize(
     "fields, names",
     [
         ({"parallel_tool_calls": False}, ["weather"]),

@@ -102,6 +102,7 @@ TEST(ResponsesRequest, WhatCannotBeDoneIsRefusedByNameEvenIfUnknownFieldsAreIgno
       {"input[0]", R"("input":["a"])"},
       {"input[0].role", R"("input":[{"content":"a"}])"},
       {"input[0].type", R"("input":[{"type":"item_reference","id":"msg_1"}])"},
+      {"input[0].type", R"("input":[{"id":"msg_1"}])"},
       {"input[0].call_id", R"("input":[{"type":"function_call_output","output":""}])"},
       {"input[0].encrypted_content", R"("input":[{"type":"reasoning","encrypted_content":"x"}])"},
       {"input[0].content[0].type",

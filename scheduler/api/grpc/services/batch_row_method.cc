@@ -5,11 +5,11 @@
 
 #include "cistern/v1/inference.pb.h"
 #include "common/field_error.h"
+#include "scheduler/api/batch_request.h"
 #include "scheduler/api/grpc/parse_message.h"
 #include "scheduler/api/grpc/services/inference_handler.h"
 #include "scheduler/api/grpc/services/methods.h"
 #include "scheduler/dialects/http_error.h"
-#include "scheduler/dialects/openai/batch_request.h"
 
 namespace cistern::grpc_api {
 namespace {
@@ -91,10 +91,13 @@ class RunBatchRow final : public InferenceHandler {
       call().Write(response.SerializeAsString());
       return;
     }
-    const Usage usage = std::exchange(reply_, nullptr)->usage();
-    response.mutable_usage()->set_prompt_tokens(static_cast<int>(usage.num_prompt_tokens));
-    response.mutable_usage()->set_completion_tokens(static_cast<int>(usage.num_generated_tokens));
-    response.mutable_usage()->set_cached_tokens(static_cast<int>(usage.num_cached_tokens));
+    const Usage usage = reply_->usage();
+    v1::Usage& counts = *response.mutable_usage();
+    counts.set_prompt_tokens(static_cast<int>(usage.num_prompt_tokens));
+    counts.set_completion_tokens(static_cast<int>(usage.num_generated_tokens));
+    counts.set_cached_tokens(static_cast<int>(usage.num_cached_tokens));
+    counts.set_reasoning_tokens(static_cast<int>(reply_->num_reasoning_tokens()));
+    reply_.reset();
     call().FinishWith(response.SerializeAsString());
   }
 

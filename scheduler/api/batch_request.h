@@ -41,6 +41,9 @@ class BatchReply {
   std::string NextPiece();
   Usage usage() const { return UsageOf(accepted_.generation); }
 
+  // After the last piece.
+  int64_t num_reasoning_tokens() const { return accepted_.writer->num_reasoning_tokens(); }
+
  private:
   Accepted accepted_;
   JsonWriter json_;

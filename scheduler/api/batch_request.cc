@@ -1,4 +1,4 @@
-#include "scheduler/dialects/openai/batch_request.h"
+#include "scheduler/api/batch_request.h"
 
 #include "common/field_error.h"
 #include "scheduler/dialects/openai/chat_completion.h"
