@@ -6,7 +6,6 @@ import shutil
 import subprocess
 
 import grpc
-import psutil
 import pytest
 
 from tests.e2e.checkpoints import convert_to_torch
@@ -15,7 +14,7 @@ from tests.e2e.client import GREEDY, error_of, pb
 from tests.e2e.cuda_server import CUDA_MODEL
 from tests.e2e.models import TinyModel, write_json
 from tests.e2e.ports import reserve_address
-from tests.e2e.server import MIB, proc_number, suspend, wait_for
+from tests.e2e.server import MIB, proc_number, suspend, wait_for, workers_of
 
 # These rows lie between the samples that a quick look at the file takes.
 TOKENS = list(range(400, 410))
@@ -124,7 +123,7 @@ def test_remote_worker_loads_again_for_a_scheduler_with_new_files(
 
 def suspend_worker_while_it_loads(scheduler):
     """Returns it, if it was caught after the table's first rows and before the head's."""
-    (worker,) = wait_for(psutil.Process(scheduler.pid).children, "the worker")
+    (worker,) = wait_for(lambda: workers_of(scheduler.pid), "the worker")
     while proc_number(worker.pid, "io", "rchar") < 6 * MIB:
         assert scheduler.poll() is None
     suspend(worker.pid)
