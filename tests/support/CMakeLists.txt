@@ -7,4 +7,7 @@ cistern_use_headers(cistern_test_support cistern_unoptimized_tests)
 add_library(cistern_heap_use OBJECT heap_use.cc)
 target_include_directories(cistern_heap_use PUBLIC ${PROJECT_SOURCE_DIR})
 
+# Every test links it under ThreadSanitizer.
+add_library(cistern_status_unref OBJECT status_unref.cc)
+
 cistern_test_program(planted_bug SOURCES planted_bug.cc)

@@ -52,7 +52,7 @@ TEST_F(ReplyPlanTest, AnUnknownFormatGetsHermessWithANoticeUnlessAFlagNamesOne) 
 TEST_F(ReplyPlanTest, AFlagThatCannotBeFollowedSaysWhy) {
   const auto error_of = [&](ChatTemplateOptions options) {
     options.override_template = kPlain;
-    return MessageOf(Find(options).status());
+    return std::string(MessageOf(Find(options).status()));
   };
   EXPECT_THAT(error_of({.tool_call_parser = "hermez"}), HasSubstr("hermes, llama3_json, mistral"));
   EXPECT_THAT(error_of({.reasoning_parser = ""}), HasSubstr("deepseek_r1, gemma4"));
