@@ -69,10 +69,10 @@ void Refuse(const Descriptor& socket, uint32_t stream) {
                                     {"grpc-message", kWrongToken}}) {
     headers += '\0' + HpackString(name) + HpackString(value);
   }
-  // First, so that the client makes its next call on a new connection.
+  // First, so that the client hangs up after this call. The client must be the one to hang up: if
+  // gRPC reads the end of a connection together with a status, it reports UNAVAILABLE instead.
   Send(socket, {.type = FrameType::kGoAway}, ToBigEndian(stream) + ToBigEndian(0));
   Send(socket, {FrameType::kHeaders, kEndStreamFlag | kEndHeadersFlag, stream}, headers);
-  shutdown(socket.get(), SHUT_WR);
 }
 
 // The socket counts as readable only once it has that many bytes, or has ended.

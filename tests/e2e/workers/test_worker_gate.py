@@ -29,12 +29,12 @@ def read_to_the_end(connection):
             pass
 
 
-def get_state(address, token):
+def get_state(address, token, message=b""):
     options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
     with grpc.insecure_channel(address, options) as channel:
         call = channel.unary_unary("/cistern.worker.v1.WorkerService/GetState")
         try:
-            call(b"", metadata=[("cistern-token", token)], timeout=DEADLINE_SECONDS)
+            call(message, metadata=[("cistern-token", token)], timeout=DEADLINE_SECONDS)
         except grpc.RpcError as error:
             return error.code()
     return grpc.StatusCode.OK
@@ -48,6 +48,12 @@ def test_large_message_without_the_token_takes_no_memory(start_worker):
         worker.stub.Initialize(request, timeout=DEADLINE_SECONDS)
     assert raised.value.code() == grpc.StatusCode.UNAUTHENTICATED
     assert proc_number(worker.process.pid, "status", "VmHWM") - before_kib < 8 * 1024
+
+
+def test_refusal_reaches_a_caller_that_is_still_sending(start_worker):
+    address = start_worker().address
+    codes = {get_state(address, "wrong", bytes(MIB)) for _ in range(300)}
+    assert codes == {grpc.StatusCode.UNAUTHENTICATED}
 
 
 def test_callers_that_show_nothing_make_room(start_worker, attach):
