@@ -5,6 +5,7 @@
 
 #include "common/dtype.h"
 #include "common/kv_format.h"
+#include "common/quant_format.h"
 #include "common/units.h"
 
 namespace cistern {
@@ -21,6 +22,7 @@ enum class CpuArithmetic : uint8_t {
   kF32,
   kBf16,          // Matrices are kept in bf16 too.
   kBf16IfFaster,  // For a bf16 checkpoint. Only the worker knows what its CPU has.
+  kInt8,          // For matrices of integer codes. All else is as with kBf16IfFaster.
 };
 
 // Settings that only a worker on a GPU uses.
@@ -48,6 +50,7 @@ struct Capacity {
   CpuArithmetic cpu_arithmetic = CpuArithmetic::kF32;
   CudaOptions cuda;
   bool takes_masks = false;  // Whether a chunk may be masked.
+  Quantization quantization = Quantization::kNone;
 
   // A sequence that has ended keeps its slot on the worker until its release is acknowledged. The
   // second half lets a full batch be replaced without waiting for that.

@@ -9,7 +9,8 @@
 
 namespace cistern {
 
-enum class KvFormat : uint8_t { kBf16, kF16, kF32 };
+// The 8-bit formats keep four bytes of scale for each token's key in each head, and for its value.
+enum class KvFormat : uint8_t { kBf16, kF16, kF32, kInt8, kFp8 };
 
 // The size of one token's key for one head. Its value has the same size.
 constexpr int64_t HeadBytes(KvFormat format, int64_t head_size) {
@@ -19,6 +20,9 @@ constexpr int64_t HeadBytes(KvFormat format, int64_t head_size) {
       return 2 * head_size;
     case KvFormat::kF32:
       return 4 * head_size;
+    case KvFormat::kInt8:
+    case KvFormat::kFp8:
+      return head_size + 4;
   }
   std::abort();
 }

@@ -10,26 +10,9 @@
 
 namespace cistern {
 
-// Model identities hash these values and their names, so neither may change.
-enum class StorageFormat : uint8_t { kBf16 = 0, kF16 = 1, kF32 = 2 };
-
-// A row of weights is a sequence of equal blocks, and can be cut only between them. A plain
-// floating-point format has one element in a block.
-struct StorageBlock {
-  int elements = 1;
-  int bytes = 0;  // Includes any scales that the elements share.
-};
-
-constexpr StorageBlock BlockOf(StorageFormat format) {
-  switch (format) {
-    case StorageFormat::kBf16:
-    case StorageFormat::kF16:
-      return {.elements = 1, .bytes = 2};
-    case StorageFormat::kF32:
-      return {.elements = 1, .bytes = 4};
-  }
-  std::abort();
-}
+// Model identities hash these values and their names, so neither may change. Wherever the format is
+// kQuantized, a QuantFormat says the rest.
+enum class StorageFormat : uint8_t { kBf16 = 0, kF16 = 1, kF32 = 2, kQuantized = 3 };
 
 constexpr const char* NameOf(StorageFormat format) {
   switch (format) {
@@ -39,20 +22,24 @@ constexpr const char* NameOf(StorageFormat format) {
       return "f16";
     case StorageFormat::kF32:
       return "f32";
+    case StorageFormat::kQuantized:
+      return "quantised";
   }
   std::abort();
 }
 
-constexpr bool IsWholeBlocks(StorageFormat format, int64_t num_elements) {
-  return num_elements % BlockOf(format).elements == 0;
-}
-
-// The size of that many consecutive elements, which must be whole blocks. Every size, offset and
-// stride of a weight comes from here.
+// The size of that many plain numbers. Quantised rows have their sizes in common/quant_format.h.
 constexpr int64_t BytesOf(StorageFormat format, int64_t num_elements) {
-  CISTERN_CHECK(IsWholeBlocks(format, num_elements));
-  const StorageBlock block = BlockOf(format);
-  return num_elements / block.elements * block.bytes;
+  switch (format) {
+    case StorageFormat::kBf16:
+    case StorageFormat::kF16:
+      return 2 * num_elements;
+    case StorageFormat::kF32:
+      return 4 * num_elements;
+    case StorageFormat::kQuantized:
+      break;
+  }
+  FailCheck("the format is a plain one", __FILE__, __LINE__);
 }
 
 // The format that stores plain numbers of this type.

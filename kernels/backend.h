@@ -52,7 +52,7 @@ class Backend {
   }
 
   // These copy from the host to the arena. PackRows takes whole rows, in row-major order and in the
-  // matrix's format, and stores them from `first_row` on.
+  // matrix's format, and stores them from `first_row` on. Quantised rows come as QuantRows.
   virtual absl::Status Store(std::span<const std::byte> bytes, std::byte* to) = 0;
   virtual absl::Status PackRows(std::span<const std::byte> rows, int first_row,
                                 const Matrix& matrix) = 0;
@@ -91,7 +91,8 @@ class Backend {
   virtual void AddAndNorm(const ResidualDelta& update, Tensor residual, const Norm& norm,
                           Tensor out) = 0;
 
-  // out = x * transpose(weight) + bias. `bias` may be empty.
+  // out = x * transpose(weight) + bias. `bias` may be empty. If the weight is a band, `out` and
+  // `bias` have all bands' columns, and the others are left as they are.
   virtual void MatMul(Tensor x, const Matrix& weight, std::span<const float> bias, Tensor out) = 0;
 
   // Replaces each rank's `x` by the sum of all of them.

@@ -9,6 +9,7 @@
 #include "common/ids.h"
 #include "common/kv_format.h"
 #include "common/model/layer_kinds.h"
+#include "common/quant_row.h"
 #include "common/sampling_params.h"
 #include "common/step_rows.h"
 #include "common/storage_format.h"
@@ -41,7 +42,22 @@ struct Matrix {
 
   // A head may have a factor for each row, padding included, which multiplies that token's logit.
   const float* row_factors = nullptr;
+
+  QuantFormat quant;  // If the format is kQuantized.
+
+  // A quantised matrix that only MatMul takes may have its columns in another order than its
+  // inputs, and more of them. Then this has the input that each column multiplies, or -1 for none.
+  const int* input_order = nullptr;
+
+  // If this is one band of a fused matrix, the column of MatMul's `out` that its first row gives.
+  int first_output = 0;
 };
+
+// The size of one of the rows that Backend::PackRows takes.
+constexpr int64_t UnpackedRowBytes(const Matrix& matrix) {
+  return matrix.format == StorageFormat::kQuantized ? UnpackedRowBytes(matrix.quant, matrix.cols)
+                                                    : BytesOf(matrix.format, matrix.cols);
+}
 
 struct Norm {
   NormKind kind = NormKind::kRms;

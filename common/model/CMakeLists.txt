@@ -8,3 +8,4 @@ cistern_library(cistern_model_spec
 
 add_subdirectory(formats)
 add_subdirectory(memory)
+add_subdirectory(quantized)

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "common/quant_format.h"
 #include "common/storage_format.h"
 #include "common/units.h"
 
@@ -12,8 +13,11 @@ namespace cistern {
 // A back end may pad a matrix to a multiple of this many rows.
 inline constexpr int kMatrixRowAlignment = 32;
 
-constexpr int64_t PackedMatrixBytes(int64_t rows, int64_t cols, StorageFormat format) {
-  return RoundUp<int64_t>(rows, kMatrixRowAlignment) * BytesOf(format, cols);
+constexpr int64_t PackedMatrixBytes(int64_t rows, int cols, StorageFormat format,
+                                    const QuantFormat& quant = {}) {
+  return RoundUp<int64_t>(rows, kMatrixRowAlignment) * (format == StorageFormat::kQuantized
+                                                            ? PackedRowBytes(quant, cols)
+                                                            : BytesOf(format, cols));
 }
 
 // Sampling needs whole rows of logits, and the CPU takes them this many at a time.

@@ -124,8 +124,11 @@ class Matcher {
   std::set<std::string, std::less<>> modules_;  // The top modules of all that was asked for.
 };
 
-// Parts of a matrix that differ in format are all widened to f32, as vectors always are.
+// Plain parts of a matrix that differ in format are all widened to f32, as vectors always are.
 StorageFormat CommonFormatOf(const Weight& weight) {
+  if (std::ranges::count(weight.parts, StorageFormat::kQuantized, &WeightPart::format) > 0) {
+    return StorageFormat::kQuantized;
+  }
   const StorageFormat first = weight.parts.front().format;
   const bool uniform = std::ranges::all_of(
       weight.parts, [first](const WeightPart& part) { return part.format == first; });
@@ -216,6 +219,10 @@ bool AllMatricesAre(StorageFormat format, const ModelLayout& model) {
   return std::ranges::all_of(model.weights, [format](const Weight& weight) {
     return weight.kind != WeightKind::kMatrix || weight.format == format;
   });
+}
+
+bool HasQuantizedMatrix(const ModelLayout& model) {
+  return std::ranges::count(model.weights, StorageFormat::kQuantized, &Weight::format) > 0;
 }
 
 absl::StatusOr<ModelLayout> InspectModelConfig(const fs::path& dir) {

@@ -21,6 +21,7 @@ struct ModelLayout {
 };
 
 bool AllMatricesAre(StorageFormat format, const ModelLayout& model);
+bool HasQuantizedMatrix(const ModelLayout& model);
 
 // Reads config.json and the safetensors headers in a Hugging Face folder, but no weights. Succeeds
 // only if every weight is there in full, with the right shape, and no tensor that could change an

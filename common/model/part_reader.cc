@@ -5,6 +5,8 @@
 #include <cstring>
 #include <vector>
 
+#include "common/model/quantized/quantized_tensor.h"
+#include "common/quant_row.h"
 #include "common/units.h"
 
 namespace cistern {
@@ -42,16 +44,26 @@ absl::Status ReadByColumns(const InputFile& file, const WeightPart& part, int fi
 
 }  // namespace
 
-absl::Status ReadRows(const InputFile& file, const WeightPart& part, int first_row, int cols,
-                      std::span<std::byte> out) {
-  if (part.col_stride != 1) {
-    switch (part.format) {
-      case StorageFormat::kBf16:
-      case StorageFormat::kF16:
-        return ReadByColumns<uint16_t>(file, part, first_row, cols, out);
-      case StorageFormat::kF32:
-        return ReadByColumns<uint32_t>(file, part, first_row, cols, out);
-    }
+int64_t RowBytesAsRead(const WeightPart& part, int cols) {
+  if (part.quantized == nullptr) return BytesOf(part.format, cols);
+  return UnpackedRowBytes(part.quantized->traits().format, part.quantized->traits().cols);
+}
+
+bool IsTransposed(const WeightPart& part) {
+  return part.quantized == nullptr ? part.col_stride != 1 : part.quantized->traits().is_transposed;
+}
+
+absl::Status ReadRows(std::span<const InputFile> files, const WeightPart& part, int first_row,
+                      int cols, std::span<std::byte> out) {
+  if (part.quantized != nullptr) {
+    std::ranges::fill(out, std::byte{0});
+    return part.quantized->ReadRows(files, part.first_tensor_row + first_row, out);
+  }
+  const InputFile& file = files[part.file];
+  if (IsTransposed(part)) {
+    return BytesOf(part.format, 1) == sizeof(uint16_t)
+               ? ReadByColumns<uint16_t>(file, part, first_row, cols, out)
+               : ReadByColumns<uint32_t>(file, part, first_row, cols, out);
   }
   if (part.row_stride == cols) return file.Read(part.OffsetOf(first_row, 0), out);
   const int64_t row_bytes = BytesOf(part.format, cols);

@@ -9,9 +9,16 @@
 
 namespace cistern {
 
+// The size of one row that ReadRows gives, for a weight with `cols` columns.
+int64_t RowBytesAsRead(const WeightPart& part, int cols);
+
+// Whether the file has a row for each column, so that ReadRows is fastest on many rows at once.
+bool IsTransposed(const WeightPart& part);
+
 // Fills `out` with whole rows of `cols` numbers, from the part's `first_row` on. They come in
-// row-major order and in their stored format, however the tensor is laid out or sliced.
-absl::Status ReadRows(const InputFile& file, const WeightPart& part, int first_row, int cols,
-                      std::span<std::byte> out);
+// row-major order and in their stored format, however the tensor is laid out or sliced. A quantised
+// part gives QuantRows, and those have all of the tensor's columns.
+absl::Status ReadRows(std::span<const InputFile> files, const WeightPart& part, int first_row,
+                      int cols, std::span<std::byte> out);
 
 }  // namespace cistern

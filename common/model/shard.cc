@@ -77,7 +77,7 @@ void SliceRows(const Slices& slices, Weight& weight) {
     const int skipped = std::max(0, own.first - part.first_in_unit);
     part.rows =
         std::max(0, std::min(part.rows, own.first + own.count - part.first_in_unit) - skipped);
-    part.offset_bytes = part.OffsetOf(skipped, 0);
+    if (part.quantized == nullptr) part.offset_bytes = part.OffsetOf(skipped, 0);
     part.first_tensor_row += skipped;
     part.is_copy = part.shard_unit == ShardUnit::kKvHeads && slices.kv_head_is_copy;
     part.first_row = weight.rows;
@@ -89,11 +89,15 @@ void SliceRows(const Slices& slices, Weight& weight) {
 absl::Status SliceColumns(const Slices& slices, Weight& weight) {
   for (WeightPart& part : weight.parts) {
     const Range own = slices.Of(part.shard_unit);
-    if (!IsWholeBlocks(part.format, own.first) || !IsWholeBlocks(part.format, own.count)) {
-      return Invalid("tensor {} cannot be divided among these ranks in whole blocks of {}",
-                     part.name, NameOf(part.format));
+    if (part.quantized == nullptr) {
+      part.offset_bytes = part.OffsetOf(0, own.first);
+    } else if (own.first % kQuantRun != 0 || own.count % kQuantRun != 0) {
+      return Invalid(
+          "tensor {} is quantised, and these ranks cannot divide it in runs of {} columns",
+          part.name, kQuantRun);
+    } else {
+      part.is_copy = own.first != 0;  // Every rank reads and hashes its whole rows.
     }
-    part.offset_bytes = part.OffsetOf(0, own.first);
     part.first_tensor_col = own.first;
     weight.cols = own.count;
   }

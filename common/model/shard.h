@@ -8,7 +8,7 @@ namespace cistern {
 
 // One rank's part of a model. Its spec has only the rank's heads and MLP columns, but still the
 // whole vocabulary, and its weights are slices of the same files. Fails, for every rank alike, if
-// some rank would have nothing to do. Fails for this rank if its columns would cut a StorageBlock.
+// some rank would have nothing to do. Fails for this rank if its columns would cut a quantised run.
 //
 // - KV heads are divided together with their query groups, so some ranks may have one more. With
 //   more ranks than KV heads, each is copied to several ranks, which divide its group.

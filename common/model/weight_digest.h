@@ -1,10 +1,10 @@
 // A hash of every byte of a model's weights, to detect files that were mixed up by accident.
 //
 // It is the sum of the XXH3 hashes of pieces, each seeded with its tensor's name, type and
-// position. A piece is a row, or a run of a row's columns if ranks may divide them. So each rank
-// hashes what it reads, in any order, and the ranks' shares add up to a number that depends on
-// neither the files nor the ranks. Batch output keeps that number, so it must never change for any
-// model.
+// position. A piece is a row, or a run of a row's columns if ranks may divide them and they are
+// plain. So each rank hashes what it reads, in any order, and the ranks' shares add up to a number
+// that depends on neither the files nor the ranks. Batch output keeps that number, so it must never
+// change for any model.
 #pragma once
 
 #include <absl/functional/function_ref.h>
@@ -24,9 +24,12 @@ uint64_t HashBytes(std::string_view bytes, uint64_t seed = 0);
 
 // The digest of one rank's weights.
 struct WeightDigest {
-  // Takes whole rows in their stored type, from the part's `first_row` on.
+  // Takes rows as ReadRows gives them, from the part's `first_row` on.
   void AddRows(const Weight& weight, const WeightPart& part, int first_row,
                std::span<const std::byte> rows);
+
+  // Takes what QuantizedTensor::ReadColumnSpans gives.
+  void AddColumnSpans(const WeightPart& part, std::span<const int> spans);
 
   void Add(const WeightDigest& other) {
     held += other.held;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -38,6 +39,8 @@ enum class ShardAxis : uint8_t { kNone, kRows, kCols };
 // What that dimension counts, which decides where it may be cut.
 enum class ShardUnit : uint8_t { kNone, kTokens, kQueryHeads, kKvHeads, kMlpColumns };
 
+class QuantizedTensor;
+
 // Some consecutive rows of a tensor of the checkpoint: rows [first_row, first_row + rows) of a
 // weight. Rows and columns are the weight's, even if the tensor is transposed.
 struct WeightPart {
@@ -62,7 +65,14 @@ struct WeightPart {
   int file = 0;  // An index into ModelLayout::files.
   int64_t offset_bytes = 0;
 
-  // The place in the file of an element that starts a block.
+  // If the format is kQuantized, this finds and unpacks its rows, and the offset is not used.
+  std::shared_ptr<const QuantizedTensor> quantized;
+
+  // If not zero, a plain tensor has heads of this many rows, and the two halves of each are
+  // interleaved: the rows that RoPE turns together are neighbours, as in GGUF's Llama.
+  int interleaved_head_size = 0;
+
+  // The place in the file of a plain element.
   int64_t OffsetOf(int64_t row, int64_t col) const {
     return offset_bytes + BytesOf(format, (row * row_stride) + (col * col_stride));
   }
@@ -79,9 +89,11 @@ struct Weight {
   int cols = 1;
   ShardAxis shard_axis = ShardAxis::kNone;
   int col_run = 0;  // If ranks divide its columns, any number of them do so at multiples of this.
-  bool transposed = false;                     // In the checkpoint.
-  bool stored_minus_one = false;               // The loader must add one to each stored number.
-  StorageFormat format = StorageFormat::kF32;  // One that holds all of its parts exactly.
+  bool transposed = false;        // In the checkpoint.
+  bool stored_minus_one = false;  // The loader must add one to each stored number.
+
+  // One that holds all of its parts exactly, or kQuantized if any part is.
+  StorageFormat format = StorageFormat::kF32;
   std::vector<WeightPart> parts;
 
   friend bool operator==(const Weight&, const Weight&) = default;

@@ -18,6 +18,7 @@ constexpr int64_t kSampleBytes = 512;
 
 absl::Status AddPart(const WeightPart& part, int cols, const InputFile& file, StableHash& hash) {
   hash.Add(fmt::format("{} {} {} {}", part.name, part.rows, cols, static_cast<int>(part.format)));
+  if (part.quantized != nullptr) return absl::OkStatus();  // The digest covers its numbers.
   const int64_t size_bytes = part.rows * BytesOf(part.format, cols);
   std::string sample(std::min(size_bytes, kSampleBytes), '\0');
   for (int i = 0; i < kNumSamples; ++i) {

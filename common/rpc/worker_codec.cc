@@ -37,12 +37,17 @@ pb::KvFormat Encode(KvFormat format) {
       return pb::KV_FORMAT_F16;
     case KvFormat::kF32:
       return pb::KV_FORMAT_F32;
+    case KvFormat::kInt8:
+      return pb::KV_FORMAT_INT8;
+    case KvFormat::kFp8:
+      return pb::KV_FORMAT_FP8;
   }
   std::abort();
 }
 
 absl::StatusOr<KvFormat> Decode(pb::KvFormat encoded) {
-  for (const KvFormat format : {KvFormat::kBf16, KvFormat::kF16, KvFormat::kF32}) {
+  for (const KvFormat format :
+       {KvFormat::kBf16, KvFormat::kF16, KvFormat::kF32, KvFormat::kInt8, KvFormat::kFp8}) {
     if (Encode(format) == encoded) return format;
   }
   return Invalid("unknown kv_format {}", static_cast<int>(encoded));
@@ -56,16 +61,40 @@ pb::CpuArithmetic Encode(CpuArithmetic arithmetic) {
       return pb::CPU_ARITHMETIC_BF16;
     case CpuArithmetic::kBf16IfFaster:
       return pb::CPU_ARITHMETIC_BF16_IF_FASTER;
+    case CpuArithmetic::kInt8:
+      return pb::CPU_ARITHMETIC_INT8;
   }
   std::abort();
 }
 
 absl::StatusOr<CpuArithmetic> Decode(pb::CpuArithmetic encoded) {
-  for (const CpuArithmetic arithmetic :
-       {CpuArithmetic::kF32, CpuArithmetic::kBf16, CpuArithmetic::kBf16IfFaster}) {
+  for (const CpuArithmetic arithmetic : {CpuArithmetic::kF32, CpuArithmetic::kBf16,
+                                         CpuArithmetic::kBf16IfFaster, CpuArithmetic::kInt8}) {
     if (Encode(arithmetic) == encoded) return arithmetic;
   }
   return Invalid("unknown cpu_arithmetic {}", static_cast<int>(encoded));
+}
+
+pb::Quantization Encode(Quantization quantization) {
+  switch (quantization) {
+    case Quantization::kNone:
+      return pb::QUANTIZATION_NONE;
+    case Quantization::kInt8:
+      return pb::QUANTIZATION_INT8;
+    case Quantization::kInt4:
+      return pb::QUANTIZATION_INT4;
+    case Quantization::kFp8:
+      return pb::QUANTIZATION_FP8;
+  }
+  std::abort();
+}
+
+absl::StatusOr<Quantization> Decode(pb::Quantization encoded) {
+  for (const Quantization quantization :
+       {Quantization::kNone, Quantization::kInt8, Quantization::kInt4, Quantization::kFp8}) {
+    if (Encode(quantization) == encoded) return quantization;
+  }
+  return Invalid("unknown quantization {}", static_cast<int>(encoded));
 }
 
 void ToProto(const SamplingParams& sampling, pb::Sampling& message) {
@@ -168,6 +197,7 @@ void ToProto(const Capacity& capacity, pb::Capacity& message) {
   message.set_kv_format(Encode(capacity.kv_format));
   message.set_cpu_arithmetic(Encode(capacity.cpu_arithmetic));
   message.set_takes_masks(capacity.takes_masks);
+  message.set_quantization(Encode(capacity.quantization));
   if (capacity.device == DeviceKind::kCuda) {
     pb::CudaOptions& cuda = *message.mutable_cuda();
     cuda.set_use_graphs(capacity.cuda.use_graphs);
@@ -182,6 +212,7 @@ absl::Status FromProto(const pb::Capacity& message, Capacity& capacity) {
   ASSIGN_OR_RETURN(const DType activation_dtype, Decode(message.activation_dtype()));
   ASSIGN_OR_RETURN(const KvFormat kv_format, Decode(message.kv_format()));
   ASSIGN_OR_RETURN(const CpuArithmetic cpu_arithmetic, Decode(message.cpu_arithmetic()));
+  ASSIGN_OR_RETURN(const Quantization quantization, Decode(message.quantization()));
   capacity = {.num_blocks = message.num_blocks(),
               .max_model_len = message.max_model_len(),
               .max_num_seqs = message.max_num_seqs(),
@@ -191,7 +222,8 @@ absl::Status FromProto(const pb::Capacity& message, Capacity& capacity) {
               .kv_format = kv_format,
               .num_ranks = message.num_ranks(),
               .cpu_arithmetic = cpu_arithmetic,
-              .takes_masks = message.takes_masks()};
+              .takes_masks = message.takes_masks(),
+              .quantization = quantization};
   if (message.has_cuda()) {
     capacity.device = DeviceKind::kCuda;
     capacity.cuda = {.use_graphs = message.cuda().use_graphs(),

@@ -13,7 +13,7 @@
 namespace cistern {
 
 // Raise this with every change to worker.proto or to the meaning of its fields.
-inline constexpr uint32_t kWorkerProtocolVersion = 9;
+inline constexpr uint32_t kWorkerProtocolVersion = 10;
 
 // Each overwrites its second argument, and reuses that one's memory where it can.
 

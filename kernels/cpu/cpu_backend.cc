@@ -120,7 +120,10 @@ class CpuBackend final : public Backend {
   }
 
   void MatMul(Tensor x, const Matrix& weight, std::span<const float> bias, Tensor out) override {
-    cpu::MatMul(workspace_, AsFloats(x), weight, bias, AsFloats(out));
+    FloatTensor columns = AsFloats(out);
+    columns.data += weight.first_output;
+    if (!bias.empty()) bias = bias.subspan(weight.first_output);
+    cpu::MatMul(workspace_, AsFloats(x), weight, bias, columns);
   }
 
   // Gathers the terms and adds them in rank order, so the bits are the same in any batch.

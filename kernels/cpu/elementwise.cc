@@ -168,6 +168,9 @@ void RopeAndWriteKvRow(std::span<const float> angles, std::span<float> qkv, cons
     case KvFormat::kF32:
       WriteKv<float>(values - kv_size, values, kv, block, slot);
       break;
+    case KvFormat::kInt8:
+    case KvFormat::kFp8:
+      std::abort();
   }
 }
 

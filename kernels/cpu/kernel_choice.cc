@@ -13,6 +13,7 @@ KernelChoice::KernelChoice(CpuArithmetic arithmetic)
       rounds_to_bf16_ = true;
       break;
     case CpuArithmetic::kBf16IfFaster:
+    case CpuArithmetic::kInt8:
       rounds_to_bf16_ = has_bf16_unit();
       break;
   }

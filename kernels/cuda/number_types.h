@@ -43,6 +43,8 @@ inline Tensor AsTensor(const Matrix& matrix) {
       return {matrix.data, DType::kF16, matrix.rows, matrix.cols};
     case StorageFormat::kF32:
       return {matrix.data, DType::kF32, matrix.rows, matrix.cols};
+    case StorageFormat::kQuantized:
+      break;
   }
   std::abort();
 }
@@ -56,6 +58,9 @@ inline DType DTypeOf(KvFormat format) {
       return DType::kF16;
     case KvFormat::kF32:
       return DType::kF32;
+    case KvFormat::kInt8:
+    case KvFormat::kFp8:
+      std::abort();
   }
   std::abort();
 }

@@ -7,6 +7,9 @@ absl::Status CheckGpuTakesTypes(const SizingFlags& flags) {
     case KvFormat::kBf16:
     case KvFormat::kF16:
       break;  // The pool takes the activations' 16-bit type.
+    case KvFormat::kInt8:
+    case KvFormat::kFp8:
+      break;
     case KvFormat::kF32:
       return Invalid("--kv-cache-dtype f32 is only for the CPU");
   }
@@ -44,9 +47,10 @@ CpuArithmetic CpuArithmeticFor(const ModelLayout& model, const SizingFlags& flag
         break;  // CheckDType refuses it on the CPU.
     }
   }
-  const bool may_round =
-      flags.kv_format != KvFormat::kF32 && AllMatricesAre(StorageFormat::kBf16, model);
-  return may_round ? CpuArithmetic::kBf16IfFaster : CpuArithmetic::kF32;
+  if (flags.kv_format == KvFormat::kF32) return CpuArithmetic::kF32;
+  if (HasQuantizedMatrix(model)) return CpuArithmetic::kInt8;
+  return AllMatricesAre(StorageFormat::kBf16, model) ? CpuArithmetic::kBf16IfFaster
+                                                     : CpuArithmetic::kF32;
 }
 
 }  // namespace cistern

@@ -64,6 +64,8 @@ auto WithStoredType(StorageFormat format, const Body& body) {
       return body(F16());
     case StorageFormat::kF32:
       return body(F32());
+    case StorageFormat::kQuantized:
+      break;
   }
   std::abort();
 }

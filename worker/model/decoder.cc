@@ -134,8 +134,8 @@ ResidualDelta Decoder::RunMlp(int index, const ResidualDelta& delta, Tensor hidd
 
 Tensor Decoder::Project(Tensor x, const Linear& linear) {
   const Tensor out =
-      View(buffers_.projected, buffers_.activation_dtype, x.rows, linear.matrix.rows);
-  backend_.MatMul(x, linear.matrix, linear.bias, out);
+      View(buffers_.projected, buffers_.activation_dtype, x.rows, linear.num_outputs());
+  for (const Matrix& band : linear.bands) backend_.MatMul(x, band, linear.bias, out);
   return out;
 }
 

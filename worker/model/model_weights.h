@@ -10,8 +10,10 @@
 namespace cistern {
 
 struct Linear {
-  Matrix matrix;
+  std::vector<Matrix> bands;    // One, unless the matrix's parts differ in format.
   std::span<const float> bias;  // Empty if there is none.
+
+  int num_outputs() const { return bands.back().first_output + bands.back().rows; }
 };
 
 // A span is empty, and a matrix has no data, if the model has no such weight.

@@ -2,37 +2,42 @@
 
 #include <algorithm>
 #include <cmath>
-#include <mutex>
-#include <utility>
 #include <vector>
 
-#include "common/model/buffer_sizes.h"
 #include "common/model/input_file.h"
 #include "common/model/memory/device_needs.h"
 #include "common/model/memory/worker_memory.h"
 #include "common/model/part_reader.h"
 #include "worker/model/convert.h"
+#include "worker/model/part_loader.h"
 
 namespace cistern {
 namespace {
 
-Matrix MatrixAt(std::span<std::byte> place, const Weight& weight) {
-  return {.data = place.data(), .format = weight.format, .rows = weight.rows, .cols = weight.cols};
+Matrix MatrixOf(const Band& band, std::span<std::byte> place) {
+  const std::span<const int> order = band.input_order.In<int>(place);
+  return {.data = band.matrix.In(place).data(),
+          .format = band.format,
+          .rows = band.rows,
+          .cols = band.cols,
+          .quant = band.quant,
+          .input_order = order.empty() ? nullptr : order.data(),
+          .first_output = band.first_row};
 }
 
 std::span<float> FloatsAt(std::span<std::byte> place) {
   return {reinterpret_cast<float*>(place.data()), place.size() / sizeof(float)};
 }
 
-// Points the member of `weights` that has this weight's role at `place`.
+// Points the member of `weights` that has this weight's role at `place`, or at a matrix's bands.
 void Bind(const ModelSpec& spec, const Weight& weight, std::span<std::byte> place,
-          ModelWeights& weights) {
+          const std::vector<Matrix>& bands, ModelWeights& weights) {
   LayerWeights& layer = weights.layers[weight.layer];
   const auto bind_linear = [&](Linear& linear) {
     if (weight.kind == WeightKind::kBias) {
       linear.bias = FloatsAt(place);
     } else {
-      linear.matrix = MatrixAt(place, weight);
+      linear.bands = bands;
     }
   };
   const auto bind_norm = [&](Norm& norm) {
@@ -42,8 +47,8 @@ void Bind(const ModelSpec& spec, const Weight& weight, std::span<std::byte> plac
   };
   // clang-format off
   switch (weight.role) {
-    case WeightRole::kEmbedding:        weights.embedding = MatrixAt(place, weight); break;
-    case WeightRole::kPositions:        weights.positions = MatrixAt(place, weight); break;
+    case WeightRole::kEmbedding:        weights.embedding = bands.front(); break;
+    case WeightRole::kPositions:        weights.positions = bands.front(); break;
     case WeightRole::kAttentionNorm:    bind_norm(layer.attention_norm); break;
     case WeightRole::kQkv:              bind_linear(layer.qkv); break;
     case WeightRole::kHeadNorms:        layer.head_norms = FloatsAt(place); break;
@@ -54,7 +59,7 @@ void Bind(const ModelSpec& spec, const Weight& weight, std::span<std::byte> plac
     case WeightRole::kDown:             bind_linear(layer.down); break;
     case WeightRole::kDownNorm:         layer.down_norm = FloatsAt(place); break;
     case WeightRole::kFinalNorm:        bind_norm(weights.final_norm); break;
-    case WeightRole::kHead:             weights.head = MatrixAt(place, weight); break;
+    case WeightRole::kHead:             weights.head = bands.front(); break;
   }
   // clang-format on
 }
@@ -67,79 +72,51 @@ struct Route {
 };
 
 // The reciprocal of each row's length.
-std::vector<float> RowFactors(const Weight& weight, std::span<const std::byte> rows) {
+std::vector<float> RowFactors(const Matrix& matrix, std::span<const std::byte> rows) {
   constexpr double kShortest = 1e-12;  // As in PyTorch's `normalize`.
-  const size_t row_bytes = BytesOf(weight.format, weight.cols);
+  const size_t row_bytes = UnpackedRowBytes(matrix);
+  const bool is_plain = matrix.format != StorageFormat::kQuantized;
+  std::vector<float> values(is_plain ? 0 : matrix.cols);
   std::vector<float> factors(rows.size() / row_bytes);
-  for (size_t row = 0; row < factors.size(); ++row) {
-    const double squares = SumOfSquares(weight.format, rows.subspan(row * row_bytes, row_bytes));
-    factors[row] = static_cast<float>(1 / std::max(std::sqrt(squares), kShortest));
+  for (size_t i = 0; i < factors.size(); ++i) {
+    const std::span<const std::byte> row = rows.subspan(i * row_bytes, row_bytes);
+    if (!is_plain) Dequantize(row, matrix.quant, values);
+    const double squares =
+        is_plain ? SumOfSquares(matrix.format, row)
+                 : SumOfSquares(StorageFormat::kF32, std::as_bytes(std::span(values)));
+    factors[i] = static_cast<float>(1 / std::max(std::sqrt(squares), kShortest));
   }
   return factors;
 }
 
-// Takes rows in the weight's own format, and may overwrite them.
-absl::Status StoreRows(const Weight& weight, int first_row, std::span<std::byte> rows,
-                       const Route& route, Backend& backend) {
-  if (weight.kind != WeightKind::kMatrix) {
-    if (weight.stored_minus_one) {
-      for (float& number : FloatsAt(rows)) ++number;
-    }
-    return backend.Store(rows, &route.place[first_row * sizeof(float)]);
-  }
-  RETURN_IF_ERROR(backend.PackRows(rows, first_row, MatrixAt(route.place, weight)));
-  if (route.row_factors.empty()) return absl::OkStatus();
-  const std::vector<float> factors = RowFactors(weight, rows);
-  return backend.Store(std::as_bytes(std::span(factors)),
-                       std::as_writable_bytes(route.row_factors.subspan(first_row)).data());
-}
-
-// Fills `out` with rows in their stored format. Each task hashes what it has just read, while that
-// is in its core's cache.
-absl::Status ReadAndHash(const InputFile& file, const Weight& weight, const WeightPart& part,
-                         int first_row, std::span<std::byte> out, Backend& backend,
-                         WeightDigest& digest) {
-  constexpr int64_t kTaskBytes = 128 * kKiB;
-  const int64_t row_bytes = BytesOf(part.format, weight.cols);
-  const auto num_rows = static_cast<int>(std::ssize(out) / row_bytes);
-  // Transposed rows take a read for each column, however few they are.
-  const int task_rows =
-      weight.transposed ? num_rows : static_cast<int>(CeilDiv(kTaskBytes, row_bytes));
-  std::mutex mutex;
-  absl::Status status;
-  backend.RunLoadTasks(CeilDiv(num_rows, task_rows), [&](int task) {
-    const int row = task * task_rows;
-    const auto rows = out.subspan(row * row_bytes, std::min(task_rows, num_rows - row) * row_bytes);
-    const absl::Status read = ReadRows(file, part, first_row + row, weight.cols, rows);
-    WeightDigest own;
-    own.AddRows(weight, part, first_row + row, rows);
-    const std::scoped_lock lock(mutex);
-    status.Update(read);
-    digest.Add(own);
-  });
-  return status;
-}
-
-// Moves a part to its place, as many rows at a time as the buffer holds.
-absl::Status LoadPart(const InputFile& file, const Weight& weight, const WeightPart& part,
-                      const Route& route, Backend& backend, WeightDigest& digest) {
-  const bool converted = part.format != weight.format;
-  const auto row_bytes = [&](StorageFormat format) { return BytesOf(format, weight.cols); };
-  int batch_rows = static_cast<int>(std::min<int64_t>(
-      part.rows,
-      std::ssize(route.buffer) / row_bytes(converted ? StorageFormat::kF32 : weight.format)));
-  if (batch_rows == 0) return Invalid("{}: rows of {} are too long", part.name, weight.cols);
-  if (batch_rows > kMatrixRowAlignment) batch_rows -= batch_rows % kMatrixRowAlignment;
-
-  for (int row = 0; row < part.rows; row += batch_rows) {
-    const int count = std::min(batch_rows, part.rows - row);
-    const auto rows_as = [&](StorageFormat format) {
-      return route.buffer.first(count * row_bytes(format));
+absl::Status LoadVector(const Weight& weight, const Route& route, PartLoader& loader,
+                        Backend& backend) {
+  for (const WeightPart& part : weight.parts) {
+    const auto store = [&](int first_row, std::span<std::byte> numbers) {
+      if (weight.stored_minus_one) {
+        for (float& number : FloatsAt(numbers)) ++number;
+      }
+      return backend.Store(numbers, &route.place[(part.first_row + first_row) * sizeof(float)]);
     };
-    RETURN_IF_ERROR(ReadAndHash(file, weight, part, row, rows_as(part.format), backend, digest));
-    if (converted) ConvertInPlace(part.format, weight.format, rows_as(StorageFormat::kF32));
-    RETURN_IF_ERROR(
-        StoreRows(weight, part.first_row + row, rows_as(weight.format), route, backend));
+    RETURN_IF_ERROR(loader.Load(weight, part, {.format = StorageFormat::kF32}, route.buffer,
+                                route.place, store));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status LoadBand(const Weight& weight, const Band& band, const Route& route,
+                      PartLoader& loader, Backend& backend) {
+  const Matrix matrix = MatrixOf(band, route.place);
+  for (const WeightPart& part : band.parts) {
+    const auto store = [&](int first_in_part, std::span<std::byte> rows) {
+      const int first_row = part.first_row + first_in_part;
+      RETURN_IF_ERROR(backend.PackRows(rows, first_row - band.first_row, matrix));
+      if (route.row_factors.empty()) return absl::OkStatus();
+      const std::vector<float> factors = RowFactors(matrix, rows);
+      return backend.Store(std::as_bytes(std::span(factors)),
+                           std::as_writable_bytes(route.row_factors.subspan(first_row)).data());
+    };
+    RETURN_IF_ERROR(loader.Load(weight, part, band, route.buffer, route.place, store));
   }
   return absl::OkStatus();
 }
@@ -149,7 +126,8 @@ absl::Status LoadPart(const InputFile& file, const Weight& weight, const WeightP
 std::span<std::byte> BufferFor(const Weight& weight, const Capacity& capacity,
                                std::span<std::byte> logits_tile, Backend& backend) {
   const std::span<std::byte> usual = backend.LoadBuffer();
-  const bool may_borrow = weight.transposed && NeedsOf(capacity.device).ArenaIsOnHost();
+  const bool may_borrow =
+      IsTransposed(weight.parts.front()) && NeedsOf(capacity.device).ArenaIsOnHost();
   return may_borrow && logits_tile.size() > usual.size() ? logits_tile : usual;
 }
 
@@ -171,16 +149,22 @@ absl::StatusOr<ModelWeights> LoadWeights(const ModelLayout& model, const Capacit
   ASSIGN_OR_RETURN(const std::vector<InputFile> files, InputFile::OpenAll(model.files));
 
   ModelWeights weights{.layers = std::vector<LayerWeights>(spec.num_layers())};
+  PartLoader loader(files, backend, weights.digest);
   for (size_t i = 0; i < model.weights.size(); ++i) {
-    Weight weight = model.weights[i];
-    weight.format = FormatInMemory(weight, capacity);
+    const Weight& weight = model.weights[i];
     Route route = {.buffer = BufferFor(weight, capacity, layout.logits_tile.In(arena), backend),
                    .place = layout.weights[i].In(arena)};
     if (weight.role == WeightRole::kHead) route.row_factors = head_factors;
-    for (const WeightPart& part : weight.parts) {
-      RETURN_IF_ERROR(LoadPart(files[part.file], weight, part, route, backend, weights.digest));
+    std::vector<Matrix> bands;
+    if (weight.kind == WeightKind::kMatrix) {
+      for (const Band& band : BandsOf(weight, capacity)) {
+        RETURN_IF_ERROR(LoadBand(weight, band, route, loader, backend));
+        bands.push_back(MatrixOf(band, route.place));
+      }
+    } else {
+      RETURN_IF_ERROR(LoadVector(weight, route, loader, backend));
     }
-    Bind(spec, weight, route.place, weights);
+    Bind(spec, weight, route.place, bands, weights);
   }
   if (spec.tied_head) weights.head = weights.embedding;
   if (spec.normalised_head) weights.head.row_factors = head_factors.data();

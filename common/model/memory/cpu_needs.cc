@@ -16,13 +16,14 @@ class Cpu final : public DeviceNeeds {
            (capacity.kv_format == KvFormat::kF16 || capacity.kv_format == KvFormat::kF32);
   }
 
-  StorageFormat MatrixFormat(const Weight& matrix, const Capacity& capacity) const override {
-    switch (matrix.format) {
+  StorageFormat MatrixFormat(StorageFormat stored, const Capacity& capacity) const override {
+    switch (stored) {
       case StorageFormat::kBf16:
       case StorageFormat::kF16:
       case StorageFormat::kF32:
-        return capacity.cpu_arithmetic == CpuArithmetic::kBf16 ? StorageFormat::kBf16
-                                                               : matrix.format;
+        return capacity.cpu_arithmetic == CpuArithmetic::kBf16 ? StorageFormat::kBf16 : stored;
+      case StorageFormat::kQuantized:
+        return stored;
     }
     std::abort();
   }

@@ -77,12 +77,14 @@ class Cuda final : public DeviceNeeds {
            capacity.kv_format == KvFormatOf(dtype);
   }
 
-  StorageFormat MatrixFormat(const Weight& matrix, const Capacity& capacity) const override {
-    switch (matrix.format) {
+  StorageFormat MatrixFormat(StorageFormat stored, const Capacity& capacity) const override {
+    switch (stored) {
       case StorageFormat::kBf16:
       case StorageFormat::kF16:
       case StorageFormat::kF32:
         return StorageFormatOf(capacity.activation_dtype);
+      case StorageFormat::kQuantized:
+        return stored;
     }
     std::abort();
   }

@@ -4,8 +4,8 @@
 
 #include "common/capacity.h"
 #include "common/model/model_spec.h"
-#include "common/model/weight_table.h"
 #include "common/status.h"
+#include "common/storage_format.h"
 
 namespace cistern {
 
@@ -21,8 +21,8 @@ class DeviceNeeds {
   // Whether the device can run this model with the capacity's activation type and KV format.
   virtual bool RunsTypes(const ModelSpec& spec, const Capacity& capacity) const = 0;
 
-  // The format that the device keeps a weight matrix in.
-  virtual StorageFormat MatrixFormat(const Weight& matrix, const Capacity& capacity) const = 0;
+  // The format that the device keeps a matrix in, if the checkpoint has it in `stored`.
+  virtual StorageFormat MatrixFormat(StorageFormat stored, const Capacity& capacity) const = 0;
 
   // Whether the arena is ordinary host memory, which the worker's own threads can read and write.
   virtual bool ArenaIsOnHost() const = 0;

@@ -4,6 +4,7 @@
 
 #include "common/model/buffer_sizes.h"
 #include "common/model/memory/accounting_layout.h"
+#include "common/model/memory/bands.h"
 #include "common/model/memory/device_needs.h"
 #include "common/model/shard.h"
 #include "common/step.h"
@@ -15,8 +16,7 @@ void PlaceWeights(const ModelLayout& model, const Capacity& capacity, RegionCurs
                   ArenaLayout& arena) {
   for (const Weight& weight : model.weights) {
     arena.weights.push_back(weight.kind == WeightKind::kMatrix
-                                ? cursor.Take(PackedMatrixBytes(weight.rows, weight.cols,
-                                                                FormatInMemory(weight, capacity)))
+                                ? cursor.Take(BandsOf(weight, capacity).back().input_order.end())
                                 : cursor.Take(weight.rows, sizeof(float)));
   }
   const ModelSpec& spec = model.spec;
@@ -77,7 +77,7 @@ int64_t KvBlockBytes(const ModelSpec& spec, KvFormat format) {
 
 StorageFormat FormatInMemory(const Weight& weight, const Capacity& capacity) {
   if (weight.kind != WeightKind::kMatrix) return weight.format;
-  return NeedsOf(capacity.device).MatrixFormat(weight, capacity);
+  return NeedsOf(capacity.device).MatrixFormat(weight.format, capacity);
 }
 
 ArenaLayout LayOutArena(const ModelLayout& model, const Capacity& capacity) {

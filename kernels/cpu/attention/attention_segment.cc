@@ -123,6 +123,9 @@ void AttendSegment(const KvLayer& kv, const QueryRun& run, const Segment& segmen
     case KvFormat::kF32:
       Attend<float>(kv, run, segment, next, scratch, totals);
       break;
+    case KvFormat::kInt8:
+    case KvFormat::kFp8:
+      std::abort();
   }
 }
 

@@ -21,7 +21,7 @@ void FillWithBias(std::span<const float> bias, FloatTensor out) {
 void PackRows(Workspace& workspace, std::span<const std::byte> rows, int first_row,
               const Matrix& matrix) {
   const MatrixKernel& kernel = workspace.kernels().For(matrix);
-  const int64_t row_bytes = BytesOf(matrix.format, matrix.cols);
+  const int64_t row_bytes = UnpackedRowBytes(matrix);
   const int end_row = first_row + static_cast<int>(rows.size() / row_bytes);
   // A panel's rows share cache lines, so each panel is left to one thread.
   const int width = kernel.BestTask(matrix, /*num_rows=*/1).panel_width;

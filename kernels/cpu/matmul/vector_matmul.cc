@@ -59,6 +59,8 @@ const MatrixKernel* VectorKernel(StorageFormat format) {
       return &for_f16;
     case StorageFormat::kF32:
       return &for_f32;
+    case StorageFormat::kQuantized:
+      break;
   }
   std::abort();
 }

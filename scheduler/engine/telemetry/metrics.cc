@@ -36,6 +36,10 @@ const char* FlagValueOf(KvFormat format) {
       return "auto";
     case KvFormat::kF32:
       return "f32";
+    case KvFormat::kInt8:
+      return "int8";
+    case KvFormat::kFp8:
+      return "fp8";
   }
   std::abort();
 }

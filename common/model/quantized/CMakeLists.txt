@@ -1,0 +1,1 @@
+target_sources(cistern_model_spec PRIVATE column_cut.cc)
