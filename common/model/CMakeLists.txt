@@ -3,7 +3,7 @@ cistern_library(cistern_model_spec
           families/fields.cc families/gemma3.cc families/gpt2.cc families/internlm2.cc
           families/llama.cc families/mistral.cc families/phi3.cc families/qwen.cc
           files_stamp.cc input_file.cc part_reader.cc rope.cc shard.cc spare_tensors.cc
-          weight_digest.cc weight_table.cc weights_check.cc
+          tensor_matcher.cc weight_digest.cc weight_table.cc weights_check.cc
   DEPS absl::function_ref absl::strings cistern_common PkgConfig::xxhash)
 
 add_subdirectory(formats)

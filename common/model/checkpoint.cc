@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
-#include <set>
 #include <string>
 #include <utility>
 
@@ -12,117 +11,12 @@
 #include "common/model/families/family.h"
 #include "common/model/formats/catalog.h"
 #include "common/model/formats/other_layouts.h"
-#include "common/model/spare_tensors.h"
+#include "common/model/tensor_matcher.h"
 
 namespace cistern {
 namespace {
 
 namespace fs = std::filesystem;
-
-// Finds each weight part's tensor in a checkpoint, and tracks which tensors no part has claimed.
-class Matcher {
- public:
-  Matcher(const Family& family, const Catalog& catalog) : family_(family), catalog_(catalog) {}
-
-  // A fine-tune may train the head apart from the table, and leave config.json saying "tied".
-  absl::StatusOr<bool> HasHeadOfItsOwn() const {
-    const Entry* table = Find(fmt::format("{}.weight", family_.tensors.embedding));
-    const Entry* head = Find(HeadName());
-    if (table == nullptr || head == nullptr) return false;
-    ASSIGN_OR_RETURN(const bool same, AreSameTensor(catalog_, table->second, head->second));
-    return !same;
-  }
-
-  // A tied table may be stored under the head's name, or under both.
-  absl::Status Claim(const Weight& weight, bool is_tied, WeightPart& part) {
-    const Entry* entry = Take(part.name);
-    if (is_tied) {
-      const Entry* head = Take(HeadName());
-      if (entry == nullptr) entry = head;
-    }
-    if (entry == nullptr) {
-      return Invalid("{}: tensor {} is missing", catalog_.source.string(), part.name);
-    }
-    const StoredTensor& tensor = entry->second.tensor;
-    if (!tensor.format) {
-      return Invalid("{} has type {}, which is not supported (supported: BF16, F16, F32)",
-                     Describe(*entry), Printable(tensor.dtype_name));
-    }
-    std::vector<int64_t> shape = {part.tensor_rows};
-    if (weight.kind == WeightKind::kMatrix) shape.push_back(weight.cols);
-    if (weight.transposed) std::ranges::reverse(shape);
-    if (tensor.shape != shape) {
-      return Invalid("{} has shape [{}], but config.json implies [{}]", Describe(*entry),
-                     fmt::join(tensor.shape, ", "), fmt::join(shape, ", "));
-    }
-    part.format = *tensor.format;
-    part.file = entry->second.file;
-    part.offset_bytes = tensor.offset_bytes + part.OffsetOf(part.first_tensor_row, 0);
-    return absl::OkStatus();
-  }
-
-  // A tensor that is needed and was not claimed means that config.json describes some other model.
-  absl::Status CheckWhatIsLeft(std::vector<std::string>& notices) const {
-    constexpr size_t kMaxNamed = 4;
-    std::vector<std::string> skipped;
-    for (const Entry& entry : catalog_.entries) {
-      if (taken_.contains(&entry)) continue;
-      const SpareKind kind = KindOfSpare(entry.first, modules_, family_.buffers);
-      if (kind == SpareKind::kSeparate) skipped.push_back(Printable(entry.first));
-      if (kind != SpareKind::kNeeded) continue;
-      return Invalid(
-          "{} has no place in the model that config.json describes, and leaving it out could "
-          "change the answers; use the config.json that was saved with these weights",
-          Describe(entry));
-    }
-    if (skipped.empty()) return absl::OkStatus();
-    const size_t num_named = std::min(skipped.size(), kMaxNamed);
-    notices.push_back(fmt::format(
-        "{}: skipping tensors that generating text does not use: {}{}", catalog_.source.string(),
-        fmt::join(std::span(skipped).first(num_named), ", "),
-        skipped.size() > num_named ? fmt::format(" and {} more", skipped.size() - num_named) : ""));
-    return absl::OkStatus();
-  }
-
- private:
-  using Entry = decltype(Catalog::entries)::value_type;
-
-  std::string HeadName() const { return fmt::format("{}.weight", family_.tensors.head); }
-
-  // What a checkpoint may call the tensor, best first.
-  std::vector<std::string> SpellingsOf(const std::string& name) const {
-    std::vector<std::string> spellings = {name};
-    for (const auto& [listed, stored] : family_.aliases) {
-      if (name.starts_with(listed))
-        spellings.push_back(std::string(stored) + name.substr(listed.size()));
-    }
-    return spellings;
-  }
-
-  // Null if the checkpoint has it under none of its names.
-  const Entry* Find(const std::string& name) const {
-    for (const std::string& spelling : SpellingsOf(name)) {
-      const auto found = catalog_.entries.find(spelling);
-      if (found != catalog_.entries.end()) return &*found;
-    }
-    return nullptr;
-  }
-
-  const Entry* Take(const std::string& name) {
-    for (const std::string& spelling : SpellingsOf(name)) modules_.emplace(TopModuleOf(spelling));
-    return *taken_.insert(Find(name)).first;
-  }
-
-  std::string Describe(const Entry& entry) const {
-    return fmt::format("{}: tensor {}", catalog_.files[entry.second.file].string(),
-                       Printable(entry.first));
-  }
-
-  const Family& family_;
-  const Catalog& catalog_;
-  std::set<const Entry*> taken_;
-  std::set<std::string, std::less<>> modules_;  // The top modules of all that was asked for.
-};
 
 // Plain parts of a matrix that differ in format are all widened to f32, as vectors always are.
 StorageFormat CommonFormatOf(const Weight& weight) {
@@ -242,7 +136,7 @@ absl::StatusOr<ModelLayout> InspectModel(const fs::path& dir) {
   }
   ModelLayout layout = std::move(described.layout);
   layout.notices.insert(layout.notices.end(), catalog.notices.begin(), catalog.notices.end());
-  Matcher matcher(*described.family, catalog);
+  TensorMatcher matcher(*described.family, catalog);
   if (layout.spec.tied_head) {
     ASSIGN_OR_RETURN(const bool is_untied, matcher.HasHeadOfItsOwn());
     layout.spec.tied_head = !is_untied;
