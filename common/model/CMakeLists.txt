@@ -7,5 +7,6 @@ cistern_library(cistern_model_spec
   DEPS absl::function_ref absl::strings cistern_common PkgConfig::xxhash)
 
 add_subdirectory(formats)
+add_subdirectory(gguf)
 add_subdirectory(memory)
 add_subdirectory(quantized)
