@@ -70,6 +70,8 @@ std::string_view InWords(CpuArithmetic arithmetic) {
       return "bf16";
     case CpuArithmetic::kBf16IfFaster:
       return "bf16 if the CPU has it";
+    case CpuArithmetic::kInt8:
+      return "int8";
   }
   std::abort();
 }
