@@ -54,3 +54,7 @@ seq 0 $((shards - 1)) | xargs -I {} -P "$shards" \
   env GTEST_TOTAL_SHARDS="$shards" GTEST_SHARD_INDEX={} \
   qemu-aarch64 -cpu cortex-a72 -L /usr/aarch64-linux-gnu "$folder/bin/neon_kernels_test" \
   --gtest_brief=1 --gtest_filter="-$left_out" "$@"
+
+# That CPU has no dot product, and this one has.
+qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu "$folder/bin/neon_kernels_test" \
+  --gtest_brief=1 --gtest_filter='IntegerKernelTest.*' "$@"

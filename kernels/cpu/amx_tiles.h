@@ -98,6 +98,13 @@ void AddProduct() {
   asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kSums), "i"(kLeft), "i"(kRight));
 }
 
+// The same for 32-bit integer sums. A word holds four bytes: signed on the left, and unsigned on
+// the right. Every CPU with the bf16 product has this one.
+template <int kSums, int kLeft, int kRight>
+void AddByteProduct() {
+  asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kSums), "i"(kLeft), "i"(kRight));
+}
+
 }  // namespace cistern::cpu::amx
 
 #endif

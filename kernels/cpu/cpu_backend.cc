@@ -44,10 +44,15 @@ class CpuBackend final : public Backend {
     const int num_threads = workspace_.num_threads();
     const KernelChoice& kernels = workspace_.kernels();
     std::set<std::string_view> names = kernel_names_;
-    if (names.empty()) names.insert(kernels.For({.cols = kAmxStepInputs}).Name());
-    return {.description = fmt::format("CPU, {}, {}, {} thread{}", fmt::join(names, " and "),
-                                       kernels.rounds_to_bf16() ? "bfloat16" : "float32",
-                                       num_threads, num_threads == 1 ? "" : "s"),
+    std::set<std::string_view> types = activation_types_;
+    if (names.empty()) {
+      constexpr Matrix kUsual = {.cols = kAmxStepInputs};
+      names.insert(kernels.For(kUsual).Name());
+      types.insert(kernels.ActivationTypeFor(kUsual));
+    }
+    return {.description =
+                fmt::format("CPU, {}, {}, {} thread{}", fmt::join(names, " and "),
+                            fmt::join(types, " and "), num_threads, num_threads == 1 ? "" : "s"),
             .warning = kernels.RoundsWithoutGain() ? kNoBf16Unit : ""};
   }
 
@@ -71,6 +76,7 @@ class CpuBackend final : public Backend {
   absl::Status PackRows(std::span<const std::byte> rows, int first_row,
                         const Matrix& matrix) override {
     kernel_names_.insert(workspace_.kernels().For(matrix).Name());
+    activation_types_.insert(workspace_.kernels().ActivationTypeFor(matrix));
     cpu::PackRows(workspace_, rows, first_row, matrix);
     return absl::OkStatus();
   }
@@ -194,6 +200,7 @@ class CpuBackend final : public Backend {
   const RowMasks* masks_ = nullptr;          // Of the step that is running.
   std::span<std::byte> load_buffer_;         // Part of the scratch, so PackRows must use none.
   std::set<std::string_view> kernel_names_;  // The kernels that have packed a matrix.
+  std::set<std::string_view> activation_types_;
 };
 
 }  // namespace

@@ -19,6 +19,11 @@ constexpr T* RowOf(T* data, ptrdiff_t row, ptrdiff_t stride) {
 
 inline float* RowOf(FloatTensor tensor, int row) { return RowOf(tensor.data, row, tensor.cols); }
 
+// Copies a row's inputs for `count` columns of a matrix, from a part of its input_order.
+inline void GatherInputs(const float* row, const int* order, int count, float* to) {
+  for (int i = 0; i < count; ++i) to[i] = order[i] < 0 ? 0 : row[order[i]];
+}
+
 inline const BatchSequence& SequenceOf(Batch batch, int row) {
   return *(std::ranges::upper_bound(batch, row, {}, &BatchSequence::first_row) - 1);
 }

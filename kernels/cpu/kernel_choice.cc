@@ -3,6 +3,16 @@
 #include "kernels/cpu/attention/attention_segment.h"
 
 namespace cistern::cpu {
+namespace {
+
+const MatrixKernel* BestIntegerKernel() {
+  for (const IntegerUnit unit : {IntegerUnit::kAmx, IntegerUnit::kDots}) {
+    if (const MatrixKernel* kernel = IntegerKernel(unit)) return kernel;
+  }
+  return IntegerKernel(IntegerUnit::kPlain);
+}
+
+}  // namespace
 
 KernelChoice::KernelChoice(CpuArithmetic arithmetic)
     : avx512_bf16_(Avx512Bf16Kernel()), amx_(AmxKernel(/*round_to_bf16=*/false)) {
@@ -12,8 +22,10 @@ KernelChoice::KernelChoice(CpuArithmetic arithmetic)
     case CpuArithmetic::kBf16:
       rounds_to_bf16_ = true;
       break;
-    case CpuArithmetic::kBf16IfFaster:
     case CpuArithmetic::kInt8:
+      integers_ = BestIntegerKernel();
+      [[fallthrough]];
+    case CpuArithmetic::kBf16IfFaster:
       rounds_to_bf16_ = has_bf16_unit();
       break;
   }
@@ -21,10 +33,18 @@ KernelChoice::KernelChoice(CpuArithmetic arithmetic)
 }
 
 const MatrixKernel& KernelChoice::For(const Matrix& matrix) const {
+  if (matrix.format == StorageFormat::kQuantized) {
+    return RoundsToInt8(matrix) ? *integers_ : WideningKernel();
+  }
   if (matrix.format != StorageFormat::kBf16) return VectorKernel(matrix.format);
   if (amx_ != nullptr && matrix.cols % kAmxStepInputs == 0) return *amx_;
   if (!rounds_to_bf16_ || matrix.cols % 2 != 0) return VectorKernel(matrix.format);
   return avx512_bf16_ != nullptr ? *avx512_bf16_ : PortablePairKernel();
+}
+
+const char* KernelChoice::ActivationTypeFor(const Matrix& matrix) const {
+  if (RoundsToInt8(matrix)) return "int8";
+  return rounds_to_bf16_ && matrix.format != StorageFormat::kQuantized ? "bfloat16" : "float32";
 }
 
 // On a Xeon, AVX-512 BF16 is no faster than f32, so a head that AMX cannot take gains nothing.

@@ -14,6 +14,15 @@ class KernelChoice {
   // multiplied in f32.
   bool rounds_to_bf16() const { return rounds_to_bf16_; }
 
+  // Whether products with this matrix round their activations to int8.
+  bool RoundsToInt8(const Matrix& matrix) const {
+    return integers_ != nullptr && matrix.format == StorageFormat::kQuantized &&
+           matrix.quant.code != CodeType::kFp8;
+  }
+
+  // For the log, as --dtype spells it.
+  const char* ActivationTypeFor(const Matrix& matrix) const;
+
   // Whether activations are rounded although no instruction of this CPU gains from it.
   bool RoundsWithoutGain() const { return rounds_to_bf16_ && !has_bf16_unit(); }
 
@@ -31,6 +40,7 @@ class KernelChoice {
 
   const MatrixKernel* avx512_bf16_;  // These two are null if the CPU lacks them.
   const MatrixKernel* amx_;
+  const MatrixKernel* integers_ = nullptr;  // Null unless the arithmetic is kInt8.
   bool rounds_to_bf16_ = false;
 };
 

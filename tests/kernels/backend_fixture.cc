@@ -137,21 +137,24 @@ Tensor BackendTest::Upload(const HostTensor& tensor) {
           .cols = tensor.cols};
 }
 
+Matrix BackendTest::Pack(const HostTensor& weights) {
+  return PackRows(
+      Encode(weights.values, weights.dtype),
+      {.format = StorageFormatOf(weights.dtype), .rows = weights.rows, .cols = weights.cols});
+}
+
 // As the loader does it: a few rows at a time, through the back end's own buffer. Some
 // batches have both whole panels and parts of them.
-Matrix BackendTest::Pack(const HostTensor& weights) {
-  const StorageFormat format = StorageFormatOf(weights.dtype);
+Matrix BackendTest::PackRows(std::span<const std::byte> stored, Matrix matrix) {
   const std::span<std::byte> memory =
-      Allocate(PackedMatrixBytes(weights.rows, weights.cols, format));
+      Allocate(PackedMatrixBytes(matrix.rows, matrix.cols, matrix.format, matrix.quant));
   test_device::Fill(memory, std::byte{0});
-  const Matrix matrix = {
-      .data = memory.data(), .format = format, .rows = weights.rows, .cols = weights.cols};
-  const std::vector<std::byte> stored = Encode(weights.values, weights.dtype);
+  matrix.data = memory.data();
   const std::span<std::byte> buffer = backend().LoadBuffer();
-  const size_t row_bytes = stored.size() / weights.rows;
+  const size_t row_bytes = stored.size() / matrix.rows;
   const int rows_at_once = std::min(53, static_cast<int>(buffer.size() / row_bytes));
-  for (int row = 0; row < weights.rows; row += rows_at_once) {
-    const std::span rows = buffer.first(std::min(rows_at_once, weights.rows - row) * row_bytes);
+  for (int row = 0; row < matrix.rows; row += rows_at_once) {
+    const std::span rows = buffer.first(std::min(rows_at_once, matrix.rows - row) * row_bytes);
     std::copy_n(&stored[row * row_bytes], rows.size(), rows.begin());
     EXPECT_EQ(backend().PackRows(rows, row, matrix), absl::OkStatus());
   }

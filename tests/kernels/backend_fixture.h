@@ -59,6 +59,7 @@ class BackendTest : public testing::TestWithParam<BackendKind> {
   }
   Tensor Upload(const HostTensor& tensor);
   Matrix Pack(const HostTensor& weights);
+  Matrix PackRows(std::span<const std::byte> stored, Matrix matrix);  // Gives `matrix` its data.
 
   // A head whose logits for a row of ones are exactly these. Where weights have 16 bits, each must
   // be under 32 and a multiple of 2^-18, or fit the type.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <span>
 
 #include "kernels/cpu/float_tensor.h"
@@ -66,5 +67,15 @@ const MatrixKernel* Avx512Bf16Kernel();
 // rounded to bf16. Null unless the CPU has Intel's matrix unit and Linux lets this process use it.
 const MatrixKernel* AmxKernel(bool round_to_bf16);
 inline constexpr int kAmxStepInputs = 32;
+
+// For f32 activations and any quantised matrix.
+const MatrixKernel& WideningKernel();
+
+// The instructions that multiply bytes, slowest first. Every CPU has the first.
+enum class IntegerUnit : uint8_t { kPlain, kDots, kAmx };
+
+// Rounds activations to int8, and takes any quantised matrix but an FP8 one. Null if the CPU lacks
+// the unit. On one CPU, all units give the same bits.
+const MatrixKernel* IntegerKernel(IntegerUnit unit);
 
 }  // namespace cistern::cpu

@@ -186,15 +186,17 @@ HWY_INLINE void MultiplyRows(int num_rows, const Product<Stored>& product, Looka
   }
 }
 
-// The same for a matrix's last panel, where `out` has only `width` outputs left.
-template <typename Stored>
-void MultiplyRowsNarrow(int num_rows, int width, const Product<Stored>& product, Lookahead ahead) {
-  std::array<float, size_t{kMaxTileRows} * kPanelWidth> sums{};
-  Product<Stored> wide = product;
+// Has `multiply` compute a tile of a matrix's last panel, where `out` has only `width` outputs
+// left.
+template <int kMaxRows, typename AnyProduct, typename Multiply>
+HWY_NOINLINE void WriteNarrow(int num_rows, int width, const AnyProduct& product,
+                              const Multiply& multiply) {
+  std::array<float, size_t{kMaxRows} * kPanelWidth> sums{};
+  AnyProduct wide = product;
   wide.out = sums.data();
   wide.out_stride = kPanelWidth;
   wide.add = false;
-  MultiplyRows(num_rows, wide, ahead);
+  multiply(wide);
   for (int r = 0; r < num_rows; ++r) {
     float* out = RowOf(product.out, r, product.out_stride);
     const float* row = RowOf(sums.data(), r, kPanelWidth);
@@ -228,7 +230,9 @@ HWY_INLINE void MultiplyPanel(int num_rows, int width, Product<Stored> product) 
     if (width >= kPanelWidth) {
       MultiplyRows(height, product, ahead);
     } else {
-      MultiplyRowsNarrow(height, width, product, ahead);
+      WriteNarrow<kMaxTileRows>(height, width, product, [=](const Product<Stored>& wide) HWY_ATTR {
+        MultiplyRows(height, wide, ahead);
+      });
     }
     product.x += height * product.x_stride;
     product.out += height * product.out_stride;

@@ -1,5 +1,5 @@
 # The op suite on the CPU's kernels, once for each way of running them.
-add_library(cistern_cpu_suite OBJECT matrix_kernel_test.cc test_device.cc)
+add_library(cistern_cpu_suite OBJECT integer_kernel_test.cc matrix_kernel_test.cc test_device.cc)
 target_link_libraries(cistern_cpu_suite PUBLIC cistern_op_suite)
 cistern_use_headers(cistern_cpu_suite cistern_headers)
 

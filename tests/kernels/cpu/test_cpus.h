@@ -12,6 +12,7 @@ struct TestCpu {
   std::string name;     // For the names of tests.
   std::string vectors;  // As the start-up line calls them.
   bool has_avx512_bf16 = false;
+  bool has_byte_dots = false;  // VNNI, or Arm's dot product.
   bool has_amx = false;
   int64_t id = 0;
 };

@@ -14,10 +14,15 @@ int64_t& CurrentId() {
 
 std::vector<TestCpu> TestCpus() {
   return {{.name = "ImitatedAvx512", .vectors = "AVX-512", .id = 0},
-          {.name = "ImitatedZen4", .vectors = "AVX-512", .has_avx512_bf16 = true, .id = 1},
+          {.name = "ImitatedZen4",
+           .vectors = "AVX-512",
+           .has_avx512_bf16 = true,
+           .has_byte_dots = true,
+           .id = 1},
           {.name = "ImitatedAmx",
            .vectors = "AVX-512",
            .has_avx512_bf16 = true,
+           .has_byte_dots = true,
            .has_amx = true,
            .id = 2}};
 }

@@ -1,4 +1,4 @@
-// What the imitations of the two bf16 units share.
+// What the imitations of the units for bf16 and for bytes share.
 #pragma once
 
 #include <bit>
@@ -21,6 +21,16 @@ inline float AddProductOfHalves(uint32_t a, uint32_t b, int half, float sum) {
     return FlushToZero(std::bit_cast<float>(pair >> (16 * half) << 16U));
   };
   return FlushToZero(FlushToZero(sum) + (widen(a) * widen(b)));
+}
+
+// The sum of the four products of unsigned bytes and signed ones.
+inline int DotOfBytes(uint32_t unsigned_bytes, uint32_t signed_bytes) {
+  int sum = 0;
+  for (int shift = 0; shift < 32; shift += 8) {
+    sum +=
+        static_cast<uint8_t>(unsigned_bytes >> shift) * static_cast<int8_t>(signed_bytes >> shift);
+  }
+  return sum;
 }
 
 }  // namespace cistern::imitation

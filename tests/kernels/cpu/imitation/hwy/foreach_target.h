@@ -2,3 +2,4 @@
 #pragma once
 
 #include "hwy/highway.h"
+#include "hwy/integers.h"

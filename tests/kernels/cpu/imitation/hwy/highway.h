@@ -230,6 +230,13 @@ inline Vector<uint16_t, 16> TruncateTo(ScalableTag<uint16_t> tag, WordVector v) 
   return FromLanes(tag, [&](size_t i) { return static_cast<uint16_t>(v.raw[i]); });
 }
 
+inline Vector<int32_t, 16> PromoteTo(ScalableTag<int32_t>, Vector<int8_t, 16> v) {
+  return {__builtin_convertvector(v.raw, Lanes<int32_t, 16>)};
+}
+inline FloatVector ConvertTo(ScalableTag<float>, Vector<int32_t, 16> v) {
+  return {__builtin_convertvector(v.raw, Lanes<float, 16>)};
+}
+
 // These two are in highway.cc.
 FloatVector PromoteTo(ScalableTag<float>, const Vector<float16_t, 16>& v);
 Vector<float16_t, 16> DemoteTo(ScalableTag<float16_t>, FloatVector v);

@@ -113,4 +113,21 @@ void AddProduct() {
   AddProduct(Configured(kSums), Configured(kLeft), Configured(kRight));
 }
 
+template <int kSums, int kLeft, int kRight>
+[[gnu::noinline]] void AddByteProduct() {
+  static_assert(kSums != kLeft && kSums != kRight && kLeft != kRight);
+  Tile& sums = Configured(kSums);
+  const Tile& left = Configured(kLeft);
+  const Tile& right = Configured(kRight);
+  CISTERN_CHECK(sums.height == left.height && right.height == left.width &&
+                sums.width == right.width);
+  for (int row = 0; row < sums.height; ++row) {
+    for (int k = 0; k < left.width; ++k) {
+      for (int col = 0; col < sums.width; ++col) {
+        sums.words[row][col] += imitation::DotOfBytes(right.words[k][col], left.words[row][k]);
+      }
+    }
+  }
+}
+
 }  // namespace cistern::cpu::amx
