@@ -1,6 +1,6 @@
 cistern_library(cistern_engine
-  SOURCES live_request.cc served_model.cc server_status.cc sleep_control.cc step_loop.cc
-          submit.cc work_queue.cc grammars/mask_supply.cc
+  SOURCES gguf_generation.cc live_request.cc served_model.cc server_status.cc sleep_control.cc
+          step_loop.cc submit.cc work_queue.cc grammars/mask_supply.cc
           request/byte_budget.cc request/choice_reader.cc
           request/generation.cc request/reply_check.cc request/request_charge.cc
           request/request_memory.cc request/request_state.cc request/sampling_check.cc

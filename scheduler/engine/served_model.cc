@@ -8,7 +8,9 @@
 
 #include "common/field_error.h"
 #include "common/json_file.h"
+#include "common/model/gguf/gguf_path.h"
 #include "common/model/model_spec.h"
+#include "scheduler/engine/gguf_generation.h"
 #include "scheduler/engine/request/sampling_check.h"
 #include "scheduler/text/chat/chat_config.h"
 #include "scheduler/text/chat/chat_encoder.h"
@@ -84,7 +86,16 @@ absl::Status ReadEndTokens(const Json& config, ServedModel& model) {
   return absl::OkStatus();
 }
 
+absl::Status ReadGgufGenerationSettings(const std::filesystem::path& path, ServedModel& model) {
+  ASSIGN_OR_RETURN(const GgufFile file, GgufFile::OpenStart(path));
+  ASSIGN_OR_RETURN(const Json config, ReadGenerationConfig(file, model.notices));
+  RETURN_IF_ERROR(WithContext(ReadDefaults(config, model), path.string() + ": general.sampling"));
+  return WithContext(ReadEndTokens(config, model), path.string());
+}
+
 absl::Status ReadGenerationSettings(const std::filesystem::path& model_dir, ServedModel& model) {
+  ASSIGN_OR_RETURN(const std::optional<std::filesystem::path> gguf, FindGguf(model_dir));
+  if (gguf) return ReadGgufGenerationSettings(*gguf, model);
   const std::filesystem::path path = model_dir / "generation_config.json";
   if (const absl::StatusOr<Json> config = ReadJsonObject(path); config.ok()) {
     RETURN_IF_ERROR(WithContext(ReadDefaults(*config, model), path.string()));

@@ -39,8 +39,8 @@ struct ServedModel {
   bool ignore_unknown_fields = false;
 };
 
-// Reads the tokenizer, the chat template and the generation settings in a model's folder. An error
-// names the file.
+// Reads the tokenizer, the chat template and the generation settings in a model's folder, or in
+// the header of its GGUF file. An error names the file.
 absl::StatusOr<ServedModel> LoadServedModel(const std::filesystem::path& model_dir,
                                             std::string name, const ModelSpec& spec,
                                             const ChatTemplateOptions& chat_options);

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "common/model/formats/other_layouts.h"
+#include "common/model/gguf/gguf_path.h"
 #include "scheduler/hub/downloader.h"
 #include "scheduler/hub/model_files.h"
 #include "scheduler/hub/names.h"
@@ -162,7 +163,11 @@ absl::StatusOr<fs::path> ResolveModel(const std::string& folder_or_id, const Hub
     if (!options.weights && path.filename() == "config.json") {
       return path.has_parent_path() ? path.parent_path() : ".";
     }
-    if (fs::is_regular_file(path, error)) RETURN_IF_ERROR(RefuseOtherLayouts(path));
+    if (fs::is_regular_file(path, error)) {
+      ASSIGN_OR_RETURN(const std::optional<fs::path> gguf, FindGguf(path));
+      if (gguf) return path;
+      RETURN_IF_ERROR(RefuseOtherLayouts(path));
+    }
     return Invalid("{} is not a folder; give the one that holds config.json", folder_or_id);
   }
   if (!IsModelId(folder_or_id)) {

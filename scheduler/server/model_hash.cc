@@ -9,6 +9,8 @@
 #include <vector>
 
 #include "common/json_file.h"
+#include "common/model/gguf/gguf_file.h"
+#include "common/model/gguf/gguf_path.h"
 #include "common/model/weight_digest.h"
 #include "common/stable_hash.h"
 #include "scheduler/text/reply/reply_format.h"
@@ -50,6 +52,42 @@ std::vector<const char*> VocabularyFilesIn(const fs::path& dir) {
   return {"vocab.json", "merges.txt"};
 }
 
+// Whether a key only describes the file: its origin, its licence, or how it was quantised or split.
+bool IsGgufNote(std::string_view key) {
+  if (key == "general.architecture" || key.starts_with("general.sampling.")) return false;
+  return key.starts_with("general.") || key.starts_with("quantize.") || key.starts_with("split.");
+}
+
+// Adds the other keys in the order of their names, each with its value as the file stores it.
+absl::Status AddGgufSettings(const fs::path& path, absl::FunctionRef<void(std::string_view)> add) {
+  ASSIGN_OR_RETURN(const GgufFile file, GgufFile::OpenStart(path));
+  std::array<char, 16 * kKiB> piece{};
+  for (const auto& [key, value] : file.header().values) {
+    if (IsGgufNote(key)) continue;
+    add(fmt::format("{} {} {}", key, static_cast<int>(value.type), value.size_bytes));
+    for (int64_t done = 0; done < value.size_bytes; done += std::ssize(piece)) {
+      const auto part =
+          std::span(piece).first(std::min(std::ssize(piece), value.size_bytes - done));
+      RETURN_IF_ERROR(file.input().Read(value.offset_bytes + done, std::as_writable_bytes(part)));
+      add({part.data(), part.size()});
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status AddFolderSettings(const fs::path& dir, absl::FunctionRef<void(std::string_view)> add) {
+  for (const char* name : {"config.json", "generation_config.json"}) {
+    ASSIGN_OR_RETURN(const std::string settings, ReadPlainSettings(dir / name));
+    add(settings);
+  }
+  for (const char* name : VocabularyFilesIn(dir)) RETURN_IF_ERROR(AddFile(dir / name, add));
+  for (const char* name : {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+                           "chat_template.jinja"}) {
+    RETURN_IF_ERROR(AddFile(dir / name, add));
+  }
+  return absl::OkStatus();
+}
+
 // A parser that is named, and is the one that would be found anyway, changes no answer.
 void AddParsers(const ServedModel& model, const ChatTemplateOptions& chat,
                 absl::FunctionRef<void(std::string_view)> add) {
@@ -76,15 +114,8 @@ absl::StatusOr<uint64_t> HashSettings(const fs::path& dir, const ServedModel& mo
                                       const ChatTemplateOptions& chat) {
   uint64_t hash = 0;
   const auto add = [&hash](std::string_view bytes) { hash = HashBytes(bytes, hash); };
-  for (const char* name : {"config.json", "generation_config.json"}) {
-    ASSIGN_OR_RETURN(const std::string settings, ReadPlainSettings(dir / name));
-    add(settings);
-  }
-  for (const char* name : VocabularyFilesIn(dir)) RETURN_IF_ERROR(AddFile(dir / name, add));
-  for (const char* name : {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
-                           "chat_template.jinja"}) {
-    RETURN_IF_ERROR(AddFile(dir / name, add));
-  }
+  ASSIGN_OR_RETURN(const std::optional<fs::path> gguf, FindGguf(dir));
+  RETURN_IF_ERROR(gguf ? AddGgufSettings(*gguf, add) : AddFolderSettings(dir, add));
   AddChatOptions(model, chat, add);
   return hash;
 }
@@ -98,9 +129,15 @@ absl::StatusOr<std::string> IdentityOf(const fs::path& dir, uint64_t weights_fin
   StableHash hash;
   const auto add = [&hash](std::string_view bytes) { hash.Add(bytes); };
   add(fmt::format("{:016x}", weights_fingerprint));
-  for (const char* name : {VocabularyFilesIn(dir).front(), "tokenizer_config.json",
-                           "generation_config.json", "chat_template.jinja", "chat_template.json"}) {
-    RETURN_IF_ERROR(AddFile(dir / name, add));
+  ASSIGN_OR_RETURN(const std::optional<fs::path> gguf, FindGguf(dir));
+  if (gguf) {
+    RETURN_IF_ERROR(AddGgufSettings(*gguf, add));
+  } else {
+    for (const char* name :
+         {VocabularyFilesIn(dir).front(), "tokenizer_config.json", "generation_config.json",
+          "chat_template.jinja", "chat_template.json"}) {
+      RETURN_IF_ERROR(AddFile(dir / name, add));
+    }
   }
   AddChatOptions(model, chat, add);
   return fmt::format("{:016x}", hash.value());

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "common/model/formats/catalog.h"
+#include "common/model/gguf/gguf_path.h"
 #include "common/rpc/model_fingerprint.h"
 #include "scheduler/engine/workers/worker_process.h"
 #include "scheduler/hub/resolve_model.h"
@@ -75,9 +76,10 @@ absl::StatusOr<PlannedModel> PlanToRun(fs::path dir, const ModelFlags& flags, co
 
 // From the weights' headers if they are all there, and otherwise from config.json.
 absl::Status FindLayoutToShow(PlannedModel& model) {
-  if (HasCheckpoint(model.dir)) {
+  ASSIGN_OR_RETURN(const std::optional<fs::path> gguf, FindGguf(model.dir));
+  if (gguf || HasCheckpoint(model.dir)) {
     absl::StatusOr<ModelLayout> layout = InspectModel(model.dir);
-    if (!absl::IsNotFound(layout.status())) {
+    if (gguf || !absl::IsNotFound(layout.status())) {
       ASSIGN_OR_RETURN(model.layout, std::move(layout));
       return absl::OkStatus();
     }

@@ -3,7 +3,9 @@
 #include <nlohmann/json.hpp>
 
 #include "common/json_file.h"
+#include "common/model/gguf/gguf_path.h"
 #include "common/os/file.h"
+#include "scheduler/text/tokenizer/files/gguf_tokens.h"
 
 namespace cistern {
 namespace {
@@ -96,10 +98,33 @@ absl::Status ReadTurnTokens(const std::filesystem::path& path, ChatConfig& confi
   return absl::OkStatus();
 }
 
+absl::StatusOr<ChatConfig> ReadGgufChatConfig(const std::filesystem::path& path,
+                                              const std::optional<std::string>& override_template) {
+  ASSIGN_OR_RETURN(const GgufFile file, GgufFile::OpenStart(path));
+  ASSIGN_OR_RETURN(const tokenizer::GgufTokens tokens, tokenizer::GgufTokens::Read(file));
+  ChatConfig config;
+  for (const auto& [name, id] : tokens.named) config.named_tokens[name] = tokens.texts[id];
+  if (override_template) {
+    RETURN_IF_ERROR(ReadOverride(*override_template, config));
+    return config;
+  }
+  for (const auto& [key, source] :
+       {std::pair("tokenizer.chat_template", &config.default_template),
+        std::pair("tokenizer.chat_template.tool_use", &config.tool_template)}) {
+    ASSIGN_OR_RETURN(std::string text, file.Text(key, ""));
+    if (!text.empty()) *source = Source{fmt::format("{}: {}", path.string(), key), std::move(text)};
+  }
+  if (config.default_template || !file.Has("tokenizer.chat_templates")) return config;
+  return Invalid("{}: none of its chat templates is the default; give one with --chat-template",
+                 path.string());
+}
+
 }  // namespace
 
 absl::StatusOr<ChatConfig> ReadChatConfig(const std::filesystem::path& model_dir,
                                           const std::optional<std::string>& override_template) {
+  ASSIGN_OR_RETURN(const std::optional<std::filesystem::path> gguf, FindGguf(model_dir));
+  if (gguf) return ReadGgufChatConfig(*gguf, override_template);
   const std::filesystem::path settings_path = model_dir / "tokenizer_config.json";
   ASSIGN_OR_RETURN(Json settings, ReadIfPresent(settings_path));
   ChatConfig config;

@@ -10,7 +10,7 @@
 
 namespace cistern {
 
-// What a model's folder says about chats.
+// What a model's folder or GGUF file says about chats.
 struct ChatConfig {
   struct Source {
     std::string origin;  // Where it was found, for messages.

@@ -75,6 +75,8 @@ class Tokenizer {
   // with merges.txt. NOT_FOUND if it has none. Also applies the settings files, such as
   // tokenizer_config.json, but leaves out tokens that they add with ids of `model_vocab_size` or
   // more. If a step or setting is not supported, the error names it.
+  //
+  // `dir` may also be a GGUF model, as FindGguf decides, of which only the header is read.
   static absl::StatusOr<std::unique_ptr<Tokenizer>> LoadFolder(
       const std::filesystem::path& dir, int model_vocab_size = std::numeric_limits<int>::max());
 

@@ -5,8 +5,10 @@
 #include <utility>
 
 #include "common/json_file.h"
+#include "common/model/gguf/gguf_path.h"
 #include "common/os/file.h"
 #include "scheduler/text/tokenizer/files/declared_tokens.h"
+#include "scheduler/text/tokenizer/files/gguf_stages.h"
 #include "scheduler/text/tokenizer/files/json_stages.h"
 #include "scheduler/text/tokenizer/files/sentencepiece_stages.h"
 #include "scheduler/text/tokenizer/files/vocab_files.h"
@@ -30,6 +32,11 @@ absl::StatusOr<nlohmann::json> ReadSettings(const std::filesystem::path& dir) {
 }  // namespace
 
 absl::StatusOr<Stages> ReadStages(const std::filesystem::path& dir, int model_vocab_size) {
+  ASSIGN_OR_RETURN(const std::optional<std::filesystem::path> gguf, FindGguf(dir));
+  if (gguf) {
+    ASSIGN_OR_RETURN(const GgufFile file, GgufFile::OpenStart(*gguf));
+    return StagesFromGguf(file, model_vocab_size);
+  }
   ASSIGN_OR_RETURN(nlohmann::json files, ReadSettings(dir));
   const auto with_file_name = [&](const char* name,
                                   absl::StatusOr<Stages> stages) -> absl::StatusOr<Stages> {

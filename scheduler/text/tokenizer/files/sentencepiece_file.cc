@@ -20,8 +20,7 @@ using Type = SentencePieceFile::Type;
 
 constexpr size_t kMaxFileBytes = 256 * kMiB;
 
-// Finding a piece's merges takes time that grows with the square of its length.
-constexpr size_t kMaxPieceBytes = 8 * kKiB;
+constexpr size_t kMaxPieceBytes = SentencePieceFile::kMaxPieceBytes;
 
 // Field numbers, from sentencepiece_model.proto.
 namespace model_proto {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "common/status.h"
+#include "common/units.h"
 
 namespace cistern::tokenizer {
 
@@ -14,6 +15,9 @@ namespace cistern::tokenizer {
 // program that links it beside gRPC aborts before main. protobuf's own parser is not used because
 // it builds every piece before their number can be checked.
 struct SentencePieceFile {
+  // Finding a piece's merges takes time that grows with the square of its length.
+  static constexpr size_t kMaxPieceBytes = 8 * kKiB;
+
   enum class Type : uint8_t {
     kNormal = 1,
     kUnknown = 2,

@@ -11,6 +11,7 @@
 
 #include "common/json_file.h"
 #include "common/os/file.h"
+#include "scheduler/text/tokenizer/files/byte_level_styles.h"
 
 namespace cistern::tokenizer {
 namespace {
@@ -20,10 +21,6 @@ using Json = nlohmann::json;
 // vocab.json and merges.txt do not say how a text is split into words. That depends on their
 // tokenizer class in transformers.
 enum class TokenizerClass : uint8_t { kGpt2, kQwen2 };
-
-constexpr const char* kQwen2Words =
-    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|)"
-    R"(\s*[\r\n]+|\s+(?!\S)|\s+)";
 
 absl::StatusOr<TokenizerClass> ReadClass(const std::filesystem::path& dir, const Setting& config) {
   ASSIGN_OR_RETURN(const Json model_config, ReadJsonObject(dir / "config.json"));
@@ -39,23 +36,6 @@ absl::StatusOr<TokenizerClass> ReadClass(const std::filesystem::path& dir, const
       "Qwen2Tokenizer, not for '{:.80}': save the tokenizer with transformers, which writes a "
       "tokenizer.json",
       dir.string(), name);
-}
-
-Json StepsOf(TokenizerClass type, bool add_prefix_space) {
-  const Json byte_level = {{"type", "ByteLevel"},
-                           {"add_prefix_space", add_prefix_space},
-                           {"use_regex", type == TokenizerClass::kGpt2}};
-  Json steps = {
-      {"model", {{"type", "BPE"}}}, {"pre_tokenizer", byte_level}, {"decoder", byte_level}};
-  if (type == TokenizerClass::kGpt2) return steps;
-  const Json split = {{"type", "Split"},
-                      {"pattern", {{"Regex", kQwen2Words}}},
-                      {"behavior", "Isolated"},
-                      {"invert", false}};
-  steps["normalizer"] = {{"type", "NFC"}};
-  steps["pre_tokenizer"] = {{"type", "Sequence"},
-                            {"pretokenizers", Json::array({split, byte_level})}};
-  return steps;
 }
 
 absl::Status ReadMerges(const std::filesystem::path& path, ModelTables& tables) {
@@ -96,7 +76,8 @@ absl::StatusOr<TokenizerFile> ReadVocabFiles(const std::filesystem::path& dir, J
   for (const char* name : {"unk_token", "eos_token", third}) {
     files["tokenizer_config"].emplace(name, "<|endoftext|>");  // Keeps a value that is there.
   }
-  return TokenizerFile{.settings = std::make_shared<Json>(StepsOf(type, add_prefix_space)),
+  const auto* style = ByteLevelStyle::Find(type == TokenizerClass::kGpt2 ? "gpt-2" : "qwen2");
+  return TokenizerFile{.settings = std::make_shared<Json>(style->ToJson(add_prefix_space)),
                        .tables = std::move(tables),
                        .from_vocab_files = true};
 }
