@@ -11,23 +11,14 @@
 #include "common/model/families/family.h"
 #include "common/model/formats/catalog.h"
 #include "common/model/formats/other_layouts.h"
+#include "common/model/gguf/gguf_model.h"
+#include "common/model/gguf/gguf_path.h"
 #include "common/model/tensor_matcher.h"
 
 namespace cistern {
 namespace {
 
 namespace fs = std::filesystem;
-
-// Plain parts of a matrix that differ in format are all widened to f32, as vectors always are.
-StorageFormat CommonFormatOf(const Weight& weight) {
-  if (std::ranges::count(weight.parts, StorageFormat::kQuantized, &WeightPart::format) > 0) {
-    return StorageFormat::kQuantized;
-  }
-  const StorageFormat first = weight.parts.front().format;
-  const bool uniform = std::ranges::all_of(
-      weight.parts, [first](const WeightPart& part) { return part.format == first; });
-  return weight.kind == WeightKind::kMatrix && uniform ? first : StorageFormat::kF32;
-}
 
 StorageFormat ReadDeclaredFormat(const ConfigReader& config) {
   const std::string name = config.OneOf(config.Has("dtype") ? "dtype" : "torch_dtype",
@@ -120,11 +111,15 @@ bool HasQuantizedMatrix(const ModelLayout& model) {
 }
 
 absl::StatusOr<ModelLayout> InspectModelConfig(const fs::path& dir) {
+  ASSIGN_OR_RETURN(const auto gguf, FindGguf(dir));
+  if (gguf) return InspectGguf(*gguf, GgufExtent::kHeaders);
   ASSIGN_OR_RETURN(auto described, ReadConfig(dir));
   return std::move(described.layout);
 }
 
 absl::StatusOr<ModelLayout> InspectModel(const fs::path& dir) {
+  ASSIGN_OR_RETURN(const auto gguf, FindGguf(dir));
+  if (gguf) return InspectGguf(*gguf, GgufExtent::kWhole);
   ASSIGN_OR_RETURN(auto described, ReadConfig(dir));
   ASSIGN_OR_RETURN(Catalog catalog, ListTensors(dir));
   if (!described.weights_file.empty() && described.weights_file != catalog.source.filename()) {

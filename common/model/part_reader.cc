@@ -65,11 +65,12 @@ absl::Status ReadRows(std::span<const InputFile> files, const WeightPart& part, 
                ? ReadByColumns<uint16_t>(file, part, first_row, cols, out)
                : ReadByColumns<uint32_t>(file, part, first_row, cols, out);
   }
-  if (part.row_stride == cols) return file.Read(part.OffsetOf(first_row, 0), out);
+  const int head_size = part.interleaved_head_size;
+  if (part.row_stride == cols && head_size == 0) return file.Read(part.OffsetOf(first_row, 0), out);
   const int64_t row_bytes = BytesOf(part.format, cols);
-  for (int64_t row = 0; row < std::ssize(out) / row_bytes; ++row) {
-    RETURN_IF_ERROR(
-        file.Read(part.OffsetOf(first_row + row, 0), out.subspan(row * row_bytes, row_bytes)));
+  for (int row = first_row; !out.empty(); ++row, out = out.subspan(row_bytes)) {
+    const int stored_row = head_size == 0 ? row : InterleavedRow(row, head_size);
+    RETURN_IF_ERROR(file.Read(part.OffsetOf(stored_row, 0), out.first(row_bytes)));
   }
   return absl::OkStatus();
 }

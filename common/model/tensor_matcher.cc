@@ -97,4 +97,14 @@ std::string TensorMatcher::Describe(const Entry& entry) const {
                      Printable(entry.first));
 }
 
+StorageFormat CommonFormatOf(const Weight& weight) {
+  if (std::ranges::count(weight.parts, StorageFormat::kQuantized, &WeightPart::format) > 0) {
+    return StorageFormat::kQuantized;
+  }
+  const StorageFormat first = weight.parts.front().format;
+  const bool uniform = std::ranges::all_of(
+      weight.parts, [first](const WeightPart& part) { return part.format == first; });
+  return weight.kind == WeightKind::kMatrix && uniform ? first : StorageFormat::kF32;
+}
+
 }  // namespace cistern

@@ -47,4 +47,7 @@ class TensorMatcher {
   std::set<std::string, std::less<>> modules_;  // The top modules of all that was asked for.
 };
 
+// Plain parts of a matrix that differ in format are all widened to f32, as vectors always are.
+StorageFormat CommonFormatOf(const Weight& weight);
+
 }  // namespace cistern

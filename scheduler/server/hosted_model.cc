@@ -4,6 +4,7 @@
 #include <set>
 #include <utility>
 
+#include "common/model/gguf/gguf_path.h"
 #include "common/os/system_limits.h"
 #include "scheduler/engine/grammars/grammar_process.h"
 #include "scheduler/server/model_hash.h"
@@ -31,8 +32,7 @@ absl::StatusOr<GroupSettings> GroupSettingsFor(const HostFlags& flags, const Pla
   std::random_device random;
   std::error_code error;
   // A link such as `current` may move on to another model while this one is served.
-  const std::filesystem::path real_dir = canonical(model.dir, error);
-  if (error) return SystemError(error.value(), model.dir.string());
+  ASSIGN_OR_RETURN(const std::filesystem::path real_dir, RealModelPath(model.dir));
   GroupSettings group{
       .model_dir = real_dir,
       .fallback_model_dir = absolute(model.dir, error),

@@ -100,4 +100,26 @@ absl::StatusOr<std::optional<fs::path>> FindGguf(const fs::path& model) {
   return model;
 }
 
+fs::path FollowLinksToGgufPart(const fs::path& path) {
+  constexpr int kMaxLinks = 40;
+  fs::path reached = path;
+  for (int i = 0; i < kMaxLinks && !GgufPartName::Parse(reached.filename().string()); ++i) {
+    std::error_code error;
+    const fs::path target = fs::read_symlink(reached, error);
+    if (error) break;
+    reached = reached.parent_path() / target;
+  }
+  return reached;
+}
+
+absl::StatusOr<fs::path> RealModelPath(const fs::path& model) {
+  const fs::path part = FollowLinksToGgufPart(model);
+  std::error_code error;
+  const fs::path real = GgufPartName::Parse(part.filename().string())
+                            ? fs::canonical(part.parent_path() / ".", error) / part.filename()
+                            : fs::canonical(model, error);
+  if (error) return SystemError(error.value(), model.string());
+  return real;
+}
+
 }  // namespace cistern

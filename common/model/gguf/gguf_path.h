@@ -36,4 +36,11 @@ std::vector<std::string> GgufModelsAmong(std::span<const std::string> names);
 // models.
 absl::StatusOr<std::optional<std::filesystem::path>> FindGguf(const std::filesystem::path& model);
 
+// Follows links until one has the name of a part, as the other parts are found by that name. In a
+// Hugging Face cache, the link after it leads to a file that is named by its hash.
+std::filesystem::path FollowLinksToGgufPart(const std::filesystem::path& path);
+
+// A model's absolute path, through no link but one that has the name of a part.
+absl::StatusOr<std::filesystem::path> RealModelPath(const std::filesystem::path& model);
+
 }  // namespace cistern
