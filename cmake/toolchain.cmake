@@ -26,6 +26,13 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_L
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wno-stringop-overflow;-Wno-stringop-overread>")
 endif()
 
+# Kernels are compiled for AVX-512, AVX2 and Highway's portable 128-bit vectors, or on Arm for NEON.
+# SVE's vectors have no size, so they cannot form a register tile. Highway would turn the portable
+# vectors off before GCC 12.3, for a bug (106322) that was reported on i386, armel, MIPS and PowerPC.
+set(CISTERN_HIGHWAY_DEFINITIONS
+  "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)"
+  HWY_BROKEN_EMU128=0)
+
 if(CISTERN_FUZZ)
   set(CISTERN_SANITIZE address,undefined)
 endif()

@@ -19,5 +19,5 @@ if [[ -f tests/bench/$1.txt ]]; then
   python -m pip install --quiet --requirement "tests/bench/$1.txt" >&2
 fi
 build "$build_dir" -DCISTERN_TESTS=ON cistern cistern-grammar cistern-worker machine_ceilings \
-  grammar_walker paced_worker scheduler_bench tokenizer_driver
+  grammar_walker logits_driver paced_worker scheduler_bench tokenizer_driver
 exec python -m "tests.bench.$1" "${@:2}"

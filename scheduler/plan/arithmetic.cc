@@ -48,7 +48,9 @@ CpuArithmetic CpuArithmeticFor(const ModelLayout& model, const SizingFlags& flag
     }
   }
   if (flags.kv_format == KvFormat::kF32) return CpuArithmetic::kF32;
-  if (HasQuantizedMatrix(model)) return CpuArithmetic::kInt8;
+  if (HasQuantizedMatrix(model) || flags.quantization != Quantization::kNone) {
+    return CpuArithmetic::kInt8;
+  }
   return AllMatricesAre(StorageFormat::kBf16, model) ? CpuArithmetic::kBf16IfFaster
                                                      : CpuArithmetic::kF32;
 }

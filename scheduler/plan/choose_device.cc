@@ -1,8 +1,10 @@
 #include "scheduler/plan/choose_device.h"
 
 #include <algorithm>
+#include <vector>
 
 #include "common/model/memory/device_needs.h"
+#include "common/model/quantized/quant_policy.h"
 #include "scheduler/plan/arithmetic.h"
 #include "scheduler/plan/byte_size.h"
 
@@ -67,11 +69,39 @@ std::string AdviceOnRanks(const ModelLayout& model, SizingFlags flags, const Mac
   return "";
 }
 
+// A sentence to follow a plan's failure to fit. It names the most accurate setting with which a
+// plan does fit, and is empty if there is none.
+std::string AdviceOnFormats(const ModelLayout& model, int64_t tokenizer_bytes,
+                            const SizingFlags& asked, const Machine& machine) {
+  std::vector<Quantization> choices = {asked.quantization};
+  if (!HasQuantizedMatrix(model) && asked.quantization != Quantization::kInt4) {
+    if (asked.quantization == Quantization::kNone) choices = {Quantization::kInt8};
+    choices.push_back(Quantization::kInt4);
+  }
+  for (const Quantization quantization : choices) {
+    for (const bool shrinks_kv : {false, true}) {
+      SizingFlags flags = asked;
+      flags.quantization = quantization;
+      if (shrinks_kv) flags.kv_format = KvFormat::kInt8;
+      if (machine.gpu && !CheckGpuTakesTypes(flags).ok()) continue;
+      const absl::StatusOr<MemoryPlan> plan = PlanMemory(model, tokenizer_bytes, flags, machine);
+      if (!plan.ok() || !CheckFitsMachine(*plan, machine).ok()) continue;
+      const std::string weights = fmt::format(" --quantization {}", NameOf(quantization));
+      return fmt::format(". The model fits, with a context of {} tokens, if you give{}{}",
+                         plan->capacity.max_model_len,
+                         quantization == asked.quantization ? "" : weights,
+                         shrinks_kv ? " --kv-cache-dtype int8" : "");
+    }
+  }
+  return "";
+}
+
 absl::Status WithAdvice(const absl::Status& failure, const ModelLayout& model,
-                        const SizingFlags& flags, const Machine& machine) {
+                        int64_t tokenizer_bytes, const SizingFlags& flags, const Machine& machine) {
   if (!absl::IsFailedPrecondition(failure)) return failure;
   return absl::FailedPreconditionError(fmt::format(
-      "{}{}{}", MessageOf(failure), AdviceOnRanks(model, flags, machine),
+      "{}{}{}{}", MessageOf(failure), AdviceOnFormats(model, tokenizer_bytes, flags, machine),
+      AdviceOnRanks(model, flags, machine),
       machine.cgroup_is_throttled
           ? ". The cgroup's limit is its memory.high, over which the kernel slows it down"
           : ""));
@@ -123,7 +153,7 @@ absl::StatusOr<MemoryPlan> PlanForDevice(const ModelLayout& model, int64_t token
     if (!dtype.ok()) return WithContext(dtype, choice.summary);
     absl::StatusOr<MemoryPlan> plan = PlanMemory(model, tokenizer_bytes, flags, machine);
     absl::Status fits = WithAdvice(plan.ok() ? CheckFitsMachine(*plan, machine) : plan.status(),
-                                   model, flags, machine);
+                                   model, tokenizer_bytes, flags, machine);
     if (fits.ok()) return plan;
     if (!plan.ok() || purpose == Purpose::kRun || choice.may_fall_back) return fits;
     plan->notices.emplace_back(MessageOf(fits));

@@ -32,8 +32,8 @@ absl::StatusOr<DeviceChoice> ChooseDevice(Device asked, const SizingFlags& flags
 
 // Plans for the chosen device. If the GPU does not suit the model and `choice.may_fall_back` is
 // set, changes `choice` to the CPU. A plan that is too large for the machine fails, or gets a
-// notice if it is only shown. The error or notice says how many ranks the model needs, if more
-// would help.
+// notice if it is only shown. The error or notice says which quantisation would make it fit, and
+// how many ranks the model needs, if either would help.
 absl::StatusOr<MemoryPlan> PlanForDevice(const ModelLayout& model, int64_t tokenizer_bytes,
                                          const SizingFlags& flags, const Machine& host,
                                          Purpose purpose, DeviceChoice& choice);

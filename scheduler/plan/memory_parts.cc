@@ -14,6 +14,7 @@
 #include "scheduler/core/scheduler.h"
 #include "scheduler/engine/request/request_memory.h"
 #include "scheduler/engine/request/validator.h"
+#include "scheduler/plan/weight_formats.h"
 
 namespace cistern {
 namespace {
@@ -83,9 +84,10 @@ struct WorkerAccounts {
   std::optional<MemoryAccount> device;
 };
 
-WorkerAccounts CpuWorkerAccounts(const WorkerMemory& worker, const Capacity& capacity,
+WorkerAccounts CpuWorkerAccounts(const ModelLayout& shard, const Capacity& capacity,
                                  int64_t message_bytes) {
-  MemoryAccount host = ArenaAccount(worker, capacity, "packed, in the checkpoint's type",
+  const WorkerMemory worker = WorkerMemoryFor(shard, capacity);
+  MemoryAccount host = ArenaAccount(worker, capacity, DescribeWeights(shard, capacity),
                                     "working room for the compute threads");
   int64_t runtime_bytes = kWorkerRuntimeBytes + capacity.num_threads * kBytesPerComputeThread;
   if (capacity.num_ranks > 1) runtime_bytes += kGlooBytes;
@@ -93,9 +95,10 @@ WorkerAccounts CpuWorkerAccounts(const WorkerMemory& worker, const Capacity& cap
   return {.host = host};
 }
 
-WorkerAccounts GpuWorkerAccounts(const WorkerMemory& worker, const Capacity& capacity,
+WorkerAccounts GpuWorkerAccounts(const ModelLayout& shard, const Capacity& capacity,
                                  int64_t message_bytes, const Gpu& gpu) {
-  MemoryAccount device = ArenaAccount(worker, capacity, "in 16 bits",
+  const WorkerMemory worker = WorkerMemoryFor(shard, capacity);
+  MemoryAccount device = ArenaAccount(worker, capacity, DescribeWeights(shard, capacity),
                                       "working room for sampling, attention and cuBLAS");
   device.parts.push_back({"context", gpu.context_bytes, "the driver's own"});
   device.parts.push_back({"libraries", capacity.cuda.library_bytes,
@@ -164,9 +167,8 @@ void CountMemory(std::span<const ModelLayout> shards, bool ranks_are_remote,
   const int64_t message_bytes = StepMessageBytes(plan.capacity, vocab_size);
   plan.host = SchedulerAccount(plan, tokenizer_bytes, vocab_size);
   for (const ModelLayout& shard : shards) {
-    const WorkerMemory worker = WorkerMemoryFor(shard, plan.capacity);
-    const auto [host, device] = gpu ? GpuWorkerAccounts(worker, plan.capacity, message_bytes, *gpu)
-                                    : CpuWorkerAccounts(worker, plan.capacity, message_bytes);
+    const auto [host, device] = gpu ? GpuWorkerAccounts(shard, plan.capacity, message_bytes, *gpu)
+                                    : CpuWorkerAccounts(shard, plan.capacity, message_bytes);
     if (device) plan.devices.push_back(*device);
     ranks_are_remote ? plan.remote_hosts.push_back(host) : Merge(host, plan.host);
   }

@@ -1,6 +1,7 @@
 #include "scheduler/plan/plan_memory.h"
 
 #include <algorithm>
+#include <iterator>
 #include <ranges>
 #include <string>
 #include <string_view>
@@ -12,6 +13,7 @@
 #include "scheduler/plan/byte_size.h"
 #include "scheduler/plan/connection_limits.h"
 #include "scheduler/plan/grammar_room.h"
+#include "scheduler/plan/weight_formats.h"
 
 namespace cistern {
 namespace {
@@ -210,7 +212,7 @@ absl::Status CheckSharedMemory(const MemoryPlan& plan, const Machine& machine) {
       bytes / kMiB));
 }
 
-void NoteChangesToModel(const ModelLayout& model, const Planner& planner, MemoryPlan& plan) {
+void NoteChangesToContext(const ModelLayout& model, const Planner& planner, MemoryPlan& plan) {
   if (plan.capacity.max_model_len < planner.context_tokens()) {
     plan.notices.push_back(fmt::format(
         "--max-model-len is lowered from the model's {} tokens to the {} that the pool holds",
@@ -219,15 +221,6 @@ void NoteChangesToModel(const ModelLayout& model, const Planner& planner, Memory
              model.spec.default_context < model.spec.max_position_embeddings) {
     plan.notices.push_back(fmt::format("with its RoPE scaling, --max-model-len may be up to {}",
                                        model.spec.max_position_embeddings));
-  }
-  const auto is_narrowed = [&](const Weight& weight) {
-    return FormatInMemory(weight, plan.capacity) != weight.format;
-  };
-  const auto narrowed = std::ranges::find_if(model.weights, is_narrowed);
-  if (narrowed != model.weights.end()) {
-    plan.notices.push_back(fmt::format("the checkpoint's weights are narrowed to {} on the {}",
-                                       NameOf(FormatInMemory(*narrowed, plan.capacity)),
-                                       plan.capacity.device == DeviceKind::kCuda ? "GPU" : "CPU"));
   }
 }
 
@@ -263,7 +256,8 @@ absl::StatusOr<MemoryPlan> PlanPool(const ModelLayout& model,
                     FormatMiB(machine.gpu->available_bytes - gpu_budget.bytes)));
   }
   FitConnections(machine, plan);
-  NoteChangesToModel(model, planner, plan);
+  NoteChangesToContext(model, planner, plan);
+  std::ranges::move(NoticesOnWeights(shards, plan.capacity), std::back_inserter(plan.notices));
   return plan;
 }
 
@@ -272,6 +266,7 @@ absl::StatusOr<MemoryPlan> PlanPool(const ModelLayout& model,
 absl::StatusOr<MemoryPlan> PlanMemory(const ModelLayout& model, int64_t tokenizer_bytes,
                                       const SizingFlags& flags, const Machine& machine) {
   RETURN_IF_ERROR(CheckLengths(model.spec, flags));
+  RETURN_IF_ERROR(CheckQuantization(model, flags));
   ASSIGN_OR_RETURN(const auto shards, ShardsOf(model, flags.num_ranks, machine));
   const auto plan_with = [&](int64_t grammar_bytes) {
     SizingFlags settled = flags;

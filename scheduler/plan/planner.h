@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "common/memory_plan.h"
@@ -17,6 +18,8 @@ struct SizingFlags {
   std::optional<int> kv_cache_tokens;
   KvFormat kv_format = KvFormat::kF16;  // On a GPU, that means the model's 16-bit type.
   std::optional<DType> dtype;           // Of the activations in matrix products.
+  Quantization quantization = Quantization::kNone;
+  std::string named_method;  // The value of --quantization, if that may name a checkpoint's method.
   std::optional<int> max_model_len;
   int max_num_seqs = 256;
   std::optional<int> max_num_batched_tokens;

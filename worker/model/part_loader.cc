@@ -9,6 +9,7 @@
 #include "common/model/quantized/column_cut.h"
 #include "common/quant_row.h"
 #include "worker/model/convert.h"
+#include "worker/model/quantizer.h"
 
 namespace cistern {
 namespace {
@@ -31,6 +32,9 @@ absl::Status PartLoader::Load(const Weight& weight, const WeightPart& part, cons
                               std::span<std::byte> buffer, std::span<std::byte> place,
                               StoreRows store) {
   if (part.quantized != nullptr) return LoadQuantized(weight, part, band, buffer, place, store);
+  if (band.format == StorageFormat::kQuantized) {
+    return LoadAndQuantize(weight, part, band.quant, buffer, store);
+  }
   return LoadPlain(weight, part, band.format, buffer, store);
 }
 
@@ -72,6 +76,28 @@ absl::Status PartLoader::LoadQuantized(const Weight& weight, const WeightPart& p
     };
     RETURN_IF_ERROR(ReadBatch(weight, part, row, whole_rows, cut_each));
     return store(row, cut.changes_rows() ? cut_rows : whole_rows);
+  });
+}
+
+// Quantising costs far more than reading, so it has short tasks of its own.
+absl::Status PartLoader::LoadAndQuantize(const Weight& weight, const WeightPart& part,
+                                         const QuantFormat& format, std::span<std::byte> buffer,
+                                         StoreRows store) {
+  constexpr int kTaskWeights = 8192;
+  const int task_rows = CeilDiv(kTaskWeights, weight.cols);
+  const int64_t plain_bytes = RowBytesAsRead(part, weight.cols);
+  const int64_t quant_bytes = UnpackedRowBytes(format, weight.cols);
+  return ForEachBatch(part, plain_bytes + quant_bytes, std::ssize(buffer), [&](int row, int count) {
+    const std::span<std::byte> plain = buffer.first(count * plain_bytes);
+    const std::span<std::byte> quantized = buffer.subspan(plain.size(), count * quant_bytes);
+    RETURN_IF_ERROR(ReadBatch(weight, part, row, plain, [](int, auto) {}));
+    backend_.RunLoadTasks(CeilDiv(count, task_rows), [&](int task) {
+      for (int i = task * task_rows; i < std::min(count, (task + 1) * task_rows); ++i) {
+        QuantizeRow(plain.subspan(i * plain_bytes, plain_bytes), part.format, format,
+                    quantized.subspan(i * quant_bytes));
+      }
+    });
+    return store(row, quantized);
   });
 }
 

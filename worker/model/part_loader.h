@@ -36,6 +36,9 @@ class PartLoader {
   absl::Status LoadQuantized(const Weight& weight, const WeightPart& part, const Band& band,
                              std::span<std::byte> buffer, std::span<std::byte> place,
                              StoreRows store);
+  absl::Status LoadAndQuantize(const Weight& weight, const WeightPart& part,
+                               const QuantFormat& format, std::span<std::byte> buffer,
+                               StoreRows store);
   absl::Status ReadBatch(const Weight& weight, const WeightPart& part, int first_row,
                          std::span<std::byte> out, Finish finish);
 

@@ -121,13 +121,15 @@ absl::Status LoadBand(const Weight& weight, const Band& band, const Route& route
   return absl::OkStatus();
 }
 
-// A batch of transposed rows takes a read for each column, so it should be long. The CPU's buffer
-// is short, but its logits tile is host memory too, and idle.
+// A batch of transposed rows takes a read for each column, and one that is to be quantised must
+// keep every thread busy, so both should be long. The CPU's buffer is short, but its logits tile is
+// host memory too, and idle.
 std::span<std::byte> BufferFor(const Weight& weight, const Capacity& capacity,
                                std::span<std::byte> logits_tile, Backend& backend) {
   const std::span<std::byte> usual = backend.LoadBuffer();
-  const bool may_borrow =
-      IsTransposed(weight.parts.front()) && NeedsOf(capacity.device).ArenaIsOnHost();
+  const bool wants_more =
+      IsTransposed(weight.parts.front()) || capacity.quantization != Quantization::kNone;
+  const bool may_borrow = wants_more && NeedsOf(capacity.device).ArenaIsOnHost();
   return may_borrow && logits_tile.size() > usual.size() ? logits_tile : usual;
 }
 
@@ -157,7 +159,7 @@ absl::StatusOr<ModelWeights> LoadWeights(const ModelLayout& model, const Capacit
     if (weight.role == WeightRole::kHead) route.row_factors = head_factors;
     std::vector<Matrix> bands;
     if (weight.kind == WeightKind::kMatrix) {
-      for (const Band& band : BandsOf(weight, capacity)) {
+      for (const Band& band : BandsOf(spec, weight, capacity)) {
         RETURN_IF_ERROR(LoadBand(weight, band, route, loader, backend));
         bands.push_back(MatrixOf(band, route.place));
       }

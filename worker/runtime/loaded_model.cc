@@ -26,6 +26,8 @@ absl::Status CheckDeviceRuns(const Device& device, const ModelLayout& model,
   return needs.CheckRuns(model.spec);
 }
 
+}  // namespace
+
 DecoderBuffers BuffersIn(std::span<std::byte> arena, const ArenaLayout& layout,
                          const Capacity& capacity) {
   return {.hidden = layout.hidden.In(arena),
@@ -38,8 +40,6 @@ DecoderBuffers BuffersIn(std::span<std::byte> arena, const ArenaLayout& layout,
           .activation_dtype = capacity.activation_dtype,
           .kv_format = capacity.kv_format};
 }
-
-}  // namespace
 
 absl::StatusOr<std::unique_ptr<LoadedModel>> LoadModel(const std::filesystem::path& dir,
                                                        const Capacity& capacity, int rank,

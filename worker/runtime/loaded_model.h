@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "common/capacity.h"
+#include "common/model/memory/worker_memory.h"
 #include "common/model/weight_digest.h"
 #include "common/status.h"
 #include "worker/runtime/device.h"
@@ -29,6 +30,10 @@ struct LoadedModel {
   SequenceAccounting accounting;
   StepRunner runner;
 };
+
+// The parts of an arena that a decoder computes in.
+DecoderBuffers BuffersIn(std::span<std::byte> arena, const ArenaLayout& layout,
+                         const Capacity& capacity);
 
 // Takes all the memory that WorkerMemoryFor() counts, and reads the rank's weights. On
 // failure it keeps none, and the error is one line that names the cause.

@@ -3,6 +3,7 @@
 #include "common/model/buffer_sizes.h"
 #include "common/model/memory/device_needs.h"
 #include "common/model/quantized/column_cut.h"
+#include "common/model/quantized/quant_policy.h"
 
 namespace cistern {
 namespace {
@@ -12,13 +13,19 @@ bool IsScattered(const WeightPart& part) {
 }
 
 // The band that a part would be alone, before it is placed.
-Band BandOf(const Weight& weight, const WeightPart& part, const Capacity& capacity) {
+Band BandOf(const ModelSpec& spec, const Weight& weight, const WeightPart& part,
+            const Capacity& capacity) {
   Band band = {.parts = {&part, 1}, .first_row = part.first_row, .cols = weight.cols};
   if (part.quantized != nullptr) {
     const ColumnCut cut(part.quantized->traits(), part.first_tensor_col, weight.cols);
     band.format = StorageFormat::kQuantized;
     band.quant = cut.stored_format();
     band.cols = cut.stored_cols();
+    return band;
+  }
+  if (const auto quant = QuantFormatFor(spec, weight, part, capacity.quantization)) {
+    band.format = StorageFormat::kQuantized;
+    band.quant = *quant;
     return band;
   }
   const StorageFormat plain =
@@ -35,10 +42,10 @@ bool CanJoin(const Band& first, const Band& second) {
 
 }  // namespace
 
-std::vector<Band> BandsOf(const Weight& weight, const Capacity& capacity) {
+std::vector<Band> BandsOf(const ModelSpec& spec, const Weight& weight, const Capacity& capacity) {
   std::vector<Band> bands;
   for (const WeightPart& part : weight.parts) {
-    const Band band = BandOf(weight, part, capacity);
+    const Band band = BandOf(spec, weight, part, capacity);
     if (bands.empty() || !CanJoin(bands.back(), band)) {
       bands.push_back(band);
     } else {

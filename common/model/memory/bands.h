@@ -24,7 +24,7 @@ struct Band {
   Region input_order;
 };
 
-// `weight` is one rank's shard of a matrix.
-std::vector<Band> BandsOf(const Weight& weight, const Capacity& capacity);
+// `spec` and `weight`, which is a matrix, are one rank's shard.
+std::vector<Band> BandsOf(const ModelSpec& spec, const Weight& weight, const Capacity& capacity);
 
 }  // namespace cistern

@@ -15,9 +15,10 @@ namespace {
 void PlaceWeights(const ModelLayout& model, const Capacity& capacity, RegionCursor& cursor,
                   ArenaLayout& arena) {
   for (const Weight& weight : model.weights) {
-    arena.weights.push_back(weight.kind == WeightKind::kMatrix
-                                ? cursor.Take(BandsOf(weight, capacity).back().input_order.end())
-                                : cursor.Take(weight.rows, sizeof(float)));
+    arena.weights.push_back(
+        weight.kind == WeightKind::kMatrix
+            ? cursor.Take(BandsOf(model.spec, weight, capacity).back().input_order.end())
+            : cursor.Take(weight.rows, sizeof(float)));
   }
   const ModelSpec& spec = model.spec;
   for (const RopeSpec& rope : spec.ropes) {
@@ -73,11 +74,6 @@ int64_t KvBlockBytes(const ModelSpec& spec, KvFormat format) {
   int64_t bytes = 0;
   for (const LayerSpec& layer : spec.layers) bytes += KvBlockBytes(layer, format);
   return bytes;
-}
-
-StorageFormat FormatInMemory(const Weight& weight, const Capacity& capacity) {
-  if (weight.kind != WeightKind::kMatrix) return weight.format;
-  return NeedsOf(capacity.device).MatrixFormat(weight.format, capacity);
 }
 
 ArenaLayout LayOutArena(const ModelLayout& model, const Capacity& capacity) {

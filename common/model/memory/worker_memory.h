@@ -38,9 +38,6 @@ WorkerMemory WorkerMemoryFor(const ModelLayout& model, const Capacity& capacity)
 int64_t KvBlockBytes(const LayerSpec& layer, KvFormat format);
 int64_t KvBlockBytes(const ModelSpec& spec, KvFormat format);
 
-// The format that a worker keeps a weight in.
-StorageFormat FormatInMemory(const Weight& weight, const Capacity& capacity);
-
 // Where each buffer that ops touch lies in the arena.
 struct ArenaLayout {
   std::vector<Region> weights;           // Parallel to ModelLayout::weights.

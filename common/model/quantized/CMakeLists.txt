@@ -1,1 +1,1 @@
-target_sources(cistern_model_spec PRIVATE column_cut.cc)
+target_sources(cistern_model_spec PRIVATE column_cut.cc quant_policy.cc)

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "common/model/quantized/quant_policy.h"
 #include "common/rpc/worker_address.h"
 #include "scheduler/cli/flags/kinds.h"
 #include "scheduler/cli/plan_command.h"
@@ -35,6 +36,29 @@ inline void AddDeviceFlags(CLI::App& command, ModelFlags& flags) {
   command.add_flag("--enforce-eager", sizing.enforce_eager, "Use no CUDA graphs");
   command.add_flag("--batch-invariant", sizing.batch_invariant,
                    "The same bits in any batch, as always on the CPU");
+}
+
+// vLLM's scripts name a quantised checkpoint's method with this flag. `fp8` may be meant either
+// way.
+inline void AddQuantizationFlag(CLI::App& command, SizingFlags& sizing) {
+  const auto set = [&sizing](const std::string& value) {
+    using enum Quantization;
+    for (const Quantization each : {kNone, kInt8, kInt4, kFp8}) {
+      if (value != NameOf(each)) continue;
+      sizing.quantization = each;
+      if (each != kFp8) return;
+    }
+    const std::set<std::string> methods = {"awq", "awq_marlin",         "gptq", "gptq_marlin",
+                                           "fp8", "compressed-tensors", "gguf"};
+    if (!methods.contains(value)) {
+      throw CLI::ValidationError("--quantization", "takes none, int8, int4 or fp8");
+    }
+    sizing.named_method = value;
+  };
+  command
+      .add_option_function<std::string>("--quantization", set,
+                                        "Quantise a 16- or 32-bit checkpoint as it loads [none]")
+      ->type_name("{none,int8,int4,fp8}");
 }
 
 inline void AddRankFlags(CLI::App& command, ModelFlags& flags) {
@@ -87,6 +111,7 @@ inline void AddModelFlags(CLI::App& command, ModelFlags& flags) {
            "Fix the pool's size [what the budget leaves]");
   AddChoice(command, "--kv-cache-dtype", sizing.kv_format,
             {{"auto", KvFormat::kF16}, {"f32", KvFormat::kF32}}, "auto is 16 bits");
+  AddQuantizationFlag(command, sizing);
   AddCount(command, "--max-model-len", sizing.max_model_len, kMaxTokens,
            "Tokens in a prompt and its answer [the model's, or what the pool holds]");
   AddCount(command, "--max-num-seqs", sizing.max_num_seqs, 1 << 14, "Sequences in one step [256]");

@@ -30,6 +30,7 @@ constexpr VllmFlag kVllmFlags[] = {
     {"--trust-remote-code", nullptr, "leave it out, as no model's own code is ever run"},
     {"--load-format", nullptr, "leave it out, as the format follows from the model's files"},
     {"--tokenizer", nullptr, "put the tokenizer's files in the model's folder"},
+    {"-q", "--quantization", ""},
     {"--hf-overrides", nullptr, "edit config.json in a copy of the model's folder"},
     {"--override-generation-config", nullptr,
      "edit generation_config.json in a copy of the model's folder"},
