@@ -35,8 +35,9 @@ void RmsNormInPlace(float* x, std::span<const float> scale, float epsilon) {
 
 class CpuBackend final : public Backend {
  public:
-  CpuBackend(const Capacity& capacity, std::span<std::byte> scratch, const Peers& peers)
-      : workspace_(KernelChoice(capacity.cpu_arithmetic), capacity.num_threads, scratch),
+  CpuBackend(const Capacity& capacity, std::span<std::byte> scratch, const Peers& peers,
+             IntegerUnit best_unit)
+      : workspace_(KernelChoice(capacity.cpu_arithmetic, best_unit), capacity.num_threads, scratch),
         exchange_(peers),
         load_buffer_(scratch.first(std::min(scratch.size(), kMaxLoadBufferBytes))) {}
 
@@ -207,8 +208,8 @@ class CpuBackend final : public Backend {
 }  // namespace cpu
 
 std::unique_ptr<Backend> MakeCpuBackend(const Capacity& capacity, std::span<std::byte> scratch,
-                                        const Peers& peers) {
-  return std::make_unique<cpu::CpuBackend>(capacity, scratch, peers);
+                                        const Peers& peers, cpu::IntegerUnit best_unit) {
+  return std::make_unique<cpu::CpuBackend>(capacity, scratch, peers, best_unit);
 }
 
 }  // namespace cistern

@@ -5,16 +5,17 @@
 namespace cistern::cpu {
 namespace {
 
-const MatrixKernel* BestIntegerKernel() {
+const MatrixKernel* BestIntegerKernel(IntegerUnit best_unit) {
   for (const IntegerUnit unit : {IntegerUnit::kAmx, IntegerUnit::kDots}) {
-    if (const MatrixKernel* kernel = IntegerKernel(unit)) return kernel;
+    const MatrixKernel* kernel = unit <= best_unit ? IntegerKernel(unit) : nullptr;
+    if (kernel != nullptr) return kernel;
   }
   return IntegerKernel(IntegerUnit::kPlain);
 }
 
 }  // namespace
 
-KernelChoice::KernelChoice(CpuArithmetic arithmetic)
+KernelChoice::KernelChoice(CpuArithmetic arithmetic, IntegerUnit best_unit)
     : avx512_bf16_(Avx512Bf16Kernel()), amx_(AmxKernel(/*round_to_bf16=*/false)) {
   switch (arithmetic) {
     case CpuArithmetic::kF32:
@@ -23,7 +24,7 @@ KernelChoice::KernelChoice(CpuArithmetic arithmetic)
       rounds_to_bf16_ = true;
       break;
     case CpuArithmetic::kInt8:
-      integers_ = BestIntegerKernel();
+      integers_ = BestIntegerKernel(best_unit);
       [[fallthrough]];
     case CpuArithmetic::kBf16IfFaster:
       rounds_to_bf16_ = has_bf16_unit();

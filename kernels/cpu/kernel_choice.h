@@ -8,7 +8,8 @@ namespace cistern::cpu {
 
 class KernelChoice {
  public:
-  explicit KernelChoice(CpuArithmetic arithmetic);
+  // Uses no integer unit beyond `best_unit`, even if the CPU has one.
+  explicit KernelChoice(CpuArithmetic arithmetic, IntegerUnit best_unit = IntegerUnit::kAmx);
 
   // Whether matmuls round their activations. Even then, a matrix that no bf16 kernel takes is
   // multiplied in f32.

@@ -5,6 +5,7 @@ could not be measured. Rounds add up over invocations; a cell shows those of its
 """
 
 import argparse
+import os
 import platform
 import re
 import shlex
@@ -40,8 +41,10 @@ def add_llama_arguments(add: Callable[..., object]) -> None:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="./run benchmark compare", description=__doc__)
-    add = parser.add_argument_group("what to measure (by default, all)").add_argument
-    add("--models", nargs="+", choices=models.TITLES, default=list(models.TITLES))
+    add = parser.add_argument_group(
+        "what to measure (by default, all but the GGUF files)"
+    ).add_argument
+    add("--models", nargs="+", choices=models.TITLES, default=list(models.PLAIN_TITLES))
     add("--measures", nargs="+", choices=MEASURES, default=list(MEASURES))
     add("--peers", nargs="*", choices=PEERS, default=PEERS, help="with none, Cistern runs alone")
     add("--rounds", type=int, default=3, help="3 by default; 0 only reports")
@@ -63,8 +66,8 @@ def parse_arguments() -> argparse.Namespace:
         "--work-dir",
         type=Path,
         metavar="DIR",
-        help="keeps MODEL-f16.gguf, MODEL-bf16.gguf, OpenVINO's exports and the random model,"
-        " 10 GB in all; by default, compare in the build folder",
+        help="keeps the GGUF files, OpenVINO's exports and the random model, 10 GB or"
+        " more; by default, compare in the build folder",
     )
     add("--results", type=Path, metavar="FILE", help="by default, results.json in the work folder")
     add("--chart", type=Path, metavar="FILE", help="by default, an SVG beside the results")
@@ -97,14 +100,24 @@ def find_engines(args: argparse.Namespace) -> dict[str, Engine]:
     return {CISTERN: Cistern(args.build_dir / "bin" / "cistern"), **chosen}
 
 
+def cpu_flags() -> list[str]:
+    """Those that Cistern may use."""
+    is_limited = os.environ.get("CISTERN_MAX_ISA") == "avx2"
+    return ["avx2"] if is_limited else Path("/proc/cpuinfo").read_text().split()
+
+
+def has_avx2_alone() -> bool:
+    return {"avx2", "avx_vnni", "avx512f"} & set(cpu_flags()) == {"avx2"}
+
+
 def bf16_unit() -> str | None:
-    flags = Path("/proc/cpuinfo").read_text().split()
+    flags = cpu_flags()
     return "AMX" if "amx_bf16" in flags else "AVX-512 BF16" if "avx512_bf16" in flags else None
 
 
 def describe_machine() -> str:
     name = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M)
-    unit = f" with {bf16_unit()}" if bf16_unit() else ""
+    unit = f" with {bf16_unit()}" if bf16_unit() else " with AVX2" if has_avx2_alone() else ""
     return f"{name[1] if name else platform.machine()}{unit}, {THREADS} threads"
 
 
@@ -117,7 +130,12 @@ def measure(args: argparse.Namespace, results: Results) -> None:
     engines = find_engines(args)
     for name in args.models:
         try:
-            runner = Runner(args.build_dir, models.prepare(name, args.work_dir), engines, results)
+            model = models.prepare(name, args.work_dir)
+            if model.gguf and not model.gguf.exists():
+                if not isinstance(llama := engines.get(LLAMA_CPP), LlamaCpp):
+                    raise ComparisonError(f"{model.gguf} is missing, and needs --llama-server")
+                llama.quantize(model)
+            runner = Runner(args.build_dir, model, engines, results)
             for index in range(args.rounds):
                 for each in map(MEASURES.__getitem__, args.measures):
                     if not each.is_slow or index < args.slow_rounds:
@@ -134,7 +152,12 @@ def main() -> int:
     try:
         for folder in args.work_dir, args.results.parent, args.chart.parent:
             folder.mkdir(parents=True, exist_ok=True)
-        results = Results(describe_machine(), args.scale, has_bf16=bf16_unit() is not None)
+        results = Results(
+            describe_machine(),
+            args.scale,
+            has_bf16=bf16_unit() is not None,
+            avx2_alone=has_avx2_alone(),
+        )
         if args.results.exists():
             results = Results.read(args.results)
         if args.rounds > 0:

@@ -146,7 +146,7 @@ def markdown(results: dict[str, Figures]) -> str:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="./run benchmark structured", description=__doc__)
     add = parser.add_argument
-    add("--model", choices=models.TITLES, default="smollm2")
+    add("--model", choices=models.PLAIN_TITLES, default="smollm2")
     add("--rounds", type=int, default=5, help="5 by default")
     add_llama_arguments(add)
     add("--llama-setting", default="BF16, flash attention", help="as `compare` names them")

@@ -6,13 +6,14 @@
 
 namespace cistern {
 
-inline Device CpuDevice() {
-  return {
-      .kind = DeviceKind::kCpu,
-      .name = "cpu",
-      .make_arena = MakeHostArena,
-      .make_backend = [](const ModelSpec&, const Capacity& capacity, std::span<std::byte> scratch,
-                         const Peers& peers) { return MakeCpuBackend(capacity, scratch, peers); }};
+inline Device CpuDevice(cpu::IntegerUnit best_unit = cpu::IntegerUnit::kAmx) {
+  return {.kind = DeviceKind::kCpu,
+          .name = "cpu",
+          .make_arena = MakeHostArena,
+          .make_backend = [best_unit](const ModelSpec&, const Capacity& capacity,
+                                      std::span<std::byte> scratch, const Peers& peers) {
+            return MakeCpuBackend(capacity, scratch, peers, best_unit);
+          }};
 }
 
 }  // namespace cistern

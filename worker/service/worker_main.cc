@@ -47,7 +47,8 @@ absl::Status Serve(const WorkerFlags& flags, const WorkerProgram& program) {
                                 .scheduler_timeout = flags.scheduler_timeout,
                                 .on_device_lost = [] { kill(getpid(), kDeviceLostSignal); }};
   ASSIGN_OR_RETURN(options.credentials, ReadCredentials(flags.credential_files));
-  Worker worker(program.make_device(flags));
+  ASSIGN_OR_RETURN(Device device, program.make_device(flags));
+  Worker worker(std::move(device));
   ASSIGN_OR_RETURN(const auto server, WorkerServer::Start(std::move(options), worker));
   const bool on_tcp = !IsUnixAddress(flags.listen);
   if (on_tcp) {

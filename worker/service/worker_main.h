@@ -12,7 +12,8 @@ namespace cistern {
 // What one worker program has that another does not.
 struct WorkerProgram {
   const char* name;
-  std::function<Device(const WorkerFlags&)> make_device;  // Called before any thread starts.
+  // Called before any thread starts.
+  std::function<absl::StatusOr<Device>(const WorkerFlags&)> make_device;
   std::function<absl::Status(int gpu)> probe;             // Empty if it uses no GPU.
 };
 

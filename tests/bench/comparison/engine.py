@@ -20,7 +20,7 @@ class Engine(ABC):
     def version(self, model: Model) -> str: ...
 
     @abstractmethod
-    def settings(self, load: Load) -> list[str]:
+    def settings(self, model: Model, load: Load) -> list[str]:
         """The ways to run it, of which a trial picks the fastest. "A, B" is a kind of "A"."""
 
     @abstractmethod

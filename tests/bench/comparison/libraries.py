@@ -101,7 +101,7 @@ class Transformers(_Library):
     def __init__(self) -> None:
         super().__init__(Path(sys.executable), "drive_transformers", ["transformers", "torch"])
 
-    def settings(self, load: Load) -> list[str]:
+    def settings(self, model: Model, load: Load) -> list[str]:
         # Without 16-bit multiply-adds in the CPU, PyTorch is often faster with wider weights.
         return ["float32", "bfloat16"]
 
@@ -114,9 +114,11 @@ class OpenVino(_Library):
         super().__init__(python, "drive_openvino", ["openvino-genai"])
         self._work_dir = work_dir
 
-    def settings(self, load: Load) -> list[str]:
+    def settings(self, model: Model, load: Load) -> list[str]:
         modes = ["paged"] if load.streams > 1 else ["paged", "stateful"]
-        choices = itertools.product(("f16", "bf16"), ("f16 KV", "bf16 KV"), modes)
+        choices = itertools.product(
+            ["int8"] if model.gguf else ["f16", "bf16"], ("f16 KV", "bf16 KV"), modes
+        )
         return [", ".join(parts) for parts in choices]
 
     def _folder(self, model: Model, setting: str) -> Path:
@@ -126,8 +128,9 @@ class OpenVino(_Library):
             *("--task", "text-generation-with-past"),
             # Without the flag, a model of under a billion weights keeps its checkpoint's type.
             *(("--weight-format", "fp16") if weights == "f16" else ()),
+            *(("--weight-format", "int8") if weights == "int8" else ()),
         ]
         return made_once(
-            self._work_dir / f"{model.name}-openvino-{weights}",
+            self._work_dir / f"{model.plain_name}-openvino-{weights}",
             lambda partial: convert([*command, partial], _NO_TELEMETRY),
         )

@@ -68,6 +68,8 @@ class Measure:
     engines: tuple[str, ...] = tuple(ENGINE_TITLES)
     is_slow: bool = False
     bf16_bar: Bar | None = None  # In place of `bar`, on a CPU with bf16 instructions.
+    gguf_bar: Bar = Bar()  # In place of both, on a quantised file.
+    avx2_gguf_bar: Bar | None = None  # In place of that, on AVX2 alone.
     settings_from: str | None = None  # The measure whose trial picks the type of the weights.
 
     def load_for(self, model: str) -> Load:
@@ -85,6 +87,7 @@ _ALL = [
         Kind.DECODE,
         Load((8, 8), (96, 96)),
         Bar(share=0.75, leads={LLAMA_CPP: 1, OPENVINO: 1, TRANSFORMERS: 1}),
+        gguf_bar=Bar(share=0.8, leads={LLAMA_CPP: 1.25}),
     ),
     Measure(
         "decode-16",
@@ -101,6 +104,8 @@ _ALL = [
         Bar(leads={LLAMA_CPP: 1, OPENVINO: 1}),
         engines=(CISTERN, LLAMA_CPP, OPENVINO),  # transformers' batches would need padding.
         bf16_bar=Bar(leads={LLAMA_CPP: 2, OPENVINO: 1.3}),
+        gguf_bar=Bar(leads={LLAMA_CPP: 2.5}),
+        avx2_gguf_bar=Bar(leads={LLAMA_CPP: 1.5}),
     ),
     Measure(
         "prefill-512",
@@ -109,6 +114,8 @@ _ALL = [
         Load((512, 512), (1, 1)),
         _PREFILL_BAR,
         bf16_bar=Bar(leads={LLAMA_CPP: 1.6, OPENVINO: 1}),
+        gguf_bar=Bar(leads={LLAMA_CPP: 2, OPENVINO: 1}),
+        avx2_gguf_bar=Bar(leads={LLAMA_CPP: 1.5}),
     ),
     Measure(
         "prefill-4096",

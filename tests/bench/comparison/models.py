@@ -16,7 +16,19 @@ from tokenizers import Tokenizer
 from tests.bench._model import default_model
 from tests.e2e.models import TinyModel, write_json
 
-TITLES = {"smollm2": "SmolLM2-135M", "smollm2-360m": "SmolLM2-360M", "qwen": "Qwen2.5-0.5B's shape"}
+PLAIN_TITLES = {
+    "smollm2": "SmolLM2-135M",
+    "smollm2-360m": "SmolLM2-360M",
+    "qwen": "Qwen2.5-0.5B's shape",
+}
+
+# A real model's size, and the type of a GGUF file of it.
+_GGUF_MODELS = {
+    f"smollm2-{size}-{gguf_type}".lower(): (size, gguf_type)
+    for size in ("360M", "1.7B")
+    for gguf_type in ("Q8_0", "Q4_0", "Q4_K_M")
+}
+TITLES = PLAIN_TITLES | {name: "SmolLM2-{}, {}".format(*of) for name, of in _GGUF_MODELS.items()}
 
 _QWEN = TinyModel(
     family="qwen2",
@@ -37,6 +49,11 @@ _QWEN = TinyModel(
 class Model:
     name: str
     folder: Path  # In Hugging Face's layout, with tied embeddings.
+    gguf: Path | None = None  # If set, the servers both run this quantised file of the model.
+
+    @property
+    def plain_name(self) -> str:
+        return self.name.rpartition("-")[0] if self.gguf else self.name
 
     @cached_property
     def config(self) -> Any:
@@ -55,7 +72,7 @@ class Model:
 
     @property
     def weight_bytes(self) -> int:
-        return (self.folder / "model.safetensors").stat().st_size
+        return (self.gguf or self.folder / "model.safetensors").stat().st_size
 
     def matrix_flops(self) -> int:
         """For one token, in the layers' matrices but the last MLP, which a prompt can skip."""
@@ -72,6 +89,10 @@ class Model:
         )
 
 
+def is_gguf(name: str) -> bool:
+    return name in _GGUF_MODELS
+
+
 def made_once(path: Path, make: Callable[[Path], object]) -> Path:
     """Has `make` write the file or folder, unless it is there. A failure leaves nothing there."""
     if not path.exists():
@@ -82,6 +103,8 @@ def made_once(path: Path, make: Callable[[Path], object]) -> Path:
 
 
 def prepare(name: str, work_dir: Path) -> Model:
+    if name in _GGUF_MODELS:
+        return Model(name, default_model(_GGUF_MODELS[name][0]), work_dir / f"{name}.gguf")
     if name == "smollm2":
         return Model(name, default_model())
     if name == "smollm2-360m":

@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import median
 
 from tests.bench.comparison.measures import CISTERN, MEASURES, Bar, Measure, speed
-from tests.bench.comparison.models import TITLES
+from tests.bench.comparison.models import TITLES, is_gguf
 from tests.bench.comparison.workload import ComparisonError
 
 
@@ -84,6 +84,7 @@ class Results:
     machine: str
     scale: float
     has_bf16: bool = False  # Whether the machine's CPU has instructions for it.
+    avx2_alone: bool = False  # Whether it has nothing better, or Cistern was limited to that.
     peers: dict[str, str] = field(default_factory=dict)  # Their versions.
     # By "MODEL MEASURE ENGINE", each setting's figure.
     trials: dict[str, dict[str, float]] = field(default_factory=dict)
@@ -110,9 +111,13 @@ class Results:
             for name, measure in MEASURES.items():
                 if rounds := [r for r in self.rounds if (r.model, r.measure) == (model, name)]:
                     latest = [each for each in rounds if each.build == rounds[-1].build]
-                    bar = measure.bf16_bar if self.has_bf16 and measure.bf16_bar else measure.bar
-                    cells.append(Cell(model, measure, latest, bar))
+                    cells.append(Cell(model, measure, latest, self._bar(model, measure)))
         return cells
+
+    def _bar(self, model: str, measure: Measure) -> Bar:
+        if not is_gguf(model):
+            return measure.bf16_bar if self.has_bf16 and measure.bf16_bar else measure.bar
+        return measure.avx2_gguf_bar or Bar() if self.avx2_alone else measure.gguf_bar
 
 
 def _median(values: Sequence[float]) -> float | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tests.bench.comparison.chats import Chats
 from tests.bench.comparison.engine import Engine
-from tests.bench.comparison.measures import CISTERN, MEASURES, Kind, Load, Measure, speed
+from tests.bench.comparison.measures import CISTERN, LLAMA_CPP, MEASURES, Kind, Load, Measure, speed
 from tests.bench.comparison.models import Model
 from tests.bench.comparison.results import Results, Round
 from tests.bench.comparison.workload import ComparisonError, RandomWords, Workload
@@ -42,6 +42,10 @@ class Runner:
         number = 1 + sum((r.model, r.measure, r.build) == key for r in self._results.rounds)
         result = Round(*key, seed=number)
         names = [name for name in measure.engines if name in self._engines]
+        if self._model.gguf:
+            names = [
+                name for name in names if name in (CISTERN, LLAMA_CPP, *measure.gguf_bar.leads)
+            ]
         result.settings = {name: self._fastest_setting(name, measure) for name in names}
         warm_up, work = self._workloads(measure, measure.load_for(self._model.name), result.seed)
         for name in names if number % 2 else reversed(names):
@@ -53,7 +57,7 @@ class Runner:
         self._say(f"{measure.name}, round {number}", result.figures)
 
     def _fastest_setting(self, name: str, measure: Measure) -> str:
-        settings = self._engines[name].settings(measure.load)
+        settings = self._engines[name].settings(self._model, measure.load)
         if measure.settings_from and len(settings) > 1:
             chosen = self._fastest_setting(name, MEASURES[measure.settings_from])
             weights = chosen.partition(", ")[0]
@@ -96,7 +100,8 @@ class Runner:
         )
 
     def _measure_ceilings(self, work: Workload, result: Round) -> None:
-        if work.kind not in (Kind.DECODE, Kind.PREFILL):
+        # A prefill in integers has no ceiling here.
+        if work.kind is not Kind.DECODE and (work.kind is not Kind.PREFILL or self._model.gguf):
             return
         program = self._build_dir / "test-bin" / "machine_ceilings"
         result.machine = json.loads(subprocess.check_output([program]))

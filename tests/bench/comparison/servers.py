@@ -136,14 +136,20 @@ class Cistern(ServerEngine):
         programs = self._binary, self._binary.with_name("cistern-worker")
         return "build " + hashlib.sha256(b"".join(map(Path.read_bytes, programs))).hexdigest()[:8]
 
-    def settings(self, load: Load) -> list[str]:
+    def settings(self, model: Model, load: Load) -> list[str]:
         return ["auto"]
 
     def _command(
         self, model: Model, setting: str, streams: int, context: int, port: int
     ) -> list[object]:
         return [
-            *(self._binary, "serve", model.folder, "--served-model-name", MODEL_ALIAS),
+            *(
+                self._binary,
+                "serve",
+                model.gguf or model.folder,
+                "--served-model-name",
+                MODEL_ALIAS,
+            ),
             *("--http-port", port, "--grpc-port", 0, "--device", "cpu", "--threads", THREADS),
             *("--max-model-len", context, "--kv-cache-tokens", streams * context),
             "--no-prefix-cache",
@@ -160,7 +166,9 @@ class LlamaCpp(ServerEngine):
         self._work_dir = work_dir
 
     def version(self, model: Model) -> str:
-        with self.serving(model, "F16", 1, 256, flags=["--verbosity", "4"]) as up:
+        with self.serving(
+            model, "as stored" if model.gguf else "F16", 1, 256, flags=["--verbosity", "4"]
+        ) as up:
             features = re.findall(r"(\w+) = 1\b", "".join(re.findall("system_info.*", up.log)))
         if platform.machine() == "x86_64" and "AVX2" not in features:
             raise ComparisonError(f"{self._binary} was built without AVX2: it has {features}")
@@ -170,9 +178,11 @@ class LlamaCpp(ServerEngine):
         number = "".join(re.findall(r"version: (.*)", banner))
         return " ".join([f"{number} with", *features, *self._flags])
 
-    def settings(self, load: Load) -> list[str]:
+    def settings(self, model: Model, load: Load) -> list[str]:
         caches = ["", ", unified KV"] if load.streams > 1 else [""]
-        choices = itertools.product(("F16", "BF16"), ("", ", flash attention"), caches)
+        choices = itertools.product(
+            ["as stored"] if model.gguf else ["F16", "BF16"], ("", ", flash attention"), caches
+        )
         return ["".join(parts) for parts in choices]
 
     def _command(
@@ -180,7 +190,13 @@ class LlamaCpp(ServerEngine):
     ) -> list[object]:
         weights, *options = setting.split(", ")
         return [
-            *(self._binary, "--model", self._gguf(model, weights.lower()), "--alias", MODEL_ALIAS),
+            *(
+                self._binary,
+                "--model",
+                model.gguf or self._gguf(model, weights.lower()),
+                "--alias",
+                MODEL_ALIAS,
+            ),
             *("--host", "127.0.0.1", "--port", port, "--threads", THREADS),
             *("--flash-attn", "on" if "flash attention" in options else "off"),
             *("--parallel", streams, "--ctx-size", streams * context),
@@ -192,8 +208,17 @@ class LlamaCpp(ServerEngine):
             *self._flags,
         ]
 
+    def quantize(self, model: Model) -> None:
+        """Makes the model's GGUF file, with the llama-quantize that is beside the server."""
+        assert model.gguf
+        program, gguf_type = self._binary.with_name("llama-quantize"), model.name.split("-")[-1]
+        made_once(
+            model.gguf,
+            lambda partial: convert([program, self._gguf(model, "bf16"), partial, gguf_type]),
+        )
+
     def _gguf(self, model: Model, weights: str) -> Path:
-        path = self._work_dir / f"{model.name}-{weights}.gguf"
+        path = self._work_dir / f"{model.plain_name}-{weights}.gguf"
         if not path.exists() and not self._converter:
             raise ComparisonError(f"{path} is missing: put it there, or give --llama-converter")
         command = [sys.executable, self._converter, model.folder, "--outtype", weights]

@@ -18,33 +18,11 @@
 HWY_BEFORE_NAMESPACE();
 namespace cistern::cpu::HWY_NAMESPACE {
 
-// Tiles 0 and 1 are the sums for the two halves of a panel, 2 is the activations, and 3 and 4 are
-// the halves' weights.
-inline amx::TileShapes IntegerTileShapes(CodeType code) {
-  const int quads = GroupSizeOf(code) / kQuadInputs;
-  constexpr int kFull = amx::kTileRows;
-  return amx::TileShapes({kFull, kFull, kFull, quads, quads, 0, 0, 0},
-                         {kFull, kFull, quads, kFull, kFull, kFull, kFull, kFull});
-}
-
-// A slab's levels as bytes, in the layout of 8-bit codes.
-using SlabLevels = std::array<uint32_t, size_t{kSlabInputs} / kQuantRun * RunWords(8)>;
-
-template <CodeType kCode>
-void UnpackLevels(const uint32_t* run, int num_runs, SlabLevels& levels) {
-  uint32_t* to = levels.data();
-  for (; num_runs > 0; --num_runs, run += RunWords(BitsOf(kCode))) {
-    CISTERN_UNROLL for (int i = 0; i < 2 * kRunQuads; ++i, to += kLanes) {
-      hn::StoreU(LoadLevels<DotUnit, kCode>(run, i / 2, i % 2), Words(), to);
-    }
-  }
-}
-
-// `levels` stands for the product's codes. The tiles must have IntegerTileShapes.
+// `levels` has the product's codes as bytes, in the layout of 8-bit codes.
 template <int kGroupSize>
 HWY_NOINLINE void MultiplyOnAmx(const IntegerProduct& product, const uint32_t* levels) {
   using Group = RoundedGroup<kGroupSize>;
-  constexpr int kRows = amx::kTileRows;
+  constexpr int kRows = kTallRows;
   constexpr int kGroupQuads = kGroupSize / kQuadInputs;
   constexpr ptrdiff_t kRowBytes = kPanelWidth * sizeof(uint32_t);
   const auto* x = reinterpret_cast<const Group*>(product.x);
@@ -89,6 +67,30 @@ HWY_NOINLINE void MultiplyOnAmx(const IntegerProduct& product, const uint32_t* l
     Tile<kMaxTileRows, 2, FloatUnit> tile;
     tile.Read(RowOf(sums.data(), r, kPanelWidth), kPanelWidth);
     FinishTile(product, x + r, num_groups, kRows, RowOf(product.out, r, product.out_stride), tile);
+  }
+}
+
+// Consecutive tiles of rows times one slab.
+template <CodeType kCode>
+void MultiplyTallTiles(IntegerProduct product, int num_tiles) {
+  alignas(64) std::array<uint32_t, size_t{kSlabInputs} / kQuantRun * RunWords(8)> unpacked;
+  if constexpr (kCode != CodeType::kInt8) {
+    uint32_t* to = unpacked.data();
+    for (int run = 0; run < product.num_runs; ++run) {
+      const uint32_t* from = RowOf(product.codes, run, RunWords(BitsOf(kCode)));
+      CISTERN_UNROLL for (int i = 0; i < 2 * kRunQuads; ++i, to += kLanes) {
+        hn::StoreU(LoadLevels<DotUnit, kCode>(from, i / 2, i % 2), Words(), to);
+      }
+    }
+  }
+  // Tiles 0 and 1 are the sums for the two halves of a panel, 2 is the activations, and 3 and 4 are
+  // the halves' weights.
+  constexpr int kQuads = GroupSizeOf(kCode) / kQuadInputs;
+  const amx::TileShapes shapes({kTallRows, kTallRows, kTallRows, kQuads, kQuads, 0, 0, 0},
+                               {kLanes, kLanes, kQuads, kLanes, kLanes, kLanes, kLanes, kLanes});
+  for (int tile = 0; tile < num_tiles; ++tile, product.Skip(1, kTallRows)) {
+    MultiplyOnAmx<GroupSizeOf(kCode)>(product,
+                                      kCode == CodeType::kInt8 ? product.codes : unpacked.data());
   }
 }
 

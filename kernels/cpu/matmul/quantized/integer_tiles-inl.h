@@ -63,7 +63,7 @@ HWY_INLINE void RoundGroup(const float* x, int weight_bias, RoundedGroup<kSize>&
 #if HWY_TARGET == HWY_EMU128
 
 // For any CPU, and slow.
-struct PortableUnit {
+struct PlainUnit {
   static constexpr int kMaxRows = 2;
   static constexpr bool kSignedWeights = false;
 
@@ -88,6 +88,9 @@ struct PortableUnit {
 
 // VNNI, or Arm's dot product.
 struct DotUnit {
+  static constexpr const char* kName = HWY_ARCH_ARM != 0 ? "NEON dot product"
+                                       : kLanes == 16    ? "AVX-512 VNNI"
+                                                         : "AVX-VNNI";
   static constexpr int kMaxRows = HWY_TARGET == HWY_AVX3 ? 6 : 4;
   static constexpr bool kSignedWeights = HWY_ARCH_ARM != 0;
 
@@ -104,7 +107,7 @@ struct DotUnit {
 };
 
 // Sums pairs of products in 16 bits, for as many quads as cannot overflow them.
-struct PairUnit {
+struct PlainUnit {
   static constexpr int kMaxRows = 4;
   static constexpr bool kSignedWeights = true;
 
@@ -137,10 +140,9 @@ constexpr bool HasWideLevels(CodeType code) {
 }
 
 // How much more than its level each byte from LoadLevels is.
-template <typename Unit>
-constexpr int ByteBias(const QuantFormat& format) {
+constexpr int ByteBias(const QuantFormat& format, bool signed_weights) {
   const int bias = format.code == CodeType::kTable4 ? 128 : CodeBias(format);
-  return Unit::kSignedWeights && HasWideLevels(format.code) ? bias - 128 : bias;
+  return signed_weights && HasWideLevels(format.code) ? bias - 128 : bias;
 }
 
 template <typename Unit, CodeType kCode>
@@ -155,9 +157,20 @@ HWY_INLINE WordVec LoadLevels(const uint32_t* run, int quad, int half) {
   }
 }
 
+// The height of a tile on AMX, and so the most of any tile.
+inline constexpr int kTallRows = 16;
+
 // Some rows times one panel, over a slab of inputs.
 struct IntegerProduct {
-  const std::byte* x;  // RoundedGroups.
+  // Moves on to the next rows. `x` is right only if their tile has the same height.
+  void Skip(int num_tiles, int height) {
+    x += x_row_bytes * num_tiles * height;
+    out += out_stride * num_tiles * height;
+    ahead += ahead_per_quad * kRunQuads * num_runs * num_tiles;
+  }
+
+  const std::byte* x;     // The tile's RoundedGroups for this slab.
+  ptrdiff_t x_row_bytes;  // The size of one row's groups for all slabs.
   const uint32_t* codes;
   int num_runs;
   const float* scales;
