@@ -1,7 +1,7 @@
 cistern_library(cistern_cpu_backend
   SOURCES cpu_backend.cc elementwise.cc gloo_communicator.cc kernel_choice.cc thread_pool.cc
-          attention/attention.cc attention/attention_segment.cc matmul/amx_matmul.cc
-          matmul/matmul.cc matmul/pair_matmul.cc matmul/vector_matmul.cc
+          attention/attention.cc attention/attention_segment.cc attention/write_codes.cc
+          matmul/amx_matmul.cc matmul/matmul.cc matmul/pair_matmul.cc matmul/vector_matmul.cc
           matmul/quantized/integer_matmul.cc matmul/quantized/quant_panels.cc
           matmul/quantized/widening_matmul.cc sampling/draw.cc
           sampling/logit_summary.cc sampling/masking.cc sampling/sampling.cc sampling/scoring.cc

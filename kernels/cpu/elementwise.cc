@@ -6,6 +6,7 @@
 #include <numbers>
 #include <type_traits>
 
+#include "kernels/cpu/attention/write_codes.h"
 #include "kernels/cpu/indexing.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -170,7 +171,8 @@ void RopeAndWriteKvRow(std::span<const float> angles, std::span<float> qkv, cons
       break;
     case KvFormat::kInt8:
     case KvFormat::kFp8:
-      std::abort();
+      WriteCodes(qkv, kv, block, slot);
+      break;
   }
 }
 

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <span>
 
 #include "common/capacity.h"
@@ -38,6 +39,15 @@ inline size_t PoolIndexOf(const BlockId* block_table, int position) {
   return (block * kBlockSize) + (position % kBlockSize);
 }
 
+// The size of one head's part of a block, and where that part is.
+inline int PartBytes(const KvLayer& kv) {
+  return 2 * kBlockSize * static_cast<int>(HeadBytes(kv.format, kv.head_size));
+}
+
+inline std::byte* PartOf(const KvLayer& kv, BlockId block, int head) {
+  return RowOf(kv.data, (ptrdiff_t{block.value()} * kv.num_kv_heads) + head, PartBytes(kv));
+}
+
 // One head's part of a block holds values as [kBlockSize, head_size], then keys as
 // [head_size, kBlockSize]: in both, what attention puts across a vector's lanes is contiguous. With
 // the keys last, a load that overhangs a value's end stays inside the block.
@@ -46,13 +56,27 @@ inline size_t PoolIndexOf(const BlockId* block_table, int position) {
 // [kBlockSize / 2, head_size, 2], and keys [head_size / 2, kBlockSize, 2].
 template <typename Stored>
 Stored* ValuesOf(const KvLayer& kv, BlockId block, int head) {
-  const ptrdiff_t part = (ptrdiff_t{block.value()} * kv.num_kv_heads) + head;
-  return RowOf(reinterpret_cast<Stored*>(kv.data), 2 * part * kBlockSize, kv.head_size);
+  return reinterpret_cast<Stored*>(PartOf(kv, block, head));
 }
 
 template <typename Stored>
 Stored* KeysOf(const KvLayer& kv, BlockId block, int head) {
   return RowOf(ValuesOf<Stored>(kv, block, head), kBlockSize, kv.head_size);
 }
+
+// In an 8-bit pool, the codes are in that same order, and the bits of each token's two CodeScales
+// follow them.
+struct CodedPart {
+  CodedPart(const KvLayer& kv, BlockId block, int head)
+      : values(ValuesOf<int8_t>(kv, block, head)),
+        keys(RowOf(values, kBlockSize, kv.head_size)),
+        value_scales(reinterpret_cast<uint32_t*>(RowOf(keys, kBlockSize, kv.head_size))),
+        key_scales(value_scales + kBlockSize) {}
+
+  int8_t* values;
+  int8_t* keys;
+  uint32_t* value_scales;
+  uint32_t* key_scales;
+};
 
 }  // namespace cistern::cpu

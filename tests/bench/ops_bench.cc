@@ -1,6 +1,7 @@
 // Times the CPU back end's ops at SmolLM2-135M's shapes, on all cores. Each op goes through all 30
 // layers, so that weights and keys come from memory as they do in a step. Compare the bytes and
-// flops counters with what machine_ceilings prints. CISTERN_DTYPE=float32 does what --dtype does.
+// flops counters with what machine_ceilings prints. CISTERN_DTYPE=float32 does what --dtype does,
+// and CISTERN_KV_CACHE_DTYPE=int8 or fp8 what --kv-cache-dtype does.
 #include <benchmark/benchmark.h>
 #include <sys/mman.h>
 
@@ -41,6 +42,13 @@ CpuArithmetic Arithmetic() {
   return f32 ? CpuArithmetic::kF32 : CpuArithmetic::kBf16IfFaster;
 }
 
+KvFormat PoolFormat() {
+  const char* dtype = std::getenv("CISTERN_KV_CACHE_DTYPE");
+  const std::string_view name = dtype == nullptr ? "" : dtype;
+  if (name == "int8") return KvFormat::kInt8;
+  return name == "fp8" ? KvFormat::kFp8 : KvFormat::kF16;
+}
+
 // A back end, and random operands on huge pages, as in a worker's arena.
 class Bench {
  public:
@@ -79,9 +87,11 @@ class Bench {
   }
 
   KvLayer RandomKv(int num_blocks, int head_size) {
-    const int64_t num_bytes = int64_t{num_blocks} * 2 * kKvHeads * head_size * kBlockSize * 2;
-    return {.data = RandomHalves(num_bytes, 0x3800),
-            .format = backend_->KvFormatFor(KvFormat::kF16, head_size),
+    const int64_t num_bytes =
+        int64_t{num_blocks} * 2 * kKvHeads * kBlockSize * HeadBytes(PoolFormat(), head_size);
+    // As E4M3 codes, none of these bytes is subnormal, and nor is any that a back end writes.
+    return {.data = RandomHalves(num_bytes, PoolFormat() == KvFormat::kFp8 ? 0x3808 : 0x3800),
+            .format = backend_->KvFormatFor(PoolFormat(), head_size),
             .num_kv_heads = kKvHeads,
             .head_size = head_size};
   }
@@ -168,7 +178,8 @@ void Attention(benchmark::State& state) {
       bench.backend().Attention(batch, qkv, kv, {.scale = 0.125F}, out);
     }
   }
-  Report(state, 4.0 * kLayers * num_sequences * context * kKvHeads * head_size,
+  const auto head_bytes = static_cast<double>(HeadBytes(PoolFormat(), head_size));
+  Report(state, 2 * head_bytes * kLayers * num_sequences * context * kKvHeads,
          4.0 * kLayers * out.rows * (context - ((rows - 1) / 2.0)) * query_cols);
 }
 
@@ -253,6 +264,7 @@ void RegisterAll() {
   Register("Attention", {"sequences", "rows", "context", "head"},
            {{1, 1, 512, 64},
             {1, 1, 4096, 64},
+            {1, 1, 4096, 128},
             {16, 1, 512, 64},
             {1, 512, 512, 64},
             {1, 128, 4096, 64},

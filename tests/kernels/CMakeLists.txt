@@ -1,6 +1,7 @@
 # The op suite is compiled once, and linked with each device's definition of test_device.h.
 add_library(cistern_op_suite OBJECT
-  attention_reference.cc attention_test.cc backend_fixture.cc dense_ops_test.cc host_tensor.cc
+  attention_reference.cc attention_test.cc backend_fixture.cc coded_attention_test.cc
+  dense_ops_test.cc host_tensor.cc
   quantized_matrix.cc quantized_ops_test.cc sampling_reference.cc sampling_test.cc scoring_test.cc
   step_test.cc)
 target_link_libraries(cistern_op_suite PUBLIC absl::function_ref cistern_common GTest::gtest)

@@ -1,6 +1,7 @@
 #include "tests/kernels/attention_reference.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numeric>
 
@@ -13,22 +14,90 @@ struct Head {
   std::vector<float> doubts;  // How far off each may rightly be: zero, or one last place.
 };
 
-Head Rotate(std::span<const float> head, int position, std::span<const float> frequencies,
-            DType dtype, double factor = 1) {
+// A head in float64, and how far off each element may be in f32.
+struct ExactHead {
+  std::vector<double> values;
+  std::vector<double> errors;
+};
+
+ExactHead Rotate(std::span<const float> head, int position, std::span<const float> frequencies,
+                 double factor = 1) {
   const size_t half = frequencies.size();
-  Head result;
+  ExactHead result;
   for (size_t i = 0; i < head.size(); ++i) {
     if (i >= 2 * half) {
-      result.values.push_back(Round(static_cast<float>(head[i] * factor), dtype));
-      result.doubts.push_back(0);
+      result.values.push_back(static_cast<float>(head[i] * factor));
+      result.errors.push_back(0);
       continue;
     }
     const double angle = static_cast<float>(position) * frequencies[i % half];
     const double partner = i < half ? -head[i + half] : head[i - half];
-    const double exact = factor * ((head[i] * std::cos(angle)) + (partner * std::sin(angle)));
-    const double f32_error = 0x1p-22 * factor * (std::abs(head[i]) + std::abs(partner));
+    result.values.push_back(factor * ((head[i] * std::cos(angle)) + (partner * std::sin(angle))));
+    result.errors.push_back(0x1p-22 * factor * (std::abs(head[i]) + std::abs(partner)));
+  }
+  return result;
+}
+
+// The product with Sylvester's Hadamard matrix, by its definition, in the longest runs that it can.
+ExactHead TimesHadamard(const ExactHead& head) {
+  const size_t size = head.values.size();
+  const size_t run = size_t{1} << std::countr_zero(size);
+  const double norm = std::sqrt(
+      std::inner_product(head.values.begin(), head.values.end(), head.values.begin(), 0.0));
+  ExactHead result = {std::vector<double>(size), std::vector<double>(size, 0x1p-21 * norm)};
+  for (size_t i = 0; i < size; ++i) {
+    const double* terms = &head.values[i / run * run];
+    double sum = 0;
+    for (size_t j = 0; j < run; ++j) sum += terms[j] * (1 - (2 * __builtin_parityl(i & j)));
+    result.values[i] = sum / std::sqrt(run);
+  }
+  return result;
+}
+
+Head Rounded(const ExactHead& head, DType dtype) {
+  Head result;
+  for (size_t i = 0; i < head.values.size(); ++i) {
+    const double exact = head.values[i];
     result.values.push_back(Round(exact, dtype));
-    result.doubts.push_back(Round(exact + f32_error, dtype) - Round(exact - f32_error, dtype));
+    result.doubts.push_back(Round(exact + head.errors[i], dtype) -
+                            Round(exact - head.errors[i], dtype));
+  }
+  return result;
+}
+
+// The nearest number that a code stands for. E4M3 has four significant bits, and a pool holds none
+// of its subnormal numbers.
+double NearestCode(double number, KvFormat format) {
+  if (format == KvFormat::kInt8) return std::nearbyint(number);
+  int exponent = 0;
+  const double fraction = std::frexp(number, &exponent);
+  const double nearest = std::ldexp(std::nearbyint(fraction * 16), exponent - 4);
+  return std::abs(nearest) < 0x1p-6 ? 0 : nearest;
+}
+
+// What a head stands for in an 8-bit pool. The doubts cover each way that f32 may move its range
+// and its elements.
+Head Coded(const ExactHead& head, KvFormat format, DType dtype) {
+  const auto [least, most] = std::ranges::minmax(head.values);
+  const double error = std::ranges::max(head.errors) + (0x1p-22 * std::max(most, -least));
+  const bool fp8 = format == KvFormat::kFp8;
+  Head result = {.doubts = std::vector<float>(head.values.size())};
+  std::pair<double, double> exact;
+  for (const auto& [shift, growth] : {std::pair(0, 0), {-1, -1}, {-1, 1}, {1, -1}, {1, 1}}) {
+    const double offset = fp8 ? 0 : Round(((least + most) / 2) + (shift * error), DType::kBf16);
+    const double reach = std::max(most - offset, offset - least) + (growth * error);
+    const double scale = std::max(Round(reach / (fp8 ? 448 : 127), DType::kBf16), 0x1p-100F);
+    if (shift != 0 && exact == std::pair(offset, scale)) continue;
+    if (shift == 0) exact = {offset, scale};
+    for (size_t i = 0; i < head.values.size(); ++i) {
+      const auto stored = [&](int side) {
+        const double code = NearestCode((head.values[i] + (side * error) - offset) / scale, format);
+        return Round(((code * scale) + offset) * (1 + (side * 0x1p-23)), dtype);
+      };
+      if (shift == 0) result.values.push_back(stored(0));
+      result.doubts[i] = std::max({result.doubts[i], std::abs(stored(-1) - result.values[i]),
+                                   std::abs(stored(1) - result.values[i])});
+    }
   }
   return result;
 }
@@ -42,8 +111,8 @@ double DoubtOfProduct(const Head& a, const Head& b) {
 }
 
 // Attention of one query over all of `keys`.
-void Attend(const Head& query, std::span<const Head> keys, const HostTensor& values, double scale,
-            double slope, DType dtype, std::span<Expected> out) {
+void Attend(const Head& query, std::span<const Head> keys, std::span<const Head> values,
+            double scale, double slope, DType dtype, bool has_codes, std::span<Expected> out) {
   std::vector<double> weights;
   for (const Head& key : keys) {
     const auto distance = static_cast<double>(&keys.back() - &key);
@@ -53,20 +122,21 @@ void Attend(const Head& query, std::span<const Head> keys, const HostTensor& val
   for (double& weight : weights) weight = std::exp(weight - max);
   const double sum = std::accumulate(weights.begin(), weights.end(), 0.0);
   for (int token = 0; token < std::ssize(keys); ++token) {
-    const std::span<const float> value = values.Row(token);
+    const std::span<const float> value = values[token].values;
     const double probability = weights[token] / sum;
     for (size_t i = 0; i < out.size(); ++i) out[i].value += probability * value[i];
   }
-  if (dtype == DType::kF32) return;
+  if (dtype == DType::kF32 && !has_codes) return;
 
   // An error in a weight may reach the weighted sum, the sum of the weights, or both.
   for (int token = 0; token < std::ssize(keys); ++token) {
     const double share =
         RoundingError(1, dtype) + std::expm1(DoubtOfProduct(query, keys[token]) * scale);
     const double error = ((weights[token] * share) + RoundingError(0, dtype)) / sum;
-    const std::span<const float> value = values.Row(token);
+    const std::span<const float> value = values[token].values;
     for (size_t i = 0; i < out.size(); ++i) {
       out[i].slack += error * (std::abs(value[i]) + std::abs(out[i].value));
+      out[i].slack += weights[token] / sum * values[token].doubts[i];
     }
   }
 }
@@ -102,24 +172,30 @@ std::vector<Expected> ReferenceAttention(const Heads& heads, const HostTensor& q
   const auto head_at = [&](int position, int head) {
     return qkv.Row(position).subspan(head * size, size);
   };
+  const auto rotated = [&](int position, int head, double times) {
+    const ExactHead exact = Rotate(head_at(position, head), position, frequencies, times);
+    return heads.codes ? TimesHadamard(exact) : exact;
+  };
+  const auto stored = [&](const ExactHead& head) {
+    return heads.codes ? Coded(head, *heads.codes, heads.dtype) : Rounded(head, heads.dtype);
+  };
   std::vector<Expected> out(size * (qkv.rows - first) * heads.num_query());
   for (int kv_head = 0; kv_head < heads.num_kv; ++kv_head) {
     const int key_head = heads.num_query() + kv_head;
     std::vector<Head> keys;
-    HostTensor values;
+    std::vector<Head> values;
     for (int position = 0; position < qkv.rows; ++position) {
-      keys.push_back(Rotate(head_at(position, key_head), position, frequencies, heads.dtype));
-      const std::span<const float> value = head_at(position, key_head + heads.num_kv);
-      values.Append(HostTensor::Of(1, {value.begin(), value.end()}, heads.dtype));
+      keys.push_back(stored(rotated(position, key_head, 1)));
+      values.push_back(stored(Rotate(head_at(position, key_head + heads.num_kv), position, {})));
       if (position < first) continue;
       const int num_seen = std::min(position + 1, heads.window);
-      const HostTensor seen_values = values.Rows(values.rows - num_seen, num_seen);
       for (int member = 0; member < heads.group_size; ++member) {
         const int head = (kv_head * heads.group_size) + member;
         const size_t offset = size * (((position - first) * heads.num_query()) + head);
-        Attend(Rotate(head_at(position, head), position, frequencies, dtype, factor),
-               std::span(keys).last(num_seen), seen_values, heads.scale() / factor,
-               heads.sloped ? slopes[head] : 0, dtype, std::span(out).subspan(offset, size));
+        Attend(Rounded(rotated(position, head, factor), dtype), std::span(keys).last(num_seen),
+               std::span(values).last(num_seen), heads.scale() / factor,
+               heads.sloped ? slopes[head] : 0, dtype, heads.codes.has_value(),
+               std::span(out).subspan(offset, size));
       }
     }
   }

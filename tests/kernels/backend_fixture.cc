@@ -108,11 +108,13 @@ Tensor BackendTest::NewTensor(int rows, int cols, DType dtype) {
           .cols = cols};
 }
 
-KvLayer BackendTest::NewPool(int num_blocks, int num_kv_heads, int head_size, DType dtype) {
-  return {.data = NewTensor(num_blocks * kBlockSize, 2 * num_kv_heads * head_size, dtype).data,
-          .format = KvFormatOf(dtype),
-          .num_kv_heads = num_kv_heads,
-          .head_size = head_size};
+KvLayer BackendTest::NewPool(int num_blocks, int num_kv_heads, int head_size, KvFormat format) {
+  return {
+      .data = Allocate(HeadBytes(format, head_size) * 2 * num_kv_heads * kBlockSize * num_blocks)
+                  .data(),
+      .format = format,
+      .num_kv_heads = num_kv_heads,
+      .head_size = head_size};
 }
 
 std::span<float> BackendTest::NewTile(int vocab_size) {

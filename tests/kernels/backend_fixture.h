@@ -49,7 +49,7 @@ class BackendTest : public testing::TestWithParam<BackendKind> {
   // Memory from these three starts full of NaN, in any floating-point type, and of -1 as tokens.
   std::span<std::byte> Allocate(size_t num_bytes);
   Tensor NewTensor(int rows, int cols, DType dtype = operand_dtype());
-  KvLayer NewPool(int num_blocks, int num_kv_heads, int head_size, DType dtype);
+  KvLayer NewPool(int num_blocks, int num_kv_heads, int head_size, KvFormat format);
 
   std::span<float> NewTile(int vocab_size);
 

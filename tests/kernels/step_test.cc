@@ -109,7 +109,7 @@ class StepTest : public BackendTest {
             .gathered = NewTensor(rows, kHidden),
             .tile = NewTile(kVocabSize),
             .pool_tokens = UploadList(std::vector<TokenId>(kNumBlocks * kBlockSize, -1)),
-            .kv = NewPool(kNumBlocks, 1, kHidden, GetParam().kv_dtypes.front())};
+            .kv = NewPool(kNumBlocks, 1, kHidden, KvFormatOf(GetParam().kv_dtypes.front()))};
   }
 
   // Adds so many tokens to each sequence. A chunk's last row is sampled, and the others are scored.

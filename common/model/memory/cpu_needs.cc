@@ -12,8 +12,8 @@ class Cpu final : public DeviceNeeds {
   absl::Status CheckRuns(const ModelSpec& /*spec*/) const override { return absl::OkStatus(); }
 
   bool RunsTypes(const ModelSpec& /*spec*/, const Capacity& capacity) const override {
-    return capacity.activation_dtype == DType::kF32 &&
-           (capacity.kv_format == KvFormat::kF16 || capacity.kv_format == KvFormat::kF32);
+    // The back end alone decides when 16 bits are bf16.
+    return capacity.activation_dtype == DType::kF32 && capacity.kv_format != KvFormat::kBf16;
   }
 
   StorageFormat MatrixFormat(StorageFormat stored, const Capacity& capacity) const override {

@@ -2,24 +2,48 @@
 #include "kernels/cpu/attention/attention.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 #include <limits>
 
 #include "kernels/cpu/attention/attention_segment.h"
 #include "kernels/cpu/elementwise.h"
 #include "kernels/cpu/indexing.h"
+#include "kernels/kv_codes.h"
 
 namespace cistern::cpu {
 namespace {
 
-// How many queries share each pass over a segment.
+// The most queries that share each pass over a segment.
 constexpr int kMaxRunQueries = 48;
 
 // A thread's scratch holds what AttendSegment needs, then a run's queries, then their totals.
-constexpr int kTotalsOffset = kSegmentScratchFloats + (kMaxRunQueries * kMaxHeadSize);
-static_assert((kTotalsOffset + (kMaxRunQueries * Partials::FloatsEach(kMaxHeadSize))) *
-                  sizeof(float) <=
-              kMinPrivateScratchBytes);
+struct AttentionScratch {
+  constexpr AttentionScratch(KvFormat format, int head_size)
+      : queries_offset(kSegmentScratchFloats + (HasCodes(format) ? kWideSegmentFloats : 0)),
+        run_queries(std::min(kMaxRunQueries, (kFloats - queries_offset) /
+                                                 (head_size + Partials::FloatsEach(head_size)))),
+        totals_offset(queries_offset + (run_queries * head_size)) {}
+
+  static constexpr int kFloats = kMinPrivateScratchBytes / sizeof(float);
+
+  int queries_offset;
+  int run_queries;
+  int totals_offset;
+};
+static_assert(AttentionScratch(KvFormat::kF32, kMaxHeadSize).run_queries == kMaxRunQueries);
+static_assert(AttentionScratch(KvFormat::kInt8, kMaxHeadSize).run_queries >= 16);
+static_assert(2 * kBlockSize * kMaxHeadSize <= kWideSegmentFloats);
+
+SegmentMethod SegmentMethodFor(const KernelChoice& kernels, const KvLayer& kv) {
+  SegmentMethod method = {.on_amx = kernels.AttendsOnAmx(kv.head_size)};
+  if (!HasCodes(kv.format)) return method;
+  if (kernels.BestKvFormat(kv.head_size) == KvFormat::kBf16) method.wide_format = KvFormat::kBf16;
+  const size_t token_bytes = 2 * HeadBytes(method.wide_format, kv.head_size);
+  const size_t tokens_that_fit = std::bit_floor(kWideSegmentFloats * sizeof(float) / token_bytes);
+  method.num_tokens = std::min(kSegmentTokens, static_cast<int>(tokens_that_fit));
+  return method;
+}
 
 void Clear(Partials partials, int count) {
   std::fill(partials.values(0), partials.values(count), 0.0F);
@@ -27,15 +51,6 @@ void Clear(Partials partials, int count) {
 }
 
 int LengthOf(const BatchSequence& sequence) { return sequence.position + sequence.num_rows; }
-
-// The segment that begins at `start`, of the sequence's first `length` positions.
-Segment SegmentAt(const BatchSequence& sequence, int length, int start, int kv_head) {
-  const int num_tokens = std::min(kSegmentTokens, length - start);
-  return {.start = start,
-          .blocks = std::span(sequence.block_table + (start / kBlockSize),
-                              CeilDiv(num_tokens, kBlockSize)),
-          .kv_head = kv_head};
-}
 
 // One call of the op.
 class AttentionJob {
@@ -48,6 +63,8 @@ class AttentionJob {
         kv_(kv),
         rules_(rules),
         out_(out),
+        method_(SegmentMethodFor(workspace.kernels(), kv)),
+        scratch_(kv.format, kv.head_size),
         group_size_(out.cols / kv.head_size / kv.num_kv_heads) {
     for (const BatchSequence& sequence : batch) total_cost_ += CostOf(sequence) * kv.num_kv_heads;
   }
@@ -69,9 +86,18 @@ class AttentionJob {
   }
 
  private:
+  // The segment that begins at `start`, of the sequence's first `length` positions.
+  Segment SegmentAt(const BatchSequence& sequence, int length, int start, int kv_head) const {
+    const int num_tokens = std::min(method_.num_tokens, length - start);
+    return {.start = start,
+            .blocks = std::span(sequence.block_table + (start / kBlockSize),
+                                CeilDiv(num_tokens, kBlockSize)),
+            .kv_head = kv_head};
+  }
+
   // Where the first segment that a position sees begins.
   int FirstStart(int position) const {
-    return rules_.FirstVisible(position) / kSegmentTokens * kSegmentTokens;
+    return rules_.FirstVisible(position) / method_.num_tokens * method_.num_tokens;
   }
 
   int64_t CostOf(const BatchSequence& sequence) const {
@@ -82,8 +108,8 @@ class AttentionJob {
   // much of the step's work that one task for each KV head would leave threads idle.
   bool IsSplit(const BatchSequence& sequence) const {
     return workspace_.num_threads() > 1 &&
-           sequence.position >= FirstStart(sequence.position) + kSegmentTokens &&
-           sequence.num_rows * group_size_ <= kMaxRunQueries &&
+           sequence.position >= FirstStart(sequence.position) + method_.num_tokens &&
+           sequence.num_rows * group_size_ <= scratch_.run_queries &&
            CostOf(sequence) * 4 * workspace_.num_threads() > total_cost_ &&
            SegmentsPerWave(sequence) > 1;
   }
@@ -98,19 +124,19 @@ class AttentionJob {
   // If a task's rows start at `row`, computes their attention over all of their segments.
   void AttendWhole(int row, int kv_head, int thread) const {
     const BatchSequence& sequence = SequenceOf(batch_, row);
-    const int rows_per_task = std::max(1, kMaxRunQueries / group_size_);
+    const int rows_per_task = std::max(1, scratch_.run_queries / group_size_);
     if ((row - sequence.first_row) % rows_per_task != 0 || IsSplit(sequence)) return;
 
     float* scratch = workspace_.PrivateScratch(thread).data();
-    const Partials totals(scratch + kTotalsOffset, kv_.head_size);
+    const Partials totals(scratch + scratch_.totals_offset, kv_.head_size);
     const int position = PositionOf(sequence, row);
     const int end_position = std::min(position + rows_per_task, LengthOf(sequence));
     const int end = end_position * group_size_;
-    for (int first = position * group_size_; first < end; first += kMaxRunQueries) {
-      const int count = std::min(kMaxRunQueries, end - first);
+    for (int first = position * group_size_; first < end; first += scratch_.run_queries) {
+      const int count = std::min(scratch_.run_queries, end - first);
       const QueryRun run = LoadQueries(sequence, kv_head, first, count, scratch);
       Clear(totals, count);
-      for (int start = FirstStart(position); start < end_position; start += kSegmentTokens) {
+      for (int start = FirstStart(position); start < end_position; start += method_.num_tokens) {
         const Segment segment = SegmentAt(sequence, end_position, start, kv_head);
         AttendSegment(kv_, run, segment, SegmentAfter(segment, sequence, end_position), scratch,
                       totals);
@@ -123,13 +149,13 @@ class AttentionJob {
     const int first = sequence.position * group_size_;
     const int count = sequence.num_rows * group_size_;
     const int length = LengthOf(sequence);
-    const int num_segments = CeilDiv(length, kSegmentTokens);
+    const int num_segments = CeilDiv(length, method_.num_tokens);
     const Partials totals(workspace_.SharedScratch().data(), kv_.head_size);
     const auto parts = [&](int place, int kv_head) {
       return totals.From((((place + 1) * kv_.num_kv_heads) + kv_head) * count);
     };
     Clear(totals, kv_.num_kv_heads * count);
-    for (int done = FirstStart(sequence.position) / kSegmentTokens; done < num_segments;) {
+    for (int done = FirstStart(sequence.position) / method_.num_tokens; done < num_segments;) {
       const int wave = std::min(SegmentsPerWave(sequence), num_segments - done);
       workspace_.ParallelFor(kv_.num_kv_heads * wave, [&](int task, int thread) {
         const int kv_head = task / wave;
@@ -137,7 +163,7 @@ class AttentionJob {
         float* scratch = workspace_.PrivateScratch(thread).data();
         Clear(parts(place, kv_head), count);
         const Segment segment =
-            SegmentAt(sequence, length, (done + place) * kSegmentTokens, kv_head);
+            SegmentAt(sequence, length, (done + place) * method_.num_tokens, kv_head);
         AttendSegment(kv_, LoadQueries(sequence, kv_head, first, count, scratch), segment,
                       SegmentAfter(segment, sequence, length), scratch, parts(place, kv_head));
       });
@@ -153,7 +179,7 @@ class AttentionJob {
 
   // What a thread most likely reads next, given the order of tasks.
   Segment SegmentAfter(const Segment& segment, const BatchSequence& sequence, int length) const {
-    const int start = segment.start + kSegmentTokens;
+    const int start = segment.start + method_.num_tokens;
     if (start < length) return SegmentAt(sequence, length, start, segment.kv_head);
     const int kv_head = segment.kv_head + 1;
     if (kv_head < kv_.num_kv_heads) {
@@ -174,7 +200,7 @@ class AttentionJob {
 
   QueryRun LoadQueries(const BatchSequence& sequence, int kv_head, int first, int count,
                        float* scratch) const {
-    float* queries = scratch + kSegmentScratchFloats;
+    float* queries = scratch + scratch_.queries_offset;
     for (int i = 0; i < count; ++i) {
       ScaleRow(HeadOf(qkv_, sequence, kv_head, first + i), kv_.head_size, rules_.scale,
                RowOf(queries, i, kv_.head_size));
@@ -188,7 +214,7 @@ class AttentionJob {
             .count = count,
             .group_size = group_size_,
             .rules = rules,
-            .on_amx = workspace_.kernels().AttendsOnAmx(kv_.head_size)};
+            .method = method_};
   }
 
   void StoreResults(const BatchSequence& sequence, int kv_head, int first, int count,
@@ -205,6 +231,8 @@ class AttentionJob {
   KvLayer kv_;
   AttentionRules rules_;
   FloatTensor out_;
+  SegmentMethod method_;
+  AttentionScratch scratch_;
   int group_size_;
   int64_t total_cost_ = 0;
 };

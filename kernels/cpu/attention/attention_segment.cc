@@ -13,6 +13,7 @@
 #include "hwy/foreach_target.h"
 #include "kernels/cpu/attention/amx_attention-inl.h"
 #include "kernels/cpu/attention/attention_steps-inl.h"
+#include "kernels/cpu/attention/widen_codes-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace cistern::cpu::HWY_NAMESPACE {
@@ -86,15 +87,15 @@ int AttendTile(SegmentReader<Stored>& segment, int start, const QueryRun& run, i
 
 template <typename Stored, int kTileRows = kMaxTileRows,
           auto kAttendTile = AttendTile<kTileRows, Stored>>
-void Attend(const KvLayer& kv, const QueryRun& run, const Segment& segment, const Segment& next,
-            float* scratch, Partials totals) {
+void Attend(const KvLayer& kv, const QueryRun& run, const Segment& segment,
+            const SegmentFetcher& next, float* scratch, Partials totals) {
   SegmentReader<Stored> reader(kv, segment, next);
   const Partials parts(RowOf(scratch, kTileRows, kSegmentTokens), kv.head_size);
   const auto first_query_from = [&](int64_t position) {
     return static_cast<int>(
         std::clamp<int64_t>((position * run.group_size) - run.first, 0, run.count));
   };
-  const int end = first_query_from(segment.start + kSegmentTokens - 1 + run.rules.window);
+  const int end = first_query_from(segment.start + run.method.num_tokens - 1 + run.rules.window);
   for (int query = first_query_from(segment.start); query < end;) {
     const int height = kAttendTile(reader, segment.start, run, query, end - query, scratch, parts);
     HWY_NAMESPACE::MergePartials(parts, height, totals.From(query));
@@ -102,12 +103,12 @@ void Attend(const KvLayer& kv, const QueryRun& run, const Segment& segment, cons
   }
 }
 
-void AttendSegment(const KvLayer& kv, const QueryRun& run, const Segment& segment,
-                   const Segment& next, float* scratch, Partials totals) {
+void AttendPlainNumbers(const KvLayer& kv, const QueryRun& run, const Segment& segment,
+                        const SegmentFetcher& next, float* scratch, Partials totals) {
   switch (kv.format) {
     case KvFormat::kBf16:
 #if HWY_TARGET == HWY_AVX3
-      if (run.on_amx) {
+      if (run.method.on_amx) {
         Attend<NativePair, amx::kTileRows, AttendTileOnAmx>(kv, run, segment, next, scratch,
                                                             totals);
       } else {
@@ -125,8 +126,31 @@ void AttendSegment(const KvLayer& kv, const QueryRun& run, const Segment& segmen
       break;
     case KvFormat::kInt8:
     case KvFormat::kFp8:
-      std::abort();
+      FailCheck("codes are widened first", __FILE__, __LINE__);
   }
+}
+
+void AttendSegment(const KvLayer& kv, const QueryRun& run, const Segment& segment,
+                   const Segment& next, float* scratch, Partials totals) {
+  if (!HasCodes(kv.format)) {
+    AttendPlainNumbers(kv, run, segment, SegmentFetcher(kv, next), scratch, totals);
+    return;
+  }
+  const KvLayer wide = {.data = reinterpret_cast<std::byte*>(scratch + kSegmentScratchFloats),
+                        .format = run.method.wide_format,
+                        .num_kv_heads = 1,
+                        .head_size = kv.head_size};
+  // Half of the next segment is fetched while the copy is written, and half while it is read.
+  SegmentFetcher fetcher(kv, next, /*period=*/2 * static_cast<int>(HeadBytes(wide.format, 1)));
+  if (kv.format == KvFormat::kFp8) {
+    WidenSegment<KvFormat::kFp8>(kv, segment, fetcher, wide);
+  } else {
+    WidenSegment<KvFormat::kInt8>(kv, segment, fetcher, wide);
+  }
+  std::array<BlockId, kSegmentBlocks> blocks;
+  for (int i = 0; i < kSegmentBlocks; ++i) blocks[i] = BlockId(i);
+  const Segment copy = {segment.start, std::span(blocks).first(segment.blocks.size())};
+  AttendPlainNumbers(wide, run, copy, fetcher, scratch, totals);
 }
 
 }  // namespace

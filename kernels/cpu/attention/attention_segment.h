@@ -12,6 +12,7 @@
 
 namespace cistern::cpu {
 
+// The most that a segment has. Those of an 8-bit pool may be shorter.
 inline constexpr int kSegmentTokens = 256;
 inline constexpr int kSegmentBlocks = kSegmentTokens / kBlockSize;
 
@@ -37,6 +38,15 @@ class Partials {
   int head_size_;
 };
 
+// How the segments of one layer are computed.
+struct SegmentMethod {
+  int num_tokens = kSegmentTokens;  // In each of them.
+  bool on_amx = false;              // For bf16 numbers, as KernelChoice::AttendsOnAmx says.
+
+  // What an 8-bit pool's segment is widened to: kF32 or kBf16.
+  KvFormat wide_format = KvFormat::kF32;
+};
+
 // Consecutive queries of one sequence that read one KV head, in order of position and then of head.
 struct QueryRun {
   int Position(int query) const { return (first + query) / group_size; }
@@ -47,7 +57,7 @@ struct QueryRun {
   int count = 0;
   int group_size = 0;
   AttentionRules rules;  // With the slopes of this group alone.
-  bool on_amx = false;   // For a bf16 pool, as KernelChoice::AttendsOnAmx says.
+  SegmentMethod method;
 };
 
 // One KV head's part of a segment of a sequence.
@@ -67,6 +77,9 @@ inline constexpr int kMaxAmxHeadSize = 256;
 // Scratch that AttendSegment needs: scores and partials for the tallest tile.
 inline constexpr int kSegmentScratchFloats =
     16 * (kSegmentTokens + Partials::FloatsEach(kMaxAmxHeadSize));
+
+// With an 8-bit pool it needs this much more, for the widened segment.
+inline constexpr int kWideSegmentFloats = 32 * 1024;
 
 // Merges into `totals` what each query gets from those of the segment's positions that it sees.
 // Meanwhile fetches `next`, which may have no blocks, into this thread's cache.

@@ -10,9 +10,9 @@
 #include <algorithm>
 #include <array>
 #include <limits>
-#include <type_traits>
 
 #include "kernels/cpu/attention/attention_segment.h"
+#include "kernels/cpu/attention/segment_fetcher.h"
 #include "kernels/cpu/indexing.h"
 #include "kernels/cpu/pairs-inl.h"
 
@@ -20,22 +20,18 @@ HWY_BEFORE_NAMESPACE();
 namespace cistern::cpu::HWY_NAMESPACE {
 
 // Finds a segment's keys and values, and prefetches the next segment's at the rate that these are
-// read. Blocks are scattered, so the hardware prefetcher cannot predict them.
+// read.
 template <typename Stored>
 class SegmentReader {
  public:
   // A row of a block's values is one token's, or a pair of tokens'.
   static constexpr int kValueRows = kBlockSize / kNumbersIn<Stored>;
 
-  SegmentReader(const KvLayer& kv, const Segment& segment, const Segment& next)
-      : head_size_(kv.head_size), num_to_fetch_(next.blocks.size()) {
+  SegmentReader(const KvLayer& kv, const Segment& segment, const SegmentFetcher& next)
+      : head_size_(kv.head_size), next_(next) {
     for (size_t i = 0; i < kSegmentBlocks; ++i) {
-      const auto find = [&](const Segment& in) {
-        const BlockId block = in.blocks[std::min(i, in.blocks.size() - 1)];
-        return reinterpret_cast<const Stored*>(ValuesOf<Number>(kv, block, in.kv_head));
-      };
-      blocks_[i] = find(segment);
-      next_blocks_[i] = next.blocks.empty() ? nullptr : find(next);
+      const BlockId block = segment.blocks[std::min(i, segment.blocks.size() - 1)];
+      blocks_[i] = ValuesOf<Stored>(kv, block, segment.kv_head);
     }
   }
 
@@ -48,31 +44,15 @@ class SegmentReader {
   // Call it in each iteration of a loop that reads kVectors vectors an iteration.
   template <int kVectors>
   HWY_INLINE void FetchAhead(size_t step) {
-    constexpr size_t kStepsPerFetch = kStreams * kLine / (kVectors * kLanes);
-    if (step % kStepsPerFetch != 0 || num_fetched_ >= num_to_fetch_) return;
-    CISTERN_UNROLL for (size_t i = 0; i < kStreams; ++i) {
-      PrefetchToL2(next_blocks_[num_fetched_ + i] + offset_);
-    }
-    offset_ += kLine;
-    if (offset_ >= 2 * kValueRows * head_size_) {
-      offset_ = 0;
-      num_fetched_ += kStreams;
-    }
+    constexpr size_t kStepsPerFetch =
+        SegmentFetcher::kBytesPerFetch / sizeof(Stored) / kVectors / kLanes;
+    if (step % kStepsPerFetch == 0) next_.Fetch();
   }
 
  private:
-  using Number = std::conditional_t<IsPair<Stored>, Bf16, Stored>;
-
-  // Memory is fastest when a few pages at a time are each read from start to end.
-  static constexpr size_t kStreams = 4;
-  static constexpr int kLine = 64 / sizeof(Stored);
-
   int head_size_;
-  int offset_ = 0;  // In each of the blocks being fetched.
-  size_t num_fetched_ = 0;
-  size_t num_to_fetch_;
+  SegmentFetcher next_;
   std::array<const Stored*, kSegmentBlocks> blocks_;
-  std::array<const Stored*, kSegmentBlocks> next_blocks_;
 };
 
 // Tiles of few queries are wider, to have enough independent sums.
@@ -88,7 +68,7 @@ struct Tokens {
 inline Tokens SeenBy(const QueryRun& run, int query, int start) {
   const int position = run.Position(query);
   return {std::max(0, run.rules.FirstVisible(position) - start),
-          std::min(kSegmentTokens, position + 1 - start)};
+          std::min(run.method.num_tokens, position + 1 - start)};
 }
 
 // Some of the run's queries, in the form that keys of type `Stored` are multiplied by. If that is

@@ -61,6 +61,22 @@ inline void AddQuantizationFlag(CLI::App& command, SizingFlags& sizing) {
       ->type_name("{none,int8,int4,fp8}");
 }
 
+inline void AddKvFormatFlag(CLI::App& command, KvFormat& format) {
+  constexpr const char* kName = "--kv-cache-dtype";
+  AddChoice(command, kName, format,
+            {{"auto", KvFormat::kF16},
+             {"f32", KvFormat::kF32},
+             {"int8", KvFormat::kInt8},
+             {"fp8", KvFormat::kFp8},
+             {"fp8_e4m3", KvFormat::kFp8}},
+            "auto is 16 bits; int8 is more accurate than fp8");
+  const auto refuse_e5m2 = [](const std::string& name) -> std::string {
+    return name == "fp8_e5m2" ? "fp8_e5m2 is not supported: use int8 or fp8, of the same size" : "";
+  };
+  // A transform runs before the check of the choices.
+  command.get_option(kName)->transform(CLI::Validator(refuse_e5m2, ""));
+}
+
 inline void AddRankFlags(CLI::App& command, ModelFlags& flags) {
   AddCount(command, "--tensor-parallel-size", flags.sizing.num_ranks, kMaxRanks,
            "Ranks to split the model over, each a worker process [1]");
@@ -109,8 +125,7 @@ inline void AddModelFlags(CLI::App& command, ModelFlags& flags) {
           "For the scheduler and its workers together, such as 1GiB [the cgroup's limit]");
   AddCount(command, "--kv-cache-tokens", sizing.kv_cache_tokens, kMaxTokens,
            "Fix the pool's size [what the budget leaves]");
-  AddChoice(command, "--kv-cache-dtype", sizing.kv_format,
-            {{"auto", KvFormat::kF16}, {"f32", KvFormat::kF32}}, "auto is 16 bits");
+  AddKvFormatFlag(command, sizing.kv_format);
   AddQuantizationFlag(command, sizing);
   AddCount(command, "--max-model-len", sizing.max_model_len, kMaxTokens,
            "Tokens in a prompt and its answer [the model's, or what the pool holds]");
