@@ -3,6 +3,7 @@ cistern_library(cistern_cpu_backend
           attention/attention.cc attention/attention_segment.cc attention/write_codes.cc
           matmul/amx_matmul.cc matmul/matmul.cc matmul/pair_matmul.cc matmul/vector_matmul.cc
           matmul/quantized/integer_matmul.cc matmul/quantized/quant_panels.cc
+          matmul/quantized/unpack_panels.cc
           matmul/quantized/widening_matmul.cc sampling/draw.cc
           sampling/logit_summary.cc sampling/masking.cc sampling/sampling.cc sampling/scoring.cc
   DEPS absl::function_ref cistern_common ${GLOO_LIBRARY} hwy::hwy)

@@ -187,7 +187,7 @@ HWY_INLINE Vec AddScaled(IntVec products, Vec weight_scales, const Group& group,
   return hn::MulAdd(hn::ConvertTo(Floats(), products) * weight_scales, Splat(group.scale), sums);
 }
 
-// Adds what the offsets give, and writes the sums.
+// Subtracts what the offsets give, and writes the sums.
 template <typename Group, int kRows>
 HWY_INLINE void FinishTile(const IntegerProduct& product, const Group* x, int num_groups,
                            int x_stride, float* out, Tile<kRows, 2, FloatUnit>& tile) {
@@ -196,8 +196,8 @@ HWY_INLINE void FinishTile(const IntegerProduct& product, const Group* x, int nu
     const Vec low = Load(RowOf(offsets, group, kPanelWidth));
     const Vec high = Load(RowOf(offsets, group, kPanelWidth) + kLanes);
     CISTERN_UNROLL for (int r = 0; r < kRows; ++r) {
-      tile.sums[r][0] = hn::MulAdd(low, Splat(x[r].sum), tile.sums[r][0]);
-      tile.sums[r][1] = hn::MulAdd(high, Splat(x[r].sum), tile.sums[r][1]);
+      tile.sums[r][0] = hn::NegMulAdd(low, Splat(x[r].sum), tile.sums[r][0]);
+      tile.sums[r][1] = hn::NegMulAdd(high, Splat(x[r].sum), tile.sums[r][1]);
     }
   }
   tile.Write(out, product.out_stride, product.add);

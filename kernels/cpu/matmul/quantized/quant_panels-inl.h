@@ -130,36 +130,14 @@ HWY_INLINE WordVec LookUpLevels(WordVec codes, uint8_t bias) {
       Words(), hn::TableLookupBytes(levels + hn::Set(bytes, bias), hn::BitCast(bytes, codes)));
 }
 
-template <typename Byte>
-  requires(sizeof(Byte) == 1)
-HWY_INLINE Vec LoadIntegers(const Byte* from) {
-  return hn::ConvertTo(Floats(),
-                       hn::PromoteTo(Ints(), hn::LoadU(hn::Rebind<Byte, Floats>(), from)));
-}
-
-// One half of a row of scales or minimums.
-HWY_INLINE Vec LoadScales(const std::byte* row, DType type, ptrdiff_t half) {
-  switch (type) {
-    case DType::kF16:
-      return Load(reinterpret_cast<const F16*>(row) + (half * kLanes));
-    case DType::kBf16: {
-      const auto* bits = reinterpret_cast<const uint16_t*>(row) + (half * kLanes);
-      const WordVec words = hn::PromoteTo(Words(), hn::LoadU(hn::Rebind<uint16_t, Floats>(), bits));
-      return LowBf16(hn::BitCast(Floats(), words));
-    }
-    case DType::kF32:
-      return Load(reinterpret_cast<const float*>(row) + (half * kLanes));
-  }
-  std::abort();
-}
-
 // The most inputs whose scales are decoded at once.
 inline constexpr int kSlabInputs = 1024;
 
 // A panel's scales in the one form that kernels use: a weight is its group's scale times its level,
-// plus its group's offset. Both are [groups, kPanelWidth].
+// minus its group's offset. Both are [groups, kPanelWidth].
 struct GroupScales {
-  // Takes the groups of inputs [first_input, first_input + depth), and fetches the next panel's.
+  // Takes the groups of inputs [first_input, first_input + depth), and fetches later ones into
+  // cache.
   void Decode(const QuantPanel& panel, int first_input, int depth);
 
   static constexpr size_t kCount = size_t{kSlabInputs} / GroupSizeOf(CodeType::kInt6) * kPanelWidth;
@@ -167,96 +145,12 @@ struct GroupScales {
   alignas(64) std::array<float, kCount> offsets;  // Unset if the format has none.
 };
 
-inline void GroupScales::Decode(const QuantPanel& panel, int first_input, int depth) {
-  const QuantPanel from = panel;  // A copy, which the stores below cannot change.
-  const QuantFormat& format = from.format;
-  const int group_size = GroupSizeOf(format.code);
-  const auto row_of = [&from](const auto* plane, ptrdiff_t row, ptrdiff_t bytes) HWY_ATTR {
-    PrefetchToL2(RowOf(plane, row, bytes) + from.scales_stride);
-    return RowOf(plane, row, bytes);
-  };
-  int span = first_input / format.span;
-  int left_in_span = format.span - (first_input % format.span);
-  int group = first_input / group_size;
-  for (ptrdiff_t to = 0; depth > 0; depth -= group_size, ++group) {
-    CISTERN_UNROLL for (ptrdiff_t half = 0; half < 2; ++half, to += kLanes) {
-      const auto load = [&](const std::byte* numbers, const int8_t* steps) HWY_ATTR {
-        const Vec number =
-            LoadScales(row_of(numbers, span, from.scale_row_bytes()), format.scale_type, half);
-        if (!format.has_steps) return number;
-        return number * LoadIntegers(row_of(steps, group, kPanelWidth) + (half * kLanes));
-      };
-      const Vec scale = load(from.scales, from.steps);
-      Store(scale, &scales[to]);
-      if (format.offset == OffsetType::kMinimum) {
-        Store(hn::Neg(load(from.minimums, from.minimum_steps)), &offsets[to]);
-      } else if (format.offset == OffsetType::kZeroPoint) {
-        const Vec zero =
-            LoadIntegers(row_of(from.zero_points, span, kPanelWidth) + (half * kLanes));
-        Store(hn::Neg(scale * zero), &offsets[to]);
-      }
-    }
-    left_in_span -= group_size;
-    if (left_in_span == 0) {
-      ++span;
-      left_in_span = format.span;
-    }
-  }
-}
-
-// Byte `index` of each lane, as an E4M3 number. Packing has dealt with its NaNs.
-HWY_INLINE Vec Fp8Levels(WordVec quad, int index) {
-  const WordVec code = hn::ShiftLeftSame(quad, 24 - (8 * index));
-  const WordVec fields = hn::ShiftRight<4>(code) & hn::Set(Words(), 0x7FU << 20U);
-  const Vec normal = hn::BitCast(Floats(), fields + hn::Set(Words(), (127U - 7U) << 23U));
-  // A subnormal number lacks the leading one, and is the only kind for which this is less.
-  const Vec magnitude = hn::Min(normal, hn::MulAdd(normal, Splat(2), Splat(-0x1p-6F)));
-  return hn::Or(magnitude, hn::BitCast(Floats(), code & hn::Set(Words(), 0x80000000U)));
-}
-
 // The most inputs that are widened to f32 at once.
 inline constexpr int kWideInputs = 128;
 using WidePanel = std::array<float, size_t{kWideInputs} * kPanelWidth>;
 
-template <CodeType kCode>
-void WidenRun(const uint32_t* run, const QuantFormat& format, const float* scales,
-              const float* offsets, float* to) {
-  const bool has_offsets = format.offset != OffsetType::kNone;
-  const Vec bias = Splat(static_cast<float>(kCode == CodeType::kTable4 ? 128 : CodeBias(format)));
-  for (int quad = 0; quad < kRunQuads; ++quad) {
-    CISTERN_UNROLL for (int half = 0; half < 2; ++half) {
-      PrefetchToL2(RowOf(run, LowBitsOf(8, quad, half).vector, kLanes) + (kLookaheadBytes / 4));
-      const int at = (quad * kQuadInputs / GroupSizeOf(kCode) * kPanelWidth) + (half * kLanes);
-      WordVec codes = LoadQuad<BitsOf(kCode)>(run, quad, half);
-      if constexpr (kCode == CodeType::kTable4) codes = LookUpLevels(codes, 128);
-      const Vec scale = Load(scales + at);
-      CISTERN_UNROLL for (int i = 0; i < kQuadInputs; ++i) {
-        Vec value;
-        if constexpr (kCode == CodeType::kFp8) {
-          value = scale * Fp8Levels(codes, i);
-        } else {
-          const WordVec code = hn::ShiftRightSame(codes, 8 * i) & hn::Set(Words(), 0xFFU);
-          value = scale * (hn::ConvertTo(Floats(), hn::BitCast(Ints(), code)) - bias);
-          if (has_offsets) value += Load(offsets + at);
-        }
-        Store(value, RowOf(to, (quad * kQuadInputs) + i, kPanelWidth) + (ptrdiff_t{half} * kLanes));
-      }
-    }
-  }
-}
-
 // The weights for up to kWideInputs inputs, as a panel of floats.
-inline void Widen(const QuantPanel& panel, int first_input, int depth, WidePanel& to) {
-  GroupScales groups;
-  groups.Decode(panel, first_input, depth);
-  WithCodeType(panel.format.code, [&](auto code) HWY_ATTR {
-    for (int input = 0; input < depth; input += kQuantRun) {
-      const int at = input / GroupSizeOf(code) * kPanelWidth;
-      WidenRun<code>(panel.RunAt(first_input + input), panel.format, &groups.scales[at],
-                     &groups.offsets[at], RowOf(to.data(), input, kPanelWidth));
-    }
-  });
-}
+void Widen(const QuantPanel& panel, int first_input, int depth, WidePanel& to);
 
 // Packs quantised matrices and reads their rows. Subclasses multiply.
 class QuantizedKernel : public MatrixKernel {
