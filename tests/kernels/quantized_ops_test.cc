@@ -239,12 +239,13 @@ TEST_P(QuantizedOpsTest, NumberThatIsNotFiniteSpoilsOnlyWhatItTouches) {
   }
 }
 
+// Int8 does not hold these inputs, and one term of it would be a hundred times further out.
 TEST_P(QuantizedOpsTest, QuantizedHeadScoresAndSamples) {
   constexpr int kRows = 3;
   const HostQuantMatrix weight(Width(2100), 64,
                                {.code = CodeType::kInt6, .span = 64, .has_steps = true}, random());
   const Matrix head = PackQuantized(weight);
-  const HostTensor x = ExactInputs(kRows, head.cols);
+  const HostTensor x = RandomTensor(kRows, head.cols, 0.5);
   const Tensor input = Upload(x);
   const std::span<float> tile = NewTile(head.rows);
   const std::vector<ScoreRow> targets(kRows, {.target = 2099});
@@ -264,6 +265,8 @@ TEST_P(QuantizedOpsTest, QuantizedHeadScoresAndSamples) {
     for (const Expected& logit : logits) sum += std::exp(logit.value);
     const double margin = 1e-4 + (2 * std::ranges::max(logits, {}, &Expected::slack).slack);
     EXPECT_NEAR(scored[row].chosen.logprob, logits[2099].value - std::log(sum), margin);
+    EXPECT_NEAR(sampled[row].chosen.logprob,
+                logits[sampled[row].chosen.token].value - std::log(sum), margin);
     EXPECT_NEAR(logits[sampled[row].chosen.token].value,
                 std::ranges::max(logits, {}, &Expected::value).value, margin);
   }

@@ -51,7 +51,7 @@ void AddPositions(Workspace& workspace, Batch batch, const Matrix& table, FloatT
 }
 
 void MatMul(Workspace& workspace, FloatTensor x, const Matrix& weight, std::span<const float> bias,
-            FloatTensor out) {
+            FloatTensor out, bool is_head) {
   if (x.rows == 0) return;
   const TaskShape best = workspace.kernels().For(weight).BestTask(weight, x.rows);
   // Rows are cut into equal blocks. With more blocks than threads, every thread gets the same
@@ -87,7 +87,8 @@ void MatMul(Workspace& workspace, FloatTensor x, const Matrix& weight, std::span
         .num_outputs = start_of((task % num_slices) + 1) - first,
         .out = {.data = RowOf(out, first_row) + first, .rows = num_rows, .cols = out.cols},
         .add = !bias.empty(),
-        .repeats_rows = repeats_rows};
+        .repeats_rows = repeats_rows,
+        .is_head = is_head};
     if (slice.add) FillWithBias(bias.subspan(first, slice.num_outputs), slice.out);
     MatMulSlice(workspace.kernels(), slice, weight, workspace.PrivateScratch(thread));
   });

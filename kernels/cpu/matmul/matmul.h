@@ -24,7 +24,7 @@ void AddPositions(Workspace& workspace, Batch batch, const Matrix& table, FloatT
 
 // Backend's MatMul. Rows of `out` may be longer than the weight has outputs.
 void MatMul(Workspace& workspace, FloatTensor x, const Matrix& weight, std::span<const float> bias,
-            FloatTensor out);
+            FloatTensor out, bool is_head = false);
 
 // Computes a slice with MatMul's bits, on the calling thread. Any multiple of kMatrixRowAlignment
 // starts a panel. `scratch` has at least kMinProductScratchBytes.

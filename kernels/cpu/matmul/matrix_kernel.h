@@ -20,6 +20,10 @@ struct ProductSlice {
   // The last call had the same `x`, matrix and scratch, so the rows that it converted are still in
   // the scratch.
   bool repeats_rows = false;
+
+  // The outputs are logits. Rounding the head's inputs to int8 would cost as much accuracy as
+  // rounding those of all the layers, so a second int8 term then holds what the first lost.
+  bool is_head = false;
 };
 
 // How to cut a product into tasks. A panel is some outputs whose weights are packed together.

@@ -110,11 +110,12 @@ void ComputeLogits(Workspace& workspace, Exchange& exchange, FloatTensor x, cons
                    FloatTensor logits) {
   const Peers& peers = exchange.peers();
   if (peers.alone()) {
-    MatMul(workspace, x, head, /*bias=*/{}, logits);
+    MatMul(workspace, x, head, /*bias=*/{}, logits, /*is_head=*/true);
     return;
   }
   const size_t count = static_cast<size_t>(x.rows) * head.rows;
-  MatMul(workspace, x, head, /*bias=*/{}, {peers.OwnPart<float>(count).data(), x.rows, head.rows});
+  MatMul(workspace, x, head, /*bias=*/{}, {peers.OwnPart<float>(count).data(), x.rows, head.rows},
+         /*is_head=*/true);
   const std::span<const float> parts = exchange.Gather<float>(count);
   workspace.ForEachRow(x.rows, logits.cols, [&](int row) {
     for (int rank = 0; rank < peers.num_ranks; ++rank) {

@@ -50,7 +50,8 @@ void ScoreSlice(const Scoring& scoring, int first_row, int slice, std::span<floa
               {.x = scoring.x.Rows(first_row, num_rows),
                .first_output = first_output,
                .num_outputs = tokens.count,
-               .out = out},
+               .out = out,
+               .is_head = true},
               scoring.head, scratch.subspan(kLogitsFloats));
   for (int i = 0; i < num_rows; ++i) {
     const auto [target, num_top] = scoring.rows[first_row + i];

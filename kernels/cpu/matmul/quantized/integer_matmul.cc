@@ -59,16 +59,19 @@ constexpr int64_t RoundedBytes(CodeType code, int64_t depth) {
   return GroupSizeOf(code) == 16 ? depth / 16 * int64_t{sizeof(RoundedGroup<16>)}
                                  : depth / 32 * int64_t{sizeof(RoundedGroup<32>)};
 }
-static_assert(RoundedBytes(CodeType::kInt6, kMaxDepth) <= kMinProductScratchBytes);
+static_assert(2 * RoundedBytes(CodeType::kInt6, kMaxDepth) <= kMinProductScratchBytes);
 
 // The product of some rows and some panels, over a range of inputs.
 struct Block {
+  int num_terms() const { return slice.is_head ? 2 : 1; }
+  int64_t term_bytes() const { return slice.x.rows * RoundedBytes(weight.quant.code, depth); }
+
   const Tiles& tiles;
   const Matrix& weight;
   ProductSlice slice;
   int first_input = 0;
   int depth = 0;
-  std::byte* rounded = nullptr;  // The rows' RoundedGroups, one tile after another.
+  std::byte* rounded = nullptr;  // The rows' RoundedGroups, by term and then by tile.
 };
 
 template <int kSize>
@@ -78,23 +81,30 @@ void RoundRows(const Block& block) {
   const int bias = ByteBias(block.weight.quant, block.tiles.signed_weights);
   const int end = block.first_input + block.depth;
   auto* to = reinterpret_cast<RoundedGroup<kSize>*>(block.rounded);
+  const int64_t term_groups = block.term_bytes() / int64_t{sizeof(*to)};
   std::array<float, kSize> gathered;
+  std::array<float, kSize> lost;
   for (int first = 0, height = 0; first < x.rows; first += height) {
     height = block.tiles.NextHeight(x.rows - first);
     for (int input = block.first_input; input < end; input += kSize) {
-      for (int row = first; row < first + height; ++row) {
+      for (int row = first; row < first + height; ++row, ++to) {
         if (order != nullptr) GatherInputs(RowOf(x, row), order + input, kSize, gathered.data());
-        RoundGroup(order != nullptr ? gathered.data() : RowOf(x, row) + input, bias, *to++);
+        RoundGroup(order != nullptr ? gathered.data() : RowOf(x, row) + input, bias, *to,
+                   block.slice.is_head ? lost.data() : nullptr);
+        if (block.slice.is_head) RoundGroup(lost.data(), bias, to[term_groups], nullptr);
       }
     }
   }
 }
 
-// All tiles of rows times the slab that starts at `input`. The matrix has `width` outputs left.
-HWY_INLINE void MultiplySlab(const Block& block, int input, int width, IntegerProduct& product) {
+// One term of all tiles of rows times the slab that starts at `input`. The matrix has `width`
+// outputs left.
+HWY_INLINE void MultiplySlab(const Block& block, int term, int input, int width,
+                             IntegerProduct& product) {
   const Tiles& tiles = block.tiles;
   const int num_rows = block.slice.x.rows;
   const int64_t bytes_before = RoundedBytes(block.weight.quant.code, input - block.first_input);
+  const std::byte* const rounded = block.rounded + (term * block.term_bytes());
   for (int row = 0; row < num_rows;) {
     const int height = tiles.NextHeight(num_rows - row);
     // Tall tiles go together, so that they share the slab once it is unpacked.
@@ -102,7 +112,7 @@ HWY_INLINE void MultiplySlab(const Block& block, int input, int width, IntegerPr
     const auto multiply = [&](const IntegerProduct& first) {
       height == kTallRows ? tiles.tall(first, count) : tiles.low[height - 1](first);
     };
-    product.x = block.rounded + (row * product.x_row_bytes) + (height * bytes_before);
+    product.x = rounded + (row * product.x_row_bytes) + (height * bytes_before);
     if (width >= kPanelWidth) {
       multiply(product);
     } else {
@@ -119,7 +129,8 @@ void MultiplyBlock(const Block& block) {
   const bool has_offsets = weight.quant.offset != OffsetType::kNone;
   const int end = first_input + block_depth;
   int num_tiles = 0;
-  for (int left = slice.x.rows; left > 0; left -= tiles.NextHeight(left)) ++num_tiles;
+  for (int left = slice.x.rows; left > 0; left -= tiles.NextHeight(left))
+    num_tiles += block.num_terms();
   GroupScales groups;
   for (int done = 0; done < slice.num_outputs; done += kPanelWidth) {
     const QuantPanel panel(weight, slice.first_output + done);
@@ -135,12 +146,14 @@ void MultiplyBlock(const Block& block) {
                                 .num_runs = depth / kQuantRun,
                                 .scales = groups.scales.data(),
                                 .offsets = has_offsets ? groups.offsets.data() : nullptr,
-                                .out = slice.out.data + done,
                                 .out_stride = slice.out.cols,
                                 .add = slice.add || input > 0,
                                 .ahead = num_tiles == 1 ? ahead + kCodeLookaheadBytes : ahead,
                                 .ahead_per_quad = CeilDiv(quad_bytes, num_tiles)};
-      MultiplySlab(block, input, slice.num_outputs - done, product);
+      for (int term = 0; term < block.num_terms(); ++term, product.add = true) {
+        product.out = slice.out.data + done;
+        MultiplySlab(block, term, input, slice.num_outputs - done, product);
+      }
     }
   }
 }
@@ -179,14 +192,14 @@ class Integers final : public QuantizedKernel {
     for (int line = 0; line < kCodeLookaheadBytes; line += 64) PrefetchToL2(codes + line);
     const CodeType code = weight.quant.code;
     const Tiles tiles = tiles_for_(code);
-    const auto room = static_cast<int64_t>(scratch.size_bytes());
-    const bool stay = slice.x.rows * RoundedBytes(code, weight.cols) <= room;
-    const int max_depth = stay ? weight.cols : std::min(weight.cols, kMaxDepth);
-    const auto max_rows = static_cast<int>(room / RoundedBytes(code, max_depth));
     Block block = {.tiles = tiles,
                    .weight = weight,
                    .slice = slice,
                    .rounded = std::as_writable_bytes(scratch).data()};
+    const int64_t room = static_cast<int64_t>(scratch.size_bytes()) / block.num_terms();
+    const bool stay = slice.x.rows * RoundedBytes(code, weight.cols) <= room;
+    const int max_depth = stay ? weight.cols : std::min(weight.cols, kMaxDepth);
+    const auto max_rows = static_cast<int>(room / RoundedBytes(code, max_depth));
     for (int first = 0; first < slice.x.rows; first += max_rows) {
       block.slice.x = slice.x.Rows(first, std::min(max_rows, slice.x.rows - first));
       block.slice.out = slice.out.Rows(first, block.slice.x.rows);

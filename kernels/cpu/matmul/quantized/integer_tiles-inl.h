@@ -29,9 +29,10 @@ struct RoundedGroup {
   int32_t start;  // Starts the integer sum, and cancels the bias in the weights' bytes.
 };
 
-// If a number is not finite, neither is the scale.
+// If a number is not finite, neither is the scale. `lost`, unless it is null, gets each number
+// minus its rounded value.
 template <int kSize>
-HWY_INLINE void RoundGroup(const float* x, int weight_bias, RoundedGroup<kSize>& to) {
+HWY_INLINE void RoundGroup(const float* x, int weight_bias, RoundedGroup<kSize>& to, float* lost) {
   constexpr int kVectors = kSize / kLanes;
   Vec values[kVectors];
   IntVec largest = hn::BitCast(Ints(), Splat(0x1p-100F));  // As bits, so that a NaN wins.
@@ -41,6 +42,7 @@ HWY_INLINE void RoundGroup(const float* x, int weight_bias, RoundedGroup<kSize>&
   }
   const float limit = hn::GetLane(hn::BitCast(Floats(), hn::MaxOfLanes(Ints(), largest)));
   const Vec factor = Splat(127 / limit);
+  const float scale = limit * (1.0F / 127);
   const Vec shifter = Splat(0x1.8p23F);  // Adding it leaves the nearest integer in the low bits.
   const hn::Rebind<uint8_t, Floats> bytes;
   Vec total = hn::Zero(Floats());
@@ -48,11 +50,13 @@ HWY_INLINE void RoundGroup(const float* x, int weight_bias, RoundedGroup<kSize>&
     const Vec shifted = hn::MulAdd(values[v], factor, shifter);
     hn::StoreU(hn::TruncateTo(bytes, hn::BitCast(Words(), shifted)), bytes,
                reinterpret_cast<uint8_t*>(to.quads.data()) + (v * kLanes));
-    total += shifted - shifter;
+    const Vec level = shifted - shifter;
+    total += level;
+    if (lost != nullptr) Store(hn::NegMulAdd(level, Splat(scale), values[v]), lost + (v * kLanes));
   }
   const float sum = Sum(total);
-  to.scale = limit * (1.0F / 127);
-  to.sum = sum * to.scale;
+  to.scale = scale;
+  to.sum = sum * scale;
   to.start = std::isnan(sum) ? 0 : -weight_bias * static_cast<int>(sum);
 }
 
