@@ -1,5 +1,7 @@
 #include "tests/gpusim/cublaslt/algorithms.h"
 
+#include <algorithm>
+
 #include "tests/gpusim/fault.h"
 
 namespace cistern::gpusim {
@@ -10,6 +12,12 @@ uint32_t StrideAlignment(const Problem& problem) {
   const uint64_t bits =
       problem.a.stride_bytes() | problem.b.stride_bytes() | problem.d.stride_bytes() | 16;
   return bits & -bits;
+}
+
+bool IsAlignedForFp8(const Problem& problem, const Preference& preference) {
+  return StrideAlignment(problem) == 16 && problem.a.rows % 16 == 0 &&
+         problem.d.rows * problem.d.element_bytes() % 16 == 0 &&
+         std::ranges::min(preference.alignments) >= 16;
 }
 
 }  // namespace
@@ -25,8 +33,9 @@ void Problem::Validate() const {
     Fail(cudaErrorInvalidValue, "the shapes do not match: A is ", a.rows, " by ", a.columns,
          ", B is ", b.rows, " by ", b.columns, " and D is ", d.rows, " by ", d.columns);
   }
-  if ((a.type != CUDA_R_16BF && a.type != CUDA_R_16F) || b.type != a.type ||
-      (d.type != a.type && d.type != CUDA_R_32F)) {
+  const auto is_half = [](cudaDataType type) { return type == CUDA_R_16BF || type == CUDA_R_16F; };
+  const bool suits_output = d.type == CUDA_R_32F || (is_fp8() ? is_half(d.type) : d.type == a.type);
+  if ((!is_half(a.type) && !is_fp8()) || b.type != a.type || !suits_output) {
     Unsupported("these types of matrix");
   }
 }
@@ -47,6 +56,7 @@ int Algorithm::id() const {
 }
 
 std::vector<Algorithm> ChooseAlgorithms(const Problem& problem, const Preference& preference) {
+  if (problem.is_fp8() && !IsAlignedForFp8(problem, preference)) return {};
   const int64_t columns = problem.d.columns;
   std::vector<Summation> orders;
   if (columns <= 4) orders.push_back({.splits = 4});

@@ -26,6 +26,7 @@ struct Preference {
 struct Problem {
   // Throws a Fault if the shapes or types do not go together.
   void Validate() const;
+  bool is_fp8() const { return a.type == CUDA_R_8F_E4M3; }
 
   Layout a;
   Layout b;
@@ -49,7 +50,8 @@ struct Algorithm {
   Alignments alignments;
 };
 
-// Best first. As on a GPU, the best one changes with the number of columns.
+// Best first. As on a GPU, the best one changes with the number of columns. There are none for FP8
+// unless every address, stride and column is a multiple of 16 bytes.
 std::vector<Algorithm> ChooseAlgorithms(const Problem& problem, const Preference& preference);
 
 }  // namespace cistern::gpusim

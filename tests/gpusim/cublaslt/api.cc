@@ -92,6 +92,7 @@ void Describe(const Algorithm& algorithm, const Problem& problem,
 
 // Without an algorithm, cublasLtMatmul asks the heuristic itself.
 Algorithm DefaultAlgorithm(const Problem& problem, uint64_t workspace_bytes) {
+  if (problem.is_fp8()) Unsupported("FP8 without an algorithm");
   const uint32_t input = problem.a.element_bytes();
   const uint32_t output = problem.d.element_bytes();
   return ChooseAlgorithms(problem, {.max_workspace_bytes = workspace_bytes,
@@ -122,7 +123,10 @@ struct Product {
     const int steps = std::bit_width(static_cast<uint64_t>(problem.d.columns - 1));
     const bool broken = device.settings.break_gemm ||
                         (device.settings.break_first_gemm && algorithm.IsFirstForManyColumns());
-    const float error = broken ? steps * 0x1p-9f : 0;
+    float error = broken ? steps * 0x1p-9f : 0;
+    if (device.settings.break_sums || (device.settings.break_fp8 && problem.is_fp8())) {
+      error = 0.125f;
+    }
     try {
       if (workspace_bytes > 0) {
         device.memory.Clobber(workspace + workspace_bytes - 1, 1);
@@ -261,10 +265,13 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(
     cublasLtMatrixLayout_t b, cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
     cublasLtMatmulPreference_t preference, int max_results,
     cublasLtMatmulHeuristicResult_t results[], int* num_results) {
-  return LibraryCall(__func__, [&](Device&) {
+  return LibraryCall(__func__, [&](Device& device) {
     if (max_results <= 0) Fail(cudaErrorInvalidValue, "no results were asked for");
     const Problem problem = ReadProblem(handle, operation, a, b, c, d);
     const std::vector<Algorithm> found = ChooseAlgorithms(problem, Open<Preference>(preference));
+    const bool lacks_fp8 =
+        !device.settings.has_fp8 || (device.settings.narrow_fp8 && problem.d.columns > 48);
+    if (found.empty() || (problem.is_fp8() && lacks_fp8)) throw Refusal(cudaErrorNotSupported);
     *num_results = std::min<int>(max_results, found.size());
     for (int i = 0; i < *num_results; ++i) {
       results[i] = {};

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstring>
 #include <vector>
 
@@ -18,12 +19,25 @@ using Vector [[gnu::vector_size(kWidth * sizeof(float))]] = float;
 constexpr int kTile = 8;
 using Sums = std::array<float, kTile>;
 
+// Four bits of exponent with a bias of 7, three of mantissa, and no infinity.
+float FromE4m3(uint8_t bits) {
+  const int exponent = bits >> 3 & 15;
+  const int mantissa = (bits & 7) + (exponent == 0 ? 0 : 8);
+  const float magnitude =
+      (bits & 0x7f) == 0x7f ? NAN : (mantissa << std::max(exponent, 1)) * 0x1p-10f;
+  return bits & 0x80 ? -magnitude : magnitude;
+}
+
 // Converts a column to f32. The rest of `out` stays zero.
 void ReadColumn(GlobalMemory& memory, const Matrix& matrix, int64_t column, float* out) {
   const int64_t rows = matrix.layout.rows;
-  const auto* halves = reinterpret_cast<const uint16_t*>(
-      memory.Read(matrix.address + column * matrix.layout.stride_bytes(), rows * 2));
-  if (matrix.layout.type == CUDA_R_16BF) {
+  const auto* bytes = reinterpret_cast<const uint8_t*>(
+      memory.Read(matrix.address + column * matrix.layout.stride_bytes(),
+                  rows * matrix.layout.element_bytes()));
+  const auto* halves = reinterpret_cast<const uint16_t*>(bytes);
+  if (matrix.layout.type == CUDA_R_8F_E4M3) {
+    std::transform(bytes, bytes + rows, out, FromE4m3);
+  } else if (matrix.layout.type == CUDA_R_16BF) {
     std::transform(halves, halves + rows, out, [](uint16_t bits) { return FromBf16(bits); });
   } else {
     std::transform(halves, halves + rows, out, [](uint16_t bits) { return FromF16(bits); });

@@ -11,7 +11,7 @@ namespace cistern::gpusim {
 // A column-major matrix.
 struct Layout {
   bool operator==(const Layout&) const = default;
-  int element_bytes() const { return type == CUDA_R_32F ? 4 : 2; }
+  int element_bytes() const { return type == CUDA_R_32F ? 4 : type == CUDA_R_8F_E4M3 ? 1 : 2; }
   uint64_t stride_bytes() const { return leading_dimension * element_bytes(); }
 
   cudaDataType type;

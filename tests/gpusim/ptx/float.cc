@@ -1,5 +1,5 @@
-// Arithmetic in single and double precision. The .approx forms are within two units in the last
-// place, which is closer than a GPU comes.
+// Arithmetic in single and double precision, and fma on 16-bit pairs. The .approx forms are within
+// two units in the last place, which is closer than a GPU comes.
 
 #include <algorithm>
 #include <bit>
@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "tests/gpusim/fault.h"
+#include "tests/gpusim/half.h"
 #include "tests/gpusim/ptx/decoder.h"
 #include "tests/gpusim/ptx/lanewise.h"
 #include "tests/gpusim/ptx/steps.h"
@@ -80,9 +81,29 @@ Handler TakeOperation(Statement& statement) {
   return statement.Take("approx") ? Approximate<T>(statement.opcode) : Exact<T>(statement.opcode);
 }
 
+// fma.rn on two pairs of 16-bit numbers. The sum is rounded to single precision on its way.
+template <float (*kWiden)(uint32_t), uint32_t (*kNarrow)(float)>
+constexpr Handler kPairFma = Lanewise([](uint32_t a, uint32_t b, uint32_t c) {
+  const auto half = [=](int shift) {
+    return kNarrow(std::fma(kWiden(a >> shift), kWiden(b >> shift), kWiden(c >> shift))) << shift;
+  };
+  return half(0) | half(16);
+});
+
+bool DecodePairFma(Decoder& decoder, Statement& statement) {
+  const bool is_f16 = statement.mnemonic == "fma.rn.f16x2";
+  if (!is_f16 && statement.mnemonic != "fma.rn.bf16x2") return false;
+  statement.modifiers.clear();
+  const auto source = [&](int index) { return decoder.Source(statement.operand(index)); };
+  decoder.Emit(is_f16 ? kPairFma<FromF16, ToF16<float>> : kPairFma<FromBf16, ToBf16>,
+               decoder.Result(statement.operand(0)), {source(1), source(2), source(3)});
+  return true;
+}
+
 }  // namespace
 
 bool DecodeFloat(Decoder& decoder, Statement& statement) {
+  if (DecodePairFma(decoder, statement)) return true;
   const int width = statement.TakeOneOf({"f32", "f64"});
   if (width < 0) return false;
   const Type type = width == 0 ? kF32 : kF64;

@@ -71,7 +71,7 @@ cudaDeviceProp Properties(const Device& device, int ordinal) {
   cudaDeviceProp properties = {};
   std::snprintf(properties.name, sizeof(properties.name), "gpusim");
   properties.major = 8;
-  properties.minor = 6;
+  properties.minor = device.settings.has_fp8 ? 9 : 6;
   properties.totalGlobalMem = device.settings.memory_bytes;
   properties.multiProcessorCount = 16;
   properties.warpSize = kWarpSize;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <charconv>
 #include <cstdlib>
+#include <map>
 
 #include "tests/gpusim/fault.h"
 
@@ -53,16 +54,22 @@ Settings Settings::FromEnvironment() {
     rest.remove_prefix(std::min(rest.size(), first.size() + 1));
   }
 
-  const std::string_view broken = Variable("GPUSIM_BREAK");
-  settings.break_mma = broken == "mma";
-  settings.break_gemm = broken == "gemm";
-  settings.break_first_gemm = broken == "first-gemm";
-  settings.narrow_first_gemm = broken == "first-gemm-columns";
-  if (!broken.empty() && !settings.break_mma && !settings.break_gemm &&
-      !settings.break_first_gemm && !settings.narrow_first_gemm) {
-    Fail(cudaErrorInitializationError, "GPUSIM_BREAK names nothing that can be broken");
+  if (const std::string_view broken = Variable("GPUSIM_BREAK"); !broken.empty()) {
+    const std::map<std::string_view, bool*> faults = {
+        {"mma", &settings.break_mma},
+        {"gemm", &settings.break_gemm},
+        {"first-gemm", &settings.break_first_gemm},
+        {"first-gemm-columns", &settings.narrow_first_gemm},
+        {"sums", &settings.break_sums},
+        {"fp8", &settings.break_fp8},
+        {"fp8-columns", &settings.narrow_fp8}};
+    if (!faults.contains(broken)) {
+      Fail(cudaErrorInitializationError, "GPUSIM_BREAK names nothing that can be broken");
+    }
+    *faults.at(broken) = true;
   }
 
+  settings.has_fp8 = Variable("GPUSIM_KIND") == "ada";
   settings.integrated = Variable("GPUSIM_KIND") == "integrated";
   settings.drives_display = Variable("GPUSIM_KIND") == "desktop";
   if (const std::string_view bytes = Variable("GPUSIM_NEIGHBOUR"); !bytes.empty()) {

@@ -29,6 +29,10 @@ struct Settings {
   bool break_gemm = false;
   bool break_first_gemm = false;
   bool narrow_first_gemm = false;
+  bool break_sums = false;
+  bool break_fp8 = false;
+  bool narrow_fp8 = false;
+  bool has_fp8 = false;
   bool integrated = false;
   bool drives_display = false;
   uint64_t neighbour_bytes = 0;
