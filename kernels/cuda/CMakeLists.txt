@@ -10,7 +10,8 @@ endfunction()
 
 cuda_kernels(cistern_cuda_kernels
   norms.cu overlap.cu positions.cu rows.cu attention/merge_pieces.cu attention/plain_attention.cu
-  attention/portable_attention.cu matmul/few_rows.cu ranks/ranks.cu sampling/sampling.cu)
+  attention/portable_attention.cu matmul/few_rows.cu quantized/fused_product.cu
+  quantized/packed_rows.cu ranks/ranks.cu sampling/sampling.cu)
 
 # CMake 3.25 has no name for this architecture.
 cuda_kernels(cistern_hopper_kernels
@@ -22,6 +23,8 @@ cistern_library(cistern_cuda_backend
   SOURCES calls.cc cuda_arena.cc cuda_backend.cc gpu.cc gpu_setup.cc library_memory.cc probe.cc
           staging.cc step_queue.cc attention/attention.cc attention/attention_check.cc
           attention/context_cuts.cc matmul/matmul.cc matmul/multiplier.cc
+          quantized/quantized_check.cc quantized/quantized_matrices.cc
+          quantized/quantized_products.cc
           $<TARGET_OBJECTS:cistern_cuda_kernels> $<TARGET_OBJECTS:cistern_hopper_kernels>
   DEPS absl::function_ref cistern_model_spec CUDA::cublasLt CUDA::cudart ${CMAKE_DL_LIBS})
 

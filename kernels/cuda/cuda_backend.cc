@@ -12,6 +12,7 @@
 #include "kernels/cuda/gpu_setup.h"
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/library_memory.h"
+#include "kernels/cuda/quantized/launch.h"
 #include "kernels/cuda/ranks/rehearsal_collectives.h"
 #include "kernels/row_masks.h"
 
@@ -74,6 +75,10 @@ class CudaBackend final : public Backend {
 
   absl::Status PackRows(std::span<const std::byte> rows, int first_row,
                         const Matrix& matrix) override {
+    if (matrix.format == StorageFormat::kQuantized) {
+      RETURN_IF_ERROR(UseDevice());
+      return setup_.multiplier.PackQuantized(stream(), rows, first_row, matrix);
+    }
     return Store(rows, matrix.data + (first_row * BytesOf(matrix.format, matrix.cols)));
   }
 
@@ -112,14 +117,17 @@ class CudaBackend final : public Backend {
 
   void Embed(const Matrix& table, std::span<const TokenId> tokens, float scale,
              Tensor out) override {
-    cuda::Embed(stream(), table, TokensOfRank(table, peers().rank), tokens.data(), scale, out);
+    const auto embed = table.format == StorageFormat::kQuantized ? EmbedQuantized : cuda::Embed;
+    embed(stream(), table, TokensOfRank(table, peers().rank), tokens.data(), scale, out);
     CheckLaunch("launching Embed");
     // All terms but one are zero, so their order does not matter.
     if (!peers().alone() && status_.ok()) status_ = collectives_->AllReduce(out);
   }
 
   void AddPositions(Batch /*batch*/, const Matrix& table, Tensor residual) override {
-    cuda::AddPositions(stream(), plan_.places, table, residual);
+    const auto add =
+        table.format == StorageFormat::kQuantized ? AddQuantizedPositions : cuda::AddPositions;
+    add(stream(), plan_.places, table, residual);
     CheckLaunch("launching AddPositions");
   }
 
@@ -314,7 +322,8 @@ class CudaBackend final : public Backend {
   }
 
   // Computes the logits of this rank's tokens only.
-  void ComputeLogits(Tensor x, const Matrix& head, Tensor out) {
+  void ComputeLogits(Tensor x, Matrix head, Tensor out) {
+    head.rows = out.cols;  // With its padding.
     MatMul(x, head, /*bias=*/{}, out);
     if (head.row_factors == nullptr) return;
     ScaleColumns(stream(), head.row_factors, out);

@@ -13,7 +13,8 @@
 namespace cistern {
 
 // A back end on GPU `ordinal`, for a shape that CudaNeeds() accepts. `scratch` is device memory,
-// as LayOutCudaScratch sizes it, and outlives the back end. Nothing is kept in it between steps.
+// as LayOutCudaScratch sizes it, and then CudaBandScratchBytes if there are quantised matrices. It
+// outlives the back end, and nothing is kept in it between steps.
 //
 // The shape and the capacity only bound what ops may be given: fewer heads, smaller heads and a
 // smaller vocabulary work too. Until WarmUp, ops take any shape and may allocate to prepare for it.

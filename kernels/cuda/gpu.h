@@ -9,6 +9,7 @@ namespace cistern::cuda {
 
 struct Gpu {
   bool is_hopper() const { return compute_capability == 90; }
+  bool has_fp8() const { return compute_capability >= 89; }
 
   std::string name;
   std::string pci_bus_id;

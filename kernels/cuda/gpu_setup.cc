@@ -3,6 +3,8 @@
 #include <fmt/ranges.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <iterator>
 #include <string>
 #include <vector>
 
@@ -36,6 +38,7 @@ absl::StatusOr<GpuSetup> SetUpGpu(int ordinal, const ModelSpec& spec, const Capa
     RETURN_IF_ERROR(setup.multiplier.UseOwnKernels(
         setup.queue.stream(), setup.gpu, capacity.activation_dtype, setup.queue.pinned()));
   }
+  setup.multiplier.UseForQuantized({setup.gpu, capacity, scratch.subspan(layout.size_bytes())});
   // Cutting a context changes the bits, so a batch-invariant back end never does.
   const int64_t partials_bytes = capacity.cuda.batch_invariant ? 0 : layout.workspace.bytes;
   setup.queue.CutContextsBy(
@@ -59,6 +62,7 @@ BackendReport ReportOf(const GpuSetup& setup, const LibraryMemory& libraries) {
     warnings.emplace_back(
         "Hopper's matmul kernel gave wrong results on this GPU, so slower ones run in its place");
   }
+  std::ranges::copy(setup.multiplier.quantized().warnings(), std::back_inserter(warnings));
   return {.description = fmt::format("CUDA, {}, {}, {} attention, {}{}", setup.gpu.name,
                                      NameOf(capacity.activation_dtype),
                                      NameOf(setup.attention, setup.head_size),

@@ -7,6 +7,7 @@
 #include <span>
 
 #include "kernels/cuda/batch_plan.h"
+#include "kernels/cuda/columns.h"
 #include "kernels/peers.h"
 
 namespace cistern::cuda {
@@ -16,11 +17,12 @@ namespace cistern::cuda {
 void Embed(cudaStream_t stream, const Matrix& table, TokenRange own, const TokenId* tokens,
            float scale, Tensor out);
 void GatherRows(cudaStream_t stream, Tensor x, const int* rows, Tensor out);
-void AddBias(cudaStream_t stream, const float* bias, Tensor out);
+// `bias` has all of out.whole's columns.
+void AddBias(cudaStream_t stream, const float* bias, Columns out);
 void ScaleColumns(cudaStream_t stream, const float* factors, Tensor logits);
 void Activate(cudaStream_t stream, Activation activation, Tensor x, Tensor out);
 
-// few_rows.cu. `bias` may be null. `weight` and `out` are as in MatMuls::Run.
+// few_rows.cu. `bias` may be null. The types are as in MatMuls::Run.
 inline constexpr int kMaxFewRows = 16;
 void MatMulOfFewRows(cudaStream_t stream, Tensor x, Tensor weight, const float* bias, Tensor out);
 

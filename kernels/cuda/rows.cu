@@ -35,10 +35,10 @@ __global__ void CopyRows(Tensor x, const int* rows, Tensor out) {
 }
 
 template <typename T>
-__global__ void AddBiasToRows(const float* bias, Tensor out) {
-  const int col = ColumnInSlice();
-  if (col >= out.cols) return;
-  T* place = RowOf<T>(out, BlockX()) + col;
+__global__ void AddBiasToRows(const float* bias, Columns out) {
+  if (ColumnInSlice() >= out.count) return;
+  const int col = out.first + ColumnInSlice();
+  T* place = RowOf<T>(out.whole, BlockX()) + col;
   Store(Map(Plus(), Load(place), Load(bias + col)), place);
 }
 
@@ -86,9 +86,9 @@ void GatherRows(cudaStream_t stream, Tensor x, const int* rows, Tensor out) {
   CopyRows<<<SlicesOf(out), SliceThreads(out), 0, stream>>>(x, rows, out);
 }
 
-void AddBias(cudaStream_t stream, const float* bias, Tensor out) {
-  With16BitType(out.dtype, [&]<typename T>(T) {
-    AddBiasToRows<T><<<SlicesOf(out), SliceThreads(out), 0, stream>>>(bias, out);
+void AddBias(cudaStream_t stream, const float* bias, Columns out) {
+  With16BitType(out.whole.dtype, [&]<typename T>(T) {
+    AddBiasToRows<T><<<SlicesOf(out.shape()), SliceThreads(out.shape()), 0, stream>>>(bias, out);
   });
 }
 

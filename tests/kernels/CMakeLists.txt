@@ -11,7 +11,7 @@ add_subdirectory(cpu)
 
 if(CISTERN_HAS_CUDA)
   gpusim_test(cuda_kernels_test
-    SOURCES cuda/context_cuts_test.cc cuda/test_device.cc
+    SOURCES cuda/context_cuts_test.cc cuda/quantized_paths_test.cc cuda/test_device.cc
     DEPS cistern_cuda_backend cistern_op_suite)
   if(NCCL_INCLUDE_DIR)
     target_sources(cuda_kernels_test PRIVATE cuda/nccl_test.cc)
@@ -22,4 +22,15 @@ if(CISTERN_HAS_CUDA)
            COMMAND cuda_kernels_test --gtest_filter=*AttentionTest*:*Describes*:*WarmUpChangesNoBit*)
   set_tests_properties(PlainAttention PROPERTIES TIMEOUT 300 ENVIRONMENT GPUSIM_BREAK=mma
     ENVIRONMENT_MODIFICATION LD_LIBRARY_PATH=path_list_prepend:${GPUSIM_DIRECTORY})
+
+  # quantized_paths_test(name filter environment...)
+  function(quantized_paths_test name filter)
+    add_test(NAME ${name} COMMAND cuda_kernels_test --gtest_filter=*QuantizedPaths*${filter})
+    set_tests_properties(${name} PROPERTIES TIMEOUT 300 ENVIRONMENT "${ARGN}"
+      ENVIRONMENT_MODIFICATION LD_LIBRARY_PATH=path_list_prepend:${GPUSIM_DIRECTORY})
+  endfunction()
+  quantized_paths_test(Fp8Products -*Fused*:*Slabs* GPUSIM_KIND=ada)
+  quantized_paths_test(WrongFp8Products StartUp*:*Fp8Rounds* GPUSIM_KIND=ada GPUSIM_BREAK=fp8)
+  quantized_paths_test(MissingFp8Products Fp8Rounds* GPUSIM_KIND=ada GPUSIM_BREAK=fp8-columns)
+  quantized_paths_test(WrongFusedProducts StartUp*:*RowFactors*:*QuantizedOps*Bands* GPUSIM_BREAK=mma)
 endif()

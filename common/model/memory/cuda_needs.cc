@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "common/model/buffer_sizes.h"
+#include "common/model/memory/bands.h"
 #include "common/sampling_params.h"
 #include "common/step_rows.h"
 #include "common/token_mask.h"
@@ -18,6 +19,9 @@ constexpr int kMaxVocabSize = 1 << 23;  // Sampling packs an id into this many b
 
 constexpr int64_t kWorkspaceBytes = 32 * kMiB;  // What cuBLAS asks for on Hopper.
 constexpr int64_t kMinPinnedBytes = 8 * kMiB;
+
+// Even of a wide matrix this holds some 2,000 rows, which gives every multiprocessor work.
+constexpr int64_t kMaxSlabBytes = 64 * kMiB;
 
 int64_t StepInputBytes(const Capacity& capacity) {
   constexpr int64_t kMaxAlignmentGaps = 256;
@@ -101,6 +105,10 @@ class Cuda final : public DeviceNeeds {
     return LayOutCudaScratch(spec, capacity).size_bytes();
   }
 
+  int64_t BandScratchBytes(const Band& band, const Capacity& capacity) const override {
+    return CudaBandScratchBytes(band, capacity);
+  }
+
   int64_t PinnedBytes(const ModelSpec& spec, const Capacity& capacity) const override {
     return CudaPinnedBytes(spec, capacity);
   }
@@ -115,7 +123,17 @@ const DeviceNeeds& CudaNeeds() {
 
 DType CudaDType(const ModelLayout& model) {
   if (model.spec.overflows_f16) return DType::kBf16;
-  return AllMatricesAre(StorageFormat::kF16, model) ? DType::kF16 : DType::kBf16;
+  bool has_f16 = false;
+  for (const Weight& weight : model.weights) {
+    if (weight.kind != WeightKind::kMatrix) continue;
+    for (const WeightPart& part : weight.parts) {
+      const StorageFormat format =
+          weight.format == StorageFormat::kQuantized ? part.format : weight.format;
+      if (format != StorageFormat::kF16 && format != StorageFormat::kQuantized) return DType::kBf16;
+      has_f16 |= format == StorageFormat::kF16;
+    }
+  }
+  return has_f16 ? DType::kF16 : DType::kBf16;
 }
 
 int CudaLogitsTileRows(const Capacity& capacity) {
@@ -135,6 +153,31 @@ CudaScratchLayout LayOutCudaScratch(const ModelSpec& spec, const Capacity& capac
               cursor.Take(int64_t{2} * capacity.max_num_batched_tokens, sizeof(RowLogprobs)),
           .scores = cursor.Take(LogitsTileFloats(spec.vocab_size, CudaDrawRows(capacity)),
                                 sizeof(float))};
+}
+
+int64_t CudaBandScratchBytes(const Band& band, const Capacity& capacity) {
+  if (band.format != StorageFormat::kQuantized) return 0;
+  const int64_t input_bytes = CudaBandInputBytes(band.quant, band.cols, band.input_order.bytes > 0,
+                                                 capacity.max_num_batched_tokens);
+  return std::max(kMinCudaBandScratchBytes, input_bytes + CudaSlabBytes(band.rows, band.cols));
+}
+
+int64_t CudaBandInputBytes(const QuantFormat& format, int cols, bool is_reordered, int max_rows) {
+  RegionCursor cursor;
+  if (is_reordered) {
+    cursor.Take(max_rows, BytesOf(StorageFormat::kF16, cols));
+  } else if (IsFp8ByRow(format, cols)) {
+    cursor.Take(max_rows, cols);
+    cursor.Take(max_rows, sizeof(float));
+  }
+  return cursor.offset();
+}
+
+int64_t CudaSlabBytes(int rows, int cols) {
+  const auto bytes_of = [cols](int count) {
+    return PackedMatrixBytes(count, cols, StorageFormat::kF16);
+  };
+  return std::max(bytes_of(1), std::min(bytes_of(rows), kMaxSlabBytes));
 }
 
 int64_t CudaMaskedRowBytes(int vocab_size) {

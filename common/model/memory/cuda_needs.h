@@ -12,7 +12,8 @@ namespace cistern {
 
 const DeviceNeeds& CudaNeeds();
 
-// f16 if every matrix is stored so and the activations fit it, and otherwise bf16.
+// f16 if the activations fit it and the checkpoint's plain matrices are all stored so. Otherwise
+// bf16, and also if every matrix is quantised: the type of scales says nothing about the model.
 DType CudaDType(const ModelLayout& model);
 
 // The driver maps device memory in pages of this size.
@@ -36,10 +37,23 @@ struct CudaScratchLayout {
   Region step_outputs;
   Region scores;  // Logits after biases and penalties, of the rows that are drawn at once.
 
-  int64_t size_bytes() const { return scores.end(); }
+  int64_t size_bytes() const { return RoundUp(scores.end(), kRegionAlignment); }
 };
 
 CudaScratchLayout LayOutCudaScratch(const ModelSpec& spec, const Capacity& capacity);
+
+// A model with quantised matrices has more scratch after that. A product keeps its inputs there if
+// it reorders or rounds them, and then a slab of the matrix in 16 bits. Start-up's checks need the
+// minimum.
+int64_t CudaBandScratchBytes(const Band& band, const Capacity& capacity);
+inline constexpr int64_t kMinCudaBandScratchBytes = kMiB;
+int64_t CudaBandInputBytes(const QuantFormat& format, int cols, bool is_reordered, int max_rows);
+int64_t CudaSlabBytes(int rows, int cols);
+
+// Whether the codes are FP8, with one scale for each row. cuBLAS can multiply by those.
+constexpr bool IsFp8ByRow(const QuantFormat& format, int cols) {
+  return format.code == CodeType::kFp8 && format.span >= cols;
+}
 
 // What is sent to the GPU for one row of a step with masks, once they have arrived.
 int64_t CudaMaskedRowBytes(int vocab_size);

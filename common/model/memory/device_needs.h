@@ -9,6 +9,8 @@
 
 namespace cistern {
 
+struct Band;
+
 // What one kind of device requires of a model and of a worker's memory. The scheduler plans with
 // this and the worker allocates with it, so it uses none of the device's libraries.
 //
@@ -35,6 +37,11 @@ class DeviceNeeds {
 
   // The back end's scratch memory, which is part of the arena.
   virtual int64_t ScratchBytes(const ModelSpec& spec, const Capacity& capacity) const = 0;
+
+  // What a product with this band needs after that. The arena has the most that any band needs.
+  virtual int64_t BandScratchBytes(const Band& /*band*/, const Capacity& /*capacity*/) const {
+    return 0;
+  }
 
   // Pinned host memory, through which data is copied to and from the device.
   virtual int64_t PinnedBytes(const ModelSpec& spec, const Capacity& capacity) const = 0;

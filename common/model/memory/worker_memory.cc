@@ -31,6 +31,18 @@ void PlaceWeights(const ModelLayout& model, const Capacity& capacity, RegionCurs
   }
 }
 
+int64_t BackendScratchBytes(const ModelLayout& model, const Capacity& capacity) {
+  const DeviceNeeds& device = NeedsOf(capacity.device);
+  int64_t for_bands = 0;
+  for (const Weight& weight : model.weights) {
+    if (weight.kind != WeightKind::kMatrix) continue;
+    for (const Band& band : BandsOf(model.spec, weight, capacity)) {
+      for_bands = std::max(for_bands, device.BandScratchBytes(band, capacity));
+    }
+  }
+  return device.ScratchBytes(model.spec, capacity) + for_bands;
+}
+
 // Every matmul of every layer reads `operand` and writes `projected`, so each is sized for the
 // widest.
 void PlaceActivations(const ModelSpec& spec, const Capacity& capacity, RegionCursor& cursor,
@@ -87,7 +99,7 @@ ArenaLayout LayOutArena(const ModelLayout& model, const Capacity& capacity) {
   cursor.AlignTo(device.PageBytes());
   PlaceActivations(spec, capacity, cursor, arena);
   arena.logits_tile = cursor.Take(LogitsTileFloats(spec.vocab_size, tile_rows), sizeof(float));
-  arena.backend_scratch = cursor.Take(device.ScratchBytes(spec, capacity));
+  arena.backend_scratch = cursor.Take(BackendScratchBytes(model, capacity));
   arena.collectives =
       cursor.Take(capacity.num_ranks, CollectivePartBytes(spec, capacity, tile_rows));
   arena.pool_tokens = cursor.Take(capacity.num_blocks, kBlockSize * sizeof(TokenId));

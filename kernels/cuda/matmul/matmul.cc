@@ -70,25 +70,38 @@ absl::StatusOr<MatMuls> MatMuls::Open(std::span<std::byte> workspace, bool batch
   return matmuls;
 }
 
-absl::Status MatMuls::Run(cudaStream_t stream, Tensor x, Tensor weight, Tensor out) {
-  const Shape shape{weight.dtype, out.dtype, x.cols, out.cols, x.rows};
-  auto found = plans_.find(shape);
-  if (found == plans_.end()) {
-    if (frozen_) {
-      return absl::InternalError(
-          fmt::format("a matmul of {} x {} x {} was not warmed up", x.rows, x.cols, out.cols));
-    }
-    ASSIGN_OR_RETURN(Plan plan, PlanFor(shape));
-    std::tie(plan.first_x, plan.first_weight, plan.first_out) = std::tie(x, weight, out);
-    found = plans_.emplace(shape, std::move(plan)).first;
+absl::Status MatMuls::Run(cudaStream_t stream, Tensor x, Tensor weight, Columns out) {
+  ASSIGN_OR_RETURN(Plan* const plan, PlanFor(Shape::Of(TypeOf(weight.dtype), x.cols, out)));
+  if (plan == nullptr) {
+    return absl::InternalError(fmt::format("cuBLAS has no {}matmul of {} x {} x {}",
+                                           batch_invariant_ ? "batch-invariant " : "", x.rows,
+                                           x.cols, out.count));
   }
-  const Layouts& layouts = found->second.layouts;
-  const float one = 1;
+  if (plan->first_x.data == nullptr) {
+    std::tie(plan->first_x, plan->first_weight, plan->first_out) = std::tie(x, weight, out);
+  }
+  return Launch(stream, *plan, x.data, weight.data, /*factor=*/1, out);
+}
+
+absl::StatusOr<bool> MatMuls::HasFp8(int inputs, Columns out) {
+  if (batch_invariant_) return false;
+  ASSIGN_OR_RETURN(const Plan* const plan, PlanFor(Shape::Of(CUDA_R_8F_E4M3, inputs, out)));
+  return plan != nullptr;
+}
+
+absl::Status MatMuls::RunFp8(cudaStream_t stream, const std::byte* x, const std::byte* weight,
+                             int inputs, float factor, Columns out) {
+  return Launch(stream, plans_.at(Shape::Of(CUDA_R_8F_E4M3, inputs, out)), x, weight, factor, out);
+}
+
+absl::Status MatMuls::Launch(cudaStream_t stream, const Plan& plan, const std::byte* x,
+                             const std::byte* weight, float factor, Columns out) {
+  const Layouts& layouts = plan.layouts;
   const float zero = 0;
-  return Check(cublasLtMatmul(
-                   handle_.get(), operation_.get(), &one, weight.data, layouts.weight.get(), x.data,
-                   layouts.x.get(), &zero, out.data, layouts.out.get(), out.data, layouts.out.get(),
-                   &found->second.algorithm, workspace_.data(), workspace_.size(), stream),
+  return Check(cublasLtMatmul(handle_.get(), operation_.get(), &factor, weight,
+                              layouts.weight.get(), x, layouts.x.get(), &zero, out.RowData(0),
+                              layouts.out.get(), out.RowData(0), layouts.out.get(), &plan.algorithm,
+                              workspace_.data(), workspace_.size(), stream),
                "running a matmul");
 }
 
@@ -134,8 +147,8 @@ absl::StatusOr<bool> MatMuls::GiveSameBits(cudaStream_t stream, Plans plans) {
 
     for (int i = 0; i < num_probes; ++i) {
       std::vector<std::byte> result(static_cast<size_t>(shape.outputs) * BytesOf(shape.out_dtype));
-      RETURN_IF_ERROR(Download(stream, plan.first_out.Rows(shape.rows - 1 - i, 1).data,
-                               result.data(), result.size()));
+      RETURN_IF_ERROR(Download(stream, plan.first_out.RowData(shape.rows - 1 - i), result.data(),
+                               result.size()));
       RETURN_IF_ERROR(Wait(stream));
       if (first_results.try_emplace(i, result).first->second != result) return false;
     }
@@ -144,14 +157,15 @@ absl::StatusOr<bool> MatMuls::GiveSameBits(cudaStream_t stream, Plans plans) {
 }
 
 absl::StatusOr<MatMuls::Layouts> MatMuls::LayOut(const Shape& shape) {
-  const auto layout = [](DType dtype, int rows, int cols) {
-    return Create<Layout>("describing a matrix", cublasLtMatrixLayoutCreate, TypeOf(dtype), cols,
-                          rows, cols);
+  const auto layout = [](cudaDataType type, int rows, int cols, int stride) {
+    return Create<Layout>("describing a matrix", cublasLtMatrixLayoutCreate, type, cols, rows,
+                          stride);
   };
   Layouts layouts;
-  ASSIGN_OR_RETURN(layouts.weight, layout(shape.dtype, shape.outputs, shape.inputs));
-  ASSIGN_OR_RETURN(layouts.x, layout(shape.dtype, shape.rows, shape.inputs));
-  ASSIGN_OR_RETURN(layouts.out, layout(shape.out_dtype, shape.rows, shape.outputs));
+  ASSIGN_OR_RETURN(layouts.weight, layout(shape.type, shape.outputs, shape.inputs, shape.inputs));
+  ASSIGN_OR_RETURN(layouts.x, layout(shape.type, shape.rows, shape.inputs, shape.inputs));
+  ASSIGN_OR_RETURN(layouts.out,
+                   layout(TypeOf(shape.out_dtype), shape.rows, shape.outputs, shape.out_stride));
   return layouts;
 }
 
@@ -170,17 +184,22 @@ absl::StatusOr<std::vector<cublasLtMatmulAlgo_t>> MatMuls::Candidates(const Shap
   const uint32_t splitting =
       batch_invariant_ ? CUBLASLT_REDUCTION_SCHEME_NONE : CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
   RETURN_IF_ERROR(prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, splitting));
+  if (shape.out_stride != shape.outputs) {
+    constexpr uint32_t kColumnsAlignment = 16;
+    RETURN_IF_ERROR(prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, kColumnsAlignment));
+    RETURN_IF_ERROR(prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, kColumnsAlignment));
+  }
 
   ASSIGN_OR_RETURN(const Layouts layouts,
                    LayOut(batch_invariant_ ? shape.WithRows(kTypicalRows) : shape));
   std::array<cublasLtMatmulHeuristicResult_t, kNumCandidates> candidates{};
   int count = 0;
-  RETURN_IF_ERROR(Check(
-      cublasLtMatmulAlgoGetHeuristic(handle_.get(), operation_.get(), layouts.weight.get(),
-                                     layouts.x.get(), layouts.out.get(), layouts.out.get(),
-                                     preference.get(), kNumCandidates, candidates.data(), &count),
-      kWhat));
+  const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
+      handle_.get(), operation_.get(), layouts.weight.get(), layouts.x.get(), layouts.out.get(),
+      layouts.out.get(), preference.get(), kNumCandidates, candidates.data(), &count);
   std::vector<cublasLtMatmulAlgo_t> algorithms;
+  if (status == CUBLAS_STATUS_NOT_SUPPORTED) return algorithms;
+  RETURN_IF_ERROR(Check(status, kWhat));
   for (const cublasLtMatmulHeuristicResult_t& candidate : std::span(candidates).first(count)) {
     if (candidate.state != CUBLAS_STATUS_SUCCESS) continue;
     ASSIGN_OR_RETURN(const bool splits, SplitsSums(candidate.algo));
@@ -197,15 +216,21 @@ bool MatMuls::Supports(const cublasLtMatmulAlgo_t& algorithm, const Layouts& lay
          result.workspaceSize <= workspace_.size();
 }
 
-absl::StatusOr<MatMuls::Plan> MatMuls::PlanFor(const Shape& shape) const {
+absl::StatusOr<MatMuls::Plan*> MatMuls::PlanFor(const Shape& shape) {
+  if (const auto found = plans_.find(shape); found != plans_.end()) return &found->second;
+  if (without_algorithm_.contains(shape)) return nullptr;
+  if (frozen_) {
+    return absl::InternalError(fmt::format("a matmul of {} x {} x {} was not warmed up", shape.rows,
+                                           shape.inputs, shape.outputs));
+  }
   ASSIGN_OR_RETURN(Layouts layouts, LayOut(shape));
   ASSIGN_OR_RETURN(const auto candidates, Candidates(shape));
   for (const cublasLtMatmulAlgo_t& algorithm : candidates) {
-    if (Supports(algorithm, layouts)) return Plan{std::move(layouts), algorithm};
+    if (!Supports(algorithm, layouts)) continue;
+    return &plans_.emplace(shape, Plan{std::move(layouts), algorithm}).first->second;
   }
-  return absl::InternalError(fmt::format("cuBLAS has no {}matmul of {} x {} x {}",
-                                         batch_invariant_ ? "batch-invariant " : "", shape.rows,
-                                         shape.inputs, shape.outputs));
+  without_algorithm_.insert(shape);
+  return nullptr;
 }
 
 }  // namespace cistern::cuda

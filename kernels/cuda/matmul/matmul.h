@@ -3,11 +3,12 @@
 #include <cstddef>
 #include <map>
 #include <ranges>
+#include <set>
 #include <span>
 #include <vector>
 
 #include "kernels/cuda/calls.h"
-#include "kernels/views.h"
+#include "kernels/cuda/columns.h"
 
 namespace cistern::cuda {
 
@@ -20,7 +21,17 @@ class MatMuls {
 
   // Queues out = x * transpose(weight). `out` may be as wide as the weight's padded rows, and has
   // the type of the other two, or f32.
-  absl::Status Run(cudaStream_t stream, Tensor x, Tensor weight, Tensor out);
+  absl::Status Run(cudaStream_t stream, Tensor x, Tensor weight, Columns out);
+
+  // Whether cuBLAS has an algorithm for RunFp8 of this shape. Never if batch-invariant.
+  absl::StatusOr<bool> HasFp8(int inputs, Columns out);
+
+  // Queues out = factor * x * transpose(weight), where both are rows of `inputs` E4M3 codes.
+  absl::Status RunFp8(cudaStream_t stream, const std::byte* x, const std::byte* weight, int inputs,
+                      float factor, Columns out);
+
+  // Before Freeze, drops the shapes so far, whose operands need then no longer exist.
+  void ForgetShapes() { plans_.clear(); }
 
   // From here on, a new shape is an error: cuBLAS might take memory for it.
   //
@@ -35,13 +46,19 @@ class MatMuls {
   using Layout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
 
   struct Shape {
-    Shape WithRows(int count) const { return {dtype, out_dtype, inputs, outputs, count}; }
+    static Shape Of(cudaDataType type, int inputs, Columns out) {
+      return {type, out.whole.dtype, inputs, out.count, out.whole.cols, out.whole.rows};
+    }
+    Shape WithRows(int count) const {
+      return {type, out_dtype, inputs, outputs, out_stride, count};
+    }
     friend auto operator<=>(const Shape&, const Shape&) = default;
 
-    DType dtype;
+    cudaDataType type;
     DType out_dtype;
     int inputs;
     int outputs;
+    int out_stride;
     int rows;
   };
 
@@ -56,7 +73,7 @@ class MatMuls {
     cublasLtMatmulAlgo_t algorithm;
     Tensor first_x;
     Tensor first_weight;
-    Tensor first_out;
+    Columns first_out;
   };
 
   static absl::StatusOr<Layouts> LayOut(const Shape& shape);
@@ -64,7 +81,11 @@ class MatMuls {
   // Best first.
   absl::StatusOr<std::vector<cublasLtMatmulAlgo_t>> Candidates(const Shape& shape) const;
   bool Supports(const cublasLtMatmulAlgo_t& algorithm, const Layouts& layouts) const;
-  absl::StatusOr<Plan> PlanFor(const Shape& shape) const;
+
+  // The shape's plan, which is made if it is new. Null if cuBLAS has no algorithm for it.
+  absl::StatusOr<Plan*> PlanFor(const Shape& shape);
+  absl::Status Launch(cudaStream_t stream, const Plan& plan, const std::byte* x,
+                      const std::byte* weight, float factor, Columns out);
 
   // These take the plans of one shape of weights.
   using Plans = std::ranges::subrange<std::map<Shape, Plan>::iterator>;
@@ -77,6 +98,7 @@ class MatMuls {
   bool batch_invariant_ = false;
   bool frozen_ = false;
   std::map<Shape, Plan> plans_;
+  std::set<Shape> without_algorithm_;
 };
 
 }  // namespace cistern::cuda

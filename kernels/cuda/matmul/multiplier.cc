@@ -90,19 +90,33 @@ absl::Status Multiplier::UseOwnKernels(cudaStream_t stream, const Gpu& gpu, DTyp
   return absl::OkStatus();
 }
 
+absl::Status Multiplier::PackQuantized(cudaStream_t stream, std::span<const std::byte> rows,
+                                       int first_row, const Matrix& matrix) {
+  RETURN_IF_ERROR(quantized_.Admit(stream, cublas_, matrix));
+  return PackThrough(stream, workspace_, rows, first_row, matrix);
+}
+
 absl::Status Multiplier::Run(cudaStream_t stream, Tensor x, const Matrix& matrix, const float* bias,
                              Tensor out) {
   constexpr std::string_view kWhat = "launching MatMul";
+  CISTERN_CHECK(out.dtype == x.dtype || out.dtype == DType::kF32);
+  const Columns own = {out, matrix.first_output, matrix.rows};
+  if (matrix.format == StorageFormat::kQuantized) {
+    RETURN_IF_ERROR(quantized_.Multiply(stream, cublas_, x, matrix, bias, own));
+    return Check(cudaGetLastError(), kWhat);
+  }
   const Tensor weight = AsTensor(matrix);
-  CISTERN_CHECK(weight.dtype == x.dtype && (out.dtype == x.dtype || out.dtype == DType::kF32));
-  if (hopper_ && SuitsHopper(x.rows, weight)) {
+  CISTERN_CHECK(weight.dtype == x.dtype);
+  // Plain bands are rare, so only cuBLAS takes them.
+  const bool is_whole = own.count == out.cols;
+  if (is_whole && hopper_ && SuitsHopper(x.rows, weight)) {
     return Check(hopper_->Launch(stream, x, weight, bias, out), kWhat);
   }
-  if (uses_own_kernels_ && x.rows <= kMaxFewRows) {
+  if (is_whole && uses_own_kernels_ && x.rows <= kMaxFewRows) {
     MatMulOfFewRows(stream, x, weight, bias, out);
   } else {
-    RETURN_IF_ERROR(cublas_.Run(stream, x, weight, out));
-    if (bias != nullptr) AddBias(stream, bias, out);
+    RETURN_IF_ERROR(cublas_.Run(stream, x, weight, own));
+    if (bias != nullptr) AddBias(stream, bias, own);
   }
   return Check(cudaGetLastError(), kWhat);
 }

@@ -6,6 +6,7 @@
 #include "kernels/cuda/gpu.h"
 #include "kernels/cuda/matmul/hopper_matmul.h"
 #include "kernels/cuda/matmul/matmul.h"
+#include "kernels/cuda/quantized/quantized_matrices.h"
 #include "kernels/cuda/staging.h"
 
 namespace cistern::cuda {
@@ -25,7 +26,15 @@ class Multiplier {
   // Whether UseOwnKernels tried Hopper's kernel and got wrong results, so that it is not used.
   bool rejected_hopper() const { return rejected_hopper_; }
 
-  // As MatMuls::Run, and adds `bias` unless that is null.
+  // Call it before packing a quantised matrix.
+  void UseForQuantized(const QuantizedMatrices& quantized) { quantized_ = quantized; }
+  const QuantizedMatrices& quantized() const { return quantized_; }
+
+  // As Backend::PackRows, for a quantised matrix. Overwrites the workspace.
+  absl::Status PackQuantized(cudaStream_t stream, std::span<const std::byte> rows, int first_row,
+                             const Matrix& matrix);
+
+  // As Backend::MatMul. `bias` may be null, and `out` may be f32 if it is.
   absl::Status Run(cudaStream_t stream, Tensor x, const Matrix& matrix, const float* bias,
                    Tensor out);
 
@@ -37,6 +46,7 @@ class Multiplier {
   bool uses_own_kernels_ = false;
   bool rejected_hopper_ = false;
   std::optional<HopperMatMul> hopper_;
+  QuantizedMatrices quantized_;
 };
 
 }  // namespace cistern::cuda

@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <string_view>
 
+#include "common/model/memory/bands.h"
 #include "common/model/memory/cuda_needs.h"
 #include "kernels/cuda/cuda_backend.h"
 
@@ -61,8 +62,14 @@ bool IsSimulated() {
   return kSimulated;
 }
 
+// With what a reordered quantised matrix needs, of 256 rows as wide as the model. A larger one
+// takes several slabs.
 size_t ScratchBytes(const ModelSpec& spec, const Capacity& capacity) {
-  return LayOutCudaScratch(spec, capacity).size_bytes();
+  const Band band = {.rows = 256,
+                     .cols = spec.hidden_size,
+                     .format = StorageFormat::kQuantized,
+                     .input_order = {.bytes = 1}};
+  return LayOutCudaScratch(spec, capacity).size_bytes() + CudaBandScratchBytes(band, capacity);
 }
 
 int LogitsTileRows(const Capacity& capacity) { return CudaLogitsTileRows(capacity); }
