@@ -39,7 +39,7 @@ absl::Status GgufBlockTensor::ReadStoredRows(const InputFile& file, int first_ro
   std::span<uint8_t> blocks;  // Read, and not yet unpacked.
   for (int row = 0; row < num_rows; ++row) {
     const QuantRow<std::byte> unpacked(out, type_.format, cols, row);
-    for (int64_t index = 0; index < row_blocks; ++index) {
+    for (int64_t index = 0; index < row_blocks;) {
       if (blocks.empty()) {
         const int64_t size =
             std::min(unread_bytes, std::ssize(buffer) / block_bytes_ * block_bytes_);
@@ -48,8 +48,10 @@ absl::Status GgufBlockTensor::ReadStoredRows(const InputFile& file, int first_ro
         next_byte += size;
         unread_bytes -= size;
       }
-      type_.unpack(blocks.data(), index, unpacked);
-      blocks = blocks.subspan(block_bytes_);
+      const int64_t count = std::min(row_blocks - index, std::ssize(blocks) / block_bytes_);
+      type_.unpack(blocks.first(count * block_bytes_), block_bytes_, index, unpacked);
+      blocks = blocks.subspan(count * block_bytes_);
+      index += count;
     }
   }
   return absl::OkStatus();

@@ -127,6 +127,16 @@ void UnpackIq4Xs(const uint8_t* block, size_t index, BlockRow& row) {
   }
 }
 
+// The row is copied, so that the compiler knows that storing a code cannot change its pointers.
+template <auto kUnpackOne>
+[[gnu::flatten]] void UnpackEach(std::span<const uint8_t> blocks, size_t block_bytes,
+                                 size_t first_span, BlockRow& row) {
+  const QuantRow<std::byte> own = row;
+  for (size_t at = 0, index = first_span; at < blocks.size(); at += block_bytes, ++index) {
+    kUnpackOne(&blocks[at], index, own);
+  }
+}
+
 constexpr QuantFormat ShortFormat(CodeType code, OffsetType offset = OffsetType::kNone) {
   return {.code = code, .offset = offset};
 }
@@ -136,16 +146,18 @@ constexpr QuantFormat LongFormat(CodeType code, OffsetType offset = OffsetType::
 }
 
 constexpr auto kBlockTypes = std::to_array<GgufBlockType>({
-    {"Q8_0", ShortFormat(CodeType::kInt8), UnpackQ8},
-    {"Q4_0", ShortFormat(CodeType::kInt4), UnpackShortBlock<4, false>},
-    {"Q4_1", ShortFormat(CodeType::kInt4, OffsetType::kMinimum), UnpackShortBlock<4, true>},
-    {"Q5_0", ShortFormat(CodeType::kInt5), UnpackShortBlock<5, false>},
-    {"Q5_1", ShortFormat(CodeType::kInt5, OffsetType::kMinimum), UnpackShortBlock<5, true>},
-    {"Q4_K", LongFormat(CodeType::kInt4, OffsetType::kMinimum), UnpackKBlock<4>},
-    {"Q5_K", LongFormat(CodeType::kInt5, OffsetType::kMinimum), UnpackKBlock<5>},
-    {"Q6_K", LongFormat(CodeType::kInt6), UnpackQ6K},
-    {"IQ4_NL", ShortFormat(CodeType::kTable4), UnpackShortBlock<4, false>},
-    {"IQ4_XS", LongFormat(CodeType::kTable4), UnpackIq4Xs},
+    {"Q8_0", ShortFormat(CodeType::kInt8), UnpackEach<UnpackQ8>},
+    {"Q4_0", ShortFormat(CodeType::kInt4), UnpackEach<UnpackShortBlock<4, false>>},
+    {"Q4_1", ShortFormat(CodeType::kInt4, OffsetType::kMinimum),
+     UnpackEach<UnpackShortBlock<4, true>>},
+    {"Q5_0", ShortFormat(CodeType::kInt5), UnpackEach<UnpackShortBlock<5, false>>},
+    {"Q5_1", ShortFormat(CodeType::kInt5, OffsetType::kMinimum),
+     UnpackEach<UnpackShortBlock<5, true>>},
+    {"Q4_K", LongFormat(CodeType::kInt4, OffsetType::kMinimum), UnpackEach<UnpackKBlock<4>>},
+    {"Q5_K", LongFormat(CodeType::kInt5, OffsetType::kMinimum), UnpackEach<UnpackKBlock<5>>},
+    {"Q6_K", LongFormat(CodeType::kInt6), UnpackEach<UnpackQ6K>},
+    {"IQ4_NL", ShortFormat(CodeType::kTable4), UnpackEach<UnpackShortBlock<4, false>>},
+    {"IQ4_XS", LongFormat(CodeType::kTable4), UnpackEach<UnpackIq4Xs>},
 });
 
 }  // namespace

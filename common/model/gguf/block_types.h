@@ -16,8 +16,9 @@ struct GgufBlockType {
   std::string_view name;  // As in kGgufTensorTypes.
   QuantFormat format;
 
-  // Unpacks one block into span `index` of `row`.
-  void (*unpack)(const uint8_t* block, size_t index, const QuantRow<std::byte>& row);
+  // Unpacks whole blocks into the spans of `row` from `first_span` on.
+  void (*unpack)(std::span<const uint8_t> blocks, size_t block_bytes, size_t first_span,
+                 const QuantRow<std::byte>& row);
 };
 
 std::span<const GgufBlockType> GgufBlockTypes();

@@ -187,7 +187,7 @@ absl::Status PlaceGgufTensors(int64_t alignment, int64_t whole_bytes, GgufHeader
     entry.second.offset_bytes += RoundUp(header.size_bytes, alignment);
     tensors.push_back(&entry);
   }
-  std::ranges::stable_sort(tensors, {}, [](const auto* entry) {
+  std::ranges::sort(tensors, {}, [](const auto* entry) {
     return std::pair(entry->second.offset_bytes, entry->second.size_bytes);
   });
   int64_t used_bytes = 0;
