@@ -55,7 +55,19 @@ void CheckFolder(std::string_view text) {
   Check(Tokenizer::LoadFolder(dir.path()));
 }
 
+void CheckGguf(std::string_view bytes) {
+  static const TempDir dir;
+  WriteFile(dir.path() / "model.gguf", bytes);
+  const auto loaded = Tokenizer::LoadFolder(dir.path() / "model.gguf");
+  const bool is_cut_short = absl::IsOutOfRange(loaded.status());
+  if (!is_cut_short) Check(loaded);
+}
+
 void Fuzz(std::string_view file) {
+  if (file.starts_with("GGUF")) {
+    CheckGguf(file);
+    return;
+  }
   Check(Tokenizer::FromJson(file));
   CheckFolder(file);
 

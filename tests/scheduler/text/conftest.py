@@ -13,7 +13,7 @@ from tests.scheduler.text.tokenizer.texts import generate_texts
 def ask(build_dir, tmp_path):
     """ask(file, requests) gives Cistern's answers; tokenizer_driver.cc describes them.
 
-    `file` is the text of a tokenizer.json, or a model's folder.
+    `file` is the text of a tokenizer.json, or a model's folder or GGUF file.
     """
 
     def run(file, requests):
@@ -47,9 +47,12 @@ def compare(ask):
 
 @pytest.fixture
 def check(compare):
-    """check(file, texts) compares the ids of each text, and what they decode to."""
+    """check(file, texts) compares the ids of each text, and what they decode to.
 
-    def run(file, texts=None, literal=False, may_skip=True):
+    Cistern reads the GGUF file `converted` in place of `file`, if there is one.
+    """
+
+    def run(file, texts=None, literal=False, may_skip=True, converted=None):
         reference = Tokenizer.from_str(file)
         reference.encode_special_tokens = literal
         cases = []
@@ -60,6 +63,6 @@ def check(compare):
                 ({"encode": text, "add_special_tokens": add, "literal": literal}, ids),
                 ({"decode": ids, "skip_special_tokens": skip}, reference.decode(ids, skip)),
             ]
-        compare(file, cases)
+        compare(converted or file, cases)
 
     return run
