@@ -18,9 +18,6 @@ constexpr std::chrono::seconds kMaxWait(600);
 // Sums of sizes are capped at this, so that false sizes from a mirror cannot overflow them.
 constexpr int64_t kMaxSumBytes = int64_t{1} << 61;
 
-// Every model has it, so asking about it finds the commit.
-constexpr const char* kConfigFile = "config.json";
-
 void AddBytes(int64_t bytes, int64_t& sum) { sum += std::min(bytes, kMaxSumBytes - sum); }
 
 }  // namespace
@@ -33,14 +30,15 @@ Downloader::Downloader(const std::string& model_id, const HubOptions& options, R
       client_(model_id, options),
       cached_commit_(std::move(cached_commit)) {}
 
-absl::StatusOr<std::string> Downloader::FindCommit() {
+absl::StatusOr<std::string> Downloader::FindCommit(const std::string& name) {
   const std::string& revision = options_.revision;
-  if (IsCommit(revision) && cache_.Has(revision, kConfigFile)) return commit_ = revision;
-  ASSIGN_OR_RETURN(const RemoteFile config, DescribeWithRetries(revision, kConfigFile));
-  commit_ = config.commit;
-  if (config.exists) return commit_;
-  return absl::NotFoundError(fmt::format(
-      "the hub has no {} for revision {}; check the model's name", kConfigFile, revision));
+  if (IsCommit(revision) && cache_.Has(revision, name)) return commit_ = revision;
+  ASSIGN_OR_RETURN(const RemoteFile file, DescribeWithRetries(revision, name));
+  if (file.commit != commit_) described_.clear();
+  commit_ = file.commit;
+  if (file.exists) return commit_;
+  return absl::NotFoundError(
+      fmt::format("the hub has no {} for revision {}; check the model's name", name, revision));
 }
 
 absl::StatusOr<bool> Downloader::Exists(const std::string& name) {
@@ -76,8 +74,37 @@ absl::StatusOr<DownloadSize> Downloader::SizeOf(const std::set<std::string>& nam
   return size;
 }
 
-std::vector<std::string> Downloader::ListFiles() {
-  std::vector<std::string> names = client_.ListFiles(options_.revision);
+absl::Status Downloader::ReadRange(const RemoteFile& file, int64_t begin, int64_t end,
+                                   const std::function<absl::Status(std::string_view)>& take) {
+  // A server that ignores the range sends the whole file, and is cut off.
+  const BodySink sink = [&](int64_t position, std::string_view bytes) {
+    const int64_t bytes_end = position + std::ssize(bytes);
+    if (const int64_t size = std::min(bytes_end, end) - begin; size > 0) {
+      RETURN_IF_ERROR(take(bytes.substr(begin - position, size)));
+      begin += size;
+    }
+    return bytes_end > end ? absl::CancelledError("past the range") : absl::OkStatus();
+  };
+  for (int num_failures = 1; begin < end; ++num_failures) {
+    absl::Status status = client_.Read(file, {begin, end}, sink);
+    if (begin == end || (status.ok() && !file.size_bytes)) break;
+    if (status.ok()) status = absl::UnavailableError("the hub sent too few bytes");
+    RETURN_IF_ERROR(WaitToRetry(status, num_failures));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<std::string>> Downloader::ListFiles() {
+  for (int num_failures = 1;; ++num_failures) {
+    absl::StatusOr<std::vector<std::string>> names = client_.ListFiles(options_.revision);
+    if (names.ok()) return names;
+    RETURN_IF_ERROR(WaitToRetry(names.status(), num_failures));
+  }
+}
+
+std::vector<std::string> Downloader::TryToListFiles() {
+  std::vector<std::string> names =
+      client_.ListFiles(options_.revision).value_or(std::vector<std::string>());
   // Many mirrors serve files but no lists.
   if (names.empty() && !commit_.empty() && Exists(kAdapterFile).value_or(false)) {
     names.emplace_back(kAdapterFile);
@@ -145,7 +172,7 @@ absl::Status Downloader::FillAndPublish(const RemoteFile& file, PartialBlob& blo
   while (blob.size_bytes() != file.size_bytes) {
     if (!file.CanResume()) RETURN_IF_ERROR(blob.Clear());
     progress_.Start(file.name, blob.size_bytes(), file.size_bytes.value_or(0));
-    absl::Status status = client_.Read(file, blob.size_bytes(), sink);
+    absl::Status status = client_.Read(file, {.begin = blob.size_bytes()}, sink);
     if (status.ok()) {
       if (!file.size_bytes || blob.size_bytes() == *file.size_bytes) break;
       status = absl::UnavailableError(

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
 #include <set>
@@ -31,8 +32,11 @@ class Downloader {
   Downloader(const std::string& model_id, const HubOptions& options, RepoCache& cache,
              DownloadProgress& progress, std::optional<std::string> cached_commit);
 
-  // The commit that the options' revision names now. The calls below are about that commit.
-  absl::StatusOr<std::string> FindCommit();
+  // The commit that the options' revision names now, which must have the file `name`. The calls
+  // below are about that commit.
+  absl::StatusOr<std::string> FindCommit(const std::string& name);
+
+  absl::StatusOr<RemoteFile> Describe(const std::string& name);
 
   // Whether the commit has the file.
   absl::StatusOr<bool> Exists(const std::string& name);
@@ -42,15 +46,22 @@ class Downloader {
 
   absl::StatusOr<DownloadSize> SizeOf(const std::set<std::string>& names);
 
-  // The names of the revision's files, if the hub lists them. Used only to explain a failure.
-  std::vector<std::string> ListFiles();
+  // Gives `take` the bytes [begin, end) in order, without caching them. If the file's size is not
+  // known, they may stop short.
+  absl::Status ReadRange(const RemoteFile& file, int64_t begin, int64_t end,
+                         const std::function<absl::Status(std::string_view)>& take);
+
+  // The names of the revision's files. It may be called before FindCommit.
+  absl::StatusOr<std::vector<std::string>> ListFiles();
+
+  // The same, where the list is only a hint: it is asked for once, and may be empty.
+  std::vector<std::string> TryToListFiles();
 
   // Whether any file got a 404 that named no commit. Such a reply may come from a proxy, or from a
   // mirror that lacks the file, so it does not prove that the model lacks it.
   bool saw_unconfirmed_404() const { return saw_unconfirmed_404_; }
 
  private:
-  absl::StatusOr<RemoteFile> Describe(const std::string& name);
   absl::StatusOr<RemoteFile> DescribeWithRetries(const std::string& revision,
                                                  const std::string& name);
   absl::Status WriteBlob(const RemoteFile& file);

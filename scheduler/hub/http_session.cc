@@ -120,12 +120,12 @@ HttpSession::HttpSession(const HubOptions& options)
     : options_(options), curl_(curl_easy_init(), curl_easy_cleanup) {}
 
 absl::StatusOr<HttpReply> HttpSession::Head(const std::string& url) {
-  return Send(url, 0, nullptr);
+  return Send(url, {}, nullptr);
 }
 
-absl::StatusOr<HttpReply> HttpSession::Get(const std::string& url, int64_t offset,
+absl::StatusOr<HttpReply> HttpSession::Get(const std::string& url, HttpRange range,
                                            const BodySink& sink) {
-  return Send(url, offset, &sink);
+  return Send(url, range, &sink);
 }
 
 std::string HttpSession::Header(const char* name) const {
@@ -140,7 +140,7 @@ std::chrono::seconds HttpSession::RetryAfter() const {
   return std::chrono::seconds(seconds);
 }
 
-absl::StatusOr<HttpReply> HttpSession::Send(const std::string& url, int64_t offset,
+absl::StatusOr<HttpReply> HttpSession::Send(const std::string& url, HttpRange range,
                                             const BodySink* sink) {
   CURL* curl = curl_.get();
   if (curl == nullptr) return absl::InternalError("libcurl failed to start");
@@ -154,7 +154,7 @@ absl::StatusOr<HttpReply> HttpSession::Send(const std::string& url, int64_t offs
   Transfer transfer{
       .curl = curl,
       .sink = sink,
-      .offset = offset,
+      .offset = range.begin,
       .stall_timeout = sink != nullptr ? options_.stall_timeout : options_.head_timeout};
   std::array<char, CURL_ERROR_SIZE> error{};
   curl_easy_reset(curl);
@@ -164,7 +164,10 @@ absl::StatusOr<HttpReply> HttpSession::Send(const std::string& url, int64_t offs
   curl_easy_setopt(curl, CURLOPT_WRITEDATA, &transfer);
   curl_easy_setopt(curl, CURLOPT_XFERINFODATA, &transfer);
   curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, error.data());
-  if (offset > 0) curl_easy_setopt(curl, CURLOPT_RANGE, fmt::format("{}-", offset).c_str());
+  if (range.begin > 0 || range.end) {
+    const std::string last = range.end ? std::to_string(*range.end - 1) : "";
+    curl_easy_setopt(curl, CURLOPT_RANGE, fmt::format("{}-{}", range.begin, last).c_str());
+  }
   if (origin == OriginOf(options_.endpoint)) SetCredentials(curl, options_);
 
   const CURLcode code = curl_easy_perform(curl);

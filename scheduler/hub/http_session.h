@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -18,6 +19,12 @@ std::string PercentEncoded(const std::string& text);
 // Receives a successful reply's body in pieces, each with its position in the whole file. The first
 // is at zero if the server ignored the range that was asked for. An error ends the transfer.
 using BodySink = std::function<absl::Status(int64_t position, std::string_view bytes)>;
+
+// Bytes [begin, end) of a file.
+struct HttpRange {
+  int64_t begin = 0;
+  std::optional<int64_t> end;  // The end of the file, if unset.
+};
 
 struct HttpReply {
   int status = 0;
@@ -34,7 +41,7 @@ class HttpSession {
   explicit HttpSession(const HubOptions& options);
 
   absl::StatusOr<HttpReply> Head(const std::string& url);
-  absl::StatusOr<HttpReply> Get(const std::string& url, int64_t offset, const BodySink& sink);
+  absl::StatusOr<HttpReply> Get(const std::string& url, HttpRange range, const BodySink& sink);
 
   // A header of the latest reply. Empty if it has none of that name.
   std::string Header(const char* name) const;
@@ -43,7 +50,7 @@ class HttpSession {
   std::chrono::seconds RetryAfter() const;
 
  private:
-  absl::StatusOr<HttpReply> Send(const std::string& url, int64_t offset, const BodySink* sink);
+  absl::StatusOr<HttpReply> Send(const std::string& url, HttpRange range, const BodySink* sink);
 
   const HubOptions& options_;
   std::unique_ptr<void, void (*)(void*)> curl_;

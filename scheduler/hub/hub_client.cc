@@ -2,6 +2,7 @@
 
 #include <absl/strings/match.h>
 #include <absl/strings/numbers.h>
+#include <absl/strings/str_replace.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -101,26 +102,30 @@ absl::StatusOr<RemoteFile> HubClient::Describe(const std::string& revision,
   return file;
 }
 
-absl::Status HubClient::Read(const RemoteFile& file, int64_t offset, const BodySink& sink) {
+absl::Status HubClient::Read(const RemoteFile& file, HttpRange range, const BodySink& sink) {
   // Starts from the hub each time, because a signed URL can expire during a long download.
-  const auto get = [&](const std::string& url) { return session_.Get(url, offset, sink); };
+  const auto get = [&](const std::string& url) { return session_.Get(url, range, sink); };
   ASSIGN_OR_RETURN(const int status, FollowRedirects(UrlOf(file.commit, file.name), get));
   return status == 200 || status == 206 ? absl::OkStatus() : Failure(status);
 }
 
-std::vector<std::string> HubClient::ListFiles(const std::string& revision) {
+absl::StatusOr<std::vector<std::string>> HubClient::ListFiles(const std::string& revision) {
+  const absl::Status no_list = absl::UnimplementedError(
+      fmt::format("{} gives no list of the model's files", options_.endpoint));
   std::string text;
   const BodySink sink = [&](int64_t position, std::string_view bytes) {
     text += bytes;
-    return position + std::ssize(bytes) > kMaxListBytes ? Invalid("too long") : absl::OkStatus();
+    return position + std::ssize(bytes) > kMaxListBytes ? no_list : absl::OkStatus();
   };
   const std::string url = fmt::format("{}/api/models/{}/revision/{}", options_.endpoint, model_id_,
                                       PercentEncoded(revision));
-  const auto get = [&](const std::string& next) { return session_.Get(next, 0, sink); };
-  if (FollowRedirects(url, get).value_or(0) != 200) return {};
+  const auto get = [&](const std::string& next) { return session_.Get(next, {}, sink); };
+  ASSIGN_OR_RETURN(const int status, FollowRedirects(url, get));
+  if (status == 404 && session_.Header("X-Error-Code").empty()) return no_list;
+  if (status != 200) return Failure(status);
 
   const absl::StatusOr<nlohmann::json> model = ParseJsonObject(text);
-  if (!model.ok() || !model->contains("siblings")) return {};
+  if (!model.ok() || !model->contains("siblings")) return no_list;
   std::vector<std::string> names;
   for (const nlohmann::json& file : model->at("siblings")) {
     const auto name = file.find("rfilename");
@@ -142,7 +147,7 @@ std::chrono::seconds HubClient::RequestedWait() const {
 
 std::string HubClient::UrlOf(const std::string& revision, const std::string& name) const {
   return fmt::format("{}/{}/resolve/{}/{}", options_.endpoint, model_id_, PercentEncoded(revision),
-                     name);
+                     absl::StrReplaceAll(PercentEncoded(name), {{"%2F", "/"}}));
 }
 
 absl::Status HubClient::Failure(int status) const {

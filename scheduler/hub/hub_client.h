@@ -22,11 +22,12 @@ class HubClient {
 
   absl::StatusOr<RemoteFile> Describe(const std::string& revision, const std::string& name);
 
-  // Asks for the file from `offset` on. OK does not promise that all of it came.
-  absl::Status Read(const RemoteFile& file, int64_t offset, const BodySink& sink);
+  // OK does not promise that all of the range came, and the sink may be given more.
+  absl::Status Read(const RemoteFile& file, HttpRange range, const BodySink& sink);
 
-  // Empty if the hub gives no list, or one of over 4 MiB.
-  std::vector<std::string> ListFiles(const std::string& revision);
+  // Includes the files in sub-folders. UNIMPLEMENTED if the hub gives no list, as many mirrors do
+  // not, or one of over 4 MiB.
+  absl::StatusOr<std::vector<std::string>> ListFiles(const std::string& revision);
 
   // How long the latest reply asked its client to wait before another request. Zero if it did not.
   std::chrono::seconds RequestedWait() const;

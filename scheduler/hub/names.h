@@ -43,4 +43,9 @@ inline bool IsRevision(std::string_view text) {
          std::ranges::none_of(text, absl::ascii_iscntrl);
 }
 
+// A file that may be in a sub-folder: "Q4_K_M/model.gguf".
+inline bool IsPathInRepository(std::string_view text) {
+  return IsRevision(text) && text.find("//") == std::string_view::npos;
+}
+
 }  // namespace cistern

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <absl/strings/str_replace.h>
+
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -15,7 +17,9 @@ struct RemoteFile {
   std::string hash;  // SHA-256 for a file in LFS, git's SHA-1 of the blob for any other.
   std::optional<int64_t> size_bytes;
 
-  std::string BlobName() const { return hash.empty() ? commit + "-" + name : hash; }
+  std::string BlobName() const {
+    return hash.empty() ? commit + "-" + absl::StrReplaceAll(name, {{"/", "--"}}) : hash;
+  }
 
   // Only a hash can show that pieces from different attempts belong together.
   bool CanResume() const { return !hash.empty() && size_bytes; }

@@ -12,6 +12,7 @@
 #include <random>
 #include <utility>
 
+#include "common/model/gguf/gguf_path.h"
 #include "common/os/file.h"
 #include "scheduler/hub/names.h"
 #include "scheduler/hub/partial_blob.h"
@@ -53,10 +54,33 @@ absl::Status MakeFolders(const fs::path& folder) {
   return error ? SystemError(error.value(), folder.string()) : absl::OkStatus();
 }
 
+std::vector<std::string> FilesUnder(const fs::path& folder) {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (fs::recursive_directory_iterator entry(folder, error), end; !error && entry != end;
+       entry.increment(error)) {
+    if (IsFile(entry->path())) names.push_back(entry->path().lexically_relative(folder));
+  }
+  return names;
+}
+
 RepoCache::RepoCache(const HubOptions& options, const std::string& model_id)
     : root_(options.cache_dir / ("models--" + absl::StrReplaceAll(model_id, {{"/", "--"}}))),
       locks_(options.cache_dir / ".locks" / root_.filename()),
       use_symlinks_(options.use_symlinks) {}
+
+absl::StatusOr<fs::path> RepoCache::WithoutGguf(const std::string& commit) const {
+  if (const auto gguf = FindGguf(Snapshot(commit)); gguf.ok() && !*gguf) return Snapshot(commit);
+  const fs::path folder = Headers(commit).parent_path() / "settings";
+  for (const std::string& name : FilesUnder(Snapshot(commit))) {
+    const bool is_setting = name.ends_with(".json") || name.ends_with(".jinja") ||
+                            name == "tokenizer.model" || name == "merges.txt";
+    if (!is_setting || !IsPlainName(name)) continue;
+    ASSIGN_OR_RETURN(const std::string text, ReadFile(Snapshot(commit) / name));
+    TryToReplace(folder / name, text);
+  }
+  return folder;
+}
 
 std::optional<std::string> RepoCache::CommitOf(const std::string& revision) const {
   if (IsCommit(revision)) return revision;
@@ -112,11 +136,10 @@ Descriptor RepoCache::TryToLock(const RemoteFile& file,
 }
 
 absl::Status RepoCache::AddToSnapshot(const RemoteFile& file, bool is_new) const {
-  RETURN_IF_ERROR(MakeFolders(Snapshot(file.commit)));
   const fs::path path = Snapshot(file.commit) / file.name;
-  if (IsFile(path) || (use_symlinks_ && TryToLink("../../blobs/" + file.BlobName(), path))) {
-    return absl::OkStatus();
-  }
+  RETURN_IF_ERROR(MakeFolders(path.parent_path()));
+  const fs::path target = Blob(file).lexically_relative(path.parent_path());
+  if (IsFile(path) || (use_symlinks_ && TryToLink(target, path))) return absl::OkStatus();
   const fs::path source = is_new ? Blob(file) : NewPartialPath(Blob(file));
   std::error_code error;
   if (!is_new) fs::copy_file(Blob(file), source, error);

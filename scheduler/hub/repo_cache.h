@@ -8,6 +8,7 @@
 #include <optional>
 #include <string>
 #include <tuple>
+#include <vector>
 
 #include "common/os/descriptor.h"
 #include "common/status.h"
@@ -19,12 +20,17 @@ namespace cistern {
 
 absl::Status MakeFolders(const std::filesystem::path& folder);
 
+// The paths of the files in a folder and below it, from that folder. Empty if it cannot be read.
+std::vector<std::string> FilesUnder(const std::filesystem::path& folder);
+
 // One model's part of the cache that huggingface_hub keeps:
 //
 //   models--owner--name/blobs/<hash>               a file's bytes; appears only when it is whole
 //                       snapshots/<commit>/<name>  a link to a blob or, without links, the file
 //                       refs/<revision>            the commit that a branch or a tag last named
 //                       .no_exist/<commit>/<name>  marks a file that the commit does not have
+//                       .cistern/<commit>/         stand-ins for a model whose weights are not
+//                       there
 //   .locks/models--owner--name/<hash>.lock         held while that blob is written or linked
 //
 // Every argument must have passed its test in names.h. Not thread-safe.
@@ -37,6 +43,15 @@ class RepoCache {
   std::filesystem::path Snapshot(const std::string& commit) const {
     return root_ / "snapshots" / commit;
   }
+
+  // Holds the header of each GGUF file that has been looked at, under the file's own name.
+  std::filesystem::path Headers(const std::string& commit) const {
+    return root_ / ".cistern" / commit / "headers";
+  }
+
+  // The snapshot, unless that would be taken for a GGUF model. Then it is a folder with copies of
+  // the snapshot's other files.
+  absl::StatusOr<std::filesystem::path> WithoutGguf(const std::string& commit) const;
 
   std::optional<std::string> CommitOf(const std::string& revision) const;
   bool IsMarkedMissing(const std::string& commit, const std::string& name) const;

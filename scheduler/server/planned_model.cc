@@ -75,7 +75,11 @@ absl::StatusOr<PlannedModel> PlanToRun(fs::path dir, const ModelFlags& flags, co
 }
 
 // From the weights' headers if they are all there, and otherwise from config.json.
-absl::Status FindLayoutToShow(PlannedModel& model) {
+absl::Status FindLayoutToShow(bool has_only_headers, PlannedModel& model) {
+  if (has_only_headers) {
+    ASSIGN_OR_RETURN(model.layout, InspectModelConfig(model.dir));
+    return absl::OkStatus();
+  }
   ASSIGN_OR_RETURN(const std::optional<fs::path> gguf, FindGguf(model.dir));
   if (gguf || HasCheckpoint(model.dir)) {
     absl::StatusOr<ModelLayout> layout = InspectModel(model.dir);
@@ -106,10 +110,10 @@ absl::StatusOr<int64_t> FindTokenizerBytesToShow(const ModelFlags& flags, Planne
   return bytes;
 }
 
-absl::StatusOr<PlannedModel> PlanToShow(fs::path dir, const ModelFlags& flags, const Machine& host,
-                                        DeviceChoice& device) {
-  PlannedModel model{.dir = std::move(dir)};
-  RETURN_IF_ERROR(FindLayoutToShow(model));
+absl::StatusOr<PlannedModel> PlanToShow(const ResolvedModel& files, const ModelFlags& flags,
+                                        const Machine& host, DeviceChoice& device) {
+  PlannedModel model{.dir = files.path};
+  RETURN_IF_ERROR(FindLayoutToShow(files.has_only_headers, model));
   ASSIGN_OR_RETURN(const int64_t tokenizer_bytes, FindTokenizerBytesToShow(flags, model));
   ASSIGN_OR_RETURN(model.plan, PlanForDevice(model.layout, tokenizer_bytes, flags.sizing, host,
                                              Purpose::kShow, device));
@@ -139,9 +143,9 @@ absl::StatusOr<PlannedModel> PlanModel(const ModelFlags& flags, Purpose purpose,
     RETURN_IF_ERROR(check_before_download());
     return CheckWithoutWeights(dir, checkpoint_bytes, flags, host, device);
   };
-  ASSIGN_OR_RETURN(fs::path dir, ResolveModel(flags.model, hub, check));
-  return purpose == Purpose::kRun ? PlanToRun(std::move(dir), flags, host, device)
-                                  : PlanToShow(std::move(dir), flags, host, device);
+  ASSIGN_OR_RETURN(const ResolvedModel files, ResolveModel(flags.model, hub, check));
+  return purpose == Purpose::kRun ? PlanToRun(files.path, flags, host, device)
+                                  : PlanToShow(files, flags, host, device);
 }
 
 }  // namespace cistern

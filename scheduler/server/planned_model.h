@@ -16,7 +16,7 @@ namespace cistern {
 
 // The flags of every subcommand that loads a model.
 struct ModelFlags {
-  std::string model = "HuggingFaceTB/SmolLM2-135M-Instruct";  // A folder or a hub id.
+  std::string model = "HuggingFaceTB/SmolLM2-135M-Instruct";  // A path or a hub id.
   std::string revision = "main";
   std::optional<std::string> served_name;
   ChatTemplateOptions chat;
@@ -29,7 +29,7 @@ struct ModelFlags {
 
 // A model whose files have been checked, and the plan for running it.
 struct PlannedModel {
-  std::filesystem::path dir;
+  std::filesystem::path dir;  // A folder, or a GGUF file.
   ServedModel served;
   MemoryPlan plan;
   std::string device_summary;

@@ -126,6 +126,12 @@ def test_any_release_name_leaves_room_for_what_controllers_add(cluster, name):
     assert len(release.workload["metadata"]["name"] + "-999-0123456789") <= 63
 
 
+@pytest.mark.parametrize("model", ["acme/tiny:Q4_K_M", "acme/tiny:Q8_0/tiny.gguf", "/m/tiny.gguf"])
+def test_a_gguf_model_reaches_the_server_as_it_is_named(model):
+    (pod,) = Release({"model": model}).pods
+    assert pod["spec"]["containers"][0]["args"][0] == model
+
+
 def test_api_server_refuses_what_is_wrong(cluster):
     with pytest.raises(RuntimeError, match="PodSecurity"):
         dry_run(Release({"securityContext": {"allowPrivilegeEscalation": True}}).pods)

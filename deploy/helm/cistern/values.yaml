@@ -7,7 +7,7 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: [] # Names of Secrets.
 
-# A hub id, or a folder from extraVolumes.
+# A hub id, which may have a tag as in owner/name:Q4_K_M; or a folder or GGUF file from extraVolumes.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 revision: ""
 servedModelName: ""

@@ -117,7 +117,7 @@ inline void SettleModelFlags(const CLI::App& command, ModelFlags& flags) {
 
 inline void AddModelFlags(CLI::App& command, ModelFlags& flags) {
   SizingFlags& sizing = flags.sizing;
-  command.add_option("model", flags.model, "A Hugging Face folder or hub id")
+  command.add_option("model", flags.model, "A folder, a GGUF file or a hub id")
       ->capture_default_str();
   command.add_option("--revision", flags.revision, "A branch, tag or commit on the hub");
 

@@ -18,6 +18,11 @@ SETTINGS = {
     "chat_template.jinja": b"",
 }
 FILES = SETTINGS | {NAME: WEIGHTS}
+COMMANDS = {
+    "serve": ["--http-port", "0", "--grpc-port", "0"],
+    "batch": ["-i", "in.txt", "-o", "out.jsonl", "--max-tokens", "1"],
+    "plan": ["--json"],
+}
 
 
 def contents(folder):

@@ -6,16 +6,20 @@ import math
 import re
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 MODEL = "acme/tiny"
 
 
+def is_in_lfs(name):
+    return name.endswith((".safetensors", ".gguf"))
+
+
 def hash_of(name, data):
-    if name.endswith(".safetensors"):
+    if is_in_lfs(name):
         return hashlib.sha256(data).hexdigest()
     return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
 
@@ -61,6 +65,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server.hub
         if hub.lists_files and self.path == f"/api/models/{MODEL}/revision/main":
+            if hub.list_faults:
+                return self.reply(*hub.list_faults.pop(0))
             siblings = [{"rfilename": name} for name in hub.commits[hub.refs["main"]]]
             return self.reply(200, {}, json.dumps({"siblings": siblings}).encode())
         route = re.fullmatch(r"/(.+)/(resolve|bytes)/([^/]+)/(.+)", self.path)
@@ -88,8 +94,8 @@ class Handler(BaseHTTPRequestHandler):
 
         # As on the real hub, a file in LFS is on another host and any other is at another path.
         headers = {"X-Repo-Commit": commit, "X-Linked-Etag": f'"{hash_of(name, data)}"'}
-        location = f"/{MODEL}/bytes/{commit}/{name}"
-        if name.endswith(".safetensors"):
+        location = f"/{MODEL}/bytes/{commit}/{quote(name)}"
+        if is_in_lfs(name):
             headers |= {"X-Linked-Size": len(data), "Location": hub.store_url + location}
         else:
             headers |= {"Location": location}
@@ -111,9 +117,12 @@ class Handler(BaseHTTPRequestHandler):
 
         status, body = 200, data if fault.body is None else fault.body
         if self.headers["Range"] and not fault.ignore_range:
-            start = int(re.fullmatch(r"bytes=(\d+)-", self.headers["Range"])[1])
-            headers["Content-Range"] = f"bytes {start}-{len(body) - 1}/{len(body)}"
-            status, body = 206, body[start:]
+            first, last = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"]).groups()
+            start, end = int(first), min(int(last or len(body)) + 1, len(body))
+            headers["Content-Range"] = f"bytes {start}-{end - 1}/{len(body)}"
+            status, body = 206, body[start:end]
+        if self.command == "GET":
+            hub.bytes_sent[name] += len(body)
         self.reply(status, headers | {"Content-Length": len(body)}, body[: fault.cut_after])
         if fault.hold:
             fault.hold.wait(60)
@@ -128,11 +137,13 @@ class MockHub:
         self.commits = {}
         self.refs = {}
         self.requests = []
+        self.bytes_sent = Counter()  # By file name.
         self.faults = defaultdict(list)  # By file name; each is used once.
         self.header_overrides = {}  # By file name.
         self.forced_reply = None  # A status and headers for every request.
         self.forced_until = math.inf  # The time.time() at which that ends.
         self.lists_files = False
+        self.list_faults = []  # A status and headers for each of the next requests for the list.
         self.hides_sizes = False  # Of the files that are not in LFS.
         self.after_lookup = lambda: None
         self.front, self.url = self.listen(tls)

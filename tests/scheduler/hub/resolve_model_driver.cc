@@ -14,11 +14,11 @@ int main(int argc, char** argv) {
   options.weights = std::string_view(argv[3]) == "weights";
   options.retry_delay = std::chrono::milliseconds(1);
 
-  const absl::StatusOr<std::filesystem::path> folder = cistern::ResolveModel(argv[1], options);
-  if (!folder.ok()) {
-    std::cerr << "error: " << folder.status().message() << '\n';
+  const absl::StatusOr<cistern::ResolvedModel> model = cistern::ResolveModel(argv[1], options);
+  if (!model.ok()) {
+    std::cerr << "error: " << model.status().message() << '\n';
     return 1;
   }
-  std::cout << folder->string() << '\n';
+  std::cout << model->path.string() << '\n';
   return 0;
 }

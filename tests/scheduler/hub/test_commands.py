@@ -5,34 +5,17 @@ import socket
 
 import pytest
 
-from tests.e2e.commands import run_cistern
 from tests.e2e.models import TinyModel
 from tests.e2e.server import Server
-from tests.scheduler.hub.driver import INDEX, NAME, contents, index_of
+from tests.scheduler.hub.driver import COMMANDS, INDEX, NAME, contents, index_of
 from tests.scheduler.hub.mock_hub import MODEL
 
 ADAPTER = {"adapter_config.json": b'{"peft_type": "LORA"}', "adapter_model.safetensors": b"A"}
-COMMANDS = {
-    "serve": ["--http-port", "0", "--grpc-port", "0"],
-    "batch": ["-i", "in.txt", "-o", "out.jsonl", "--max-tokens", "1"],
-    "plan": ["--json"],
-}
 
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     return contents(TinyModel(dtype="bfloat16").write(tmp_path_factory.mktemp("tiny")))
-
-
-@pytest.fixture
-def run(build_dir, client):
-    (client.home / "in.txt").write_text("A prompt\n")
-
-    def run(command, *flags, model=MODEL, status=0):
-        words = [command, model, "--device", "cpu", "--threads", "1", *COMMANDS[command], *flags]
-        return run_cistern(build_dir, *words, status=status, cwd=client.home, env=client.env)
-
-    return run
 
 
 def with_config(files, **changes):
@@ -97,30 +80,6 @@ def test_an_adapter_on_the_hub_is_named(run, hub, files, lists_files, has_base):
     hub.publish(ADAPTER | (files if has_base else {}))
     assert "merge_and_unload" in run("batch", status=1).stderr
     assert hub.ranges_sent() == []
-
-
-@pytest.mark.parametrize("has_config", [False, True])
-def test_a_repository_of_gguf_files_is_named(run, hub, files, has_config):
-    hub.lists_files = True
-    config = {"config.json": files["config.json"]} if has_config else {}
-    hub.publish({"tiny-Q4_K_M.gguf": b"GGUF"} | config)
-    assert "GGUF format" in run("serve", status=1).stderr
-
-
-@pytest.mark.parametrize("status", [403, 404])
-def test_a_gguf_repository_that_cannot_be_seen_is_named_by_its_name(run, hub, status):
-    hub.forced_reply = (status, {})
-    assert "GGUF format" in run("serve", model="acme/tiny-GGUF", status=1).stderr
-
-
-@pytest.mark.parametrize(
-    "model", ["tiny.gguf", "sha256-0a1b", f"{MODEL}:Q4_K_M", f"{MODEL}/tiny.gguf"]
-)
-def test_a_gguf_file_is_named_without_asking_the_hub(run, client, hub, model):
-    for name in ("tiny.gguf", "sha256-0a1b"):
-        (client.home / name).write_bytes(b"GGUF\3\0\0\0")
-    assert "GGUF format" in run("serve", model=model, status=1).stderr
-    assert not hub.requests
 
 
 def test_workers_get_none_of_the_schedulers_secrets(build_dir, client, hub, files):

@@ -38,7 +38,7 @@ def pipeline(
     timeout: float | None = None,
     **flags: object,
 ) -> "Client":
-    """Starts a server for a Hugging Face folder or hub id, and returns its client once it serves.
+    """Starts a server for a folder, a GGUF file or a hub id, and returns its client once it serves.
 
     The server ends when the client is closed or dropped, or when this process ends in any way.
 
