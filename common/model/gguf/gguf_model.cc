@@ -52,6 +52,7 @@ TensorScheme SchemeOfGguf(const GgufParts& parts, const GgufArchitecture& archit
 
 std::string SupportedGgufTypes(WeightKind kind) {
   std::vector<std::string_view> names;
+  names.reserve(kPlainGgufTypes.size() + GgufBlockTypes().size());
   for (const PlainGgufType& type : kPlainGgufTypes) names.push_back(type.name);
   if (kind == WeightKind::kMatrix) {
     for (const GgufBlockType& type : GgufBlockTypes()) names.push_back(type.name);

@@ -115,9 +115,9 @@ fs::path FollowLinksToGgufPart(const fs::path& path) {
 absl::StatusOr<fs::path> RealModelPath(const fs::path& model) {
   const fs::path part = FollowLinksToGgufPart(model);
   std::error_code error;
-  const fs::path real = GgufPartName::Parse(part.filename().string())
-                            ? fs::canonical(part.parent_path() / ".", error) / part.filename()
-                            : fs::canonical(model, error);
+  fs::path real = GgufPartName::Parse(part.filename().string())
+                      ? fs::canonical(part.parent_path() / ".", error) / part.filename()
+                      : fs::canonical(model, error);
   if (error) return SystemError(error.value(), model.string());
   return real;
 }

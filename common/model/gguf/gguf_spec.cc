@@ -76,6 +76,7 @@ class ConfigTranslator {
     ModelSpec spec = architecture_.family->read_spec(ConfigReader(config_, &error));
     if (error.ok()) return spec;
     std::vector<std::pair<std::string, std::string>> names;
+    names.reserve(kKeysOfFields.size());
     for (const auto& [field, key] : kKeysOfFields) names.emplace_back(field, settings_.KeyOf(key));
     return Invalid("{}: {}", parts_.first().path().string(),
                    absl::StrReplaceAll(error.message(), names));
