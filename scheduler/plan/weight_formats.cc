@@ -46,7 +46,7 @@ std::optional<std::string> NoticeOnPlainMatrices(std::span<const ModelLayout> sh
   std::set<std::string_view> names;
   std::string example;
   ForEachPlainBand(shards, capacity, [&](const Weight& weight, const Band& band) {
-    if (!IsWorthQuantizing(weight)) return;
+    if (!IsWorthQuantizing(weight) || weight.cols % kQuantRun == 0) return;
     for (const WeightPart& part : band.parts) names.insert(part.name);
     if (!example.empty()) return;
     example = fmt::format("{} has {}{}", band.parts.front().name, weight.cols,

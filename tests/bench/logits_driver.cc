@@ -1,7 +1,7 @@
 // Gives every logit of some texts, from the loader, the decoder and the CPU's kernels that a worker
 // has. The API gives only the top few.
 //
-//   logits_driver MODEL QUANTIZATION KV_CACHE_DTYPE DTYPE THREADS
+//   logits_driver MODEL QUANTIZATION KV_CACHE_DTYPE THREADS
 //
 // It reads a text from each line of stdin, as token ids. It writes a line with the weights' bytes
 // in memory, the seconds that they took to load and the vocabulary's size, and then the logits in
@@ -40,16 +40,13 @@ Capacity CapacityFor(const ModelLayout& model, std::span<const std::string> word
                                                       {"f32", KvFormat::kF32},
                                                       {"int8", KvFormat::kInt8},
                                                       {"fp8", KvFormat::kFp8}};
-  const std::map<std::string, std::optional<DType>> dtypes = {{"auto", std::nullopt},
-                                                              {"float32", DType::kF32}};
   const SizingFlags flags = {.kv_format = kv_formats.at(words[1]),
-                             .dtype = dtypes.at(words[2]),
                              .quantization = quantizations.at(words[0])};
   return {.num_blocks = BlocksFor(kMaxTextTokens),
           .max_model_len = kMaxTextTokens,
           .max_num_seqs = 1,
           .max_num_batched_tokens = kMaxTextTokens,
-          .num_threads = std::stoi(words[3]),
+          .num_threads = std::stoi(words[2]),
           .kv_format = flags.kv_format,
           .cpu_arithmetic = CpuArithmeticFor(model, flags),
           .quantization = flags.quantization};
@@ -125,7 +122,7 @@ absl::Status RunDriver(std::span<const std::string> words) {
 }  // namespace cistern
 
 int main(int argc, char** argv) {
-  if (argc != 6) return 2;
+  if (argc != 5) return 2;
   const absl::Status status = cistern::RunDriver(std::vector<std::string>(argv + 1, argv + argc));
   if (!status.ok()) fmt::print(stderr, "{}\n", cistern::MessageOf(status));
   return status.ok() ? 0 : 1;

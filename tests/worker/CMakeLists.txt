@@ -5,7 +5,7 @@ cistern_use_headers(cistern_test_worker cistern_unoptimized_tests)
 
 cistern_test(worker_test
   SOURCES allocation_guard.cc accounting_test.cc compute_test.cc masks_test.cc memory_test.cc
-          ranks_test.cc unlike_layers_test.cc
+          quantizer_test.cc ranks_test.cc unlike_layers_test.cc
   DEPS cistern_test_worker)
 if(CISTERN_SANITIZE MATCHES "address|thread")
   set_source_files_properties(allocation_guard.cc

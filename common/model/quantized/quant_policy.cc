@@ -15,12 +15,29 @@ bool IsOverVocabulary(const Weight& weight) {
   return weight.role == WeightRole::kEmbedding || weight.role == WeightRole::kHead;
 }
 
+// These layers' MLPs have by far the largest outputs. Some must cancel the huge values that a
+// text's first token has carried since an early layer.
+bool IsInLastLayers(const ModelSpec& spec, const Weight& weight) {
+  return weight.layer >= spec.num_layers() - (spec.num_layers() / 12);
+}
+
+// A bit more divides a matrix's squared error by four, so the wider codes go where an error costs
+// the most for each weight.
 CodeType Int4CodeFor(const ModelSpec& spec, const Weight& weight, const WeightPart& part) {
-  if (IsOverVocabulary(weight)) return CodeType::kInt6;
-  const AttentionSpec& attention = spec.layers[weight.layer].mixer;
-  if (weight.role == WeightRole::kQkv && part.first_row >= attention.query_size()) {
-    return CodeType::kInt5;
+  // The head's errors reach the logits directly. A table that is only looked up needs less.
+  if (IsOverVocabulary(weight)) {
+    return weight.role == WeightRole::kHead || spec.tied_head ? CodeType::kInt6 : CodeType::kTable4;
   }
+  // Values are sensitive, and so are keys if several heads share them.
+  if (weight.role == WeightRole::kQkv) {
+    const AttentionSpec& attention = spec.layers[weight.layer].mixer;
+    const bool shares_keys = attention.num_kv_heads < attention.num_heads;
+    const int first_wide_row = attention.query_size() + (shares_keys ? 0 : attention.kv_size());
+    return part.first_row >= first_wide_row ? CodeType::kInt6 : CodeType::kTable4;
+  }
+  if (weight.role == WeightRole::kAttentionOut) return CodeType::kTable4;
+  if (IsInLastLayers(spec, weight)) return CodeType::kInt6;
+  // `down` meets the largest inputs, and in which layers varies from model to model.
   return weight.role == WeightRole::kDown ? CodeType::kInt5 : CodeType::kTable4;
 }
 
@@ -37,6 +54,8 @@ std::optional<QuantFormat> QuantFormatFor(const ModelSpec& spec, const Weight& w
     case Quantization::kNone:
       return std::nullopt;
     case Quantization::kInt8:
+      // A plain matrix also spares its inputs the rounding to 8 bits, which costs more here.
+      if (weight.role == WeightRole::kGateUp && IsInLastLayers(spec, weight)) return std::nullopt;
       return WithSteps(CodeType::kInt8);
     case Quantization::kInt4:
       return WithSteps(Int4CodeFor(spec, weight, part));
