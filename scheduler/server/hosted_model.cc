@@ -59,8 +59,9 @@ absl::StatusOr<std::unique_ptr<HostedModel>> HostedModel::Create(const HostFlags
                                                                  const PlannedModel& model,
                                                                  Shutdown& shutdown, Log& log) {
   ASSIGN_OR_RETURN(GroupSettings group, GroupSettingsFor(flags, model));
-  ASSIGN_OR_RETURN(const uint64_t settings_hash,
-                   HashSettings(group.model_dir, model.served, flags.model.chat));
+  ASSIGN_OR_RETURN(
+      const uint64_t settings_hash,
+      HashSettings(group.model_dir, model.served, flags.model.chat, model.plan.capacity));
   for (const std::string& notice : model.layout.notices) log.Warning(notice);
   for (const std::string& notice : model.served.notices) log.Warning(notice);
   for (const std::string& notice : model.plan.notices) log.Warning(notice);

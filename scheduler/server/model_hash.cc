@@ -11,6 +11,7 @@
 #include "common/json_file.h"
 #include "common/model/gguf/gguf_file.h"
 #include "common/model/gguf/gguf_path.h"
+#include "common/model/quantized/quant_policy.h"
 #include "common/model/weight_digest.h"
 #include "common/stable_hash.h"
 #include "scheduler/text/reply/reply_format.h"
@@ -108,15 +109,25 @@ void AddChatOptions(const ServedModel& model, const ChatTemplateOptions& chat,
   AddParsers(model, chat, add);
 }
 
+// These change answers by far more than rounding to another --dtype does. The defaults add nothing.
+void AddQuantization(const Capacity& capacity, absl::FunctionRef<void(std::string_view)> add) {
+  if (capacity.quantization != Quantization::kNone) {
+    add(fmt::format("quantization {}", NameOf(capacity.quantization)));
+  }
+  if (capacity.kv_format == KvFormat::kInt8) add("kv_cache_dtype int8");
+  if (capacity.kv_format == KvFormat::kFp8) add("kv_cache_dtype fp8");
+}
+
 }  // namespace
 
 absl::StatusOr<uint64_t> HashSettings(const fs::path& dir, const ServedModel& model,
-                                      const ChatTemplateOptions& chat) {
+                                      const ChatTemplateOptions& chat, const Capacity& capacity) {
   uint64_t hash = 0;
   const auto add = [&hash](std::string_view bytes) { hash = HashBytes(bytes, hash); };
   ASSIGN_OR_RETURN(const std::optional<fs::path> gguf, FindGguf(dir));
   RETURN_IF_ERROR(gguf ? AddGgufSettings(*gguf, add) : AddFolderSettings(dir, add));
   AddChatOptions(model, chat, add);
+  AddQuantization(capacity, add);
   return hash;
 }
 
@@ -125,7 +136,8 @@ std::string FullIdentityOf(uint64_t settings_hash, uint64_t weights_digest) {
 }
 
 absl::StatusOr<std::string> IdentityOf(const fs::path& dir, uint64_t weights_fingerprint,
-                                       const ServedModel& model, const ChatTemplateOptions& chat) {
+                                       const ServedModel& model, const ChatTemplateOptions& chat,
+                                       const Capacity& capacity) {
   StableHash hash;
   const auto add = [&hash](std::string_view bytes) { hash.Add(bytes); };
   add(fmt::format("{:016x}", weights_fingerprint));
@@ -140,6 +152,7 @@ absl::StatusOr<std::string> IdentityOf(const fs::path& dir, uint64_t weights_fin
     }
   }
   AddChatOptions(model, chat, add);
+  AddQuantization(capacity, add);
   return fmt::format("{:016x}", hash.value());
 }
 

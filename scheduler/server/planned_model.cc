@@ -69,8 +69,8 @@ absl::StatusOr<PlannedModel> PlanToRun(fs::path dir, const ModelFlags& flags, co
                                              flags.sizing, host, Purpose::kRun, device));
   model.device_summary = device.summary;
   ASSIGN_OR_RETURN(model.fingerprint, FingerprintOf(model.dir, model.layout));
-  ASSIGN_OR_RETURN(model.served.fingerprint,
-                   IdentityOf(model.dir, model.fingerprint, model.served, flags.chat));
+  ASSIGN_OR_RETURN(model.served.fingerprint, IdentityOf(model.dir, model.fingerprint, model.served,
+                                                        flags.chat, model.plan.capacity));
   return model;
 }
 

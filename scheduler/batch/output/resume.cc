@@ -9,7 +9,9 @@ namespace cistern {
 namespace {
 
 absl::Status AnotherModelError() {
-  return Invalid("was made by another model: its weights, tokenizer or chat template differed");
+  return Invalid(
+      "was made by another model: its weights, tokenizer, chat template, --quantization or 8-bit "
+      "--kv-cache-dtype differed");
 }
 
 absl::Status CheckJob(const JobStamp& found, const ResumingJob& job, InputFormat format) {

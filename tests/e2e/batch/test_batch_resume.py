@@ -114,6 +114,7 @@ def test_it_refuses_the_output_of_anything_else_until_told_to_overwrite(make_job
     refuses("another model", job=make_job(model=TinyModel(seed=1).write(tmp_path / "tuned")))
     cooler = TinyModel(generation_config={"temperature": 0.5}).write(tmp_path / "cooler")
     refuses("another model", job=make_job(model=cooler))
+    refuses("--quantization", "--quantization", "int8")
     refuses("chat template", "--chat-template", "{{ messages }}")
     refuses("damaged at line 2", output=first + second[:99] + b"\n" + third)
     refuses("damaged at line 4", output=made + b'{"note": "mine"}\n')
