@@ -49,6 +49,14 @@ def test_keywords_become_flags(pipeline):
             assert pipe(random_tokens(40, seed=0), max_tokens=1)["usage"]["cached_tokens"] == 0
 
 
+def test_a_pipeline_quantises_when_it_is_asked_to(pipeline):
+    def logprobs(**flags):
+        with pipeline(**flags) as pipe:
+            return pipe("abc", max_tokens=1, temperature=0, logprobs=0)["logprobs"]
+
+    assert logprobs(quantization="int4", kv_cache_dtype="int8") != logprobs(quantization="none")
+
+
 @pytest.mark.parametrize(
     "flag, value", [("memory", "1MiB"), ("memory", "much"), ("chat_template", "{% if"), ("x_y", 1)]
 )

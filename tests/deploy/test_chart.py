@@ -28,6 +28,8 @@ EVERY_OPTION = {
     "image": {"repository": "cistern", "tag": "1", "pullPolicy": "Always", "pullSecrets": ["7"]},
     "revision": "1234567",
     "servedModelName": 'a "name": #1',
+    "quantization": "int4",
+    "kvCacheDtype": "int8",
     "host": "::",
     "strategy": {"type": "Recreate"},
     "gpus": 2,

@@ -11,6 +11,10 @@ image:
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 revision: ""
 servedModelName: ""
+# int8, int4 or fp8 quantises a 16-bit model as it loads. A quantised model needs no setting.
+quantization: none
+# With int8 or fp8, the KV pool holds nearly twice the tokens.
+kvCacheDtype: auto
 # More flags for `cistern serve`, as in ["--max-model-len=8192"].
 extraArgs: []
 # Use "::" in a cluster with IPv6.

@@ -45,7 +45,8 @@ def pipeline(
     Args:
         executable: The `cistern` program, by its path or its name on the PATH.
         timeout: As for `connect`. It does not limit the start-up.
-        flags: Those of `cistern serve`: `memory="1GiB"`, `max_num_seqs=64`, `enforce_eager=True`.
+        flags: Those of `cistern serve`: `memory="1GiB"`, `max_num_seqs=64`, `enforce_eager=True`,
+            `quantization="int4"`, `kv_cache_dtype="int8"`.
 
     Raises:
         StartupError: With the server's own message.

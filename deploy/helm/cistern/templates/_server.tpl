@@ -85,6 +85,8 @@ spec:
 --device={{ if .Values.gpus }}cuda{{ else }}cpu{{ end }}
 {{ with .Values.revision }}--revision={{ . }}{{ end }}
 {{ with .Values.servedModelName }}--served-model-name={{ . }}{{ end }}
+{{ with .Values.quantization }}{{ if ne . "none" }}--quantization={{ . }}{{ end }}{{ end }}
+{{ with .Values.kvCacheDtype }}{{ if ne . "auto" }}--kv-cache-dtype={{ . }}{{ end }}{{ end }}
 {{- if .Values.auth.enabled }}
 --api-key-file=/etc/cistern/keys/api-keys
 --admin-key-file=/etc/cistern/keys/admin-keys
