@@ -10,6 +10,7 @@
 #include <cstdlib>
 #include <memory>
 #include <numeric>
+#include <optional>
 #include <random>
 #include <string>
 #include <string_view>
@@ -39,7 +40,7 @@ constexpr int kLargeVocab = 151936;
 CpuArithmetic Arithmetic() {
   const char* dtype = std::getenv("CISTERN_DTYPE");
   const bool f32 = dtype != nullptr && std::string_view(dtype) == "float32";
-  return f32 ? CpuArithmetic::kF32 : CpuArithmetic::kBf16IfFaster;
+  return f32 ? CpuArithmetic::kF32 : CpuArithmetic::kInt8;
 }
 
 KvFormat PoolFormat() {
@@ -80,7 +81,16 @@ class Bench {
     return {.data = std::as_writable_bytes(values).data(), .rows = rows, .cols = cols};
   }
 
-  Matrix RandomMatrix(int rows, int cols) {
+  // Any bytes are valid codes and steps, and these are also small scales.
+  Matrix RandomMatrix(int rows, int cols, const std::optional<QuantFormat>& quant = {}) {
+    if (quant) {
+      const int64_t num_bytes = PackedMatrixBytes(rows, cols, StorageFormat::kQuantized, *quant);
+      return {.data = RandomHalves(num_bytes, 0x2000),
+              .format = StorageFormat::kQuantized,
+              .rows = rows,
+              .cols = cols,
+              .quant = *quant};
+    }
     return {.data = RandomHalves(PackedMatrixBytes(rows, cols, StorageFormat::kBf16), 0x3E00),
             .rows = rows,
             .cols = cols};
@@ -127,15 +137,17 @@ void Report(benchmark::State& state, double bytes, double flops) {
 }
 
 // The four products of each layer.
-void MatMul(benchmark::State& state) {
+void MatMul(benchmark::State& state, std::optional<QuantFormat> quant) {
   const int rows = Argument(state, 0);
   Bench bench;
   std::vector<Matrix> weights;
   double num_weights = 0;
+  int64_t num_bytes = 0;
   for (int layer = 0; layer < kLayers; ++layer) {
     for (const auto& [outputs, inputs] : {std::pair(kQkv, kHidden), std::pair(kHidden, kHidden),
                                           std::pair(2 * kMlp, kHidden), std::pair(kHidden, kMlp)}) {
-      weights.push_back(bench.RandomMatrix(outputs, inputs));
+      weights.push_back(bench.RandomMatrix(outputs, inputs, quant));
+      num_bytes += PackedMatrixBytes(outputs, inputs, weights.back().format, weights.back().quant);
       num_weights += outputs * inputs;
     }
   }
@@ -147,7 +159,7 @@ void MatMul(benchmark::State& state) {
                              {.data = out, .rows = rows, .cols = weight.rows});
     }
   }
-  Report(state, 2 * num_weights, 2 * num_weights * rows);
+  Report(state, static_cast<double>(num_bytes), 2 * num_weights * rows);
 }
 
 // Each sequence computes the last rows of its context, which lies in shuffled blocks.
@@ -260,7 +272,17 @@ void Register(const char* name, const std::vector<std::string>& argument_names,
 }
 
 void RegisterAll() {
-  Register("MatMul", {"rows"}, {{1}, {2}, {3}, {4}, {8}, {16}, {64}, {512}}, MatMul);
+  Register("MatMul", {"rows"}, {{1}, {2}, {3}, {4}, {8}, {16}, {64}, {512}}, MatMul, std::nullopt);
+  using enum CodeType;
+  for (const auto& [name, quant] : std::initializer_list<std::pair<const char*, QuantFormat>>{
+           {"MatMul/Q8_0", {.code = kInt8}},
+           {"MatMul/Q4_0", {.code = kInt4}},
+           {"MatMul/Q4_K",
+            {.code = kInt4, .span = 256, .has_steps = true, .offset = OffsetType::kMinimum}},
+           {"MatMul/Q6_K", {.code = kInt6, .span = 256, .has_steps = true}},
+           {"MatMul/FP8", {.code = kFp8, .span = 128}}}) {
+    Register(name, {"rows"}, {{1}, {4}, {16}, {512}}, MatMul, quant);
+  }
   Register("Attention", {"sequences", "rows", "context", "head"},
            {{1, 1, 512, 64},
             {1, 1, 4096, 64},

@@ -1,5 +1,6 @@
 """--dtype on the CPU."""
 
+import os
 import re
 from pathlib import Path
 
@@ -24,7 +25,7 @@ def answer(server):
 def backend(server):
     """The kernels and the type that the start-up line names."""
     wait_for(lambda: "backend" in server.log(), "the log")
-    return re.search(r"CPU, (.*), (b?float\d+), 1 thread", server.log()).groups()
+    return re.search(r"CPU, (.*), (b?float\d+|int8), 1 thread", server.log()).groups()
 
 
 def test_auto_is_bfloat16_exactly_where_the_cpu_has_it(serve):
@@ -56,6 +57,19 @@ def test_f32_cache_implies_float32(serve):
 def test_start_up_line_names_the_kernel_of_a_matrix_that_the_unit_cannot_take(serve):
     kernels, _ = backend(serve(model=TinyModel(intermediate_size=77)))
     assert set(kernels.split(" and ")) == {UNIT, "AVX-512"}
+
+
+def test_quantised_matrices_meet_int8_activations_unless_float32_is_asked_for(serve):
+    auto, exact = (serve("--quantization", "int8", "--dtype", each) for each in ("auto", "float32"))
+    assert (backend(auto)[1], backend(exact)[1]) == ("int8", "float32")
+    assert answer(auto) != answer(exact)
+
+
+@pytest.mark.skipif("avx2" not in CPU_FLAGS, reason="this CPU has no AVX2")
+def test_worker_can_be_limited_to_avx2(serve, refusal):
+    limited = serve("--quantization", "int8", env=os.environ | {"CISTERN_MAX_ISA": "avx2"})
+    assert backend(limited) == ("AVX2", "int8")
+    assert "CISTERN_MAX_ISA can only be avx2" in refusal(env=os.environ | {"CISTERN_MAX_ISA": "x"})
 
 
 def test_bfloat16_narrows_a_wider_checkpoint_as_pytorch_does(serve, tmp_path):

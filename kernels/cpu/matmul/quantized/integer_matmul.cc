@@ -110,7 +110,11 @@ HWY_INLINE void MultiplySlab(const Block& block, int term, int input, int width,
     // Tall tiles go together, so that they share the slab once it is unpacked.
     const int count = height == kTallRows && width >= kPanelWidth ? (num_rows - row) / height : 1;
     const auto multiply = [&](const IntegerProduct& first) {
-      height == kTallRows ? tiles.tall(first, count) : tiles.low[height - 1](first);
+      if (height == kTallRows) {
+        tiles.tall(first, count);
+      } else {
+        tiles.low[height - 1](first);
+      }
     };
     product.x = rounded + (row * product.x_row_bytes) + (height * bytes_before);
     if (width >= kPanelWidth) {
@@ -129,8 +133,9 @@ void MultiplyBlock(const Block& block) {
   const bool has_offsets = weight.quant.offset != OffsetType::kNone;
   const int end = first_input + block_depth;
   int num_tiles = 0;
-  for (int left = slice.x.rows; left > 0; left -= tiles.NextHeight(left))
+  for (int left = slice.x.rows; left > 0; left -= tiles.NextHeight(left)) {
     num_tiles += block.num_terms();
+  }
   GroupScales groups;
   for (int done = 0; done < slice.num_outputs; done += kPanelWidth) {
     const QuantPanel panel(weight, slice.first_output + done);
@@ -199,14 +204,14 @@ class Integers final : public QuantizedKernel {
     const int64_t room = static_cast<int64_t>(scratch.size_bytes()) / block.num_terms();
     const bool stay = slice.x.rows * RoundedBytes(code, weight.cols) <= room;
     const int max_depth = stay ? weight.cols : std::min(weight.cols, kMaxDepth);
+    const auto round_rows = GroupSizeOf(code) == 16 ? RoundRows<16> : RoundRows<32>;
     const auto max_rows = static_cast<int>(room / RoundedBytes(code, max_depth));
     for (int first = 0; first < slice.x.rows; first += max_rows) {
       block.slice.x = slice.x.Rows(first, std::min(max_rows, slice.x.rows - first));
       block.slice.out = slice.out.Rows(first, block.slice.x.rows);
       for (block.first_input = 0; block.first_input < weight.cols; block.first_input += max_depth) {
         block.depth = std::min(max_depth, weight.cols - block.first_input);
-        if (!stay || !slice.repeats_rows)
-          GroupSizeOf(code) == 16 ? RoundRows<16>(block) : RoundRows<32>(block);
+        if (!stay || !slice.repeats_rows) round_rows(block);
         MultiplyBlock(block);
       }
     }
