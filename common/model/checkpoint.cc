@@ -13,6 +13,7 @@
 #include "common/model/formats/other_layouts.h"
 #include "common/model/gguf/gguf_model.h"
 #include "common/model/gguf/gguf_path.h"
+#include "common/model/quantized/packed_matcher.h"
 #include "common/model/tensor_matcher.h"
 
 namespace cistern {
@@ -20,19 +21,14 @@ namespace {
 
 namespace fs = std::filesystem;
 
-StorageFormat ReadDeclaredFormat(const ConfigReader& config) {
+DType ReadDeclaredType(const ConfigReader& config) {
   const std::string name = config.OneOf(config.Has("dtype") ? "dtype" : "torch_dtype",
                                         {"float32", "bfloat16", "float16"});
-  if (name == "float32") return StorageFormat::kF32;
-  return name == "bfloat16" ? StorageFormat::kBf16 : StorageFormat::kF16;
+  if (name == "float32") return DType::kF32;
+  return name == "bfloat16" ? DType::kBf16 : DType::kF16;
 }
 
 void RefuseWhatNoFamilyRuns(const ConfigReader& config) {
-  if (config.Has("quantization_config")) {
-    config.Refuse("quantization_config",
-                  "quantised weights are not supported (supported: bfloat16, float16, float32); "
-                  "use the model that they were made from");
-  }
   if (config.Has("per_layer_config")) {
     config.Refuse("per_layer_config", "layers of different shapes are not supported");
   }
@@ -68,7 +64,9 @@ void NoteSettingsNotApplied(const ConfigReader& config, const Family& family,
 // What config.json says.
 struct Description {
   const Family* family;
-  ModelLayout layout;
+  ModelLayout layout;  // Without its weights.
+  DType declared_type;
+  QuantConfig quant;
   std::string weights_file;  // Usually empty, as the usual names are looked for.
 };
 
@@ -86,16 +84,13 @@ absl::StatusOr<Description> ReadConfig(const fs::path& dir) {
   NoteSettingsNotApplied(config, family, notices);
   ModelLayout layout{.spec = family.read_spec(config), .notices = std::move(notices)};
   std::string weights_file = config.Text("transformers_weights");
-  const StorageFormat declared_format = ReadDeclaredFormat(config);
+  const DType declared_type = ReadDeclaredType(config);
+  ASSIGN_OR_RETURN(QuantConfig quant, ReadQuantConfig(dir, config, declared_type));
   RETURN_IF_ERROR(WithContext(error, path.string()));
 
   layout.spec.family = family.model_type;
-  layout.weights = ListWeights(layout.spec, family.tensors);
-  for (Weight& weight : layout.weights) {
-    for (WeightPart& part : weight.parts) part.format = declared_format;
-    weight.format = CommonFormatOf(weight);
-  }
-  return Description{&family, std::move(layout), std::move(weights_file)};
+  return Description{&family, std::move(layout), declared_type, std::move(quant),
+                     std::move(weights_file)};
 }
 
 }  // namespace
@@ -114,7 +109,17 @@ absl::StatusOr<ModelLayout> InspectModelConfig(const fs::path& dir) {
   ASSIGN_OR_RETURN(const auto gguf, FindGguf(dir));
   if (gguf) return InspectGguf(*gguf, GgufExtent::kHeaders);
   ASSIGN_OR_RETURN(auto described, ReadConfig(dir));
-  return std::move(described.layout);
+  const Family& family = *described.family;
+  ModelLayout layout = std::move(described.layout);
+  ASSIGN_OR_RETURN(const bool has_packed_head, ExpectsPackedHead(described.quant, family));
+  if (has_packed_head) layout.spec.tied_head = false;
+  layout.weights = ListWeights(layout.spec, family.tensors);
+  for (Weight& weight : layout.weights) {
+    for (WeightPart& part : weight.parts) part.format = StorageFormatOf(described.declared_type);
+    RETURN_IF_ERROR(ExpectPacked(described.quant, family, weight));
+    weight.format = CommonFormatOf(weight);
+  }
+  return layout;
 }
 
 absl::StatusOr<ModelLayout> InspectModel(const fs::path& dir) {
@@ -132,16 +137,21 @@ absl::StatusOr<ModelLayout> InspectModel(const fs::path& dir) {
   ModelLayout layout = std::move(described.layout);
   layout.notices.insert(layout.notices.end(), catalog.notices.begin(), catalog.notices.end());
   TensorMatcher matcher(*described.family, catalog);
+  PackedMatcher packed(described.quant, *described.family, catalog, matcher);
   if (layout.spec.tied_head) {
     ASSIGN_OR_RETURN(const bool is_untied, matcher.HasHeadOfItsOwn());
-    layout.spec.tied_head = !is_untied;
-    layout.weights = ListWeights(layout.spec, described.family->tensors);
+    layout.spec.tied_head = !is_untied && !packed.HasHeadOfItsOwn();
   }
+  layout.weights = ListWeights(layout.spec, described.family->tensors);
   for (Weight& weight : layout.weights) {
     const bool is_tied = weight.role == WeightRole::kEmbedding && layout.spec.tied_head;
-    for (WeightPart& part : weight.parts) RETURN_IF_ERROR(matcher.Claim(weight, is_tied, part));
+    for (WeightPart& part : weight.parts) {
+      ASSIGN_OR_RETURN(const bool is_packed, packed.Claim(weight, part));
+      if (!is_packed) RETURN_IF_ERROR(matcher.Claim(weight, is_tied, part));
+    }
     weight.format = CommonFormatOf(weight);
   }
+  RETURN_IF_ERROR(packed.SkipExtras(layout.notices));
   RETURN_IF_ERROR(matcher.CheckWhatIsLeft(layout.notices));
   layout.files = std::move(catalog.files);
   return layout;

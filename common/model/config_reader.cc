@@ -6,6 +6,8 @@
 #include <limits>
 #include <nlohmann/json.hpp>
 
+#include "common/model/formats/stored_tensor.h"
+
 namespace cistern {
 namespace {
 
@@ -22,6 +24,11 @@ bool IsPositiveFloat(const Json& value) {
   using Float = std::numeric_limits<float>;
   return value.is_number() && value.get<double>() >= Float::min() &&
          value.get<double>() <= Float::max();
+}
+
+bool IsListOfTexts(const Json& list) {
+  return list.is_array() &&
+         std::ranges::all_of(list.get_ref<const Json::array_t&>(), &Json::is_string);
 }
 
 }  // namespace
@@ -42,6 +49,19 @@ bool ConfigReader::IsSet(std::string_view field) const {
   return value->is_boolean() ? value->get<bool>() : !value->empty();
 }
 
+bool ConfigReader::IsText(std::string_view field) const {
+  const Json* value = Find(field);
+  return value != nullptr && value->is_string();
+}
+
+std::vector<std::string> ConfigReader::Fields() const {
+  std::vector<std::string> fields;
+  if (object_ == nullptr) return fields;
+  for (const auto& [field, value] : object_->get_ref<const Json::object_t&>())
+    fields.push_back(field);
+  return fields;
+}
+
 int ConfigReader::Size(std::string_view field, int max, std::optional<int> fallback) const {
   const Json* value = Find(field);
   if (value == nullptr && fallback) return *fallback;
@@ -51,6 +71,20 @@ int ConfigReader::Size(std::string_view field, int max, std::optional<int> fallb
   }
   RefuseValue(field, fmt::format("an integer from 1 to {}", max));
   return 1;
+}
+
+std::vector<int> ConfigReader::Sizes(std::string_view field, int count, int max) const {
+  const auto is_size = [max](const Json& value) {
+    return value.is_number_integer() && value.get<int64_t>() >= 1 && value.get<int64_t>() <= max;
+  };
+  const Json* list = Find(field);
+  if (list != nullptr && list->is_array() && std::ssize(*list) == count &&
+      std::ranges::all_of(list->get_ref<const Json::array_t&>(), is_size)) {
+    return list->get<std::vector<int>>();
+  }
+  RefuseValue(field, fmt::format("a list of {} integers from 1 to {}", count, max));
+  std::vector<int> ones(count, 1);
+  return ones;
 }
 
 int64_t ConfigReader::Integer(std::string_view field, int64_t fallback) const {
@@ -98,12 +132,24 @@ std::string ConfigReader::Text(std::string_view field) const {
 std::vector<std::string> ConfigReader::Texts(std::string_view field) const {
   const Json* list = Find(field);
   if (list == nullptr) return {};
-  if (list->is_array() &&
-      std::ranges::all_of(list->get_ref<const Json::array_t&>(), &Json::is_string)) {
-    return list->get<std::vector<std::string>>();
-  }
+  if (IsListOfTexts(*list)) return list->get<std::vector<std::string>>();
   RefuseValue(field, "a list of strings");
   return {};
+}
+
+std::vector<std::string> ConfigReader::NestedTexts(std::string_view field) const {
+  const Json* lists = Find(field);
+  if (lists == nullptr) return {};
+  if (!lists->is_array() ||
+      !std::ranges::all_of(lists->get_ref<const Json::array_t&>(), IsListOfTexts)) {
+    RefuseValue(field, "a list of lists of strings");
+    return {};
+  }
+  std::vector<std::string> texts;
+  for (const Json& list : *lists) {
+    for (const Json& text : list) texts.push_back(text.get<std::string>());
+  }
+  return texts;
 }
 
 void ConfigReader::RequireFlag(std::string_view field, bool supported) const {
@@ -141,11 +187,11 @@ ConfigReader ConfigReader::Object(std::string_view field) const {
     RefuseValue(field, "an object");
     value = nullptr;
   }
-  return {value, fmt::format("{}{}.", prefix_, field), error_};
+  return {value, fmt::format("{}{}.", prefix_, Printable(std::string(field))), error_};
 }
 
 void ConfigReader::Refuse(std::string_view field, std::string_view reason) const {
-  error_->Update(Invalid("{}{}: {}", prefix_, field, reason));
+  error_->Update(Invalid("{}{}: {}", prefix_, Printable(std::string(field)), reason));
 }
 
 const Json* ConfigReader::Find(std::string_view field) const {

@@ -30,8 +30,14 @@ class ConfigReader {
   // Whether the field has a value that does something: not false, 0, 1 or empty.
   bool IsSet(std::string_view field) const;
 
+  bool IsText(std::string_view field) const;
+
+  // The names of the object's fields, in sorted order.
+  std::vector<std::string> Fields() const;
+
   // An integer from 1 to `max`.
   int Size(std::string_view field, int max, std::optional<int> fallback = {}) const;
+  std::vector<int> Sizes(std::string_view field, int count, int max) const;
   int64_t Integer(std::string_view field, int64_t fallback) const;
   double PositiveNumber(std::string_view field, std::optional<double> fallback = {}) const;
   std::vector<float> PositiveNumbers(std::string_view field, int count) const;
@@ -40,6 +46,7 @@ class ConfigReader {
   // Each is empty if the field is absent.
   std::string Text(std::string_view field) const;
   std::vector<std::string> Texts(std::string_view field) const;
+  std::vector<std::string> NestedTexts(std::string_view field) const;  // From a list of lists.
 
   // Refuses the other value.
   void RequireFlag(std::string_view field, bool supported) const;

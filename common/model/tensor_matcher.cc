@@ -9,6 +9,15 @@
 
 namespace cistern {
 
+std::vector<std::string> SpellingsOf(const Family& family, const std::string& name) {
+  std::vector<std::string> spellings = {name};
+  for (const auto& [listed, stored] : family.aliases) {
+    if (name.starts_with(listed))
+      spellings.push_back(std::string(stored) + name.substr(listed.size()));
+  }
+  return spellings;
+}
+
 absl::StatusOr<bool> TensorMatcher::HasHeadOfItsOwn() const {
   const Entry* table = Find(fmt::format("{}.weight", family_.tensors.embedding));
   const Entry* head = Find(HeadName());
@@ -23,9 +32,7 @@ absl::Status TensorMatcher::Claim(const Weight& weight, bool is_tied, WeightPart
     const Entry* head = Take(HeadName());
     if (entry == nullptr) entry = head;
   }
-  if (entry == nullptr) {
-    return Invalid("{}: tensor {} is missing", catalog_.source.string(), part.name);
-  }
+  if (entry == nullptr) return RefuseMissing(part.name);
   const StoredTensor& tensor = entry->second.tensor;
   if (!tensor.format) {
     return Invalid("{} has type {}, which is not supported (supported: BF16, F16, F32)",
@@ -70,17 +77,8 @@ std::string TensorMatcher::HeadName() const {
   return fmt::format("{}.weight", family_.tensors.head);
 }
 
-std::vector<std::string> TensorMatcher::SpellingsOf(const std::string& name) const {
-  std::vector<std::string> spellings = {name};
-  for (const auto& [listed, stored] : family_.aliases) {
-    if (name.starts_with(listed))
-      spellings.push_back(std::string(stored) + name.substr(listed.size()));
-  }
-  return spellings;
-}
-
 const TensorMatcher::Entry* TensorMatcher::Find(const std::string& name) const {
-  for (const std::string& spelling : SpellingsOf(name)) {
+  for (const std::string& spelling : SpellingsOf(family_, name)) {
     const auto found = catalog_.entries.find(spelling);
     if (found != catalog_.entries.end()) return &*found;
   }
@@ -88,7 +86,9 @@ const TensorMatcher::Entry* TensorMatcher::Find(const std::string& name) const {
 }
 
 const TensorMatcher::Entry* TensorMatcher::Take(const std::string& name) {
-  for (const std::string& spelling : SpellingsOf(name)) modules_.emplace(TopModuleOf(spelling));
+  for (const std::string& spelling : SpellingsOf(family_, name)) {
+    modules_.emplace(TopModuleOf(spelling));
+  }
   return *taken_.insert(Find(name)).first;
 }
 
@@ -105,6 +105,10 @@ StorageFormat CommonFormatOf(const Weight& weight) {
   const bool uniform = std::ranges::all_of(
       weight.parts, [first](const WeightPart& part) { return part.format == first; });
   return weight.kind == WeightKind::kMatrix && uniform ? first : StorageFormat::kF32;
+}
+
+absl::Status TensorMatcher::RefuseMissing(const std::string& name) const {
+  return Invalid("{}: tensor {} is missing", catalog_.source.string(), name);
 }
 
 }  // namespace cistern

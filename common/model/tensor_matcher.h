@@ -12,9 +12,14 @@
 
 namespace cistern {
 
+// What a checkpoint may call a tensor or a module, best first.
+std::vector<std::string> SpellingsOf(const Family& family, const std::string& name);
+
 // Finds each weight part's tensor in a checkpoint, and tracks which tensors no part has claimed.
 class TensorMatcher {
  public:
+  using Entry = decltype(Catalog::entries)::value_type;
+
   TensorMatcher(const Family& family, const Catalog& catalog)
       : family_(family), catalog_(catalog) {}
 
@@ -27,19 +32,20 @@ class TensorMatcher {
   // A tensor that is needed and was not claimed means that config.json describes some other model.
   absl::Status CheckWhatIsLeft(std::vector<std::string>& notices) const;
 
- private:
-  using Entry = decltype(Catalog::entries)::value_type;
-
-  std::string HeadName() const;
-
-  // What a checkpoint may call the tensor, best first.
-  std::vector<std::string> SpellingsOf(const std::string& name) const;
-
   // Null if the checkpoint has it under none of its names.
   const Entry* Find(const std::string& name) const;
   const Entry* Take(const std::string& name);
+  bool IsTaken(const std::string& name) const { return taken_.contains(Find(name)); }
 
+  // Like Take, but its module does not become one of the model's.
+  void Skip(const Entry& entry) { taken_.insert(&entry); }
+
+  // The file and the tensor, for a message.
   std::string Describe(const Entry& entry) const;
+  absl::Status RefuseMissing(const std::string& name) const;
+
+ private:
+  std::string HeadName() const;
 
   const Family& family_;
   const Catalog& catalog_;

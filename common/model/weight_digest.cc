@@ -71,7 +71,9 @@ absl::StatusOr<WeightDigest> ReadDigest(const ModelLayout& model,
         digest.AddColumnSpans(part, spans);
       }
       const int64_t row_bytes = RowBytesAsRead(part, weight.cols);
-      const auto batch_rows = static_cast<int>(CeilDiv(kMiB, row_bytes));
+      // Transposed codes take a read for each column, and a row has only four bits of it.
+      const bool wants_more = part.quantized != nullptr && IsTransposed(part);
+      const auto batch_rows = static_cast<int>(CeilDiv(wants_more ? 4 * kMiB : kMiB, row_bytes));
       for (int row = 0; row < part.rows; row += batch_rows) {
         RETURN_IF_ERROR(check_stop());
         buffer.resize(std::min(batch_rows, part.rows - row) * row_bytes);

@@ -16,12 +16,10 @@ namespace cistern {
 
 // Each is fetched if the model has it. adapter_config.json is fetched so that the loader can
 // recognise an adapter and refuse it.
-inline constexpr std::array kOptionalFiles = {kAdapterFile,
-                                              "generation_config.json",
-                                              "tokenizer_config.json",
-                                              "special_tokens_map.json",
-                                              "added_tokens.json",
-                                              "chat_template.jinja"};
+inline constexpr std::array kOptionalFiles = {
+    kAdapterFile,        "generation_config.json", "quantize_config.json",
+    "quant_config.json", "tokenizer_config.json",  "special_tokens_map.json",
+    "added_tokens.json", "chat_template.jinja"};
 
 // Walks the files that a model needs. The two callbacks decide whether that means downloading them
 // or only checking the cache. A required file that is missing is NOT_FOUND.

@@ -6,6 +6,7 @@
 
 #include "common/model/formats/catalog.h"
 #include "common/model/gguf/gguf_path.h"
+#include "common/model/quantized/quantized_tensor.h"
 #include "common/rpc/model_fingerprint.h"
 #include "scheduler/engine/workers/worker_process.h"
 #include "scheduler/hub/resolve_model.h"
@@ -38,7 +39,12 @@ void NarrowToFit(int64_t checkpoint_bytes, ModelLayout& layout) {
   int64_t declared_bytes = 0;
   for (const Weight& weight : layout.weights) {
     if (weight.kind != WeightKind::kMatrix) continue;
-    declared_bytes += weight.rows * BytesOf(weight.format, weight.cols);
+    for (const WeightPart& part : weight.parts) {
+      declared_bytes +=
+          part.rows * (part.quantized == nullptr
+                           ? BytesOf(part.format, weight.cols)
+                           : PackedRowBytes(part.quantized->traits().format, weight.cols));
+    }
   }
   if (declared_bytes <= checkpoint_bytes) return;
   for (Weight& weight : layout.weights) {
@@ -92,7 +98,7 @@ absl::Status FindLayoutToShow(bool has_only_headers, PlannedModel& model) {
   const auto matrix = std::ranges::find(model.layout.weights, WeightKind::kMatrix, &Weight::kind);
   model.assumptions.push_back(fmt::format(
       "assumed from config.json that the weights are {}, as their files are not all there",
-      NameOf(matrix->format)));
+      NameOf(HasQuantizedMatrix(model.layout) ? StorageFormat::kQuantized : matrix->format)));
   return absl::OkStatus();
 }
 

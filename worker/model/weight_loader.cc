@@ -123,14 +123,24 @@ absl::Status LoadBand(const Weight& weight, const Band& band, const Route& route
 
 // A batch of transposed rows takes a read for each column, and one that is to be quantised must
 // keep every thread busy, so both should be long. The CPU's buffer is short, but its logits tile is
-// host memory too, and idle.
+// host memory too, and idle. So are the activations before it, which transposed codes also borrow,
+// as an unpacked row fills twice the bytes that were read for it.
 std::span<std::byte> BufferFor(const Weight& weight, const Capacity& capacity,
-                               std::span<std::byte> logits_tile, Backend& backend) {
+                               const ArenaLayout& layout, std::span<std::byte> arena,
+                               Backend& backend) {
+  constexpr int64_t kEnoughBytes = 16 * kMiB;
   const std::span<std::byte> usual = backend.LoadBuffer();
-  const bool wants_more =
-      IsTransposed(weight.parts.front()) || capacity.quantization != Quantization::kNone;
-  const bool may_borrow = wants_more && NeedsOf(capacity.device).ArenaIsOnHost();
-  return may_borrow && logits_tile.size() > usual.size() ? logits_tile : usual;
+  const bool is_transposed = std::ranges::any_of(weight.parts, IsTransposed);
+  const bool wants_more = is_transposed || capacity.quantization != Quantization::kNone;
+  if (!wants_more || !NeedsOf(capacity.device).ArenaIsOnHost()) return usual;
+
+  Region idle = layout.logits_tile;
+  if (is_transposed && weight.format == StorageFormat::kQuantized) {
+    const int64_t more = std::clamp<int64_t>(RoundUp(kEnoughBytes - idle.bytes, kRegionAlignment),
+                                             0, idle.offset - layout.activations.offset);
+    idle = {.offset = idle.offset - more, .bytes = idle.bytes + more};
+  }
+  return idle.bytes > std::ssize(usual) ? idle.In(arena) : usual;
 }
 
 absl::StatusOr<std::span<const float>> StoreFloats(const std::vector<float>& numbers,
@@ -154,7 +164,7 @@ absl::StatusOr<ModelWeights> LoadWeights(const ModelLayout& model, const Capacit
   PartLoader loader(files, backend, weights.digest);
   for (size_t i = 0; i < model.weights.size(); ++i) {
     const Weight& weight = model.weights[i];
-    Route route = {.buffer = BufferFor(weight, capacity, layout.logits_tile.In(arena), backend),
+    Route route = {.buffer = BufferFor(weight, capacity, layout, arena, backend),
                    .place = layout.weights[i].In(arena)};
     if (weight.role == WeightRole::kHead) route.row_factors = head_factors;
     std::vector<Matrix> bands;

@@ -34,10 +34,12 @@ Band BandOf(const ModelSpec& spec, const Weight& weight, const WeightPart& part,
   return band;
 }
 
-// Scattered spans may be in another order in each part.
+// Scattered spans may be in another order in each tensor.
 bool CanJoin(const Band& first, const Band& second) {
+  const WeightPart& last = first.parts.back();
+  const WeightPart& next = second.parts.front();
   return first.format == second.format && first.quant == second.quant &&
-         !IsScattered(first.parts.back()) && !IsScattered(second.parts.front());
+         (last.quantized == next.quantized || (!IsScattered(last) && !IsScattered(next)));
 }
 
 }  // namespace

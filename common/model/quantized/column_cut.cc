@@ -18,7 +18,8 @@ ColumnCut::ColumnCut(const QuantizedTensor::Traits& tensor, int first_col, int c
   if (tensor.has_scattered_spans) {
     // The plan is made before the order is read, so it allows for the most padding.
     stored_format_.span = kQuantRun;
-    stored_cols_ = (cols + (num_spans * (kQuantRun - 1))) / kQuantRun * kQuantRun;
+    stored_cols_ =
+        std::min(tensor.cols, (cols + (num_spans * (kQuantRun - 1))) / kQuantRun * kQuantRun);
   } else {
     stored_format_.span = num_spans == 1 ? cols : std::gcd(tensor.format.span, first_col);
   }
@@ -37,8 +38,9 @@ absl::Status ColumnCut::Gather(std::span<const int> column_spans) {
     if (++sizes[index] > std::min(span, tensor_.cols - (index * span))) {
       return Invalid("group {} has more columns than the group size of {} leaves it", index, span);
     }
-    if (col >= first_col_ && col < first_col_ + cols_)
+    if (col >= first_col_ && col < first_col_ + cols_) {
       own_inputs[index].push_back(col - first_col_);
+    }
   }
   for (int index = 0; index < num_spans; ++index) {
     input_order_.insert(input_order_.end(), own_inputs[index].begin(), own_inputs[index].end());

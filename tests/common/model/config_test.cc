@@ -124,7 +124,7 @@ TEST(ConfigTest, WhatIsWrongOrUnsupportedIsRefusedByName) {
       {R"({"architectures": ["LlamaForSequenceClassification"]})", "supported: LlamaForCausalLM"},
       {R"({"architectures": "LlamaForCausalLM"})", "architectures: expected a list"},
       {R"({"hidden_act": "relu"})", R"(hidden_act: "relu" is not supported)"},
-      {R"({"quantization_config": {"quant_method": "awq"}})", "quantization_config"},
+      {R"({"quantization_config": {"quant_method": "hqq"}})", "quantization_config"},
       {R"({"torch_dtype": "int8"})", R"(torch_dtype: "int8" is not supported)"},
       {R"({"rope_scaling": {"type": "mrope"}})",
        R"(rope_scaling.type: "mrope" is not supported (supported: default, linear, dynamic, )"

@@ -1,11 +1,13 @@
 // Lets Python tests see the values of any model's weights, as the loader reads them. For each part
 // of each weight it prints a line with tabs between the tensor's name, the part's first row in it,
-// its rows, its columns and its bytes in memory, and then its values in f32.
+// its rows, its columns and its bytes in memory, and then its values in f32. With --expected
+// it prints only the lines, from the settings alone.
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <cstdio>
 #include <optional>
+#include <string_view>
 #include <vector>
 
 #include "common/model/checkpoint.h"
@@ -55,12 +57,16 @@ class RowDecoder {
   std::vector<float> values_;
 };
 
-absl::Status DumpPart(std::span<const InputFile> files, const WeightPart& part, int cols) {
+void PrintLine(const WeightPart& part, int cols) {
   const int64_t packed_bytes = part.quantized == nullptr
                                    ? BytesOf(part.format, cols)
                                    : PackedRowBytes(part.quantized->traits().format, cols);
   fmt::print("{}\t{}\t{}\t{}\t{}\n", part.name, part.first_tensor_row, part.rows, cols,
              part.rows * packed_bytes);
+}
+
+absl::Status DumpPart(std::span<const InputFile> files, const WeightPart& part, int cols) {
+  PrintLine(part, cols);
   RowDecoder decoder(part, cols);
   RETURN_IF_ERROR(decoder.Prepare(files));
   constexpr int kBatchRows = 37;  // So that batches start anywhere in a head or a packed word.
@@ -87,12 +93,22 @@ absl::Status DumpWeights(const std::filesystem::path& path) {
   return absl::OkStatus();
 }
 
+absl::Status PrintExpected(const std::filesystem::path& path) {
+  ASSIGN_OR_RETURN(const ModelLayout model, InspectModelConfig(path));
+  for (const Weight& weight : model.weights) {
+    for (const WeightPart& part : weight.parts) PrintLine(part, weight.cols);
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 }  // namespace cistern
 
 int main(int argc, char** argv) {
-  if (argc != 2) return 2;
-  const absl::Status status = cistern::DumpWeights(argv[1]);
+  const bool is_expected = argc == 3 && std::string_view(argv[2]) == "--expected";
+  if (argc != 2 && !is_expected) return 2;
+  const absl::Status status =
+      is_expected ? cistern::PrintExpected(argv[1]) : cistern::DumpWeights(argv[1]);
   if (!status.ok()) fmt::print(stderr, "{}\n", cistern::MessageOf(status));
   return status.ok() ? 0 : 1;
 }

@@ -16,9 +16,11 @@ class Dumped:
     bytes_in_memory: int
 
 
-def _run(build_dir: Path, model: Path, status: int) -> subprocess.CompletedProcess[bytes]:
+def _run(
+    build_dir: Path, model: Path, *flags: str, status: int
+) -> subprocess.CompletedProcess[bytes]:
     driver = build_dir / "test-bin/dump_weights_driver"
-    result = subprocess.run([driver, model], capture_output=True)
+    result = subprocess.run([driver, model, *flags], capture_output=True)
     assert result.returncode == status, result.stderr
     return result
 
@@ -39,6 +41,15 @@ def dump_weights(build_dir: Path, model: Path) -> dict[str, Dumped]:
         )
         for name, own in parts.items()
     }
+
+
+def expected_bytes(build_dir: Path, model: Path) -> dict[str, int]:
+    """Each tensor's bytes in memory, as the settings alone give them."""
+    sizes: dict[str, int] = defaultdict(int)
+    for line in _run(build_dir, model, "--expected", status=0).stdout.decode().splitlines():
+        name, *_, size = line.split("\t")
+        sizes[name] += int(size)
+    return sizes
 
 
 def refusal_of(build_dir: Path, model: Path) -> str:

@@ -66,7 +66,7 @@ def test_bad_shard_is_named(refusal, model, cut):
         ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "mamba"),
         ({"rope_scaling": {"rope_type": "spiral", "factor": 2.0}}, "spiral"),
         ({"hidden_act": "sine"}, "sine"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_hidden_layers": 3}, "model.layers.2."),

@@ -196,7 +196,7 @@ def test_tensor_that_could_change_the_answer_is_not_skipped(complaint, tmp_path,
             {"architectures": ["MyForCausalLM"], "auto_map": {"AutoModelForCausalLM": "my.My"}},
             "needs the code in auto_map",
         ),
-        ({"text_config": {"quantization_config": {"bits": 4}}}, "quantised weights"),
+        ({"text_config": {"quantization_config": {"bits": 4}}}, "quant_method: is missing"),
     ],
     ids=["classifier", "reward", "own-code", "quantised-inside"],
 )

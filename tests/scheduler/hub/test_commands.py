@@ -27,7 +27,7 @@ def with_config(files, **changes):
     ("changes", "flags", "cause"),
     [
         ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, [], "mamba"),
-        ({"quantization_config": {"quant_method": "awq"}}, [], "quantization_config"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, [], "bitsandbytes"),
         ({}, ["--memory", "8MiB"], "The smallest budget that works"),
         ({}, ["--max-model-len", "1000000"], "over the model's context"),
         ({}, ["--tensor-parallel-size", "64"], "too few for 64 ranks"),
