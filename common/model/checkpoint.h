@@ -23,13 +23,13 @@ struct ModelLayout {
 bool AllMatricesAre(StorageFormat format, const ModelLayout& model);
 bool HasQuantizedMatrix(const ModelLayout& model);
 
-// Reads config.json and the safetensors headers in a Hugging Face folder, but no weights. Succeeds
-// only if every weight is there in full, with the right shape, and no tensor that could change an
-// answer is left over. An error is one line that names the file.
+// Reads the settings and headers of a Hugging Face folder or of a GGUF model (see FindGguf), but no
+// weights. Succeeds only if every weight is there in full, with the right shape, and no tensor that
+// could change an answer is left over. An error is one line that names the file.
 absl::StatusOr<ModelLayout> InspectModel(const std::filesystem::path& dir);
 
-// From config.json alone, taking its word for the matrices' type. Enough for a memory plan, but not
-// for loading: `files` is empty.
+// From config.json alone, taking its word for the matrices' type, or from GGUF headers alone.
+// Enough for a memory plan, but not for loading: `files` is empty.
 absl::StatusOr<ModelLayout> InspectModelConfig(const std::filesystem::path& dir);
 
 }  // namespace cistern

@@ -116,8 +116,8 @@ absl::StatusOr<Catalog> ListTensors(const fs::path& dir) {
     if (Exists(index)) return ListShards(index, format->read);
   }
   return absl::NotFoundError(fmt::format(
-      "{}: has no {}, {} or index of either; weights must be in the safetensors format or "
-      "PyTorch's",
+      "{}: has no {}, {} or index of either; weights must be in the safetensors format, "
+      "PyTorch's or GGUF",
       dir.string(), kSafetensorsFormat.single_file, kTorchFormat.single_file));
 }
 

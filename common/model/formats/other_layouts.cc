@@ -1,35 +1,13 @@
 #include "common/model/formats/other_layouts.h"
 
-#include <absl/strings/match.h>
-
 #include <algorithm>
 #include <vector>
 
 #include "common/model/formats/file_formats.h"
-#include "common/model/input_file.h"
 
 namespace cistern {
-namespace {
 
 namespace fs = std::filesystem;
-
-absl::Status RefuseGguf(std::string_view what) {
-  return Invalid(
-      "{}: the weights are in the GGUF format, which is not supported. Name the folder or hub id "
-      "of the model that they were converted from, which has config.json and safetensors files",
-      what);
-}
-
-bool IsGgufName(const std::string& name) { return absl::EndsWithIgnoreCase(name, ".gguf"); }
-
-// Ollama's files have no extension.
-bool IsGgufFile(const fs::path& path) {
-  constexpr std::string_view kMagic = "GGUF";
-  const absl::StatusOr<InputFile> file = InputFile::Open(path);
-  return IsGgufName(path) || (file.ok() && file->ReadStart(kMagic.size()).value_or("") == kMagic);
-}
-
-}  // namespace
 
 absl::Status RefuseOtherLayouts(std::string_view what, std::span<const std::string> names) {
   const auto has = [names](std::string_view name) { return std::ranges::count(names, name) > 0; };
@@ -46,16 +24,16 @@ absl::Status RefuseOtherLayouts(std::string_view what, std::span<const std::stri
             ? ". To run the weights beside it as they are, use a folder without adapter_config.json"
             : "");
   }
-  if (!has_checkpoint && std::ranges::any_of(names, IsGgufName)) return RefuseGguf(what);
   return absl::OkStatus();
 }
 
 absl::Status RefuseOtherLayouts(const fs::path& path) {
   std::error_code error;
   if (fs::is_regular_file(path, error)) {
-    if (IsGgufFile(path)) return RefuseGguf(path.string());
-    return Invalid("{}: is a file, not a folder. Name the folder that has the model's config.json",
-                   path.string());
+    return Invalid(
+        "{}: is a file, not a folder, and is not a GGUF file. Name the folder that has the model's "
+        "config.json",
+        path.string());
   }
   std::vector<std::string> names;
   for (fs::directory_iterator entry(path, error), end; entry != end; entry.increment(error)) {

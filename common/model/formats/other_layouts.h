@@ -10,11 +10,11 @@
 
 namespace cistern {
 
-// Fails if the files of a folder or hub repository include an adapter, or hold the weights only as
-// GGUF. The message starts with `what`.
+// Fails if the files of a folder or hub repository include an adapter. The
+// message starts with `what`.
 absl::Status RefuseOtherLayouts(std::string_view what, std::span<const std::string> names);
 
-// The same for a folder. Also fails for a file, as a model is a folder. A missing path passes.
+// The same for a path that is not a GGUF model. Also fails for a file. A missing path passes.
 absl::Status RefuseOtherLayouts(const std::filesystem::path& path);
 
 }  // namespace cistern

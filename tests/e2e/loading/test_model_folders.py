@@ -113,14 +113,13 @@ def test_adapter_is_refused_with_the_remedy(complaint, tmp_path, beside_weights)
     assert "merge_and_unload" in message
 
 
-def test_gguf_is_refused_with_the_remedy(complaint, tmp_path):
+def test_a_file_is_taken_for_gguf_by_its_name_or_its_start(complaint, tmp_path):
     file = tmp_path / "model-Q4_K_M.gguf"
     file.write_bytes(b"GGUF\3\0\0\0" + bytes(16))
-    assert "the GGUF format, which is not supported. Name the folder" in complaint(tmp_path)
-    assert "the GGUF format" in complaint(file)
     MODEL.write_without_weights(tmp_path)
-    assert "the GGUF format" in complaint(tmp_path)
-    assert "the GGUF format" in complaint(file.rename(tmp_path / "sha256-0123"))
+    assert f"{file}: general.architecture is missing" in complaint(tmp_path)
+    assert "general.architecture is missing" in complaint(file.rename(tmp_path / "sha256-0123"))
+    assert "is not a GGUF file. Name the folder" in complaint(tmp_path / "tokenizer.json")
 
 
 def test_weights_file_that_the_config_names_is_not_passed_over(complaint, tmp_path):
