@@ -18,6 +18,7 @@
 #include <string>
 #include <vector>
 
+#include "common/model/buffer_sizes.h"
 #include "common/model/memory/worker_memory.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "scheduler/plan/arithmetic.h"
@@ -76,19 +77,34 @@ double LogprobOf(TokenId token, std::span<const float> logits) {
   return -std::log(sum);
 }
 
+// Sampling leaves a tile's rows of logits whole.
+std::vector<float> LogitsOf(Tensor x, const Matrix& head, std::span<float> tile, Backend& backend) {
+  const std::vector<SampleRow> requests(kLogitsTileRows, {.rules = {.temperature = 0}});
+  std::vector<RowLogprobs> results(kLogitsTileRows);
+  std::vector<float> logits;
+  for (int first = 0; first < x.rows; first += kLogitsTileRows) {
+    const int count = std::min(kLogitsTileRows, x.rows - first);
+    backend.Sample(x.Rows(first, count), head, std::span(requests).first(count),
+                   /*pool_tokens=*/{}, tile, results);
+    for (int row = 0; row < count; ++row) {
+      const std::span<float> own = tile.subspan(LogitsTileFloats(head.rows, row), head.rows);
+      logits.insert(logits.end(), own.begin(), own.end());
+    }
+  }
+  return logits;
+}
+
 // A step that scores leaves the head's input for every row in the operand buffer. The decoder's own
 // logprob shows that this is still so.
-absl::Status WriteLogits(Decoder& decoder, const Matrix& head, std::span<std::byte> operand,
+absl::Status WriteLogits(Decoder& decoder, const Matrix& head, const DecoderBuffers& buffers,
                          Backend& backend) {
   for (std::string line; std::getline(std::cin, line);) {
     std::istringstream words(line);
     const std::vector<TokenId> tokens(std::istream_iterator<TokenId>(words), {});
     ASSIGN_OR_RETURN(const float logprob, RunText(tokens, decoder));
-    const auto num_rows = static_cast<int>(tokens.size());
-    std::vector<float> logits(tokens.size() * head.rows);
-    backend.MatMul(
-        {operand.data(), DType::kF32, num_rows, head.cols}, head, /*bias=*/{},
-        {std::as_writable_bytes(std::span(logits)).data(), DType::kF32, num_rows, head.rows});
+    const Tensor x = {buffers.operand.data(), DType::kF32, static_cast<int>(tokens.size()),
+                      head.cols};
+    const std::vector<float> logits = LogitsOf(x, head, buffers.logits_tile, backend);
     if (std::abs(LogprobOf(tokens.front(), std::span(logits).last(head.rows)) - logprob) > 1e-3) {
       return absl::InternalError("these logits are not the decoder's");
     }
@@ -115,7 +131,7 @@ absl::Status RunDriver(std::span<const std::string> words) {
 
   const DecoderBuffers buffers = BuffersIn(arena->bytes(), layout, capacity);
   Decoder decoder(model.spec, weights, buffers, *backend);
-  return WriteLogits(decoder, weights.head, buffers.operand, *backend);
+  return WriteLogits(decoder, weights.head, buffers, *backend);
 }
 
 }  // namespace
