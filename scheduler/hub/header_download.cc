@@ -22,7 +22,7 @@ absl::StatusOr<int64_t> FillWithHeader(Downloader& downloader, const RemoteFile&
   const int64_t whole_bytes = file.size_bytes.value_or(GgufFile::kUnknownSize);
   std::ofstream out(path, std::ios::binary);
   const auto append = [&](std::string_view bytes) {
-    out.write(bytes.data(), std::ssize(bytes)).flush();
+    out << bytes << std::flush;
     return out.fail() ? SystemError(errno, path.string()) : absl::OkStatus();
   };
   RETURN_IF_ERROR(append(""));

@@ -144,8 +144,7 @@ class HubModel {
   absl::StatusOr<Found> FindCachedGguf(const std::string& commit, const ModelFiles& files) {
     const absl::StatusOr<std::vector<std::string>> parts =
         ChooseGgufFiles(FilesUnder(files.snapshot), tag_, "the cache");
-    const absl::Status status =
-        parts.ok() ? files.Fetch({parts->begin(), parts->end()}) : parts.status();
+    absl::Status status = parts.ok() ? files.Fetch({parts->begin(), parts->end()}) : parts.status();
     if (status.ok()) return Found{commit, ResolvedModel{files.snapshot / parts->front()}};
     if (options_.weights) return status;
 

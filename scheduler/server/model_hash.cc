@@ -9,8 +9,9 @@
 #include <vector>
 
 #include "common/json_file.h"
-#include "common/model/gguf/gguf_file.h"
+#include "common/model/gguf/gguf_parts.h"
 #include "common/model/gguf/gguf_path.h"
+#include "common/model/gguf/gguf_spec.h"
 #include "common/model/quantized/quant_policy.h"
 #include "common/model/weight_digest.h"
 #include "common/stable_hash.h"
@@ -59,19 +60,31 @@ bool IsGgufNote(std::string_view key) {
   return key.starts_with("general.") || key.starts_with("quantize.") || key.starts_with("split.");
 }
 
-// Adds the other keys in the order of their names, each with its value as the file stores it.
-absl::Status AddGgufSettings(const fs::path& path, absl::FunctionRef<void(std::string_view)> add) {
-  ASSIGN_OR_RETURN(const GgufFile file, GgufFile::OpenStart(path));
+absl::Status AddPartOf(const GgufFile& file, int64_t offset_bytes, int64_t size_bytes,
+                       absl::FunctionRef<void(std::string_view)> add) {
   std::array<char, 16 * kKiB> piece{};
-  for (const auto& [key, value] : file.header().values) {
+  for (int64_t done = 0; done < size_bytes; done += std::ssize(piece)) {
+    const auto part = std::span(piece).first(std::min(std::ssize(piece), size_bytes - done));
+    RETURN_IF_ERROR(file.input().Read(offset_bytes + done, std::as_writable_bytes(part)));
+    add({part.data(), part.size()});
+  }
+  return absl::OkStatus();
+}
+
+// Adds each key that is not a note, in the order of their names, with its value as the file stores
+// it. RoPE's factors follow: they are tensors, but not weights.
+absl::Status AddGgufSettings(const fs::path& path, absl::FunctionRef<void(std::string_view)> add) {
+  ASSIGN_OR_RETURN(const GgufParts parts, GgufParts::Open(path, GgufExtent::kWhole));
+  for (const auto& [key, value] : parts.first().header().values) {
     if (IsGgufNote(key)) continue;
     add(fmt::format("{} {} {}", key, static_cast<int>(value.type), value.size_bytes));
-    for (int64_t done = 0; done < value.size_bytes; done += std::ssize(piece)) {
-      const auto part =
-          std::span(piece).first(std::min(std::ssize(piece), value.size_bytes - done));
-      RETURN_IF_ERROR(file.input().Read(value.offset_bytes + done, std::as_writable_bytes(part)));
-      add({part.data(), part.size()});
-    }
+    RETURN_IF_ERROR(AddPartOf(parts.first(), value.offset_bytes, value.size_bytes, add));
+  }
+  for (const char* name : kGgufRopeTensors) {
+    if (!parts.tensors.contains(name)) continue;
+    const auto& [file, tensor] = parts.tensors.at(name);
+    add(name);
+    RETURN_IF_ERROR(AddPartOf(parts.files[file], tensor.offset_bytes, tensor.size_bytes, add));
   }
   return absl::OkStatus();
 }

@@ -1,11 +1,12 @@
 """A GGUF file's chat template, end tokens, sampling defaults and identity."""
 
+import numpy as np
 import pytest
 from gguf import TokenType
 
 from tests.e2e.client import pb
 from tests.e2e.commands import run_cistern
-from tests.e2e.gguf_models import tiny_gguf
+from tests.e2e.gguf_models import Stored, tiny_gguf
 from tests.e2e.models import CHAT_TEMPLATE, END_OF_TEXT, IM_END, IM_START, TinyModel
 from tests.e2e.server import Server
 
@@ -102,19 +103,20 @@ def test_loading_stays_within_the_plan(server):
 
 
 @pytest.mark.parametrize(
-    ("keys", "options", "is_same"),
+    ("changes", "options", "is_same"),
     [
-        ({"general.name": "Another name"}, {"split_max_tensors": 8}, True),
-        ({"tokenizer.chat_template.tool_use": TOOL_TEMPLATE + " "}, {}, False),
-        ({"general.sampling.top_k": 2}, {}, False),
+        ({"other_keys": {"general.name": "Another name"}}, {"split_max_tensors": 8}, True),
+        ({"other_keys": {"tokenizer.chat_template.tool_use": TOOL_TEMPLATE + " "}}, {}, False),
+        ({"other_keys": {"general.sampling.top_k": 2}}, {}, False),
+        ({"tensors": {"rope_freqs.weight": Stored(np.full(8, 2, np.float32))}}, {}, False),
     ],
-    ids=["renamed and split", "template", "sampling"],
+    ids=["renamed and split", "template", "sampling", "rope"],
 )
-def test_identity(build_dir, server, model, tmp_path, keys, options, is_same):
+def test_identity(build_dir, server, model, tmp_path, changes, options, is_same):
     def identity(server):
         return server.client.inference.GetModelInfo(pb.GetModelInfoRequest()).identity
 
-    file = model.changed(other_keys=keys).write(tmp_path / "other.gguf", **options)
+    file = model.changed(**changes).write(tmp_path / "other.gguf", **options)
     with start(build_dir, file) as other:
         assert (identity(other) == identity(server)) == is_same
 

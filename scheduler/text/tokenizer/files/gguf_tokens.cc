@@ -18,6 +18,11 @@ using TokenKind = GgufTokens::Kind;
 constexpr std::string_view kTokensKey = "tokenizer.ggml.tokens";
 constexpr std::string_view kTypesKey = "tokenizer.ggml.token_type";
 
+// The numbers of the types of token, which are SentencePiece's.
+namespace token_type {
+constexpr int64_t kNormal = 1, kUnknown = 2, kControl = 3, kUserDefined = 4, kUnused = 5, kLast = 6;
+}
+
 struct TokenName {
   std::string_view name;
   std::string_view key;
@@ -58,25 +63,23 @@ absl::Status ReadTokenTexts(const GgufFile& file, StringList& texts) {
   });
 }
 
-// The types are SentencePiece's, by number.
 TokenKind KindOfToken(TokenId id, std::string_view text, int64_t type) {
-  constexpr int64_t kUnknown = 2, kControl = 3, kUserDefined = 4, kUnused = 5;
   // Older converters gave their padding other types.
   const bool is_padding = text.starts_with("[PAD") && text == fmt::format("[PAD{}]", id);
-  if (type == kUnused || text.empty() || is_padding) return TokenKind::kUnused;
-  if (type == kUnknown || type == kControl || std::ranges::count(kEndOfTurnTexts, text) > 0) {
+  if (type == token_type::kUnused || text.empty() || is_padding) return TokenKind::kUnused;
+  if (type == token_type::kUnknown || type == token_type::kControl ||
+      std::ranges::count(kEndOfTurnTexts, text) > 0) {
     return TokenKind::kSpecial;
   }
-  return type == kUserDefined ? TokenKind::kAdded : TokenKind::kOrdinary;
+  return type == token_type::kUserDefined ? TokenKind::kAdded : TokenKind::kOrdinary;
 }
 
 absl::Status ReadTokenKinds(const GgufFile& file, GgufTokens& tokens) {
-  constexpr int64_t kNormal = 1, kLastType = 6;
   std::vector<int64_t> types;
   if (file.Has(kTypesKey)) {
     ASSIGN_OR_RETURN(types, file.Integers(kTypesKey));
   } else {
-    types.assign(tokens.size(), kNormal);
+    types.assign(tokens.size(), token_type::kNormal);
   }
   if (std::ssize(types) != tokens.size()) {
     return Invalid("{}: {} has {} entries for {} tokens", file.path().string(), kTypesKey,
@@ -84,7 +87,7 @@ absl::Status ReadTokenKinds(const GgufFile& file, GgufTokens& tokens) {
   }
   tokens.kinds.reserve(types.size());
   for (TokenId id = 0; id < tokens.size(); ++id) {
-    if (types[id] < 0 || types[id] > kLastType) {
+    if (types[id] < 0 || types[id] > token_type::kLast) {
       return Invalid("{}: {}[{}] is {}, which is not a type of token", file.path().string(),
                      kTypesKey, id, types[id]);
     }
