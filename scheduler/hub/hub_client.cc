@@ -110,7 +110,7 @@ absl::Status HubClient::Read(const RemoteFile& file, HttpRange range, const Body
 }
 
 absl::StatusOr<std::vector<std::string>> HubClient::ListFiles(const std::string& revision) {
-  const absl::Status no_list = absl::UnimplementedError(
+  absl::Status no_list = absl::UnimplementedError(
       fmt::format("{} gives no list of the model's files", options_.endpoint));
   std::string text;
   const BodySink sink = [&](int64_t position, std::string_view bytes) {

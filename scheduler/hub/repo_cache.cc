@@ -71,7 +71,7 @@ RepoCache::RepoCache(const HubOptions& options, const std::string& model_id)
 
 absl::StatusOr<fs::path> RepoCache::WithoutGguf(const std::string& commit) const {
   if (const auto gguf = FindGguf(Snapshot(commit)); gguf.ok() && !*gguf) return Snapshot(commit);
-  const fs::path folder = Headers(commit).parent_path() / "settings";
+  fs::path folder = Headers(commit).parent_path() / "settings";
   for (const std::string& name : FilesUnder(Snapshot(commit))) {
     const bool is_setting = name.ends_with(".json") || name.ends_with(".jinja") ||
                             name == "tokenizer.model" || name == "merges.txt";
