@@ -16,6 +16,8 @@
 #include <vector>
 
 #include "common/check.h"
+#include "common/model/buffer_sizes.h"
+#include "common/model/memory/bands.h"
 #include "common/model/memory/cuda_needs.h"
 #include "kernels/cuda/attention/attention_check.h"
 #include "kernels/cuda/launch.h"
@@ -108,6 +110,12 @@ class Bench {
     std::vector<std::byte> host(kMiB);
     Must(multiplier_.UseOwnKernels(stream(), gpu_, DType::kBf16, host));
     CISTERN_CHECK(!multiplier_.rejected_hopper());
+    const Band widest = {.rows = sizes_.vocab,
+                         .cols = sizes_.mlp,
+                         .format = StorageFormat::kQuantized,
+                         .input_order = {.bytes = 1}};
+    multiplier_.UseForQuantized(
+        {gpu_, capacity_, Allocate(CudaBandScratchBytes(widest, capacity_))});
   }
 
   void Ceilings() {
@@ -125,6 +133,27 @@ class Bench {
          {(2 * (scaled + outputs) * inputs) + (scaled * outputs * BytesOf(out_dtype)),
           2 * scaled * outputs * inputs},
          [&] { Multiply(Scaled(rows), outputs, inputs, out_dtype); });
+  }
+
+  // The weights are noise, whose scales may be anything. That changes no kernel's work.
+  void QuantizedMatMul(std::string_view name, QuantFormat format, int rows, int outputs,
+                       int inputs) {
+    format.span = std::min(format.span, inputs);
+    Matrix weight = {
+        .format = StorageFormat::kQuantized, .rows = outputs, .cols = inputs, .quant = format};
+    // Packing no rows makes start-up's checks, and a path that they reject must not be timed.
+    Must(multiplier_.PackQuantized(stream(), {}, /*first_row=*/0, weight));
+    CISTERN_CHECK(multiplier_.quantized().warnings().empty());
+    const int64_t bytes = PackedMatrixBytes(outputs, inputs, weight.format, format);
+    const int count = Scaled(rows);
+    Time(fmt::format("quantised matmul, {}, {} rows", name, rows),
+         {static_cast<double>(bytes) + (2.0 * count * (inputs + outputs)),
+          2.0 * count * outputs * inputs},
+         [&] {
+           weight.data = Fresh(bytes);
+           Must(multiplier_.Run(stream(), Input(count, inputs), weight, /*bias=*/nullptr,
+                                Output(count, outputs)));
+         });
   }
 
   void Attention(Load load) {
@@ -324,7 +353,8 @@ class Bench {
   Gpu gpu_ = Must(OpenGpu(0));
   Capacity capacity_ = {.max_model_len = Scaled(32768),
                         .max_num_seqs = 256,
-                        .max_num_batched_tokens = Scaled(kMaxRows)};
+                        .max_num_batched_tokens = Scaled(kMaxRows),
+                        .activation_dtype = DType::kBf16};
   AttentionSpec heads_ = {.num_heads = sizes_.hidden / sizes_.head,
                           .num_kv_heads = sizes_.kv_heads,
                           .head_size = sizes_.head};
@@ -350,6 +380,27 @@ constexpr Load kChunks[] = {{1, 4, 32000},   {1, 16, 32000},  {1, 200, 32000}, {
 constexpr Load kLayers[] = {{1, 1, 256},  {1, 1, 4000}, {8, 1, 256},   {16, 1, 256},
                             {32, 1, 256}, {64, 1, 256}, {256, 1, 256}, {1, 2048, 2048}};
 
+constexpr std::pair<std::string_view, QuantFormat> kQuantFormats[] = {
+    {"AWQ", {.code = CodeType::kInt4, .span = 128, .offset = OffsetType::kZeroPoint}},
+    {"Q4_K",
+     {.code = CodeType::kInt4, .span = 256, .has_steps = true, .offset = OffsetType::kMinimum}},
+    {"IQ4_XS", {.code = CodeType::kTable4, .span = 256, .has_steps = true}},
+    {"Q5_0", {.code = CodeType::kInt5}},
+    {"Q6_K", {.code = CodeType::kInt6, .span = 256, .has_steps = true}},
+    {"Q8_0", {.code = CodeType::kInt8}},
+    {"FP8", {.code = CodeType::kFp8, .span = 1 << 20, .scale_type = DType::kF32}}};
+
+// 64 rows are the most for the fused kernel, and 72 the fewest for unpacking.
+void TimeQuantized(const Sizes& sizes, Bench& bench) {
+  for (const auto& [name, format] : kQuantFormats) {
+    for (const int rows : {1, 16, 32, 64, 72, 256, 2048}) {
+      bench.QuantizedMatMul(fmt::format("{}, gate and up", name), format, rows, 2 * sizes.mlp,
+                            sizes.hidden);
+      bench.QuantizedMatMul(fmt::format("{}, down", name), format, rows, sizes.hidden, sizes.mlp);
+    }
+  }
+}
+
 void TimeAll(const Sizes& sizes, std::vector<std::string> filters) {
   Bench bench(sizes, std::move(filters));
   bench.Ceilings();
@@ -361,6 +412,7 @@ void TimeAll(const Sizes& sizes, std::vector<std::string> filters) {
   }
   for (const int rows : {1, 256})
     bench.MatMul("head", rows, sizes.vocab, sizes.hidden, DType::kF32);
+  TimeQuantized(sizes, bench);
 
   for (const Load& load : kSingleRows) bench.Attention(load);
   for (const Load& load : kChunks) bench.Attention(load);

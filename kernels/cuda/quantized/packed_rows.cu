@@ -207,7 +207,7 @@ __global__ void RoundRowToFp8(Tensor x, Fp8Rows out) {
   }
   const float largest = __uint_as_float(BlockReduce<uint64_t>(own_largest, Larger()));
   if (Thread() == 0) out.scales[BlockX()] = largest * (1 / kLargestFp8);
-  const float factor = __fdividef(kLargestFp8, largest);
+  const float factor = kLargestFp8 / largest;
 #pragma unroll 1
   for (int col = Thread() * kVectorSize; col < x.cols; col += stride) {
     const Vector values = Load16(Place16(x, BlockX(), col), x.dtype);

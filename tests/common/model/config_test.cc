@@ -262,6 +262,22 @@ TEST(ConfigTest, GemmaIsNeverRunInHalfPrecisionOnAGpu) {
             DType::kBf16);
 }
 
+TEST(ConfigTest, QuantisedModelRunsOnAGpuInTheTypeOfItsPlainMatrices) {
+  const auto dtype_of = [](const char* field, bool has_plain_embedding) {
+    ModelLayout model = InspectAs("llama", field).value();
+    for (Weight& weight : model.weights) {
+      if (weight.kind != WeightKind::kMatrix) continue;
+      if (has_plain_embedding && weight.role == WeightRole::kEmbedding) continue;
+      weight.format = StorageFormat::kQuantized;
+      for (WeightPart& part : weight.parts) part.format = StorageFormat::kQuantized;
+    }
+    return CudaDType(model);
+  };
+  EXPECT_EQ(dtype_of(R"("torch_dtype": "float16")", true), DType::kF16);
+  EXPECT_EQ(dtype_of(R"("torch_dtype": "bfloat16")", true), DType::kBf16);
+  EXPECT_EQ(dtype_of(R"("torch_dtype": "float16")", false), DType::kBf16);
+}
+
 TEST(ConfigTest, GpuRunsOnlyOne16BitTypeThatTheActivationsFit) {
   const auto runs = [](std::string_view family, DType activation_dtype, KvFormat kv_format) {
     return CudaNeeds().RunsTypes(SpecAs(family, R"("torch_dtype": "float16")"),

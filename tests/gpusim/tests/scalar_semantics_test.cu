@@ -148,6 +148,38 @@ TEST(ScalarSemanticsTest, FloatsNarrow) {
   ExpectSameAsHost<Narrowing>(values);
 }
 
+// Each half of an input is a code, which becomes a number as a quantised weight's does.
+struct PairFma {
+  using Out = uint32_t;
+  static constexpr int kCount = 2;
+
+  template <typename Half, typename Two>
+  __host__ __device__ static Out Fma(Out a, Out b, Out c) {
+#ifdef __CUDA_ARCH__
+    return Bits<Out>(__hfma2(Bits<Two>(a), Bits<Two>(b), Bits<Two>(c)));
+#else
+    const auto half = [=](int shift) -> Out {
+      const auto wide = [shift](Out bits) -> float { return Bits<Half, uint16_t>(bits >> shift); };
+      return Bits<uint16_t>(Half((wide(a) * wide(b)) + wide(c)));
+    };
+    return half(0) | half(16) << 16;
+#endif
+  }
+
+  // The low halves are subnormal or nearly so.
+  __host__ __device__ static void Run(Out code, Out* out) {
+    out[0] = Fma<__half, __half2>(0x64000000 | code << 16 | code << 3, 0x3c005c00, 0xe4808000);
+    out[1] =
+        Fma<__nv_bfloat16, __nv_bfloat162>(0x43000000 | code << 16 | code, 0x3f807b80, 0xc3408000);
+  }
+};
+
+TEST(ScalarSemanticsTest, PairsMultiplyAndAdd) {
+  std::vector<uint32_t> codes;
+  for (uint32_t code = 0; code < 256; ++code) codes.push_back(code);
+  ExpectSameAsHost<PairFma>(codes);
+}
+
 struct ToIntegers {
   using Out = int64_t;
   static constexpr int kCount = 5;

@@ -72,11 +72,8 @@ class QuantizedPathsTest : public QuantizedFixture {
 
   void ExpectExactWeights(int rows, const HostQuantMatrix& weight) {
     const HostTensor x = ExactInputs(rows, weight.values.cols);
-    std::vector<Expected> expected;
-    for (int i = 0; i < rows * weight.values.rows; ++i) {
-      expected.push_back(
-          {Dot(x.Row(i / weight.values.rows), weight.values.Row(i % weight.values.rows))});
-    }
+    std::vector<Expected> expected = Product(x, weight.values);
+    for (Expected& each : expected) each.slack = 0;
     EXPECT_TRUE(Near(Multiply(x, PackQuantized(weight)), expected, kTolerance));
   }
 };
