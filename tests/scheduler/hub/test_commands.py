@@ -29,15 +29,23 @@ def with_config(files, **changes):
         ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, [], "mamba"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, [], "bitsandbytes"),
         ({}, ["--memory", "8MiB"], "The smallest budget that works"),
+        ({"quantization_config": {"quant_method": "awq"}}, ["--memory", "8MiB"], "smallest budget"),
         ({}, ["--max-model-len", "1000000"], "over the model's context"),
         ({}, ["--tensor-parallel-size", "64"], "too few for 64 ranks"),
         ({}, ["--chat-template", "{% for messages %}"], "template"),
     ],
-    ids=["family", "quantised", "budget", "context", "ranks", "template"],
+    ids=["family", "quantised", "budget", "quantised-budget", "context", "ranks", "template"],
 )
 def test_a_refusal_comes_before_the_weights(run, hub, files, command, changes, flags, cause):
     hub.publish(with_config(files, **changes))
     assert cause in run(command, *flags, status=1).stderr.splitlines()[-1]
+    assert hub.ranges_sent() == []
+
+
+@pytest.mark.parametrize("name", ["quantize_config.json", "quant_config.json"])
+def test_quantisation_settings_in_their_own_file_come_before_the_weights(run, hub, files, name):
+    hub.publish(files | {name: b'{"bits": 3}'})
+    assert f"{name}: bits: 3-bit weights" in run("serve", status=1).stderr.splitlines()[-1]
     assert hub.ranges_sent() == []
 
 
