@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <numeric>
 #include <random>
 #include <vector>
 
@@ -175,8 +176,8 @@ struct PairFma {
 };
 
 TEST(ScalarSemanticsTest, PairsMultiplyAndAdd) {
-  std::vector<uint32_t> codes;
-  for (uint32_t code = 0; code < 256; ++code) codes.push_back(code);
+  std::vector<uint32_t> codes(256);
+  std::iota(codes.begin(), codes.end(), 0);
   ExpectSameAsHost<PairFma>(codes);
 }
 
