@@ -66,10 +66,12 @@ def test_quantised_matrices_meet_int8_activations_unless_float32_is_asked_for(se
 
 
 @pytest.mark.skipif("avx2" not in CPU_FLAGS, reason="this CPU has no AVX2")
-def test_worker_can_be_limited_to_avx2(serve, refusal):
+def test_worker_can_be_limited_to_avx2(serve, refusal, tiny_model_dir):
     limited = serve("--quantization", "int8", env=os.environ | {"CISTERN_MAX_ISA": "avx2"})
     assert backend(limited) == ("AVX2", "int8")
-    assert "CISTERN_MAX_ISA can only be avx2" in refusal(env=os.environ | {"CISTERN_MAX_ISA": "x"})
+    assert "CISTERN_MAX_ISA can only be avx2" in refusal(
+        tiny_model_dir, env=os.environ | {"CISTERN_MAX_ISA": "x"}
+    )
 
 
 def test_bfloat16_narrows_a_wider_checkpoint_as_pytorch_does(serve, tmp_path):
