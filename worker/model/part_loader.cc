@@ -93,12 +93,22 @@ absl::Status PartLoader::LoadAndQuantize(const Weight& weight, const WeightPart&
     RETURN_IF_ERROR(ReadBatch(weight, part, row, plain, [](int, auto) {}));
     backend_.RunLoadTasks(CeilDiv(count, task_rows), [&](int task) {
       for (int i = task * task_rows; i < std::min(count, (task + 1) * task_rows); ++i) {
-        QuantizeRow(plain.subspan(i * plain_bytes, plain_bytes), part.format, format,
-                    quantized.subspan(i * quant_bytes));
+        Quantize(weight, part.first_row + row + i, plain.subspan(i * plain_bytes, plain_bytes),
+                 part.format, format, quantized.subspan(i * quant_bytes));
       }
     });
     return store(row, quantized);
   });
+}
+
+void PartLoader::Quantize(const Weight& weight, int row, std::span<const std::byte> numbers,
+                          StorageFormat from, const QuantFormat& format,
+                          std::span<std::byte> out) const {
+  QuantizeRow(numbers, from, format, out,
+              weight.role == WeightRole::kDown ? mlp_factors_ : std::span<const float>());
+  const int64_t up_row = row - (weight.rows - std::ssize(mlp_factors_));
+  if (weight.role != WeightRole::kGateUp || up_row < 0) return;
+  for (float& scale : QuantRow(out, format, weight.cols).scales) scale /= mlp_factors_[up_row];
 }
 
 // Each task hashes and finishes what it has just read, while that is in its core's cache.

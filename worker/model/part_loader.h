@@ -5,6 +5,8 @@
 
 #include <cstddef>
 #include <span>
+#include <utility>
+#include <vector>
 
 #include "common/model/input_file.h"
 #include "common/model/memory/bands.h"
@@ -27,6 +29,9 @@ class PartLoader {
   absl::Status Load(const Weight& weight, const WeightPart& part, const Band& band,
                     std::span<std::byte> buffer, std::span<std::byte> place, StoreRows store);
 
+  // ReadMlpFactors's result, for the next MLP whose matrices are quantised.
+  void SetMlpFactors(std::vector<float> factors) { mlp_factors_ = std::move(factors); }
+
  private:
   // Finishes rows that have just been read, and that start at `first_row` of their batch.
   using Finish = absl::FunctionRef<void(int first_row, std::span<const std::byte> rows)>;
@@ -39,12 +44,15 @@ class PartLoader {
   absl::Status LoadAndQuantize(const Weight& weight, const WeightPart& part,
                                const QuantFormat& format, std::span<std::byte> buffer,
                                StoreRows store);
+  void Quantize(const Weight& weight, int row, std::span<const std::byte> numbers,
+                StorageFormat from, const QuantFormat& format, std::span<std::byte> out) const;
   absl::Status ReadBatch(const Weight& weight, const WeightPart& part, int first_row,
                          std::span<std::byte> out, Finish finish);
 
   std::span<const InputFile> files_;
   Backend& backend_;
   WeightDigest& digest_;
+  std::vector<float> mlp_factors_;
 };
 
 }  // namespace cistern

@@ -36,14 +36,24 @@ void WidenRuns(std::span<const std::byte> numbers, std::span<float> out) {
   }
 }
 
+struct PlainRow {
+  std::span<const std::byte> numbers;
+  StorageFormat format;
+  std::span<const float> col_factors;
+};
+
 // Some consecutive numbers of a row, followed by zeros.
 struct Piece {
-  HWY_INLINE Piece(std::span<const std::byte> row, StorageFormat from, int first_col) {
-    const std::span<const std::byte> rest = row.subspan(BytesOf(from, first_col));
+  HWY_INLINE Piece(const PlainRow& row, int first_col) {
+    const StorageFormat from = row.format;
+    const std::span<const std::byte> rest = row.numbers.subspan(BytesOf(from, first_col));
     cols = static_cast<int>(std::min<int64_t>(kPieceCols, std::ssize(rest) / BytesOf(from, 1)));
     stored::WithStoredType(from, [&]<typename Stored>(Stored) {
       WidenRuns<Stored>(rest, std::span(numbers).first(cols));
     });
+    for (int i = 0; i < cols && !row.col_factors.empty(); i += kLanes) {
+      Store(Load(&numbers[i]) * Load(&row.col_factors[first_col + i]), &numbers[i]);
+    }
     std::fill(numbers.begin() + cols, numbers.end(), 0.0F);
   }
 
@@ -197,48 +207,49 @@ void QuantizePiece(Piece& piece, int span, std::span<float> scales, std::span<in
 }
 
 template <typename Levels>
-void QuantizeWithSteps(std::span<const std::byte> row, StorageFormat from,
-                       const QuantFormat& format, const QuantRow<std::byte>& out) {
+void QuantizeWithSteps(const PlainRow& row, const QuantFormat& format,
+                       const QuantRow<std::byte>& out) {
   CISTERN_CHECK(format.has_steps && format.offset == OffsetType::kNone &&
                 format.scale_type == DType::kBf16 && kPieceCols % format.span == 0);
   for (int col = 0; col < std::ssize(out.codes); col += kPieceCols) {
-    Piece piece(row, from, col);
+    Piece piece(row, col);
     QuantizePiece<Levels>(piece, format.span, out.scales.subspan(col / format.span),
                           out.steps.subspan(col / Groups<Levels>::kSize), &out.codes[col]);
   }
 }
 
 // A float has no use for a search: the row's largest number becomes the largest level.
-void QuantizeToFp8(std::span<const std::byte> row, StorageFormat from, const QuantFormat& format,
-                   const QuantRow<std::byte>& out) {
+void QuantizeToFp8(const PlainRow& row, const QuantFormat& format, const QuantRow<std::byte>& out) {
   CISTERN_CHECK(out.scales.size() == 1 && format.scale_type == DType::kF32);
   float& scale = out.scales.front();
   scale = 0;
   for (int col = 0; col < std::ssize(out.codes) && !std::isnan(scale); col += kPieceCols) {
-    const float largest = LargestOf(Piece(row, from, col).numbers);
+    const float largest = LargestOf(Piece(row, col).numbers);
     scale = std::isfinite(largest) ? std::max(scale, largest / Fp8Levels::kLargest) : kNotANumber;
   }
   for (int col = 0; col < std::ssize(out.codes); col += kPieceCols) {
-    const Piece piece(row, from, col);
+    const Piece piece(row, col);
     Encode<Fp8Levels>(std::span(piece.numbers).first(piece.cols), scale, &out.codes[col]);
   }
 }
 
-void Quantize(std::span<const std::byte> row, StorageFormat from, const QuantFormat& format,
+void Quantize(std::span<const std::byte> numbers, StorageFormat from,
+              std::span<const float> col_factors, const QuantFormat& format,
               const QuantRow<std::byte>& out) {
+  const PlainRow row = {numbers, from, col_factors};
   switch (format.code) {
     case CodeType::kInt4:
-      return QuantizeWithSteps<IntegerLevels<CodeType::kInt4>>(row, from, format, out);
+      return QuantizeWithSteps<IntegerLevels<CodeType::kInt4>>(row, format, out);
     case CodeType::kInt5:
-      return QuantizeWithSteps<IntegerLevels<CodeType::kInt5>>(row, from, format, out);
+      return QuantizeWithSteps<IntegerLevels<CodeType::kInt5>>(row, format, out);
     case CodeType::kInt6:
-      return QuantizeWithSteps<IntegerLevels<CodeType::kInt6>>(row, from, format, out);
+      return QuantizeWithSteps<IntegerLevels<CodeType::kInt6>>(row, format, out);
     case CodeType::kInt8:
-      return QuantizeWithSteps<IntegerLevels<CodeType::kInt8>>(row, from, format, out);
+      return QuantizeWithSteps<IntegerLevels<CodeType::kInt8>>(row, format, out);
     case CodeType::kTable4:
-      return QuantizeWithSteps<TableLevels>(row, from, format, out);
+      return QuantizeWithSteps<TableLevels>(row, format, out);
     case CodeType::kFp8:
-      return QuantizeToFp8(row, from, format, out);
+      return QuantizeToFp8(row, format, out);
   }
 }
 
@@ -253,10 +264,10 @@ HWY_EXPORT(Quantize);
 }  // namespace quantizer
 
 void QuantizeRow(std::span<const std::byte> row, StorageFormat from, const QuantFormat& format,
-                 std::span<std::byte> out) {
+                 std::span<std::byte> out, std::span<const float> col_factors) {
   using namespace quantizer;  // NOLINT(google-build-using-namespace): the macro names its members.
   const auto cols = static_cast<int>(std::ssize(row) / BytesOf(from, 1));
-  HWY_DYNAMIC_DISPATCH(Quantize)(row, from, format, QuantRow(out, format, cols));
+  HWY_DYNAMIC_DISPATCH(Quantize)(row, from, col_factors, format, QuantRow(out, format, cols));
 }
 
 }  // namespace cistern

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 #include <vector>
 
 #include "common/model/input_file.h"
@@ -9,6 +10,7 @@
 #include "common/model/memory/worker_memory.h"
 #include "common/model/part_reader.h"
 #include "worker/model/convert.h"
+#include "worker/model/mlp_balance.h"
 #include "worker/model/part_loader.h"
 
 namespace cistern {
@@ -167,6 +169,11 @@ absl::StatusOr<ModelWeights> LoadWeights(const ModelLayout& model, const Capacit
     Route route = {.buffer = BufferFor(weight, capacity, layout, arena, backend),
                    .place = layout.weights[i].In(arena)};
     if (weight.role == WeightRole::kHead) route.row_factors = head_factors;
+    if (weight.role == WeightRole::kGateUp) {
+      ASSIGN_OR_RETURN(std::vector<float> factors,
+                       ReadMlpFactors(files, model, weight.layer, capacity.quantization));
+      loader.SetMlpFactors(std::move(factors));
+    }
     std::vector<Matrix> bands;
     if (weight.kind == WeightKind::kMatrix) {
       for (const Band& band : BandsOf(spec, weight, capacity)) {
