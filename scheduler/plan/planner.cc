@@ -5,7 +5,6 @@
 #include "common/model/memory/cuda_needs.h"
 #include "scheduler/plan/arithmetic.h"
 #include "scheduler/plan/memory_parts.h"
-#include "scheduler/plan/weight_formats.h"
 
 namespace cistern {
 namespace {
@@ -36,7 +35,7 @@ Capacity Planner::CapacityWith(int num_blocks) const {
                     .max_num_seqs = flags_.max_num_seqs,
                     .num_ranks = flags_.num_ranks,
                     .takes_masks = flags_.grammar_bytes > 0,
-                    .quantization = QuantizationFor(model_, flags_)};
+                    .quantization = flags_.quantization};
   if (machine_.gpu) {
     capacity.max_num_batched_tokens = flags_.max_num_batched_tokens.value_or(kGpuStepTokens);
     capacity.activation_dtype = flags_.dtype.value_or(CudaDType(model_));

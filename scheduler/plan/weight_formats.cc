@@ -62,22 +62,10 @@ std::optional<std::string> NoticeOnPlainMatrices(std::span<const ModelLayout> sh
 }  // namespace
 
 absl::Status CheckQuantization(const ModelLayout& model, const SizingFlags& flags) {
-  const bool is_quantized = HasQuantizedMatrix(model);
-  if (is_quantized && flags.named_method.empty() && flags.quantization != Quantization::kNone) {
-    return Invalid("the checkpoint is quantised already, so leave out --quantization {}",
-                   NameOf(flags.quantization));
-  }
-  if (!is_quantized && !flags.named_method.empty() && flags.quantization == Quantization::kNone) {
-    return Invalid(
-        "--quantization {} only names a checkpoint's own method, and this one is not quantised. "
-        "To quantise it as it loads, give int8, int4 or fp8",
-        flags.named_method);
-  }
-  return absl::OkStatus();
-}
-
-Quantization QuantizationFor(const ModelLayout& model, const SizingFlags& flags) {
-  return HasQuantizedMatrix(model) ? Quantization::kNone : flags.quantization;
+  if (flags.quantization == Quantization::kNone || !HasQuantizedMatrix(model))
+    return absl::OkStatus();
+  return Invalid("the checkpoint is quantised already, so leave out --quantization {}",
+                 NameOf(flags.quantization));
 }
 
 std::string_view DescribeWeights(const ModelLayout& shard, const Capacity& capacity) {

@@ -13,11 +13,8 @@
 
 namespace cistern {
 
-// Refuses to quantise a checkpoint again, and a method's name that is not the checkpoint's own.
+// Refuses to quantise a checkpoint again.
 absl::Status CheckQuantization(const ModelLayout& model, const SizingFlags& flags);
-
-// What the workers do to the weights. That is nothing if the flag named the checkpoint's method.
-Quantization QuantizationFor(const ModelLayout& model, const SizingFlags& flags);
 
 // For the weights' row of the printed plan.
 std::string_view DescribeWeights(const ModelLayout& shard, const Capacity& capacity);

@@ -12,6 +12,7 @@
 #include "scheduler/hub/resolve_model.h"
 #include "scheduler/plan/byte_size.h"
 #include "scheduler/server/model_hash.h"
+#include "scheduler/server/named_method.h"
 
 namespace cistern {
 namespace {
@@ -145,13 +146,16 @@ absl::StatusOr<PlannedModel> PlanModel(const ModelFlags& flags, Purpose purpose,
   HubOptions hub = HubOptionsFromEnvironment();
   hub.revision = flags.revision;
   hub.weights = purpose == Purpose::kRun;
+  ModelFlags settled = flags;
   const auto check = [&](const fs::path& dir, int64_t checkpoint_bytes) -> absl::Status {
     RETURN_IF_ERROR(check_before_download());
-    return CheckWithoutWeights(dir, checkpoint_bytes, flags, host, device);
+    ASSIGN_OR_RETURN(settled.sizing, SettleNamedMethod(dir, flags.sizing));
+    return CheckWithoutWeights(dir, checkpoint_bytes, settled, host, device);
   };
   ASSIGN_OR_RETURN(const ResolvedModel files, ResolveModel(flags.model, hub, check));
-  return purpose == Purpose::kRun ? PlanToRun(files.path, flags, host, device)
-                                  : PlanToShow(files, flags, host, device);
+  ASSIGN_OR_RETURN(settled.sizing, SettleNamedMethod(files.path, flags.sizing));
+  return purpose == Purpose::kRun ? PlanToRun(files.path, settled, host, device)
+                                  : PlanToShow(files, settled, host, device);
 }
 
 }  // namespace cistern

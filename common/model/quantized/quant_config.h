@@ -31,6 +31,7 @@ struct QuantConfig {
   absl::StatusOr<std::optional<PackScheme>> ExpectedSchemeOf(const Module& module) const;
 
   std::filesystem::path source;  // Empty if the model has no such settings.
+  std::string method;            // Its `quant_method`, in today's spelling.
   std::vector<Rule> rules;
   std::vector<ModulePattern> plain_modules;
   bool has_plain_head = true;

@@ -270,6 +270,7 @@ void ReadQuantMethod(const ConfigReader& settings, std::string_view assumed_meth
     return;
   }
 
+  quant.method = method;
   if (method == "awq") {
     ReadAwq(settings, quant);
   } else if (method == "gptq") {

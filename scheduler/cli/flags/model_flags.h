@@ -48,8 +48,9 @@ inline void AddQuantizationFlag(CLI::App& command, SizingFlags& sizing) {
       sizing.quantization = each;
       if (each != kFp8) return;
     }
-    const std::set<std::string> methods = {"awq", "awq_marlin",         "gptq", "gptq_marlin",
-                                           "fp8", "compressed-tensors", "gguf"};
+    const std::set<std::string> methods = {
+        "awq",        "awq_marlin",         "gptq", "gptq_marlin", "fp8",
+        "fbgemm_fp8", "compressed-tensors", "gguf"};
     if (!methods.contains(value)) {
       throw CLI::ValidationError("--quantization", "takes none, int8, int4 or fp8");
     }

@@ -11,6 +11,7 @@ import pytest
 from tests.e2e.answers.same_bits import PROMPT, SCORED, assert_same_bits_in_every_way
 from tests.e2e.client import GREEDY, error_of, pb
 from tests.e2e.commands import run_cistern
+from tests.e2e.gguf_models import tiny_gguf
 from tests.e2e.models import TinyModel, random_tokens
 from tests.e2e.server import MIB, Server, wait_for
 
@@ -88,6 +89,23 @@ def test_deep_model_keeps_its_last_layers_wider(build_dir, serve, tmp_path, quan
     assert layer_bytes(12) > 1.1 * layer_bytes(11)
     model = TinyModel(layers=12)
     assert distance(serve("--quantization", quantization, model=model), serve(model=model)) < most
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_int4_keeps_tiny_weights_that_meet_huge_activations(serve, tmp_path, ranks):
+    """All of the MLP's output comes through columns of `down` that 5 bits would round to zero."""
+    model = TinyModel(layers=1, hidden_size=128, intermediate_size=512)
+    weights = model.weights()
+    up, down = (weights[f"model.layers.0.mlp.{name}_proj.weight"] for name in ("up", "down"))
+    weights["model.layers.0.self_attn.o_proj.weight"][:] = 0
+    is_tiny = np.random.default_rng(0).random(len(up)) < 1 / 16
+    up *= np.where(is_tiny, 32, 0)[:, None]
+    down[:, is_tiny] /= 32
+    folder = model.write(tmp_path / "whole", weights)
+    down[:] = 0
+    plain, without_mlp = serve(model=folder), serve(model=model.write(tmp_path / "cut", weights))
+    server = serve(*INT4, "--tensor-parallel-size", ranks, model=folder)
+    assert distance(server, plain) < 0.4 * distance(without_mlp, plain)
 
 
 def test_fp8_is_pytorchs_rounding_of_each_row(serve, tmp_path):
@@ -184,6 +202,36 @@ def test_only_matrices_that_stay_plain_are_said_to_be_narrowed(build_dir, tmp_pa
 )
 def test_other_values_are_refused(refusal, tiny_model_dir, value, status, message):
     assert message in refusal(tiny_model_dir, "--quantization", value, status=status)
+
+
+@pytest.mark.parametrize(
+    ("settings", "accepted", "other"),
+    [
+        ({"quant_method": "awq", "bits": 4, "group_size": 32}, "awq_marlin", "gptq"),
+        ({"quant_method": "gptq", "bits": 4, "group_size": 32}, "gptq", "gguf"),
+        ({"quant_method": "fp8"}, "fp8", "compressed-tensors"),
+        (None, "gguf", "awq"),
+    ],
+)
+def test_quantised_checkpoint_takes_only_its_own_methods_name(
+    build_dir, tmp_path, settings, accepted, other
+):
+    if settings:
+        model = tmp_path
+        TinyModel(config={"quantization_config": settings}).write_without_weights(model)
+    else:
+        converted, _ = tiny_gguf(tmp_path / "text", TinyModel(), lambda _: "Q8_0")
+        model = converted.write(tmp_path / "model.gguf")
+    table = plan(build_dir, model).stdout
+    assert "quantised, as in the checkpoint" in table
+    assert plan(build_dir, model, "--quantization", accepted).stdout == table
+
+    def error(value):
+        return plan(build_dir, model, "--quantization", value, status=1).stderr
+
+    assert f"this one's is {accepted.removesuffix('_marlin')}" in error(other)
+    for value in {"int8", "int4", "fp8"} - {accepted}:
+        assert "is quantised already" in error(value)
 
 
 def test_refusal_names_the_most_accurate_setting_that_starts(build_dir, serve, refusal, tmp_path):
