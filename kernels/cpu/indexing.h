@@ -68,9 +68,11 @@ Stored* KeysOf(const KvLayer& kv, BlockId block, int head) {
 // follow them.
 struct CodedPart {
   CodedPart(const KvLayer& kv, BlockId block, int head)
-      : values(ValuesOf<int8_t>(kv, block, head)),
-        keys(RowOf(values, kBlockSize, kv.head_size)),
-        value_scales(reinterpret_cast<uint32_t*>(RowOf(keys, kBlockSize, kv.head_size))),
+      : CodedPart(ValuesOf<int8_t>(kv, block, head), kv.head_size) {}
+  CodedPart(int8_t* start, int head_size)
+      : values(start),
+        keys(RowOf(values, kBlockSize, head_size)),
+        value_scales(reinterpret_cast<uint32_t*>(RowOf(keys, kBlockSize, head_size))),
         key_scales(value_scales + kBlockSize) {}
 
   int8_t* values;

@@ -136,6 +136,12 @@ void AttendSegment(const KvLayer& kv, const QueryRun& run, const Segment& segmen
     AttendPlainNumbers(kv, run, segment, SegmentFetcher(kv, next), scratch, totals);
     return;
   }
+  // A copy would not repay one tile of queries. The bits are the same without it.
+  if (kv.format == KvFormat::kInt8 && run.method.wide_format == KvFormat::kF32 &&
+      run.count <= kMaxTileRows) {
+    Attend<int8_t>(kv, run, segment, SegmentFetcher(kv, next), scratch, totals);
+    return;
+  }
   const KvLayer wide = {.data = reinterpret_cast<std::byte*>(scratch + kSegmentScratchFloats),
                         .format = run.method.wide_format,
                         .num_kv_heads = 1,

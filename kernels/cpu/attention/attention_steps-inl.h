@@ -9,10 +9,13 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdint>
 #include <limits>
+#include <type_traits>
 
 #include "kernels/cpu/attention/attention_segment.h"
 #include "kernels/cpu/attention/segment_fetcher.h"
+#include "kernels/cpu/attention/widen_codes-inl.h"
 #include "kernels/cpu/indexing.h"
 #include "kernels/cpu/pairs-inl.h"
 
@@ -20,7 +23,7 @@ HWY_BEFORE_NAMESPACE();
 namespace cistern::cpu::HWY_NAMESPACE {
 
 // Finds a segment's keys and values, and prefetches the next segment's at the rate that these are
-// read.
+// read. `Stored` is int8_t for an int8 pool, whose codes are widened as they are loaded.
 template <typename Stored>
 class SegmentReader {
  public:
@@ -41,6 +44,25 @@ class SegmentReader {
   const Stored* Values(int block) const { return blocks_[block]; }
   const Stored* Keys(int block) const { return RowOf(blocks_[block], kValueRows, head_size_); }
 
+  // For an int8 pool, the scales of the keys from `token` on, and that of one row of values in
+  // every lane. No other pool has any.
+  HWY_INLINE Vec KeyScales([[maybe_unused]] int token) const {
+    if constexpr (kHasCodes) return KeyScalesOf(PartWith(token), token % kBlockSize);
+    return Splat(0);
+  }
+  HWY_INLINE Vec ValueScales([[maybe_unused]] int row) const {
+    if constexpr (kHasCodes) return ValueScalesOf(PartWith(row), row % kBlockSize);
+    return Splat(0);
+  }
+
+  static HWY_INLINE Vec LoadScaled(const Stored* from, [[maybe_unused]] Vec scales) {
+    if constexpr (kHasCodes) {
+      return WidenCodes<KvFormat::kInt8>(from, scales);
+    } else {
+      return Load(from);
+    }
+  }
+
   // Call it in each iteration of a loop that reads kVectors vectors an iteration.
   template <int kVectors>
   HWY_INLINE void FetchAhead(size_t step) {
@@ -50,9 +72,13 @@ class SegmentReader {
   }
 
  private:
+  static constexpr bool kHasCodes = std::is_same_v<Stored, int8_t>;
+
+  CodedPart PartWith(int token) const { return {blocks_[token / kBlockSize], head_size_}; }
+
   int head_size_;
   SegmentFetcher next_;
-  std::array<const Stored*, kSegmentBlocks> blocks_;
+  std::array<Stored*, kSegmentBlocks> blocks_;
 };
 
 // Tiles of few queries are wider, to have enough independent sums.
@@ -92,16 +118,19 @@ HWY_NOINLINE void ScoreKeys(SegmentReader<Stored>& segment, const float* queries
   constexpr int kWidth = kVectors * kLanes;
   for (int token = tokens.first / kWidth * kWidth; token < tokens.end; token += kWidth) {
     const Stored* keys[kVectors];
+    Vec scales[kVectors];
     CISTERN_UNROLL for (int v = 0; v < kVectors; ++v) {
       const int first = token + (v * kLanes);
       keys[v] = segment.Keys(first / kBlockSize) + (first % kBlockSize);
+      scales[v] = segment.KeyScales(first);
     }
     Tile<kRows, kVectors, UnitOf<Stored>> tile;
     tile.Clear();
     for (ptrdiff_t i = 0; i < size; ++i) {
       segment.template FetchAhead<kVectors>(i);
-      tile.AddProducts(queries + i, size,
-                       [&](int v) HWY_ATTR { return Load(RowOf(keys[v], i, kBlockSize)); });
+      tile.AddProducts(queries + i, size, [&](int v) HWY_ATTR {
+        return segment.LoadScaled(RowOf(keys[v], i, kBlockSize), scales[v]);
+      });
     }
     tile.Write(scores + token, kSegmentTokens);
   }
@@ -171,7 +200,8 @@ HWY_INLINE void WeighColumns(SegmentReader<Stored>& segment, const float* weight
   const auto add_half = [&](int row, uint32_t mask) HWY_ATTR {
     const Stored* value = values_in(row);
     tile.AddProducts(weights + row, kSegmentTokens, [&](int v) HWY_ATTR {
-      return hn::And(Load(value + (v * kLanes)), hn::BitCast(Floats(), hn::Set(Words(), mask)));
+      return hn::And(segment.LoadScaled(value + (v * kLanes), Splat(0)),
+                     hn::BitCast(Floats(), hn::Set(Words(), mask)));
     });
   };
   constexpr bool kMayBeHalf = kTokens == 2 && kRows == 1;
@@ -181,8 +211,10 @@ HWY_INLINE void WeighColumns(SegmentReader<Stored>& segment, const float* weight
     const Stored* value = values_in(row);
     for (const int stop = std::min(end, (row / kValueRows + 1) * kValueRows); row < stop; ++row) {
       segment.template FetchAhead<kVectors>(row);
-      tile.AddProducts(weights + row, kSegmentTokens,
-                       [&](int v) HWY_ATTR { return Load(value + (v * kLanes)); });
+      const Vec scales = segment.ValueScales(row);
+      tile.AddProducts(weights + row, kSegmentTokens, [&](int v) HWY_ATTR {
+        return segment.LoadScaled(value + (v * kLanes), scales);
+      });
       value += size;
     }
   }

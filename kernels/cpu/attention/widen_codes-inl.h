@@ -17,6 +17,14 @@
 HWY_BEFORE_NAMESPACE();
 namespace cistern::cpu::HWY_NAMESPACE {
 
+// The scales of the keys from `token` on, and that of one token's value in every lane.
+HWY_INLINE Vec KeyScalesOf(const CodedPart& part, int token) {
+  return hn::BitCast(Floats(), hn::LoadU(Words(), part.key_scales + token));
+}
+HWY_INLINE Vec ValueScalesOf(const CodedPart& part, int token) {
+  return hn::BitCast(Floats(), hn::Set(Words(), part.value_scales[token]));
+}
+
 // The elements that a vector of codes stands for. `scales` has a CodeScale's bits in each lane.
 template <KvFormat kFormat>
 HWY_INLINE Vec WidenCodes(const int8_t* codes, Vec scales) {
@@ -55,20 +63,17 @@ void WidenPart(const CodedPart& part, ptrdiff_t size, SegmentFetcher& fetcher, f
     Store(v, place);
     if (++num_stored % (SegmentFetcher::kBytesPerFetch / sizeof(v)) == 0) fetcher.Fetch();
   };
-  const auto value_scales = [&](int token) HWY_ATTR {
-    return hn::BitCast(Floats(), hn::Set(Words(), part.value_scales[token]));
-  };
 
   for (int token = 0; token < kBlockSize; token += kRowsJoined, to += size) {
     const int8_t* codes = RowOf(part.values, token, size);
-    const Vec scales = value_scales(token);
-    const Vec next_scales = value_scales(token + kRowsJoined - 1);
+    const Vec scales = ValueScalesOf(part, token);
+    const Vec next_scales = ValueScalesOf(part, token + kRowsJoined - 1);
     for (ptrdiff_t i = 0; i < size; i += kLanes) {
       store(widen(codes + i, size, scales, next_scales), to + i);
     }
   }
   for (int token = 0; token < kBlockSize; token += kLanes) {
-    const Vec scales = hn::BitCast(Floats(), hn::LoadU(Words(), part.key_scales + token));
+    const Vec scales = KeyScalesOf(part, token);
     const int8_t* codes = part.keys + token;
     for (ptrdiff_t row = 0; row < size / kRowsJoined; ++row) {
       store(widen(RowOf(codes, row * kRowsJoined, kBlockSize), kBlockSize, scales, scales),

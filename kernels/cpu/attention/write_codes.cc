@@ -47,14 +47,25 @@ CodeScale ScaleOfHead(KvFormat format, std::span<const float> head) {
   return poison == 0 ? CodeScale::For(format, least, most) : CodeScale::NotFinite();
 }
 
+// Takes kWidth elements at a time, for the compiler to vectorise.
+template <uint8_t (&kCodeOf)(float), size_t kWidth>
+void EncodeElements(std::span<const float> head, CodeScale scale, int8_t* codes, int stride) {
+  const float inverse = 1 / scale.scale();
+  for (size_t i = 0; i < head.size(); i += kWidth) {
+    std::array<uint8_t, kWidth> run;
+    for (size_t k = 0; k < kWidth; ++k) run[k] = kCodeOf((head[i + k] - scale.offset()) * inverse);
+    for (size_t k = 0; k < kWidth; ++k, codes += stride) *codes = static_cast<int8_t>(run[k]);
+  }
+}
+
 // Writes a key's or a value's codes, `stride` bytes apart, and returns their scale.
 CodeScale EncodeHead(KvFormat format, std::span<const float> head, int8_t* codes, int stride) {
   const CodeScale scale = ScaleOfHead(format, head);
-  const float inverse = 1 / scale.scale();
-  for (const float element : head) {
-    const float number = (element - scale.offset()) * inverse;
-    *codes = static_cast<int8_t>(format == KvFormat::kFp8 ? Fp8Code(number) : Int8Code(number));
-    codes += stride;
+  const bool wide = head.size() % 16 == 0;
+  if (format == KvFormat::kFp8) {
+    (wide ? EncodeElements<Fp8Code, 16> : EncodeElements<Fp8Code, 2>)(head, scale, codes, stride);
+  } else {
+    (wide ? EncodeElements<Int8Code, 16> : EncodeElements<Int8Code, 2>)(head, scale, codes, stride);
   }
   return scale;
 }
