@@ -32,7 +32,8 @@ absl::StatusOr<GpuSetup> SetUpGpu(int ordinal, const ModelSpec& spec, const Capa
   ASSIGN_OR_RETURN(setup.queue, StepQueue::Open(spec, capacity, scratch));
   ASSIGN_OR_RETURN(
       setup.attention,
-      ChooseAttention(setup.queue.stream(), BestAttentionFor(setup.gpu), capacity.kv_format, spec,
+      ChooseAttention(setup.queue.stream(), BestAttentionFor(setup.gpu, capacity.kv_format),
+                      capacity.activation_dtype, capacity.kv_format, spec,
                       {setup.queue.pinned(), workspace.data()}));
   if (setup.attention != AttentionKernels::kPlain && !capacity.cuda.batch_invariant) {
     RETURN_IF_ERROR(setup.multiplier.UseOwnKernels(
@@ -53,7 +54,7 @@ BackendReport ReportOf(const GpuSetup& setup, const LibraryMemory& libraries) {
     warnings.emplace_back(
         "tensor-core attention gave wrong results on this GPU, so a far slower plain kernel runs "
         "in its place");
-  } else if (setup.attention != BestAttentionFor(setup.gpu)) {
+  } else if (setup.attention != BestAttentionFor(setup.gpu, capacity.kv_format)) {
     warnings.emplace_back(
         "Hopper's attention kernel gave wrong results on this GPU, so the slower portable one "
         "runs in its place");

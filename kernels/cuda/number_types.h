@@ -49,20 +49,4 @@ inline Tensor AsTensor(const Matrix& matrix) {
   std::abort();
 }
 
-// The type of a pool's numbers. The kernels that use the pool take activations of the same type.
-inline DType DTypeOf(KvFormat format) {
-  switch (format) {
-    case KvFormat::kBf16:
-      return DType::kBf16;
-    case KvFormat::kF16:
-      return DType::kF16;
-    case KvFormat::kF32:
-      return DType::kF32;
-    case KvFormat::kInt8:
-    case KvFormat::kFp8:
-      std::abort();
-  }
-  std::abort();
-}
-
 }  // namespace cistern::cuda

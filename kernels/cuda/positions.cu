@@ -1,7 +1,7 @@
 // The ops that depend on a row's position in its sequence.
 #include <numbers>
 
-#include "kernels/cuda/device/kv_pool.cuh"
+#include "kernels/cuda/device/kv_codes.cuh"
 #include "kernels/cuda/device/numbers.cuh"
 #include "kernels/cuda/device/slices.cuh"
 #include "kernels/cuda/device/threads.cuh"
@@ -12,6 +12,7 @@ namespace cistern::cuda {
 namespace {
 
 constexpr int kMaxRopeThreads = 512;
+constexpr int kCodingWarps = 4;
 
 __global__ void StoreRowTokens(const RowPlace* places, std::span<const TokenId> tokens,
                                TokenId* pool_tokens) {
@@ -112,6 +113,88 @@ __global__ __launch_bounds__(kMaxRopeThreads) void RotateAndWriteRows(const RowP
   }
 }
 
+// The vector at `col` of a head, after RoPE.
+template <typename T>
+__device__ Vector LoadRotated(const T* head, int col, const float* angles, int turning_half) {
+  if (col >= 2 * turning_half) return Load(head + col);
+  const int i = col < turning_half ? col : col - turning_half;
+  const Halves rotated =
+      Rotate(LoadHalves(head + i, turning_half), LoadHalves(angles + i, turning_half));
+  return Map([=](float low, float high) { return i == col ? low : high; }, rotated.low,
+             rotated.high);
+}
+
+// Neighbouring lanes have neighbouring vectors, and each run of `size` elements is multiplied.
+__device__ Vector TimesHadamard(Vector x, int size) {
+#pragma unroll
+  for (int distance = 1; distance < kVectorSize; distance *= 2) {
+    const Vector old = x;
+#pragma unroll
+    for (int i = 0; i < kVectorSize; ++i) {
+      x[i] = old[i ^ distance] + ((i & distance) == 0 ? old[i] : -old[i]);
+    }
+  }
+  for (int distance = 1; distance < size / kVectorSize; distance *= 2) {
+    const float sign = (Lane() & distance) == 0 ? 1 : -1;
+    x = Map([=](float own) { return fmaf(own, sign, __shfl_xor_sync(kAllLanes, own, distance)); },
+            x);
+  }
+  return Map([factor = 1 / sqrtf(static_cast<float>(size))](float sum) { return sum * factor; }, x);
+}
+
+// For the head whose vectors the warp has. It is NotFinite() if any of their elements is not.
+__device__ CodeScale ScaleOfHead(KvFormat format, const Vector& x) {
+  float most = -kInfinity;
+  float minus_least = -kInfinity;
+#pragma unroll
+  for (const float element : x) {
+    most = fmaxf(most, isfinite(element) ? element : kInfinity);
+    minus_least = fmaxf(minus_least, -element);
+  }
+  most = WarpReduce(most, Larger());
+  const float least = -WarpReduce(minus_least, Larger());
+  return most == kInfinity ? CodeScale::NotFinite() : CodeScale::For(format, least, most);
+}
+
+// RoPE and the write to an 8-bit pool. A warp takes one query head, or one KV head's key and value,
+// and a lane one vector of it. The lanes past the end of the head repeat the first ones, and store
+// nothing.
+template <typename T>
+__global__ __launch_bounds__(kCodingWarps* kWarpSize) void RotateAndEncodeRows(
+    const RowPlace* places, Tensor angles, Tensor qkv, KvLayer kv) {
+  const RowPlace place = places[BlockX()];
+  AwaitEarlierKernels();
+  const int size = kv.head_size;
+  const int head = (BlockY() * kCodingWarps) + Warp();
+  const int kv_head = head - ((qkv.cols / size) - (2 * kv.num_kv_heads));
+  if (place.block_table == nullptr || kv_head >= kv.num_kv_heads) return;
+  const int col = Lane() * kVectorSize % size;
+  const bool stores = Lane() * kVectorSize < size;
+  T* source = RowOf<T>(qkv, BlockX()) + (head * size);
+  Vector rotated =
+      TimesHadamard(LoadRotated(source, col, RowOf<float>(angles, BlockX()), angles.cols / 2),
+                    HadamardSize(size));
+  if (kv_head < 0) {
+    if (stores) Store(rotated, source + col);
+    return;
+  }
+  Vector value = Load(source + (kv.num_kv_heads * size) + col);
+  MoveFaultsToKey(rotated, value);
+  // A code may stand for a little more than its element, and must still fit T.
+  constexpr float kLimit = kIsF16<T> ? 65000 : 3.3e38F;
+  value = Map([](float v) { return fminf(fmaxf(v, -kLimit), kLimit); }, value);
+
+  std::byte* part = CodedPartOf(kv, place.block_table, place.position, kv_head);
+  const auto write_row = [&](const Vector& x, int row) {
+    const CodeScale scale = ScaleOfHead(kv.format, x);
+    if (stores)
+      *reinterpret_cast<uint2*>(part + (row * size) + col) = EncodeVector(kv.format, x, scale);
+    if (Lane() == 0) ScalesOf(part, size)[row] = scale;
+  };
+  write_row(rotated, place.position % kBlockSize);
+  write_row(value, kBlockSize + (place.position % kBlockSize));
+}
+
 }  // namespace
 
 void StoreTokens(cudaStream_t stream, const RowPlace* places, std::span<const TokenId> tokens,
@@ -136,10 +219,16 @@ void RotaryAngles(cudaStream_t stream, const RowPlace* places, const float* freq
 
 void RopeAndWriteKv(cudaStream_t stream, const RowPlace* places, Tensor angles, Tensor qkv,
                     const KvLayer& kv) {
-  const int num_tasks = (qkv.cols - (kv.num_kv_heads * kv.head_size)) / (2 * kVectorSize);
-  const int threads = std::min(kMaxRopeThreads, ThreadsFor(num_tasks));
-  With16BitType(DTypeOf(kv.format), [&]<typename T>(T) {
-    LaunchEarly(stream, {qkv.rows, threads}, RotateAndWriteRows<T>, places, angles, qkv, kv);
+  const int rotated_cols = qkv.cols - (kv.num_kv_heads * kv.head_size);
+  With16BitType(qkv.dtype, [&]<typename T>(T) {
+    if (HasCodes(kv.format)) {
+      const dim3 grid(qkv.rows, CeilDiv(rotated_cols / kv.head_size, kCodingWarps));
+      LaunchEarly(stream, {grid, kCodingWarps * kWarpSize}, RotateAndEncodeRows<T>, places, angles,
+                  qkv, kv);
+    } else {
+      const int threads = std::min(kMaxRopeThreads, ThreadsFor(rotated_cols / (2 * kVectorSize)));
+      LaunchEarly(stream, {qkv.rows, threads}, RotateAndWriteRows<T>, places, angles, qkv, kv);
+    }
   });
 }
 

@@ -9,7 +9,7 @@ absl::Status CheckGpuTakesTypes(const SizingFlags& flags) {
       break;  // The pool takes the activations' 16-bit type.
     case KvFormat::kInt8:
     case KvFormat::kFp8:
-      return Invalid("an 8-bit --kv-cache-dtype is only for the CPU");
+      break;
     case KvFormat::kF32:
       return Invalid("--kv-cache-dtype f32 is only for the CPU");
   }

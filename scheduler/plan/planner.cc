@@ -39,7 +39,8 @@ Capacity Planner::CapacityWith(int num_blocks) const {
   if (machine_.gpu) {
     capacity.max_num_batched_tokens = flags_.max_num_batched_tokens.value_or(kGpuStepTokens);
     capacity.activation_dtype = flags_.dtype.value_or(CudaDType(model_));
-    capacity.kv_format = KvFormatOf(capacity.activation_dtype);
+    capacity.kv_format = flags_.kv_format == KvFormat::kF16 ? KvFormatOf(capacity.activation_dtype)
+                                                            : flags_.kv_format;
     capacity.device = DeviceKind::kCuda;
     capacity.cuda = {.use_graphs = !flags_.enforce_eager,
                      .batch_invariant = flags_.batch_invariant,

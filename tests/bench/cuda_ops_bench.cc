@@ -106,7 +106,7 @@ class Bench {
  public:
   Bench(const Sizes& sizes, std::vector<std::string> filters)
       : sizes_(sizes), filters_(std::move(filters)) {
-    Must(PrepareAttention(attention_, DType::kBf16));
+    Must(PrepareAttention(attention_, DType::kBf16, KvFormat::kBf16));
     std::vector<std::byte> host(kMiB);
     Must(multiplier_.UseOwnKernels(stream(), gpu_, DType::kBf16, host));
     CISTERN_CHECK(!multiplier_.rejected_hopper());
@@ -359,7 +359,7 @@ class Bench {
                           .num_kv_heads = sizes_.kv_heads,
                           .head_size = sizes_.head};
   CudaScratchLayout layout_ = LayOutCudaScratch({.vocab_size = sizes_.vocab}, capacity_);
-  AttentionKernels attention_ = BestAttentionFor(gpu_);
+  AttentionKernels attention_ = BestAttentionFor(gpu_, KvFormat::kBf16);
   CutRules cut_rules_ =
       CutRulesFor(attention_, heads_, gpu_.num_multiprocessors, layout_.workspace.bytes);
   Stream stream_ = Must(Create<Stream>("", cudaStreamCreateWithFlags, cudaStreamNonBlocking));

@@ -3,6 +3,7 @@
 #include <array>
 #include <cmath>
 #include <limits>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -14,10 +15,6 @@ namespace {
 class CodedAttentionTest : public AttentionTest {
  protected:
   static constexpr std::array kFormats = {KvFormat::kInt8, KvFormat::kFp8};
-
-  void SetUp() override {
-    if (!on_cpu()) GTEST_SKIP() << "a GPU has no 8-bit pool";
-  }
 
   // The CPU widens codes to bf16 where it would choose a bf16 pool, and otherwise to f32.
   static Heads Coded(KvFormat format, const Heads& cpu_heads, int gpu_head_size) {
@@ -48,6 +45,16 @@ class CodedAttentionTest : public AttentionTest {
   }
 };
 CISTERN_TEST_EVERY_BACKEND(CodedAttentionTest);
+
+// A GPU whose kernels failed their start-up check would pass the other tests with its plain one.
+TEST_P(CodedAttentionTest, RunsOnTheKernelsThatWereMeant) {
+  for (const KvFormat format : kFormats) {
+    capacity().kv_format = format;
+    const BackendReport report = backend().Describe();
+    EXPECT_EQ(report.warning.empty(), GetParam().warning.empty()) << report.warning;
+    EXPECT_EQ(report.description.find("Hopper attention"), std::string::npos);
+  }
+}
 
 // The CPU's segments are shorter for larger heads, and fewer queries then share a pass.
 TEST_P(CodedAttentionTest, MatchesTheReferenceForAnyHeadSizeAndGroup) {
@@ -98,7 +105,7 @@ TEST_P(CodedAttentionTest, StaysCloseToAttentionWithoutCodes) {
 }
 
 // Without the Hadamard matrix, this channel would make each step of the codes 0.4 wide, and the
-// error about 9%.
+// error about 8%.
 TEST_P(CodedAttentionTest, OneLargeChannelOfTheKeysDoesNotDrownTheOthers) {
   const Heads heads =
       Coded(KvFormat::kInt8, {.num_kv = 1, .group_size = 1, .size = 128, .num_still = 128}, 128);

@@ -78,7 +78,8 @@ class Cuda final : public DeviceNeeds {
   bool RunsTypes(const ModelSpec& spec, const Capacity& capacity) const override {
     const DType dtype = capacity.activation_dtype;
     return (dtype == DType::kBf16 || (dtype == DType::kF16 && !spec.overflows_f16)) &&
-           capacity.kv_format == KvFormatOf(dtype);
+           (capacity.kv_format == KvFormatOf(dtype) || capacity.kv_format == KvFormat::kInt8 ||
+            capacity.kv_format == KvFormat::kFp8);
   }
 
   StorageFormat MatrixFormat(StorageFormat stored, const Capacity& capacity) const override {

@@ -36,8 +36,8 @@ std::string_view NameOf(AttentionKernels kernels, int head_size) {
   return RunsOnHopper(kernels, head_size) ? "Hopper" : "portable";
 }
 
-cudaError_t PrepareAttention(AttentionKernels kernels, DType dtype) {
-  const cudaError_t error = PreparePortableAttention(dtype);
+cudaError_t PrepareAttention(AttentionKernels kernels, DType dtype, KvFormat format) {
+  const cudaError_t error = PreparePortableAttention(dtype, format);
   if (error != cudaSuccess || kernels != AttentionKernels::kHopper) return error;
   return PrepareHopperAttention(dtype);
 }

@@ -14,7 +14,7 @@ namespace cistern::cuda {
 
 // Fastest first.
 enum class AttentionKernels : uint8_t {
-  kHopper,    // For compute capability 9.0 alone. What they cannot do goes to the portable ones.
+  kHopper,    // For compute capability 9.0 and 16-bit pools. Other heads go to the portable ones.
   kPortable,  // On the tensor cores of any GPU.
   kPlain,     // With no tensor cores and no shared memory, to check the others against.
 };
@@ -36,7 +36,7 @@ struct AttentionArgs {
 std::string_view NameOf(AttentionKernels kernels, int head_size);
 
 // Raises the kernels' limit on shared memory. Call it once on each device.
-cudaError_t PrepareAttention(AttentionKernels kernels, DType dtype);
+cudaError_t PrepareAttention(AttentionKernels kernels, DType dtype, KvFormat format);
 
 // The caller checks cudaGetLastError.
 void Attention(cudaStream_t stream, AttentionKernels kernels, const AttentionArgs& args);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstring>
 #include <functional>
 #include <random>
 #include <vector>
@@ -10,6 +11,7 @@
 #include "common/model/region.h"
 #include "kernels/cuda/calls.h"
 #include "kernels/cuda/number_types.h"
+#include "kernels/kv_codes.h"
 
 namespace cistern::cuda {
 namespace {
@@ -34,10 +36,28 @@ CutRules RulesToHalve(int length) {
 // Values are under 1, where bf16 rounds by up to 2^-9: in the weights, and in each result.
 constexpr float kTolerance = 0x1p-7F;
 
+// Fills a pool of one head, laid out as in device/kv_codes.cuh, with elements between -1 and 1.
+void FillWithCodes(KvFormat format, int head_size, std::minstd_rand& random,
+                   std::span<uint8_t> pool) {
+  std::uniform_real_distribution<float> uniform(-1, 1);
+  std::uniform_real_distribution<float> bound(0.25F, 0.99F);
+  for (uint8_t* next = pool.data(); next != pool.data() + pool.size();) {
+    next = std::generate_n(next, 2 * kBlockSize * head_size, [&] {
+      return format == KvFormat::kFp8 ? Fp8Code(448 * uniform(random))
+                                      : Int8Code(127 * uniform(random));
+    });
+    for (int row = 0; row < 2 * kBlockSize; ++row, next += sizeof(CodeScale)) {
+      const float least = -bound(random);
+      const CodeScale scale = CodeScale::For(format, least, bound(random));
+      std::memcpy(next, &scale, sizeof(scale));
+    }
+  }
+}
+
 template <typename T>
-absl::StatusOr<bool> Agree(cudaStream_t stream, AttentionKernels kernels, KvFormat kv_format,
-                           int head_size, bool by_distance, const Mirror& scratch) {
-  const DType dtype = DTypeOf(kv_format);
+absl::StatusOr<bool> Agree(cudaStream_t stream, AttentionKernels kernels, DType dtype,
+                           KvFormat kv_format, int head_size, bool by_distance,
+                           const Mirror& scratch) {
   const int position = LongPosition(kernels);
   const int num_blocks = BlocksFor(position + 2);
   std::minstd_rand random(1);
@@ -57,7 +77,8 @@ absl::StatusOr<bool> Agree(cudaStream_t stream, AttentionKernels kernels, KvForm
   const Region step = cursor.Take(4 * kKiB);
   const Region qkv = cursor.Take(int64_t{kRows} * qkv_cols, sizeof(T));
   const Region slopes = cursor.Take(kNumHeads, sizeof(float));
-  const Region pool = cursor.Take(int64_t{num_blocks} * 2 * kBlockSize * head_size, sizeof(T));
+  const Region pool =
+      cursor.Take(int64_t{num_blocks} * 2 * kBlockSize, HeadBytes(kv_format, head_size));
   const Region partials =
       cursor.Take(int64_t{kMaxPartials} * kNumHeads * PartialFloats(head_size), sizeof(float));
   const Region fast = cursor.Take(int64_t{kRows} * out_cols, sizeof(T));
@@ -66,8 +87,12 @@ absl::StatusOr<bool> Agree(cudaStream_t stream, AttentionKernels kernels, KvForm
   const StagedStep staged = Stage({.batch = batch}, {.rows = kRows}, RulesToHalve(position),
                                   {step.In(scratch.host), scratch.device}, {});
   std::uniform_real_distribution<float> uniform(-1, 1);
-  for (const Region& region : {qkv, pool}) {
-    std::ranges::generate(region.In<T>(scratch.host), [&] { return T(uniform(random)); });
+  const auto number = [&] { return T(uniform(random)); };
+  std::ranges::generate(qkv.In<T>(scratch.host), number);
+  if (HasCodes(kv_format)) {
+    FillWithCodes(kv_format, head_size, random, pool.In<uint8_t>(scratch.host));
+  } else {
+    std::ranges::generate(pool.In<T>(scratch.host), number);
   }
   std::ranges::copy(kSlopes, slopes.In<float>(scratch.host).begin());
   RETURN_IF_ERROR(Upload(stream, scratch.host.data(), scratch.device, pool.end()));
@@ -98,22 +123,23 @@ absl::StatusOr<bool> Agree(cudaStream_t stream, AttentionKernels kernels, KvForm
 
 }  // namespace
 
-AttentionKernels BestAttentionFor(const Gpu& gpu) {
-  return gpu.is_hopper() ? AttentionKernels::kHopper : AttentionKernels::kPortable;
+AttentionKernels BestAttentionFor(const Gpu& gpu, KvFormat kv_format) {
+  return gpu.is_hopper() && !HasCodes(kv_format) ? AttentionKernels::kHopper
+                                                 : AttentionKernels::kPortable;
 }
 
 absl::StatusOr<AttentionKernels> ChooseAttention(cudaStream_t stream, AttentionKernels best,
-                                                 KvFormat kv_format, const ModelSpec& spec,
-                                                 const Mirror& scratch) {
-  const DType dtype = DTypeOf(kv_format);
+                                                 DType dtype, KvFormat kv_format,
+                                                 const ModelSpec& spec, const Mirror& scratch) {
   const auto agree = With16BitType(dtype, []<typename T>(T) { return &Agree<T>; });
   const int head_size = spec.layers.front().mixer.head_size;
   const bool has_windows =
       std::ranges::count(spec.layers, CacheGroup::kWindow, &LayerSpec::cache_group) > 0;
   for (const AttentionKernels kernels : {AttentionKernels::kHopper, AttentionKernels::kPortable}) {
     if (kernels < best) continue;
-    RETURN_IF_ERROR(Check(PrepareAttention(kernels, dtype), "preparing the attention kernels"));
-    const auto check = std::bind_front(agree, stream, kernels, kv_format, head_size);
+    RETURN_IF_ERROR(
+        Check(PrepareAttention(kernels, dtype, kv_format), "preparing the attention kernels"));
+    const auto check = std::bind_front(agree, stream, kernels, dtype, kv_format, head_size);
     absl::StatusOr<bool> agreed = check(/*by_distance=*/false, scratch);
     if (agreed.value_or(false) && (has_windows || !spec.alibi_slopes.empty())) {
       agreed = check(/*by_distance=*/true, scratch);

@@ -16,7 +16,7 @@ struct ItemList {
 // portable_attention.cu.
 inline constexpr int kPortableTileTokens = 32;
 inline constexpr int kPortableWarps = 4;
-cudaError_t PreparePortableAttention(DType dtype);
+cudaError_t PreparePortableAttention(DType dtype, KvFormat format);
 void PortableDecode(cudaStream_t stream, const AttentionArgs& args, const ItemList& list);
 void PortablePrefill(cudaStream_t stream, const AttentionArgs& args, const ItemList& list);
 

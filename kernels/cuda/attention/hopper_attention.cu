@@ -190,7 +190,7 @@ cudaError_t PrepareHopperAttention(DType dtype) {
 }
 
 void HopperAttention(cudaStream_t stream, const AttentionArgs& args, const ItemList& list) {
-  KernelFor(DTypeOf(args.kv.format), args.kv.head_size).Launch(stream, args, list);
+  KernelFor(args.qkv.dtype, args.kv.head_size).Launch(stream, args, list);
 }
 
 }  // namespace cistern::cuda

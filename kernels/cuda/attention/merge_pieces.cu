@@ -61,7 +61,7 @@ __global__ __launch_bounds__(kThreads) void MergeRowPieces(const AttentionArgs a
 
 void MergePieces(cudaStream_t stream, const AttentionArgs& args) {
   const dim3 grid(args.plan.cut_rows.size(), CeilDiv(args.out.cols, kThreads * kColsPerThread));
-  With16BitType(DTypeOf(args.kv.format), [&]<typename T>(T) {
+  With16BitType(args.qkv.dtype, [&]<typename T>(T) {
     LaunchEarly(stream, {grid, kThreads, sizeof(CutRow)}, MergeRowPieces<T>, args);
   });
 }

@@ -2,12 +2,28 @@
 // compiler. The tensor-core kernels are checked against it at start-up, and it runs in their place
 // if they disagree.
 #include "kernels/cuda/attention/attention_parts.h"
-#include "kernels/cuda/device/kv_pool.cuh"
+#include "kernels/cuda/device/kv_codes.cuh"
 #include "kernels/cuda/device/numbers.cuh"
 #include "kernels/cuda/device/threads.cuh"
 
 namespace cistern::cuda {
 namespace {
+
+// The vector at `col` of a position's key, and of its value.
+template <typename T>
+__device__ std::array<Vector, 2> LoadKeyAndValue(const KvLayer& kv, const BlockId* block_table,
+                                                 int position, int kv_head, int col) {
+  if (!HasCodes(kv.format)) {
+    const T* key = KeyOf<T>(kv, block_table, position, kv_head) + col;
+    return {Load(key), Load(ValueBeside(key, kv.head_size))};
+  }
+  const std::byte* part = CodedPartOf(kv, block_table, position, kv_head);
+  const auto load_row = [&](int row) {
+    const uint2 codes = *reinterpret_cast<const uint2*>(part + (row * kv.head_size) + col);
+    return UnpackVector<T>(WidenVector<T>(kv.format, codes, ScalesOf(part, kv.head_size)[row]));
+  };
+  return {load_row(position % kBlockSize), load_row(kBlockSize + (position % kBlockSize))};
+}
 
 // A warp takes head BlockY() of row BlockX() through its context, and a lane one vector of it.
 template <typename T>
@@ -15,19 +31,20 @@ __global__ void AttendPlainly(const AttentionArgs args) {
   const RowPlace& place = args.plan.places[BlockX()];
   const int size = args.kv.head_size;
   const int col = Lane() * kVectorSize;
-  const auto load = [&](const T* head) { return col < size ? Load(head + col) : Vector{}; };
 
   Vector output{};
   if (place.block_table != nullptr) {
-    const Vector query = load(RowOf<T>(args.qkv, BlockX()) + (BlockY() * size));
+    const Vector query =
+        col < size ? Load(RowOf<T>(args.qkv, BlockX()) + (BlockY() * size) + col) : Vector{};
     const int kv_head = BlockY() / args.group_size();
     const float slope = args.rules.slopes.empty() ? 0 : args.rules.slopes[BlockY()];
     float max_score = -kInfinity;
     float weight_sum = 0;
     for (int position = args.rules.FirstVisible(place.position); position <= place.position;
          ++position) {
-      const T* key_at = KeyOf<T>(args.kv, place.block_table, position, kv_head);
-      const Vector key = load(key_at);
+      const auto [key, value] =
+          col < size ? LoadKeyAndValue<T>(args.kv, place.block_table, position, kv_head, col)
+                     : std::array<Vector, 2>{};
       float dot = 0;
 #pragma unroll
       for (int i = 0; i < kVectorSize; ++i) dot = fmaf(query[i], key[i], dot);
@@ -39,8 +56,8 @@ __global__ void AttendPlainly(const AttentionArgs args) {
       const float weight = __expf(score - new_max);
       max_score = new_max;
       weight_sum = fmaf(weight_sum, shrink, weight);
-      output = Map([=](float sum, float value) { return fmaf(value, weight, sum * shrink); },
-                   output, load(ValueBeside(key_at, size)));
+      output = Map([=](float sum, float term) { return fmaf(term, weight, sum * shrink); }, output,
+                   value);
     }
     output = Map([factor = 1 / weight_sum](float sum) { return sum * factor; }, output);
   }
@@ -51,7 +68,7 @@ __global__ void AttendPlainly(const AttentionArgs args) {
 
 void PlainAttention(cudaStream_t stream, const AttentionArgs& args) {
   const dim3 grid(args.out.rows, args.num_heads());
-  With16BitType(DTypeOf(args.kv.format),
+  With16BitType(args.qkv.dtype,
                 [&]<typename T>(T) { AttendPlainly<T><<<grid, kWarpSize, 0, stream>>>(args); });
 }
 

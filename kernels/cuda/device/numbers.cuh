@@ -61,18 +61,22 @@ inline constexpr int kVectorSize = 8;
 using Vector = std::array<float, kVectorSize>;
 
 template <typename T>
+__device__ Vector UnpackVector(const uint4 bits) {
+  const float2 a = Unpack<T>(bits.x);
+  const float2 b = Unpack<T>(bits.y);
+  const float2 c = Unpack<T>(bits.z);
+  const float2 d = Unpack<T>(bits.w);
+  return {a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y};
+}
+
+template <typename T>
 __device__ Vector Load(const T* from) {
   if constexpr (std::is_same_v<T, float>) {
     const float4 low = reinterpret_cast<const float4*>(from)[0];
     const float4 high = reinterpret_cast<const float4*>(from)[1];
     return {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
   } else {
-    const uint4 bits = *reinterpret_cast<const uint4*>(from);
-    const float2 a = Unpack<T>(bits.x);
-    const float2 b = Unpack<T>(bits.y);
-    const float2 c = Unpack<T>(bits.z);
-    const float2 d = Unpack<T>(bits.w);
-    return {a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y};
+    return UnpackVector<T>(*reinterpret_cast<const uint4*>(from));
   }
 }
 

@@ -72,6 +72,14 @@ __device__ inline void StartCopy(const void* from, void* to, bool wanted) {
                : "memory");
 }
 
+// The same for four bytes.
+__device__ inline void StartWordCopy(const void* from, void* to, bool wanted) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+               :
+               : "r"(SharedAddress(to)), "l"(__cvta_generic_to_global(from)), "r"(wanted ? 4 : 0)
+               : "memory");
+}
+
 // The copies that this thread has started since the last call become a group.
 __device__ inline void EndCopyGroup() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -287,6 +287,8 @@ TEST(ConfigTest, GpuRunsOnlyOne16BitTypeThatTheActivationsFit) {
   EXPECT_FALSE(runs("llama", DType::kF16, KvFormat::kBf16));
   EXPECT_FALSE(runs("llama", DType::kBf16, KvFormat::kF32));
   EXPECT_FALSE(runs("llama", DType::kF32, KvFormat::kF32));
+  EXPECT_TRUE(runs("llama", DType::kBf16, KvFormat::kInt8));
+  EXPECT_FALSE(runs("llama", DType::kF32, KvFormat::kFp8));
   EXPECT_TRUE(runs("gemma3_text", DType::kBf16, KvFormat::kBf16));
   EXPECT_FALSE(runs("gemma3_text", DType::kF16, KvFormat::kF16));
 }
