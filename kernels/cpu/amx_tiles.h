@@ -25,13 +25,13 @@ inline constexpr int kTileBytes = kTileRows * kTileRowBytes;
 
 // Whether the CPU has the unit, and Linux lets this process use it from now on.
 inline bool AskForTiles() {
-  constexpr unsigned kBf16AndTiles = (1U << 22U) | (1U << 24U);
+  constexpr unsigned kTilesBf16AndInt8 = (1U << 22U) | (1U << 24U) | (1U << 25U);
   constexpr int kRequestPermission = 0x1023;
   constexpr int kTileData = 18;
   unsigned unused = 0;
   unsigned features = 0;
   return __get_cpuid_count(7, 0, &unused, &unused, &unused, &features) != 0 &&
-         (features & kBf16AndTiles) == kBf16AndTiles &&
+         (features & kTilesBf16AndInt8) == kTilesBf16AndInt8 &&
          syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 
@@ -99,7 +99,7 @@ void AddProduct() {
 }
 
 // The same for 32-bit integer sums. A word holds four bytes: signed on the left, and unsigned on
-// the right. Every CPU with the bf16 product has this one.
+// the right.
 template <int kSums, int kLeft, int kRight>
 void AddByteProduct() {
   asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kSums), "i"(kLeft), "i"(kRight));

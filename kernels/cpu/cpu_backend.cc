@@ -25,6 +25,10 @@ constexpr size_t kMaxLoadBufferBytes = 2 * kMiB;
 constexpr const char* kNoBf16Unit =
     "this CPU has neither AVX-512 BF16 nor AMX, so --dtype bfloat16 is slower than auto";
 
+constexpr const char* kNoBf16Codes =
+    "with --dtype bfloat16 the CPU multiplies quantised matrices in float32, which is much slower "
+    "than auto";
+
 std::span<float> Row(Tensor tensor, int row) {
   return {RowOf(AsFloats(tensor), row), static_cast<size_t>(tensor.cols)};
 }
@@ -39,7 +43,8 @@ class CpuBackend final : public Backend {
              IntegerUnit best_unit)
       : workspace_(KernelChoice(capacity.cpu_arithmetic, best_unit), capacity.num_threads, scratch),
         exchange_(peers),
-        load_buffer_(scratch.first(std::min(scratch.size(), kMaxLoadBufferBytes))) {}
+        load_buffer_(scratch.first(std::min(scratch.size(), kMaxLoadBufferBytes))),
+        warning_(workspace_.kernels().RoundsWithoutGain() ? kNoBf16Unit : "") {}
 
   BackendReport Describe() const override {
     const int num_threads = workspace_.num_threads();
@@ -54,7 +59,7 @@ class CpuBackend final : public Backend {
     return {.description =
                 fmt::format("CPU, {}, {}, {} thread{}", fmt::join(names, " and "),
                             fmt::join(types, " and "), num_threads, num_threads == 1 ? "" : "s"),
-            .warning = kernels.RoundsWithoutGain() ? kNoBf16Unit : ""};
+            .warning = warning_};
   }
 
   KvFormat KvFormatFor(KvFormat planned, int head_size) const override {
@@ -78,6 +83,7 @@ class CpuBackend final : public Backend {
                         const Matrix& matrix) override {
     kernel_names_.insert(workspace_.kernels().For(matrix).Name());
     activation_types_.insert(workspace_.kernels().ActivationTypeFor(matrix));
+    if (workspace_.kernels().WidensWithoutGain(matrix)) warning_ = kNoBf16Codes;
     cpu::PackRows(workspace_, rows, first_row, matrix);
     return absl::OkStatus();
   }
@@ -202,6 +208,7 @@ class CpuBackend final : public Backend {
   std::span<std::byte> load_buffer_;         // Part of the scratch, so PackRows must use none.
   std::set<std::string_view> kernel_names_;  // The kernels that have packed a matrix.
   std::set<std::string_view> activation_types_;
+  const char* warning_;
 };
 
 }  // namespace

@@ -45,7 +45,7 @@ const MatrixKernel& KernelChoice::For(const Matrix& matrix) const {
 
 const char* KernelChoice::ActivationTypeFor(const Matrix& matrix) const {
   if (RoundsToInt8(matrix)) return "int8";
-  return rounds_to_bf16_ && matrix.format != StorageFormat::kQuantized ? "bfloat16" : "float32";
+  return rounds_to_bf16_ && matrix.format == StorageFormat::kBf16 ? "bfloat16" : "float32";
 }
 
 // On a Xeon, AVX-512 BF16 is no faster than f32, so a head that AMX cannot take gains nothing.

@@ -17,8 +17,13 @@ class KernelChoice {
 
   // Whether products with this matrix round their activations to int8.
   bool RoundsToInt8(const Matrix& matrix) const {
-    return integers_ != nullptr && matrix.format == StorageFormat::kQuantized &&
-           matrix.quant.code != CodeType::kFp8;
+    return integers_ != nullptr && HasIntegerCodes(matrix);
+  }
+
+  // Whether bfloat16 was asked for, and leaves this matrix of integer codes to be multiplied in
+  // f32.
+  bool WidensWithoutGain(const Matrix& matrix) const {
+    return rounds_to_bf16_ && HasIntegerCodes(matrix) && integers_ == nullptr;
   }
 
   // For the log, as --dtype spells it.
@@ -37,6 +42,9 @@ class KernelChoice {
   bool AttendsOnAmx(int head_size) const;
 
  private:
+  static bool HasIntegerCodes(const Matrix& matrix) {
+    return matrix.format == StorageFormat::kQuantized && matrix.quant.code != CodeType::kFp8;
+  }
   bool has_bf16_unit() const { return amx_ != nullptr || avx512_bf16_ != nullptr; }
 
   const MatrixKernel* avx512_bf16_;  // These two are null if the CPU lacks them.

@@ -54,7 +54,9 @@ def test_a_pipeline_quantises_when_it_is_asked_to(pipeline):
         with pipeline(**flags) as pipe:
             return pipe("abc", max_tokens=1, temperature=0, logprobs=0)["logprobs"]
 
-    assert logprobs(quantization="int4", kv_cache_dtype="int8") != logprobs(quantization="none")
+    plain = logprobs(quantization="none")
+    assert logprobs(quantization="int4") != plain
+    assert logprobs(kv_cache_dtype="int8") != plain
 
 
 @pytest.mark.parametrize(

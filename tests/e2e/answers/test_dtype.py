@@ -65,6 +65,11 @@ def test_quantised_matrices_meet_int8_activations_unless_float32_is_asked_for(se
     assert answer(auto) != answer(exact)
 
 
+def test_bfloat16_warns_that_it_slows_quantised_matrices(serve):
+    server = serve("--quantization", "int8", "--dtype", "bfloat16")
+    wait_for(lambda: "multiplies quantised matrices in float32" in server.log(), "the warning")
+
+
 @pytest.mark.skipif("avx2" not in CPU_FLAGS, reason="this CPU has no AVX2")
 def test_worker_can_be_limited_to_avx2(serve, refusal, tiny_model_dir):
     limited = serve("--quantization", "int8", env=os.environ | {"CISTERN_MAX_ISA": "avx2"})

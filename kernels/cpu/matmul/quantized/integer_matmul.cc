@@ -193,8 +193,11 @@ class Integers final : public QuantizedKernel {
   void Multiply(const ProductSlice& slice, const Matrix& weight,
                 std::span<float> scratch) const override {
     // The rows are often in another core's cache, and memory should not idle while they come.
-    const auto* codes = reinterpret_cast<std::byte*>(QuantPanel(weight, slice.first_output).codes);
-    for (int line = 0; line < kCodeLookaheadBytes; line += 64) PrefetchToL2(codes + line);
+    const QuantPanel panel(weight, slice.first_output);
+    for (int line = 0; line < kCodeLookaheadBytes; line += 64) {
+      PrefetchToL2(panel.scales + line);
+      PrefetchToL2(reinterpret_cast<std::byte*>(panel.codes) + line);
+    }
     const CodeType code = weight.quant.code;
     const Tiles tiles = tiles_for_(code);
     Block block = {.tiles = tiles,
@@ -241,7 +244,8 @@ const MatrixKernel* IntegerKernel(IntegerUnit unit) {
 #endif
 #if HWY_TARGET == HWY_AVX3
   static constexpr Integers tall(TilesOnAmx, "AMX");
-  if (unit == IntegerUnit::kAmx && amx::AskForTiles()) return &tall;
+  if (unit == IntegerUnit::kAmx && byte_dots::CpuHasDots(sizeof(Vec)) && amx::AskForTiles())
+    return &tall;
 #endif
   return nullptr;
 }
