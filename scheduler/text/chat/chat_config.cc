@@ -1,10 +1,13 @@
 #include "scheduler/text/chat/chat_config.h"
 
+#include <absl/strings/match.h>
+
 #include <nlohmann/json.hpp>
 
 #include "common/json_file.h"
 #include "common/model/gguf/gguf_path.h"
 #include "common/os/file.h"
+#include "scheduler/text/tokenizer/files/gguf_stages.h"
 #include "scheduler/text/tokenizer/files/gguf_tokens.h"
 
 namespace cistern {
@@ -98,6 +101,15 @@ absl::Status ReadTurnTokens(const std::filesystem::path& path, ChatConfig& confi
   return absl::OkStatus();
 }
 
+// llama.cpp adds BOS to a chat as it does to a text prompt. Exporters such as Unsloth rely on that,
+// and remove BOS from the template.
+void AddBosIfLeftOut(const ChatConfig& config, std::string& source) {
+  const auto bos = config.named_tokens.find("bos_token");
+  if (bos == config.named_tokens.end()) return;
+  if (absl::StrContains(source, bos->first) || absl::StrContains(source, bos->second)) return;
+  source.insert(0, "{{ bos_token }}");
+}
+
 absl::StatusOr<ChatConfig> ReadGgufChatConfig(const std::filesystem::path& path,
                                               const std::optional<std::string>& override_template) {
   ASSIGN_OR_RETURN(const GgufFile file, GgufFile::OpenStart(path));
@@ -108,11 +120,14 @@ absl::StatusOr<ChatConfig> ReadGgufChatConfig(const std::filesystem::path& path,
     RETURN_IF_ERROR(ReadOverride(*override_template, config));
     return config;
   }
+  ASSIGN_OR_RETURN(const bool adds_bos, tokenizer::GgufAddsBos(file));
   for (const auto& [key, source] :
        {std::pair("tokenizer.chat_template", &config.default_template),
         std::pair("tokenizer.chat_template.tool_use", &config.tool_template)}) {
     ASSIGN_OR_RETURN(std::string text, file.Text(key, ""));
-    if (!text.empty()) *source = Source{fmt::format("{}: {}", path.string(), key), std::move(text)};
+    if (text.empty()) continue;
+    if (adds_bos) AddBosIfLeftOut(config, text);
+    *source = Source{fmt::format("{}: {}", path.string(), key), std::move(text)};
   }
   if (config.default_template || !file.Has("tokenizer.chat_templates")) return config;
   return Invalid("{}: none of its chat templates is the default; give one with --chat-template",

@@ -67,9 +67,31 @@ def test_a_prompt_and_a_chat_each_get_one_bos(server):
     assert markers_in(chat_tokens(server, "Hi")) == [END_OF_TEXT, IM_START, IM_END, IM_START]
 
 
+@pytest.mark.parametrize(
+    ("keys", "opening", "bos"),
+    [
+        ({}, "", [END_OF_TEXT]),
+        ({}, "<|endoftext|>", [END_OF_TEXT]),
+        (
+            {"tokenizer.ggml.add_bos_token": None, "tokenizer.ggml.pre": "llama-bpe"},
+            "",
+            [END_OF_TEXT],
+        ),
+        ({"tokenizer.ggml.add_bos_token": False}, "", []),
+    ],
+    ids=["left out", "spelled out", "Llama 3's default", "not wanted"],
+)
+def test_a_template_without_bos_token_gets_the_bos_of_a_prompt(
+    build_dir, model, tmp_path, keys, opening, bos
+):
+    other = model.changed(other_keys=keys | {"tokenizer.chat_template": opening + CHAT_TEMPLATE})
+    with start(build_dir, other.write(tmp_path / "other.gguf")) as server:
+        assert markers_in(chat_tokens(server, "Hi")) == [*bos, IM_START, IM_END, IM_START]
+
+
 def test_a_chat_with_tools_takes_the_template_for_them(server):
     tokens = chat_tokens(server, "Hi", chat_template_kwargs={"tools": [{"name": "!"}]})
-    assert tokens[:3] == [OPENS_TOOL, ord("!"), IM_START]
+    assert tokens[:4] == [END_OF_TEXT, OPENS_TOOL, ord("!"), IM_START]
 
 
 def test_a_message_cannot_forge_a_marker(server):

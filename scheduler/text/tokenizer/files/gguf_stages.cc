@@ -69,10 +69,8 @@ std::vector<AddedToken> ListAddedTokens(const GgufTokens& tokens, const Decoder&
   return added;
 }
 
-absl::StatusOr<PostProcessor> ReadBosAndEos(const GgufFile& file, const GgufTokens& tokens,
-                                            bool adds_bos_by_default) {
-  ASSIGN_OR_RETURN(const bool add_bos,
-                   file.Flag("tokenizer.ggml.add_bos_token", adds_bos_by_default));
+absl::StatusOr<PostProcessor> ReadBosAndEos(const GgufFile& file, const GgufTokens& tokens) {
+  ASSIGN_OR_RETURN(const bool add_bos, GgufAddsBos(file));
   ASSIGN_OR_RETURN(const bool add_eos, file.Flag("tokenizer.ggml.add_eos_token", false));
   PostProcessor result;
   if (add_bos && tokens.named.contains("bos_token")) result.prefix = {tokens.named.at("bos_token")};
@@ -155,7 +153,7 @@ absl::StatusOr<Stages> ByteLevelStages(const GgufFile& file, std::string_view ar
   ASSIGN_OR_RETURN(stages.pre_tokenizer, PreTokenizer::Read(steps["pre_tokenizer"]));
   ASSIGN_OR_RETURN(const Decoder decoder, Decoder::Read(steps["decoder"], Alphabet::kBytes));
   stages.added = AddedTokens(ListAddedTokens(tokens, decoder));
-  ASSIGN_OR_RETURN(stages.post_processor, ReadBosAndEos(file, tokens, style.adds_bos));
+  ASSIGN_OR_RETURN(stages.post_processor, ReadBosAndEos(file, tokens));
   return stages;
 }
 
@@ -263,12 +261,19 @@ absl::StatusOr<Stages> SentencePieceStages(const GgufFile& file, std::string_vie
   for (TokenId id = 0; id < stages.model.vocabulary().size(); ++id) {
     stages.decoded.Append(decoder.BytesOf(stages.model.vocabulary().BytesOf(id)));
   }
-  ASSIGN_OR_RETURN(stages.post_processor,
-                   ReadBosAndEos(file, tokens, /*adds_bos_by_default=*/true));
+  ASSIGN_OR_RETURN(stages.post_processor, ReadBosAndEos(file, tokens));
   return stages;
 }
 
 }  // namespace
+
+absl::StatusOr<bool> GgufAddsBos(const GgufFile& file) {
+  ASSIGN_OR_RETURN(const std::string model, file.Text("tokenizer.ggml.model"));
+  ASSIGN_OR_RETURN(const std::string name, file.Text("tokenizer.ggml.pre", ""));
+  const ByteLevelStyle* style = ByteLevelStyle::Find(name);
+  return file.Flag("tokenizer.ggml.add_bos_token",
+                   model == "llama" || (style != nullptr && style->adds_bos));
+}
 
 absl::StatusOr<Stages> StagesFromGguf(const GgufFile& file, int model_vocab_size) {
   ASSIGN_OR_RETURN(const std::string model, file.Text("tokenizer.ggml.model"));

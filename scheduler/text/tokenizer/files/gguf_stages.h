@@ -10,4 +10,7 @@ namespace cistern::tokenizer {
 // BPE ("gpt2") or SentencePiece ("llama"). An error names the file.
 absl::StatusOr<Stages> StagesFromGguf(const GgufFile& file, int model_vocab_size);
 
+// Whether that tokenizer puts BOS before a prompt, if it has such a token.
+absl::StatusOr<bool> GgufAddsBos(const GgufFile& file);
+
 }  // namespace cistern::tokenizer

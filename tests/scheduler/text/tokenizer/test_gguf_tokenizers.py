@@ -206,6 +206,18 @@ def test_sentencepiece(write, compare, settings, keys):
     compare(write(converted_pieces(model, **keys)), cases)
 
 
+@pytest.mark.parametrize(("size", "adds_space"), [(64_000, True), (125_696, False)])
+def test_only_the_first_baichuan_puts_a_space_before_a_text(write, compare, size, adds_space):
+    model = spm.train(add_dummy_prefix=adds_space)
+    keys = converted_pieces(model)
+    padding = range(len(keys["tokenizer.ggml.tokens"]), size)
+    keys["tokenizer.ggml.tokens"] += [f"[PAD{id}]" for id in padding]
+    keys["tokenizer.ggml.scores"] += [0.0] * len(padding)
+    keys["tokenizer.ggml.token_type"] += [int(TokenType.UNUSED)] * len(padding)
+    ids = SentencePieceProcessor(model_proto=model).encode(spm.WORDS)
+    compare(write(keys, "baichuan"), [({"encode": spm.WORDS}, ids)])
+
+
 def test_sentencepiece_without_byte_fallback(write, compare):
     model = spm.train(byte_fallback=False)
     reference = SentencePieceProcessor(model_proto=model)
