@@ -116,6 +116,13 @@ absl::StatusOr<const GgufArchitecture*> FindArchitecture(const GgufFile& file) {
     return Invalid("{}: this {} model is a mixture of {} experts, which is not supported", path,
                    Printable(name), num_experts);
   }
+  // These files lack settings that Ollama has in its code, such as RoPE's scaling.
+  if (file.Has("gemma3.rope.local.freq_base") || file.Has("gemma3.vision.block_count")) {
+    return Invalid(
+        "{}: is Gemma 3 in Ollama's own layout, which is not supported. Use a file from "
+        "llama.cpp's converter, as GGUF repositories on the hub have",
+        path);
+  }
   const auto* found = std::ranges::find(kGgufArchitectures, name, &GgufArchitecture::name);
   if (found != kGgufArchitectures.end()) return found;
   std::array<std::string_view, kGgufArchitectures.size()> names;

@@ -148,12 +148,26 @@ class ConfigTranslator {
 
   void AddYarn(double factor) {
     settings_.Require("rope.scaling.yarn_ext_factor", 1);
+    CheckYarnAttentionFactor(factor);
     config_["rope_scaling"] = {{"rope_type", "yarn"},
                                {"factor", factor},
                                {"original_max_position_embeddings", original_context_},
                                {"beta_fast", settings_.Number("rope.scaling.yarn_beta_fast", 32)},
                                {"beta_slow", settings_.Number("rope.scaling.yarn_beta_slow", 1)},
                                {"truncate", settings_.Flag("rope.scaling.yarn_truncate", true)}};
+  }
+
+  // The converter copies attention_factor or attn_factor into this key. transformers applies the
+  // first and ignores the second, and the file does not say which it was. So two known values pass:
+  // YaRN's usual magnitude, and its inverse, which is DeepSeek-R1-0528-Qwen3-8B's attn_factor.
+  void CheckYarnAttentionFactor(double factor) {
+    constexpr std::string_view kKey = "rope.scaling.yarn_attn_factor";
+    constexpr double kRounding = 1e-4;
+    const double usual = 1 + (0.1 * std::log(std::max(factor, 1.0)));
+    const double given = settings_.Number(kKey, usual);
+    if (std::abs(given - usual) < kRounding || std::abs(given - (1 / usual)) < kRounding) return;
+    settings_.Refuse(
+        kKey, fmt::format("is {:g}, but only {:g} and its inverse are supported", given, usual));
   }
 
   // Llama 3's scaling comes as one list of factors, which is a LongRoPE whose two lists are equal.

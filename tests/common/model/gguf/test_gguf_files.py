@@ -13,6 +13,7 @@ from tests.e2e.models import TinyModel
 
 SMALL = TinyModel(vocab_size=300, hidden_size=32, intermediate_size=64, heads=2, kv_heads=1)
 UP = "blk.0.ffn_up.weight"
+YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0}
 
 
 def floats(*shape):
@@ -130,6 +131,14 @@ def test_settings_that_change_nothing_pass(assert_loads, small, tmp_path):
 
 
 @pytest.mark.parametrize(
+    "value", [1.138629436111989, 0.8782488562869419], ids=["usual", "DeepSeek"]
+)
+def test_a_yarn_attention_factor_that_changes_nothing_passes(assert_loads, small, tmp_path, value):
+    model = small.changed(YARN | {"rope.scaling.yarn_attn_factor": value})
+    assert_loads(model.write(tmp_path / "model.gguf"))
+
+
+@pytest.mark.parametrize(
     ("settings", "cause"),
     [
         ({"block_count": None}, "llama.block_count is missing"),
@@ -153,6 +162,7 @@ def test_settings_that_change_nothing_pass(assert_loads, small, tmp_path):
         ({"rope.scaling.type": "longrope"}, "tensor rope_factors_short.weight is missing"),
         ({"rope.scaling.factor": -2.0}, "llama.rope.scaling.factor: expected a positive number"),
         ({"rope.scaling.attn_factor": 2.0}, "attn_factor: is 2, but only 1 is supported"),
+        (YARN | {"rope.scaling.yarn_attn_factor": 1.0}, "is 1, but only 1.13863 and its inverse"),
     ],
     ids=str,
 )
@@ -192,6 +202,9 @@ def test_what_is_not_a_supported_model_is_named(refusal, small, tmp_path):
 
     assert '"mamba" is not supported (supported: b' in cause(replace(small, architecture="mamba"))
     assert "must be 32 or 40" in cause(replace(small, architecture="baichuan"))
+    gemma = replace(small, architecture="gemma3")
+    assert "Ollama's own layout" in cause(gemma.changed({"rope.local.freq_base": 1e4}))
+    assert "Ollama's own layout" in cause(gemma.changed({"vision.block_count": 27}))
     assert "is an adapter" in cause(small.changed(other_keys={"general.type": "adapter"}))
     assert "not a language model" in cause(small.changed(other_keys={"general.type": "mmproj"}))
     assert "big-endian" in refusal(small.write(tmp_path / "a.gguf", endianess=gguf.GGUFEndian.BIG))
