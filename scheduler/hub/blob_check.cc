@@ -13,10 +13,10 @@
 #include "common/model/formats/safetensors.h"
 #include "common/model/formats/torch_file.h"
 #include "common/model/gguf/gguf_file.h"
+#include "common/model/gguf/gguf_path.h"
 #include "common/os/descriptor.h"
 #include "common/os/file.h"
 #include "common/units.h"
-#include "scheduler/hub/gguf_tags.h"
 #include "scheduler/hub/names.h"
 
 namespace cistern {
@@ -46,7 +46,7 @@ absl::StatusOr<std::string> Digest(const EVP_MD* kind, std::string_view prefix,
 
 bool AreWellFormedWeights(const fs::path& blob, const std::string& name) {
   if (name.ends_with(".bin")) return ReadTorchFile(blob).ok();
-  if (IsGgufFileName(name)) return GgufFile::Open(blob).ok();
+  if (HasGgufExtension(name)) return GgufFile::Open(blob).ok();
   return name.ends_with(".safetensors") && ReadSafetensorsHeader(blob).ok();
 }
 

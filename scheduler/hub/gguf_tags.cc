@@ -113,10 +113,6 @@ absl::StatusOr<std::string> ChooseModel(const std::vector<std::string>& models,
 
 }  // namespace
 
-bool IsGgufFileName(std::string_view tag) {
-  return absl::AsciiStrToLower(std::string(tag)).ends_with(".gguf");
-}
-
 bool HasOnlyGgufWeights(std::span<const std::string> names) {
   const auto has = [names](std::string_view name) { return std::ranges::count(names, name) > 0; };
   return !GgufModelsAmong(names).empty() && !has(kAdapterFile) &&

@@ -10,9 +10,6 @@
 
 namespace cistern {
 
-// Whether the text ends in ".gguf", in any case.
-bool IsGgufFileName(std::string_view tag);
-
 // Whether these files have GGUF models and no other weights.
 bool HasOnlyGgufWeights(std::span<const std::string> names);
 

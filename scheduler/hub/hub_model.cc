@@ -10,6 +10,7 @@
 #include "common/model/formats/catalog.h"
 #include "common/model/formats/file_formats.h"
 #include "common/model/formats/other_layouts.h"
+#include "common/model/gguf/gguf_path.h"
 #include "scheduler/hub/downloader.h"
 #include "scheduler/hub/gguf_tags.h"
 #include "scheduler/hub/header_download.h"
@@ -179,7 +180,7 @@ class HubModel {
   absl::StatusOr<std::vector<std::string>> ChooseGgufOnHub(Downloader& downloader) {
     absl::StatusOr<std::vector<std::string>> names = downloader.ListFiles();
     if (absl::IsUnimplemented(names.status())) {
-      if (!IsGgufFileName(tag_)) {
+      if (!HasGgufExtension(tag_)) {
         return absl::UnimplementedError(fmt::format(
             "{}; give the GGUF file's whole name as the tag", MessageOf(names.status())));
       }

@@ -4,7 +4,6 @@
 
 #include "common/model/formats/other_layouts.h"
 #include "common/model/gguf/gguf_path.h"
-#include "scheduler/hub/gguf_tags.h"
 #include "scheduler/hub/hub_model.h"
 #include "scheduler/hub/names.h"
 
@@ -50,7 +49,7 @@ absl::StatusOr<ResolvedModel> ResolveModel(const std::string& path_or_id, const 
   if (fs::is_directory(path, error)) return ResolvedModel{path};
   if (error == std::errc::permission_denied && !name) return SystemError(error.value(), path_or_id);
   if (fs::exists(path, error)) return ResolveFile(path, options);
-  if (!name && IsGgufFileName(path_or_id)) {
+  if (!name && HasGgufExtension(path_or_id)) {
     return absl::NotFoundError(
         fmt::format("{}: there is no such file. For a file on the hub, write owner/name:{}",
                     path_or_id, path.filename().string()));

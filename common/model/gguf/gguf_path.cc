@@ -19,10 +19,6 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kGgufExtension = ".gguf";
 
-bool HasGgufExtension(std::string_view name) {
-  return absl::AsciiStrToLower(std::string(name)).ends_with(kGgufExtension);
-}
-
 // Ollama's files have no extension.
 bool StartsAsGguf(const fs::path& path) {
   const absl::StatusOr<InputFile> file = InputFile::Open(path);
@@ -53,6 +49,10 @@ absl::StatusOr<std::optional<fs::path>> FindGgufInFolder(const fs::path& dir) {
 }
 
 }  // namespace
+
+bool HasGgufExtension(std::string_view name) {
+  return absl::AsciiStrToLower(std::string(name)).ends_with(kGgufExtension);
+}
 
 std::optional<GgufPartName> GgufPartName::Parse(std::string_view name) {
   constexpr std::string_view kPattern = "-#####-of-#####";

@@ -14,6 +14,9 @@ namespace cistern {
 
 inline constexpr int kMaxGgufParts = 256;
 
+// Case is ignored.
+bool HasGgufExtension(std::string_view name);
+
 // The name of a file of a split model: STEM-00001-of-00003.gguf.
 struct GgufPartName {
   static std::optional<GgufPartName> Parse(std::string_view name);
