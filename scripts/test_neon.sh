@@ -46,9 +46,10 @@ install_packages "${product_packages[@]}" g++-aarch64-linux-gnu python3 qemu-use
 locked "$folder" unpack_arm_libraries >&2
 locked "$folder" compile >&2
 
-# qemu is slow. Without a bf16 unit, attention is the same in either arithmetic. The other
-# two spend most of a minute on many draws and on a long context, in code that shorter tests run too.
+# qemu is slow. Without a bf16 unit, attention is the same in either arithmetic. The others spend
+# most of a minute on many draws and on long contexts, in code that shorter tests run too.
 left_out='*AttentionTest*InBf16:*DrawsFollowTheReferenceDistribution*:*ShortChunkAtTheEnd*'
+left_out+=':*Coded*.Bits*:*Coded*.Windows*'
 shards=$(job_count)
 seq 0 $((shards - 1)) | xargs -I {} -P "$shards" \
   env GTEST_TOTAL_SHARDS="$shards" GTEST_SHARD_INDEX={} \

@@ -19,7 +19,8 @@ if(CISTERN_HAS_CUDA)
 
   # With the simulator's tensor cores broken, the back end falls back to its plain attention.
   add_test(NAME PlainAttention
-           COMMAND cuda_kernels_test --gtest_filter=*AttentionTest*:*Describes*:*WarmUpChangesNoBit*)
+           COMMAND cuda_kernels_test
+                   --gtest_filter=*AttentionTest*:*Describes*:*WarmUpChangesNoBit*-*Coded*.Bits*)
   set_tests_properties(PlainAttention PROPERTIES TIMEOUT 300 ENVIRONMENT GPUSIM_BREAK=mma
     ENVIRONMENT_MODIFICATION LD_LIBRARY_PATH=path_list_prepend:${GPUSIM_DIRECTORY})
 

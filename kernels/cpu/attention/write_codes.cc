@@ -40,8 +40,10 @@ CodeScale ScaleOfHead(KvFormat format, std::span<const float> head) {
   float most = head[0];
   float poison = 0;  // NaN if any element is not finite.
   for (size_t i = 0; i < head.size(); i += 2) {
-    least = std::min(least, std::min(head[i], head[i + 1]));
-    most = std::max(most, std::max(head[i], head[i + 1]));
+    const float smaller = std::min(head[i], head[i + 1]);
+    const float larger = std::max(head[i], head[i + 1]);
+    least = std::min(least, smaller);
+    most = std::max(most, larger);
     poison += (head[i] * 0) + (head[i + 1] * 0);
   }
   return poison == 0 ? CodeScale::For(format, least, most) : CodeScale::NotFinite();
