@@ -57,8 +57,8 @@ Capacity CapacityFor(const ModelLayout& model, std::span<const std::string> word
 absl::StatusOr<float> RunText(std::span<const TokenId> tokens, Decoder& decoder) {
   const auto num_rows = static_cast<int>(tokens.size());
   if (num_rows == 0 || num_rows > kMaxTextTokens) return Invalid("a text has {} tokens", num_rows);
-  std::vector<BlockId> blocks;
-  for (int i = 0; i < BlocksFor(num_rows); ++i) blocks.emplace_back(i);
+  std::vector<BlockId> blocks(BlocksFor(num_rows));
+  for (int i = 0; i < std::ssize(blocks); ++i) blocks[i] = BlockId(i);
   const BatchSequence sequence = {.num_rows = num_rows, .block_table = blocks.data()};
   const int last_row = num_rows - 1;
   const ScoreRow request = {.target = tokens.front()};

@@ -72,7 +72,7 @@ double DistanceToNearest(double number, double scale, const std::vector<float>& 
 
 class QuantizerTest : public testing::TestWithParam<CodeType> {
  protected:
-  ~QuantizerTest() override { hwy::SetSupportedTargetsForTest(0); }
+  void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
 };
 
 INSTANTIATE_TEST_SUITE_P(, QuantizerTest,

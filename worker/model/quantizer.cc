@@ -239,17 +239,23 @@ void Quantize(std::span<const std::byte> numbers, StorageFormat from,
   const PlainRow row = {numbers, from, col_factors};
   switch (format.code) {
     case CodeType::kInt4:
-      return QuantizeWithSteps<IntegerLevels<CodeType::kInt4>>(row, format, out);
+      QuantizeWithSteps<IntegerLevels<CodeType::kInt4>>(row, format, out);
+      break;
     case CodeType::kInt5:
-      return QuantizeWithSteps<IntegerLevels<CodeType::kInt5>>(row, format, out);
+      QuantizeWithSteps<IntegerLevels<CodeType::kInt5>>(row, format, out);
+      break;
     case CodeType::kInt6:
-      return QuantizeWithSteps<IntegerLevels<CodeType::kInt6>>(row, format, out);
+      QuantizeWithSteps<IntegerLevels<CodeType::kInt6>>(row, format, out);
+      break;
     case CodeType::kInt8:
-      return QuantizeWithSteps<IntegerLevels<CodeType::kInt8>>(row, format, out);
+      QuantizeWithSteps<IntegerLevels<CodeType::kInt8>>(row, format, out);
+      break;
     case CodeType::kTable4:
-      return QuantizeWithSteps<TableLevels>(row, format, out);
+      QuantizeWithSteps<TableLevels>(row, format, out);
+      break;
     case CodeType::kFp8:
-      return QuantizeToFp8(row, format, out);
+      QuantizeToFp8(row, format, out);
+      break;
   }
 }
 
