@@ -75,7 +75,7 @@ std::string AdviceOnFormats(const ModelLayout& model, int64_t tokenizer_bytes,
                             const SizingFlags& asked, const Machine& machine) {
   std::vector<Quantization> choices = {asked.quantization};
   if (!HasQuantizedMatrix(model) && asked.quantization != Quantization::kInt4) {
-    if (asked.quantization == Quantization::kNone) choices = {Quantization::kInt8};
+    if (asked.quantization == Quantization::kNone) choices.push_back(Quantization::kInt8);
     choices.push_back(Quantization::kInt4);
   }
   for (const Quantization quantization : choices) {

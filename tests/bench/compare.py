@@ -49,6 +49,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--peers", nargs="*", choices=PEERS, default=PEERS, help="with none, Cistern runs alone")
     add("--rounds", type=int, default=3, help="3 by default; 0 only reports")
     add("--slow-rounds", type=int, default=1, help="at most so many of prefill-4096 and mixed")
+    add("--trial-passes", type=int, default=6, help="over a peer's settings; 6 by default")
     add("--scale", type=float, default=1.0, help="shortens every request, to try the harness")
 
     add = parser.add_argument_group("peers (one that is not named is absent)").add_argument
@@ -77,6 +78,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--scale must be above 0, and at most 1")
     if min(args.rounds, args.slow_rounds) < 0:
         parser.error("a number of rounds cannot be negative")
+    if args.trial_passes < 1:
+        parser.error("--trial-passes must be at least 1")
     args.work_dir = args.work_dir or args.build_dir / "compare"
     args.results = args.results or args.work_dir / "results.json"
     args.chart = args.chart or args.results.with_suffix(".svg")
@@ -135,7 +138,7 @@ def measure(args: argparse.Namespace, results: Results) -> None:
                 if not isinstance(llama := engines.get(LLAMA_CPP), LlamaCpp):
                     raise ComparisonError(f"{model.gguf} is missing, and needs --llama-server")
                 llama.quantize(model)
-            runner = Runner(args.build_dir, model, engines, results)
+            runner = Runner(args.build_dir, model, engines, results, args.trial_passes)
             for index in range(args.rounds):
                 for each in map(MEASURES.__getitem__, args.measures):
                     if not each.is_slow or index < args.slow_rounds:

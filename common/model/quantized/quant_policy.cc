@@ -1,5 +1,6 @@
 #include "common/model/quantized/quant_policy.h"
 
+#include <algorithm>
 #include <cstdlib>
 
 namespace cistern {
@@ -31,7 +32,8 @@ CodeType Int4CodeFor(const ModelSpec& spec, const Weight& weight, const WeightPa
   // Values are sensitive, and so are keys if several heads share them.
   if (weight.role == WeightRole::kQkv) {
     const AttentionSpec& attention = spec.layers[weight.layer].mixer;
-    const bool shares_keys = attention.num_kv_heads < attention.num_heads;
+    // A rank with one KV head may share it with other ranks, which must all decide alike.
+    const bool shares_keys = attention.num_kv_heads < std::max(attention.num_heads, 2);
     const int first_wide_row = attention.query_size() + (shares_keys ? 0 : attention.kv_size());
     return part.first_row >= first_wide_row ? CodeType::kInt6 : CodeType::kTable4;
   }

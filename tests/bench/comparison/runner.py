@@ -15,7 +15,6 @@ from tests.bench.comparison.results import Results, Round
 from tests.bench.comparison.workload import ComparisonError, RandomWords, Workload
 
 _TRIAL_SCALE = 1 / 4
-_TRIAL_PASSES = 6
 _HOPELESS = 1.3  # A setting so many times slower than another gets no further pass.
 _WARM_UP_SCALE = 1 / 32
 _WARM_UP_SEED = 0  # Rounds count from 1.
@@ -25,8 +24,14 @@ class Runner:
     """Adds one model's rounds to `results`."""
 
     def __init__(
-        self, build_dir: Path, model: Model, engines: Mapping[str, Engine], results: Results
+        self,
+        build_dir: Path,
+        model: Model,
+        engines: Mapping[str, Engine],
+        results: Results,
+        trial_passes: int,
     ) -> None:
+        self._trial_passes = trial_passes
         self._build_dir = build_dir
         self._model = model
         self._engines = engines
@@ -79,7 +84,7 @@ class Runner:
             load = replace(measure.load, requests=measure.load.streams)
         warm_up, work = self._workloads(measure, load, seed=1)
         speeds = dict.fromkeys(settings, 0.0)
-        for _ in range(1 if measure.is_slow else _TRIAL_PASSES):
+        for _ in range(1 if measure.is_slow else self._trial_passes):
             for setting in settings:
                 figure = work.figure(engine.time(setting, warm_up, work))
                 speeds[setting] = max(speeds[setting], speed(measure.kind, figure))

@@ -244,7 +244,7 @@ def test_refusal_names_the_most_accurate_setting_that_starts(build_dir, serve, r
         return int(re.search(r"that works is --memory (\d+)MiB", error)[1]) * MIB
 
     kv_int8 = ("--kv-cache-dtype", "int8")
-    for flags in [("--quantization", "int8"), INT4, (*INT4, *kv_int8)]:
+    for flags in [kv_int8, ("--quantization", "int8"), INT4, (*INT4, *kv_int8)]:
         budget = ("--memory", least_budget(*flags))
         hint = re.search(r"2048 tokens, if you give ([^.\n]*)", refusal(folder, *sizes, *budget))
         wanted = ("--quantization", "int8", *kv_int8) if flags == INT4 else flags
