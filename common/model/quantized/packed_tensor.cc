@@ -243,10 +243,14 @@ absl::Status PackedTensor::ReadZeroPoints(const Batch& batch) const {
     return Invalid("{} has a zero point of {}, which does not fit {} bits", grid.label,
                    *wrong - middle, bits);
   }
-  return Invalid(
-      "{} has a zero point of {}, but \"sym\": true implies {}; the checkpoint's \"sym\" or "
-      "\"checkpoint_format\" is wrong",
-      grid.label, *wrong, middle);
+  // The middle, read in the other format, is off by one. Using it would shift every weight.
+  const bool is_other_format = *wrong == middle + (scheme_.zero_points_stored_minus_one ? 1 : -1);
+  const std::string remedy = fmt::format(
+      "{}set \"sym\": false in quantization_config (or quantize_config.json) to use the stored "
+      "zero points",
+      is_other_format ? "check \"checkpoint_format\", and if that is right, " : "");
+  return Invalid("{} has a zero point of {}, but \"sym\": true implies {}; {}", grid.label, *wrong,
+                 middle, remedy);
 }
 
 }  // namespace cistern

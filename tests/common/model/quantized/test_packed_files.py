@@ -268,6 +268,34 @@ def test_gptq_zero_point_of_zero_survives_being_stored_minus_one(build_dir, tmp_
     assert_has_values(build_dir, folder, pack_gptq(folder, bits=bits, sym=False))
 
 
+@pytest.mark.parametrize("file", ["config.json", "quantize_config.json"])
+def test_gptq_that_wrongly_says_sym_loads_once_edited_as_advised(build_dir, copy_of, file):
+    folder, values = copy_of("gptq-asymmetric")
+    settings = json.loads((folder / "config.json").read_text())["quantization_config"]
+    edit_config(folder, lambda config: config.pop("quantization_config"))
+
+    def say_sym(sym):
+        if file == "config.json":
+            edit_config(folder, lambda config: config.update(quantization_config=settings))
+            edit_settings(folder, sym=sym)
+        else:
+            write_json(folder / file, settings | {"sym": sym})
+
+    say_sym(True)
+    remedy = 'set "sym": false in quantization_config (or quantize_config.json)'
+    assert remedy in refusal_of(build_dir, folder)
+    say_sym(False)
+    assert_has_values(build_dir, folder, values)
+
+
+def test_gptq_in_the_other_format_is_told_to_check_that_first(build_dir, copy_of):
+    folder, _ = copy_of("gptq")
+    edit_settings(folder, checkpoint_format="gptq_v2")
+    assert 'of 7, but "sym": true implies 8; check "checkpoint_format"' in refusal_of(
+        build_dir, folder
+    )
+
+
 def third_rows(matrix):
     import torch
 
