@@ -22,7 +22,8 @@ target_compile_options(cistern_hopper_kernels PRIVATE -gencode=arch=compute_90a,
 cistern_library(cistern_cuda_backend
   SOURCES calls.cc cuda_arena.cc cuda_backend.cc gpu.cc gpu_setup.cc library_memory.cc probe.cc
           staging.cc step_queue.cc attention/attention.cc attention/attention_check.cc
-          attention/context_cuts.cc matmul/matmul.cc matmul/multiplier.cc
+          attention/context_cuts.cc attention/kv_codes_check.cc matmul/matmul.cc
+          matmul/multiplier.cc
           quantized/quantized_check.cc quantized/quantized_matrices.cc
           quantized/quantized_products.cc
           $<TARGET_OBJECTS:cistern_cuda_kernels> $<TARGET_OBJECTS:cistern_hopper_kernels>

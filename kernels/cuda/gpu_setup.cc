@@ -10,6 +10,7 @@
 
 #include "common/os/system_limits.h"
 #include "kernels/cuda/attention/attention_check.h"
+#include "kernels/cuda/attention/kv_codes_check.h"
 
 namespace cistern::cuda {
 
@@ -30,11 +31,13 @@ absl::StatusOr<GpuSetup> SetUpGpu(int ordinal, const ModelSpec& spec, const Capa
   // The probe measured host memory after starting cuBLAS, so do the same.
   setup.use_before.host_bytes = ResidentBytes(getpid());
   ASSIGN_OR_RETURN(setup.queue, StepQueue::Open(spec, capacity, scratch));
+  const Mirror check_room = {setup.queue.pinned(), workspace.data()};
+  RETURN_IF_ERROR(CheckKvCodes(setup.queue.stream(), capacity.activation_dtype, capacity.kv_format,
+                               heads.head_size, check_room));
   ASSIGN_OR_RETURN(
       setup.attention,
       ChooseAttention(setup.queue.stream(), BestAttentionFor(setup.gpu, capacity.kv_format),
-                      capacity.activation_dtype, capacity.kv_format, spec,
-                      {setup.queue.pinned(), workspace.data()}));
+                      capacity.activation_dtype, capacity.kv_format, spec, check_room));
   if (setup.attention != AttentionKernels::kPlain && !capacity.cuda.batch_invariant) {
     RETURN_IF_ERROR(setup.multiplier.UseOwnKernels(
         setup.queue.stream(), setup.gpu, capacity.activation_dtype, setup.queue.pinned()));

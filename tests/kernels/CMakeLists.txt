@@ -11,7 +11,8 @@ add_subdirectory(cpu)
 
 if(CISTERN_HAS_CUDA)
   gpusim_test(cuda_kernels_test
-    SOURCES cuda/context_cuts_test.cc cuda/quantized_paths_test.cc cuda/test_device.cc
+    SOURCES cuda/context_cuts_test.cc cuda/quantized_paths_test.cc cuda/refusals_test.cc
+            cuda/test_device.cc
     DEPS cistern_cuda_backend cistern_op_suite)
   if(NCCL_INCLUDE_DIR)
     target_sources(cuda_kernels_test PRIVATE cuda/nccl_test.cc)
@@ -34,4 +35,10 @@ if(CISTERN_HAS_CUDA)
   quantized_paths_test(WrongFp8Products StartUp*:*Fp8Rounds* GPUSIM_KIND=ada GPUSIM_BREAK=fp8)
   quantized_paths_test(MissingFp8Products Fp8Rounds* GPUSIM_KIND=ada GPUSIM_BREAK=fp8-columns)
   quantized_paths_test(WrongFusedProducts StartUp*:*RowFactors*:*QuantizedOps*Bands* GPUSIM_BREAK=mma)
+
+  foreach(fault sqrt prmt f32-sums)
+    add_test(NAME Refusals.${fault} COMMAND cuda_kernels_test --gtest_filter=*RefusalsTest*)
+    set_tests_properties(Refusals.${fault} PROPERTIES TIMEOUT 300 ENVIRONMENT GPUSIM_BREAK=${fault}
+      ENVIRONMENT_MODIFICATION LD_LIBRARY_PATH=path_list_prepend:${GPUSIM_DIRECTORY})
+  endforeach()
 endif()

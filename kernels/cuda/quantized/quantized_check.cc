@@ -21,6 +21,7 @@ constexpr int kLongestSpan = 4 * kQuantRun;
 // Neither the last panel nor the last block of rows is full.
 constexpr int kOutputs = 48;
 constexpr int kRows = kFusedRows + 16;
+constexpr int kLogitsRows = 8;
 constexpr int kFirstOutput = 16;
 constexpr int kOutCols = kFirstOutput + kOutputs;
 
@@ -100,27 +101,36 @@ class Trial {
     return found == weights_;
   }
 
-  // The columns before the band must stay as they are.
+  // A head's product is in f32, has no bias, and never takes the FP8 path.
   absl::StatusOr<bool> Multiplies(QuantizedPath path) {
-    std::vector<T> results(kRows * kOutCols, T(0.0F));
-    ASSIGN_OR_RETURN(T* const place, Put(results));
+    ASSIGN_OR_RETURN(const bool is_right, MultipliesInto<T>(dtype_, kRows, path));
+    if (!is_right || path == QuantizedPath::kFp8) return is_right;
+    return MultipliesInto<float>(DType::kF32, kLogitsRows, path);
+  }
+
+ private:
+  // The columns before the band must stay as they are.
+  template <typename Result>
+  absl::StatusOr<bool> MultipliesInto(DType result_type, int rows, QuantizedPath path) {
+    const bool has_bias = result_type != DType::kF32;
+    std::vector<Result> results(rows * kOutCols, Result(0.0F));
+    ASSIGN_OR_RETURN(Result* const place, Put(results));
     const Columns out = {
-        {reinterpret_cast<std::byte*>(place), dtype_, kRows, kOutCols}, kFirstOutput, kOutputs};
+        {reinterpret_cast<std::byte*>(place), result_type, rows, kOutCols}, kFirstOutput, kOutputs};
     if (path == QuantizedPath::kFp8) {
       ASSIGN_OR_RETURN(const bool has_algorithm, cublas_.HasFp8(kInputs, out));
       if (!has_algorithm) return false;
     }
     RETURN_IF_ERROR(products_.Run(stream_, cublas_, path,
-                                  {reinterpret_cast<std::byte*>(device_x_), dtype_, kRows, kInputs},
-                                  matrix_, device_bias_, out));
+                                  {reinterpret_cast<std::byte*>(device_x_), dtype_, rows, kInputs},
+                                  matrix_, has_bias ? device_bias_ : nullptr, out));
     RETURN_IF_ERROR(Get(place, results));
-    for (int i = 0; i < kRows * kOutCols; ++i) {
-      if (!IsRight(results[i], i / kOutCols, i % kOutCols)) return false;
+    for (int i = 0; i < rows * kOutCols; ++i) {
+      if (!IsRight(results[i], i / kOutCols, i % kOutCols, has_bias)) return false;
     }
     return true;
   }
 
- private:
   // Takes the memory from the start of the products' scratch.
   template <typename Number>
   absl::StatusOr<Number*> Put(const std::vector<Number>& list) {
@@ -139,7 +149,7 @@ class Trial {
     return Wait(stream_);
   }
 
-  bool IsRight(float result, int row, int col) const {
+  bool IsRight(float result, int row, int col, bool has_bias) const {
     if (col < kFirstOutput) return result == 0;
     double sum = 0;
     double squares = 0;
@@ -150,7 +160,7 @@ class Trial {
       sum += term;
       squares += term * term;
     }
-    const double expected = sum + bias_[col];
+    const double expected = sum + (has_bias ? bias_[col] : 0);
     return std::abs(result - expected) <= kTolerance * (std::abs(expected) + std::sqrt(squares));
   }
 

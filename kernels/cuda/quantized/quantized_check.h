@@ -13,8 +13,9 @@ struct QuantizedVerdict {
 };
 
 // Packs a small random matrix with the format of `like`, looks its rows up, and multiplies by it on
-// each path that `products` could take for `like`. The host's reference is Dequantize(), and sums
-// in f64. Overwrites the first kMinCudaBandScratchBytes of the products' scratch.
+// each path that `products` could take for `like`, into 16 bits and into f32. The host's reference
+// is Dequantize(), and sums in f64. Overwrites the first kMinCudaBandScratchBytes of the products'
+// scratch.
 absl::StatusOr<QuantizedVerdict> CheckQuantized(cudaStream_t stream, MatMuls& cublas,
                                                 QuantizedProducts products, DType dtype,
                                                 const Matrix& like);

@@ -124,7 +124,8 @@ struct Product {
     const bool broken = device.settings.break_gemm ||
                         (device.settings.break_first_gemm && algorithm.IsFirstForManyColumns());
     float error = broken ? steps * 0x1p-9f : 0;
-    if (device.settings.break_sums || (device.settings.break_fp8 && problem.is_fp8())) {
+    if (device.settings.break_sums || (device.settings.break_fp8 && problem.is_fp8()) ||
+        (device.settings.break_f32_sums && problem.d.type == CUDA_R_32F)) {
       error = 0.125f;
     }
     try {

@@ -36,7 +36,7 @@ struct Device {
   Counters counters;
   GlobalMemory memory;
   Allocator allocator{settings, memory, counters};
-  Kernels kernels{memory, allocator, counters, settings.break_mma};
+  Kernels kernels{memory, allocator, counters, settings};
   Streams streams;
 
   // By handle.

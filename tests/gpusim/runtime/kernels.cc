@@ -60,6 +60,15 @@ Work Kernels::Prepare(const void* host_function, const Dimensions& grid, const D
   return {[this, &kernel, launch = std::move(launch)] { Run(kernel, launch); }};
 }
 
+std::string_view Kernels::PtxOf(const void* fat_binary) {
+  if (swap_.right.empty()) return FindPtx(fat_binary);
+  std::string& ptx = swapped_ptx_.try_emplace(fat_binary, FindPtx(fat_binary)).first->second;
+  for (size_t at = ptx.find(swap_.right); at != std::string::npos; at = ptx.find(swap_.right, at)) {
+    ptx.replace(at, swap_.right.size(), swap_.wrong);
+  }
+  return ptx;
+}
+
 Kernels::Kernel& Kernels::Find(const void* host_function) {
   if (const auto found = kernels_.find(host_function); found != kernels_.end())
     return found->second;
@@ -67,7 +76,7 @@ Kernels::Kernel& Kernels::Find(const void* host_function) {
   const auto [fat_binary, mangled_name] = Registry()[host_function];
   Kernel kernel{Demangle(mangled_name)};
   try {
-    Module& module = modules_.try_emplace(fat_binary, FindPtx(fat_binary), memory_).first->second;
+    Module& module = modules_.try_emplace(fat_binary, PtxOf(fat_binary), memory_).first->second;
     kernel.program = module.Load(mangled_name);
   } catch (const Fault& fault) {
     Fail(fault.code, kernel.name, " at ", fault.message);

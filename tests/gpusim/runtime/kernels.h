@@ -4,12 +4,14 @@
 #include <cstdint>
 #include <map>
 #include <string>
+#include <string_view>
 
 #include "tests/gpusim/machine/multiprocessor.h"
 #include "tests/gpusim/machine/program.h"
 #include "tests/gpusim/ptx/module.h"
 #include "tests/gpusim/runtime/allocator.h"
 #include "tests/gpusim/runtime/counters.h"
+#include "tests/gpusim/runtime/settings.h"
 #include "tests/gpusim/runtime/streams.h"
 
 namespace cistern::gpusim {
@@ -28,11 +30,12 @@ void RegisterKernel(const void* host_function, const void* fat_binary, const cha
 // A device's kernels, each known by its host function and decoded when it is first needed.
 class Kernels {
  public:
-  Kernels(GlobalMemory& memory, Allocator& allocator, Counters& counters, bool break_mma)
+  Kernels(GlobalMemory& memory, Allocator& allocator, Counters& counters, const Settings& settings)
       : memory_(memory),
         allocator_(allocator),
         counters_(counters),
-        multiprocessor_(memory, break_mma) {}
+        swap_(settings.swap),
+        multiprocessor_(memory, settings.break_mma) {}
 
   bool IsFirstLaunch(const void* host_function) { return !Find(host_function).resident; }
   void SetMaxDynamicSharedBytes(const void* host_function, int bytes);
@@ -50,6 +53,7 @@ class Kernels {
     bool resident = false;  // Whether its code takes device memory yet.
   };
 
+  std::string_view PtxOf(const void* fat_binary);
   Kernel& Find(const void* host_function);
   static void CheckLimits(const Kernel& kernel, const Dimensions& grid, const Dimensions& block,
                           size_t dynamic_shared_bytes);
@@ -58,7 +62,9 @@ class Kernels {
   GlobalMemory& memory_;
   Allocator& allocator_;
   Counters& counters_;
+  Settings::Swap swap_;
   Multiprocessor multiprocessor_;
+  std::map<const void*, std::string> swapped_ptx_;
   std::map<const void*, Module> modules_;
   std::map<const void*, Kernel> kernels_;
 };

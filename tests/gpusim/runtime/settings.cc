@@ -61,12 +61,18 @@ Settings Settings::FromEnvironment() {
         {"first-gemm", &settings.break_first_gemm},
         {"first-gemm-columns", &settings.narrow_first_gemm},
         {"sums", &settings.break_sums},
+        {"f32-sums", &settings.break_f32_sums},
         {"fp8", &settings.break_fp8},
         {"fp8-columns", &settings.narrow_fp8}};
-    if (!faults.contains(broken)) {
+    const std::map<std::string_view, Swap> swaps = {{"prmt", {"prmt.b32", "mad.lo.s32"}},
+                                                    {"sqrt", {"sqrt.rn.f32", "abs.f32"}}};
+    if (faults.contains(broken)) {
+      *faults.at(broken) = true;
+    } else if (swaps.contains(broken)) {
+      settings.swap = swaps.at(broken);
+    } else {
       Fail(cudaErrorInitializationError, "GPUSIM_BREAK names nothing that can be broken");
     }
-    *faults.at(broken) = true;
   }
 
   settings.has_fp8 = Variable("GPUSIM_KIND") == "ada";

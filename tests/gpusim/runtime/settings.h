@@ -16,6 +16,12 @@ struct Settings {
     int64_t calls_seen = 0;
   };
 
+  // An instruction, and another with the same operands that every kernel runs in its place.
+  struct Swap {
+    std::string_view right;
+    std::string_view wrong;
+  };
+
   // Throws on a value that makes no sense.
   static Settings FromEnvironment();
 
@@ -32,6 +38,8 @@ struct Settings {
   bool break_sums = false;
   bool break_fp8 = false;
   bool narrow_fp8 = false;
+  bool break_f32_sums = false;
+  Swap swap;
   bool has_fp8 = false;
   bool integrated = false;
   bool drives_display = false;
