@@ -5,8 +5,7 @@ namespace cistern {
 absl::Status CheckGpuTakesTypes(const SizingFlags& flags) {
   switch (flags.kv_format) {
     case KvFormat::kBf16:
-    case KvFormat::kF16:
-      break;  // The pool takes the activations' 16-bit type.
+    case KvFormat::kF16:  // The pool takes the activations' 16-bit type.
     case KvFormat::kInt8:
     case KvFormat::kFp8:
       break;

@@ -51,7 +51,7 @@ def check_syntax(build_dir, source, headers):
 @pytest.mark.parametrize(
     ("source", "enums"),
     [
-        ("worker/model/convert.cc", ["StorageFormat"]),
+        ("common/model/memory/cpu_needs.cc", ["StorageFormat"]),
         ("scheduler/plan/arithmetic.cc", ["DType", "KvFormat"]),
     ],
 )

@@ -14,7 +14,7 @@ struct WorkerProgram {
   const char* name;
   // Called before any thread starts.
   std::function<absl::StatusOr<Device>(const WorkerFlags&)> make_device;
-  std::function<absl::Status(int gpu)> probe;             // Empty if it uses no GPU.
+  std::function<absl::Status(int gpu)> probe;  // Empty if it uses no GPU.
 };
 
 // The whole of a worker program. Returns its exit status if it does not come to serve. Once it
