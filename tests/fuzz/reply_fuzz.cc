@@ -18,10 +18,12 @@ namespace {
 
 using Kind = ReplyPart::Kind;
 
+// None has a letter such as é, which a byte-level decoder takes for one byte even in an added
+// token.
 const Tokenizer& Markers() {
   static const auto tokenizer = TokenizerRecipe{.added_tokens = R"([{"content": "<tool_call>"},
       {"content": "</think>\n\na"}, {"content": "}}\n<"}, {"content": "\": {\""},
-      {"content": "a\n</param"}, {"content": "é<"}])"}
+      {"content": "a\n</param"}, {"content": "€<"}])"}
                                     .Build();
   return *tokenizer;
 }
